@@ -1,0 +1,17 @@
+# Options for host code. attncheck_cpu_options stands apart, for the one file that must run on any processor.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+  # GCC 12 raises these falsely, inside Eigen and std::string.
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-restrict>"
+  "$<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<BOOL:${ATTNCHECK_WERROR}>>:-Werror>")
+
+add_library(attncheck_cpu_options INTERFACE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(attncheck_cpu_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-mavx2;-mfma;-mf16c>")
+endif()
+
+if(ATTNCHECK_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()

@@ -1,0 +1,157 @@
+#include "core/attention/attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/attention/request.h"
+#include "core/error.h"
+#include "core/limits.h"
+
+namespace attncheck {
+namespace {
+
+// A cache in its given form, viewed as [pages,P,Hk,width].
+Tensor read_cache(const Arguments& in, const std::string& name, const DTypes& dtypes, KeyForm form, bool heads_first,
+                  const Axes& axes) {
+  const auto [pages, page_size, heads, width] = std::tie(axes[0], axes[1], axes[2], axes[3]);
+  if (form == KeyForm::ragged) {
+    if (in.has(name + "_cache")) reject("'{}_cache' does not go with ragged keys, which are 'k' and 'v'", name);
+    return in.tensor(name, dtypes, {{"N", pages.size}, heads, width}).unsqueezed(1);
+  }
+  if (heads_first) return in.tensor(name + "_cache", dtypes, {pages, heads, page_size, width}).transposed(1, 2);
+  return in.tensor(name + "_cache", dtypes, axes);
+}
+
+void read_keys(const Arguments& in, int64_t batch, AttentionArgs& a) {
+  const KeyForm form = Paging::form_of(in);
+  const DTypes key_types = is_fp8(a.q.dtype) ? DTypes{a.q.dtype} : DTypes{a.q.dtype, DType::e4m3fn, DType::e4m3fnuz, DType::e5m2};
+  a.k = read_cache(in, "k", key_types, form, a.heads_first, {{"pages"}, {"P"}, {"Hk"}, {"D", a.head_dim()}});
+  a.v = read_cache(in, "v", {a.k.dtype}, form, a.heads_first,
+                   {{"pages", a.k.shape[0]}, {"P", a.k.shape[1]}, {"Hk", a.k.shape[2]}, {"Dv"}});
+  if (a.kv_heads() == 0 || a.heads() % a.kv_heads() != 0) {
+    reject("q has {}, which is no multiple of the {} of {}", count_of(a.heads(), "head"), a.kv_heads(), a.k.name);
+  }
+  expect_size("the head size of " + a.v.name, a.head_dim_v(), 1, limits::kHeadDim);
+  a.paging = Paging::read(in, form, batch, a.k.shape[0], a.k.shape[1]);
+}
+
+void check_positions(const AttentionArgs& a, const Tensor& positions, const Request& request) {
+  if (request.queries > request.keys) {
+    reject("positions needs Lq <= Lk, but request {} has {} queries and {} keys", request.index, request.queries, request.keys);
+  }
+  for (int64_t t = request.first_token; t < a.cu_seqlens_q.integer(request.index + 1); ++t) {
+    const int64_t position = positions.integer(t);
+    if (position < 0 || position > limits::kPosition) {
+      reject("positions[{}] is {}, but must be from 0 to {}", t, position, limits::kPosition);
+    }
+  }
+}
+
+// Finds NaN or infinity in a key that some query sees. A clean page is scanned once, however often it is shared.
+void check_cache(const AttentionArgs& a, const Tensor& cache, const std::vector<Request>& requests) {
+  const int64_t page_size = a.paging.page_size;
+  std::vector<int32_t> clean_slots(a.paging.pages, 0);  // of each page, from its start
+  const auto check_slot = [&](const Request& request, int64_t key, Slot slot) {
+    for (int64_t head = 0; head < a.kv_heads(); ++head) {
+      const int64_t channel = cache.first_non_finite(cache.at(slot.page, slot.offset, head));
+      if (channel < 0) continue;
+      if (!request.is_seen(key)) return false;
+      Shape index{slot.page, slot.offset, head, channel};
+      if (a.paging.form == KeyForm::ragged) {
+        index.erase(index.begin() + 1);
+      } else if (a.heads_first) {
+        std::swap(index[1], index[2]);
+      }
+      reject_non_finite(cache.name, index, cache.real(slot.page, slot.offset, head, channel));
+    }
+    return true;
+  };
+  for (const Request& request : requests) {
+    const int64_t first_key = request.queries == 0 ? request.keys : request.range(0).begin;
+    for (int64_t index = first_key / page_size; index * page_size < request.keys; ++index) {
+      const int64_t page = a.paging.page(request.index, index);
+      int32_t& clean = clean_slots[page];
+      const int64_t end = std::min(page_size, request.keys - index * page_size);
+      for (int64_t offset = clean; offset < end; ++offset) {
+        if (check_slot(request, index * page_size + offset, {page, offset}) && offset == clean) ++clean;
+      }
+    }
+  }
+}
+
+// Rows of a [B,heads] tensor belong to requests, and one without queries never uses its row.
+void check_per_request(const Tensor& tensor, const std::vector<Request>& requests) {
+  for (const Request& request : requests) {
+    const int64_t head = request.queries == 0 ? -1 : tensor.first_non_finite(tensor.at(request.index));
+    if (head < 0) continue;
+    reject_non_finite(tensor.name, tensor.strides[0] == 0 ? Shape{head} : Shape{request.index, head},
+                      tensor.real(request.index, head));
+  }
+}
+
+}  // namespace
+
+AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
+  Arguments in(inputs, params,
+               {"q", "cu_seqlens_q", "k", "v", "cu_seqlens_k", "k_cache", "v_cache", "block_table", "seq_lens",
+                "kv_indptr", "kv_indices", "kv_last_page_len", "q_descale", "k_descale", "v_descale", "alibi_slopes",
+                "sinks", "custom_mask", "positions"},
+               {"scale", "causal", "window_left", "window_right", "softcap", "layout", "out_dtype", "num_splits"});
+  AttentionArgs a;
+  a.q = in.tensor("q", kInputTypes, {{"T"}, {"H"}, {"D"}});
+  expect_size("the number of query tokens", a.tokens(), 0, limits::kTokens);
+  expect_size("the number of query heads", a.heads(), 1, limits::kHeads);
+  expect_size("the head size of q", a.head_dim(), 1, limits::kHeadDim);
+  a.cu_seqlens_q = in.tensor("cu_seqlens_q", kIndexTypes, {{"B+1"}});
+  expect_size("the length of cu_seqlens_q", a.cu_seqlens_q.shape[0], 1, limits::kRequests + 1);
+  const int64_t batch = a.cu_seqlens_q.shape[0] - 1;
+
+  a.heads_first = in.choice("layout", "NHD", {"NHD", "HND"}) == "HND";
+  read_keys(in, batch, a);
+  a.q_descale = in.per_head("q_descale", {DType::f32}, batch, {"Hk", a.kv_heads()}, true);
+  a.k_descale = in.per_head("k_descale", {DType::f32}, batch, {"Hk", a.kv_heads()}, true);
+  a.v_descale = in.per_head("v_descale", {DType::f32}, batch, {"Hk", a.kv_heads()}, true);
+  a.alibi_slopes = in.per_head("alibi_slopes", kOutputTypes, batch, {"H", a.heads()}, false);
+  a.sinks = in.optional_tensor("sinks", kOutputTypes, {{"H", a.heads()}});
+  a.custom_mask = in.optional_tensor("custom_mask", kMaskTypes, {{"sum of Lq*Lk"}});
+  a.positions = in.optional_tensor("positions", kIndexTypes, {{"T", a.tokens()}});
+
+  a.scale = in.real("scale", 1 / std::sqrt(static_cast<double>(a.head_dim())));
+  a.softcap = in.real("softcap", 0, 0);
+  a.causal = in.flag("causal", false);
+  a.window_left = std::clamp<int64_t>(in.integer("window_left", -1), -1, 2 * limits::kPosition);
+  a.window_right = std::clamp<int64_t>(in.integer("window_right", -1), -1, 2 * limits::kPosition);
+  a.out_dtype = dtype_named(in.choice("out_dtype", name_of(is_fp8(a.q.dtype) ? DType::bf16 : a.q.dtype), names_of(kOutputTypes)));
+  a.num_splits = in.integer("num_splits", 0, 0);
+  a.params = in.filled();
+  return a;
+}
+
+void AttentionArgs::check_values() const {
+  expect_offsets(cu_seqlens_q, tokens(), "q");
+  paging.check_values(k.name);
+  const std::vector<Request> requests = requests_of(*this);
+  int64_t pairs = 0;
+  for (const Request& request : requests) {
+    pairs += request.queries * request.keys;
+    if (positions) check_positions(*this, *positions, request);
+  }
+  if (custom_mask && custom_mask->shape[0] != pairs) {
+    reject("custom_mask has {} entries, but the requests' Lq*Lk add up to {}", custom_mask->shape[0], pairs);
+  }
+  for (const auto& tensor : {q_descale, k_descale, v_descale, alibi_slopes}) {
+    if (tensor) check_per_request(*tensor, requests);
+  }
+  for (int64_t head = 0; sinks && head < heads(); ++head) {
+    if (!(sinks->real(head) < kInfinity)) reject_non_finite("sinks", {head}, sinks->real(head));  // -inf is no sink
+  }
+  expect_finite(q.slice(0, 0, cu_seqlens_q.integer(batch())));
+  check_cache(*this, k, requests);
+  check_cache(*this, v, requests);
+}
+
+std::vector<Output> AttentionArgs::outputs() const {
+  return {{"out", out_dtype, {tokens(), heads(), head_dim_v()}}, {"lse", DType::f32, {tokens(), heads()}, true}};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,53 @@
+// The arguments of `attention`; docs/operations.md defines it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/arguments.h"
+#include "core/attention/paging.h"
+
+namespace attncheck {
+
+struct AttentionArgs {
+  Tensor q;             // [T,H,D]
+  Tensor cu_seqlens_q;  // [B+1]
+  Tensor k;             // [pages,P,Hk,D], a view whatever the form and layout
+  Tensor v;             // [pages,P,Hk,Dv]
+  Paging paging;
+  std::optional<Tensor> q_descale;     // [B,Hk], broadcast
+  std::optional<Tensor> k_descale;     // [B,Hk]
+  std::optional<Tensor> v_descale;     // [B,Hk]
+  std::optional<Tensor> alibi_slopes;  // [B,H]
+  std::optional<Tensor> sinks;         // [H]
+  std::optional<Tensor> custom_mask;   // [sum of Lq*Lk]
+  std::optional<Tensor> positions;     // [T]
+
+  double scale = 1;
+  double softcap = 0;
+  bool causal = false;
+  int64_t window_left = -1;   // -1, or at most limits::kPosition * 2, which no distance exceeds
+  int64_t window_right = -1;  // likewise
+  bool heads_first = false;   // the caches were given as HND
+  DType out_dtype = DType::f32;
+  int64_t num_splits = 0;
+  Params params;  // with defaults filled in
+
+  // Checks names, types and shapes. Reads no elements.
+  static AttentionArgs read(const Tensors& inputs, const Params& params);
+
+  // Checks lengths, tables and every number that the operation uses.
+  void check_values() const;
+
+  std::vector<Output> outputs() const;
+
+  int64_t batch() const { return paging.batch; }
+  int64_t tokens() const { return q.shape[0]; }
+  int64_t heads() const { return q.shape[1]; }
+  int64_t kv_heads() const { return k.shape[2]; }
+  int64_t group() const { return heads() / kv_heads(); }
+  int64_t head_dim() const { return q.shape[2]; }
+  int64_t head_dim_v() const { return v.shape[3]; }
+};
+
+}  // namespace attncheck

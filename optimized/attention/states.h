@@ -1,0 +1,49 @@
+// Attention states in global memory, and their merge.
+#pragma once
+
+#include "optimized/call.h"
+#include "optimized/tensors.h"
+
+namespace attncheck::optimized {
+
+inline constexpr float kLog2E = 1.44269504088896340736F;
+inline constexpr float kLn2 = 0.69314718055994530942F;
+
+struct States {
+  Rows out;          // [T,H,Dv], or [T,H,S,Dv] where there are several
+  Table<float> lse;  // [T,H] or [T,H,S]; a caller may leave it out
+};
+
+inline States output_states(const Call& call) {
+  const auto lse = call.outputs.find("lse");
+  return {Rows(call.outputs.at("out")), lse == call.outputs.end() ? Table<float>() : Table<float>(lse->second)};
+}
+
+// One thread merges eight channels of the first `count` states of a row. A state with an infinite LSE is
+// empty, and its values are never read.
+GPU_DEVICE void merge_chunk(const States& from, int64_t from_token, int count, const States& to, int64_t to_token,
+                            int head, int column) {
+  float top = -gpu::kInf;
+  for (int s = 0; s < count; ++s) {
+    const float lse = from.lse(from_token, head, s);
+    if (lse != gpu::kInf) top = gpu::max(top, lse);
+  }
+  float total = 0;
+  float sum[kChunk] = {};
+  for (int s = 0; s < count; ++s) {
+    const float lse = from.lse(from_token, head, s);
+    if (lse == gpu::kInf || lse == -gpu::kInf) continue;
+    const float weight = gpu::exp2((lse - top) * kLog2E);
+    float values[kChunk];
+    from.out.load_chunk(from.out.offset(from_token, head, s), column, values);
+    total += weight;
+    GPU_UNROLL
+    for (int i = 0; i < kChunk; ++i) sum[i] += weight * values[i];
+  }
+  GPU_UNROLL
+  for (float& value : sum) value = total == 0 ? 0 : value / total;
+  to.out.store<kChunk>(to.out.offset(to_token, head), column, sum);
+  if (column == 0 && to.lse.present) to.lse.data.store(to.lse.offset(to_token, head), top + gpu::log2(total) * kLn2);
+}
+
+}  // namespace attncheck::optimized

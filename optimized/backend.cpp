@@ -1,0 +1,187 @@
+// Our four backends behind the C interface.
+#include "attncheck/backend.h"
+
+#include <fmt/core.h>
+
+#include <cstdio>
+#include <map>
+#include <sstream>
+
+#include "core/text.h"
+#include "optimized/launchers.h"
+
+#ifdef GPU_EMULATED
+#include "optimized/gpu/emulator/instructions.h"
+#endif
+
+namespace attncheck::optimized {
+namespace {
+
+struct Backend {
+  Setup setup;
+  bool graph = false;
+  std::map<std::string, std::pair<Launcher, std::string>, std::less<>> operations;  // with their contracts
+};
+
+Backend backend;
+
+void say(char* message, const std::string& text) { std::snprintf(message, ATTNCHECK_MESSAGE_SIZE, "%s", text.c_str()); }
+
+template <class Action>
+attncheck_status guarded(char* message, Action action) {
+  try {
+    action();
+    return ATTNCHECK_OK;
+  } catch (const std::exception& error) {
+    say(message, error.what());
+    if (dynamic_cast<const gpu::NoDevice*>(&error) != nullptr) return ATTNCHECK_NO_DEVICE;
+    return dynamic_cast<const gpu::Unsupported*>(&error) != nullptr ? ATTNCHECK_UNSUPPORTED : ATTNCHECK_ERROR;
+  }
+}
+
+Tensors tensors_of(const attncheck_tensor* const* list) {
+  Tensors tensors;
+  for (; *list != nullptr; ++list) {
+    const attncheck_tensor& t = **list;
+    tensors[t.name] = {static_cast<DType>(t.dtype), Shape(t.shape, t.shape + t.rank), Shape(t.strides, t.strides + t.rank),
+                       static_cast<std::byte*>(t.data), {}, t.name};
+  }
+  return tensors;
+}
+
+Value value_of(const attncheck_param& param) {
+  switch (param.type) {
+    case ATTNCHECK_FLAG: return param.integer != 0;
+    case ATTNCHECK_INTEGER: return param.integer;
+    case ATTNCHECK_REAL: return param.real;
+    default: return std::string(param.text);
+  }
+}
+
+Call call_of(const attncheck_call& given) {
+  const Tensor workspace{DType::u8, {static_cast<int64_t>(given.workspace_bytes)}, {1}, static_cast<std::byte*>(given.workspace), {}, "workspace"};
+  Call call{&backend.setup, tensors_of(given.inputs), tensors_of(given.outputs), {}, workspace, given.stream};
+  for (const auto* const* param = given.params; *param != nullptr; ++param) call.params[(*param)->name] = value_of(**param);
+  return call;
+}
+
+const Launcher& launcher_of(const attncheck_call& call) {
+  const auto found = backend.operations.find(call.op);
+  if (found == backend.operations.end()) throw gpu::Unsupported(fmt::format("no kernel for {}", call.op));
+  return found->second.first;
+}
+
+Names split_options(const char* text, const Names& known) {
+  Names options;
+  std::istringstream stream(text);
+  for (std::string option; std::getline(stream, option, ',');) {
+    expect_known("backend option", option, known);
+    options.push_back(option);
+  }
+  return options;
+}
+
+#ifdef GPU_EMULATED
+
+Names open_target(const char* text) {
+  Names known{"batch-invariant", "counters"};
+#ifdef GPU_AMD
+  known.emplace_back("gfx90a");
+#endif
+  Names options = split_options(text, known);
+  const bool gfx90a = contains(options, "gfx90a");
+  gpu::emulator::settings = {0, gfx90a, contains(options, "counters")};
+  backend.setup.device = {fmt::format("emulated {} GPU{}", gpu::kVendor.name, gfx90a ? " (gfx90a)" : ""),
+                          gpu::kVendor.multiprocessors, gfx90a};
+  return options;
+}
+
+void run_on_target(const attncheck_call& given) {
+  gpu::emulator::settings.seed = given.schedule_seed;
+  launcher_of(given).run(call_of(given));
+  if (gpu::emulator::settings.count) fmt::print(stderr, "{}", to_string(gpu::emulator::take_counters()));
+}
+
+#else
+
+Names open_target(const char* text) {
+  Names options = split_options(text, {"batch-invariant", "graph"});
+  backend.setup.device = gpu::open_device();
+  backend.graph = contains(options, "graph");
+  return options;
+}
+
+void run_on_target(const attncheck_call& given) {
+  Call call = call_of(given);
+  const auto launch_on = [&](void* stream) {
+    call.stream = stream;
+    launcher_of(given).run(call);
+  };
+  if (backend.graph) {
+    gpu::run_as_graph(launch_on);
+  } else {
+    launch_on(given.stream);
+  }
+}
+
+#endif
+
+attncheck_status open(const char* options, char* message) {
+  return guarded(message, [&] {
+    backend.setup.batch_invariant = contains(open_target(options), "batch-invariant");
+    for (const Launcher& launcher : launchers()) {
+      backend.operations[launcher.op] = {
+          launcher, fmt::format(R"({{"supports": {}, "arithmetic": {{"flushes_subnormals": {}}}, )"
+                                R"("promises": {{"repeatable": true, "batch_invariant": {}}}}})",
+                                launcher.supports, backend.setup.device.flushes_subnormals, backend.setup.batch_invariant)};
+    }
+    say(message, backend.setup.device.name);
+  });
+}
+
+const char* contract(const char* op) {
+  const auto found = backend.operations.find(op);
+  return found == backend.operations.end() ? nullptr : found->second.second.c_str();
+}
+
+attncheck_status workspace_size(const attncheck_call* call, size_t* bytes, char* message) {
+  return guarded(message, [&] {
+    const Launcher& launcher = launcher_of(*call);
+    *bytes = launcher.workspace_bytes == nullptr ? 0 : launcher.workspace_bytes(call_of(*call));
+  });
+}
+
+attncheck_status run(const attncheck_call* call, char* message) {
+  return guarded(message, [&] { run_on_target(*call); });
+}
+
+attncheck_backend describe() {
+  attncheck_backend api{sizeof api, ATTNCHECK_ABI_VERSION, ATTNCHECK_CPU, open, contract, workspace_size, run};
+#ifndef GPU_EMULATED
+#ifdef GPU_AMD
+  api.device = ATTNCHECK_ROCM;
+#else
+  api.device = ATTNCHECK_CUDA;
+#endif
+  api.synchronize = [](char* message) { return guarded(message, gpu::synchronize); };
+  api.allocate = [](size_t bytes, void** memory, char* message) {
+    return guarded(message, [&] { *memory = gpu::allocate(bytes); });
+  };
+  api.release = gpu::release;
+  api.upload = [](void* device, const void* host, size_t bytes, char* message) {
+    return guarded(message, [&] { gpu::upload(device, host, bytes); });
+  };
+  api.download = [](void* host, const void* device, size_t bytes, char* message) {
+    return guarded(message, [&] { gpu::download(host, device, bytes); });
+  };
+#endif
+  return api;
+}
+
+}  // namespace
+}  // namespace attncheck::optimized
+
+const attncheck_backend* attncheck_get_backend() {
+  static const attncheck_backend api = attncheck::optimized::describe();
+  return &api;
+}

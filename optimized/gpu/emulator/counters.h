@@ -1,0 +1,40 @@
+// What kernels do, by call site, while settings.count is on. The counts do not depend on the schedule.
+#pragma once
+
+#include <compare>
+#include <map>
+#include <string>
+
+#include "optimized/gpu/emulator/machine.h"
+
+namespace attncheck::gpu::emulator {
+
+struct Counts {
+  int64_t bytes_read = 0;  // of global memory
+  int64_t bytes_written = 0;
+  int64_t sectors = 0;          // touched by each warp's request, added up
+  int64_t shared_requests = 0;  // one for each warp
+  int64_t bank_conflicts = 0;   // passes over the banks beyond the least that the requests need
+  int64_t mmas = 0;
+
+  Counts& operator+=(const Counts& other);
+};
+
+struct CallSite {
+  std::string kernel;
+  std::string site;  // file:line
+  auto operator<=>(const CallSite&) const = default;
+};
+
+using Counters = std::map<CallSite, Counts>;
+
+Counters take_counters();  // and starts again from zero
+std::string to_string(const Counters& counters);
+
+// Lanes note their accesses. Whenever a warp converges, the n-th from one site make one request.
+void count_access(bool shared, Access access, uint64_t address, int bytes, Site site);
+void count_mma(Site site);
+void count_warp_requests(const char* kernel, const Vendor& vendor);
+void discard_warp_requests();
+
+}  // namespace attncheck::gpu::emulator

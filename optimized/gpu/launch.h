@@ -1,0 +1,43 @@
+// A kernel is a struct of arguments with kName, kThreads, kSharedBytes and operator().
+#pragma once
+
+#include "optimized/gpu/gpu.h"
+#include "optimized/gpu/runtime.h"
+
+namespace attncheck::gpu {
+
+#ifndef GPU_EMULATED
+#ifdef GPU_AMD
+#define GPU_ARGUMENT
+#else
+#define GPU_ARGUMENT __grid_constant__  // so that taking its address does not copy it for every thread
+#endif
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads) run_kernel(const GPU_ARGUMENT Kernel kernel) {
+  kernel();
+}
+#endif
+
+// An empty grid launches nothing.
+template <class Kernel>
+void launch(const Kernel& kernel, Grid grid, [[maybe_unused]] void* stream) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+#ifdef GPU_EMULATED
+  emulator::launch({Kernel::kName, kVendor, grid, Kernel::kThreads, Kernel::kSharedBytes, [&kernel] { kernel(); }});
+#else
+  if (grid.x > INT32_MAX) throw Error(std::string(Kernel::kName) + " needs more blocks than a grid can hold");
+  const dim3 blocks(grid.x, grid.y, grid.z);
+#ifdef GPU_AMD
+  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<hipStream_t>(stream)>>>(kernel);
+#else
+  if (Kernel::kSharedBytes > 48 * 1024) {  // more than that must be asked for
+    cudaFuncSetAttribute(run_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, Kernel::kSharedBytes);
+  }
+  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<cudaStream_t>(stream)>>>(kernel);
+#endif
+  check_launch(Kernel::kName);
+#endif
+}
+
+}  // namespace attncheck::gpu

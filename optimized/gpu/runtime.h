@@ -1,0 +1,50 @@
+// The host side of the layer. Failures are thrown.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+namespace attncheck::gpu {
+
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct NoDevice : Error {
+  using Error::Error;
+};
+
+// A valid case that this backend, or this device's memory, cannot take.
+struct Unsupported : Error {
+  using Error::Error;
+};
+
+struct Device {
+  std::string name;
+  int multiprocessors = 0;
+  bool flushes_subnormals = false;  // in the operands of its matrix instruction
+};
+
+struct Grid {
+  int64_t x = 1;
+  int64_t y = 1;
+  int64_t z = 1;
+};
+
+Device open_device();
+
+// The emulator has none of the rest: it works on the caller's memory, and at once.
+void synchronize();
+void* allocate(size_t bytes);
+void release(void* memory);
+void upload(void* device, const void* host, size_t bytes);
+void download(void* host, const void* device, size_t bytes);
+void check_launch(const char* kernel);
+
+// Captures what `launches` puts on the stream that it is given, then runs the graph.
+void run_as_graph(const std::function<void(void* stream)>& launches);
+
+}  // namespace attncheck::gpu

@@ -1,0 +1,103 @@
+// Kernels touch memory only through these views: plain pointers on a device, checked accesses in the emulator.
+#pragma once
+
+#include <type_traits>
+
+#include "optimized/gpu/target.h"
+
+namespace attncheck::gpu {
+
+enum class Space : uint8_t { global, shared };
+
+template <class T, Space kSpace>
+class View {
+  using Element = std::remove_const_t<T>;
+
+ public:
+  View() = default;
+
+  // For global memory, `bytes` and `name` are the buffer's, and the emulator holds accesses to it.
+  GPU_HOST_DEVICE explicit View(void* data, [[maybe_unused]] int64_t bytes = 0, [[maybe_unused]] const char* name = "")
+      : data_(static_cast<T*>(data)) {
+#ifdef GPU_EMULATED
+    if constexpr (kSpace == Space::global) buffer_ = {static_cast<const std::byte*>(data), bytes, name};
+#endif
+  }
+
+  GPU_HOST_DEVICE View operator+(int64_t offset) const {
+    View moved = *this;
+    moved.data_ += offset;
+    return moved;
+  }
+
+  // `Unit` may be a Vector that starts at element `index`.
+  template <class Unit = Element>
+  GPU_DEVICE Unit load(int64_t index, [[maybe_unused]] Site site = Site::current()) const {
+#ifdef GPU_EMULATED
+    Unit value;
+    __builtin_memcpy(&value, checked<sizeof(Unit), emulator::Access::read>(index, site), sizeof value);
+    return value;
+#else
+    return *reinterpret_cast<const Unit*>(data_ + index);
+#endif
+  }
+
+  template <class Unit>
+  GPU_DEVICE void store(int64_t index, const Unit& value, [[maybe_unused]] Site site = Site::current()) const {
+#ifdef GPU_EMULATED
+    __builtin_memcpy(checked<sizeof(Unit), emulator::Access::write>(index, site), &value, sizeof value);
+#else
+    *reinterpret_cast<Unit*>(data_ + index) = value;
+#endif
+  }
+
+  // For 32-bit integers. Both return the old value.
+  GPU_DEVICE Element atomic_add(int64_t index, Element value, [[maybe_unused]] Site site = Site::current()) const {
+#ifdef GPU_EMULATED
+    return __atomic_fetch_add(checked<sizeof(T), emulator::Access::atomic>(index, site), value, __ATOMIC_RELAXED);
+#else
+    return atomicAdd(data_ + index, value);
+#endif
+  }
+
+  GPU_DEVICE Element atomic_max(int64_t index, Element value, [[maybe_unused]] Site site = Site::current()) const {
+#ifdef GPU_EMULATED
+    T* element = checked<sizeof(T), emulator::Access::atomic>(index, site);
+    const Element old = *element;
+    *element = max(old, value);
+    return old;
+#else
+    return atomicMax(data_ + index, value);
+#endif
+  }
+
+  // The rest is for the layer's own instructions.
+  GPU_DEVICE T* address() const { return data_; }
+
+#ifdef GPU_EMULATED
+  template <int kBytes, emulator::Access kAccess>
+  T* checked(int64_t index, Site site) const {
+    if constexpr (kSpace == Space::global) {
+      emulator::check_global(buffer_, data_ + index, kBytes, kAccess, site);
+    } else {
+      emulator::check_shared<kBytes, kAccess>(data_ + index, site);
+    }
+    return data_ + index;
+  }
+#endif
+
+ private:
+  T* data_ = nullptr;
+#ifdef GPU_EMULATED
+  struct Nothing {};
+  [[no_unique_address]] std::conditional_t<kSpace == Space::global, emulator::Buffer, Nothing> buffer_{};
+#endif
+};
+
+template <class T>
+using Global = View<T, Space::global>;
+
+template <class T>
+using Shared = View<T, Space::shared>;
+
+}  // namespace attncheck::gpu

@@ -1,0 +1,16 @@
+// The operations that our backends have.
+#pragma once
+
+#include <vector>
+
+#include "optimized/call.h"
+
+namespace attncheck::optimized {
+
+Launcher attention_launcher();
+Launcher merge_states_launcher();
+Launcher primitives_launcher();
+
+inline std::vector<Launcher> launchers() { return {attention_launcher(), merge_states_launcher(), primitives_launcher()}; }
+
+}  // namespace attncheck::optimized

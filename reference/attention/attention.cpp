@@ -1,0 +1,84 @@
+#include "reference/attention/attention.h"
+
+#include <cmath>
+
+namespace attncheck::reference {
+namespace {
+
+// Row i * group + g is query i of the request, in the g-th head that reads this KV head.
+class AttentionHead : public Head {
+ public:
+  AttentionHead(std::shared_ptr<const AttentionArgs> args, const Request& request, int64_t kv_head)
+      : args_(std::move(args)), request_(request), kv_head_(kv_head), group_(args_->group()) {
+    rows = request.queries * group_;
+    head_dim = args_->head_dim();
+    head_dim_v = args_->head_dim_v();
+    key_scale = descale(args_->k_descale);
+    scale = args_->scale * descale(args_->q_descale) * key_scale;
+    value_scale = descale(args_->v_descale);
+    softcap = args_->softcap;
+  }
+
+  void query(int64_t row, double* values) const override {
+    args_->q.read_row(args_->q.at(token_of(row), head_of(row)), values);
+  }
+  void key(int64_t j, double* values) const override { read(args_->k, j, values); }
+  void value(int64_t j, double* values) const override { read(args_->v, j, values); }
+
+  KeyRange range(int64_t row) const override { return request_.range(row / group_); }
+
+  void bias(int64_t row, int64_t first, std::span<double> biases) const override {
+    const int64_t i = row / group_;
+    const int64_t position = request_.query_position(i);
+    const double slope = slope_of(row);
+    for (int64_t j = first; j < first + std::ssize(biases); ++j) {
+      const auto distance = static_cast<double>(std::abs(position - request_.key_position(j)));
+      biases[j - first] = request_.visible(i, j) ? -slope * distance : -kInfinity;
+    }
+  }
+
+  // Some kernels multiply the slope by a position instead of a distance: softmax drops the row's constant.
+  double bias_magnitude(int64_t row, int64_t j) const override {
+    const int64_t reach = std::abs(request_.query_position(row / group_)) + std::abs(request_.key_position(j));
+    return std::abs(slope_of(row)) * static_cast<double>(reach);
+  }
+
+  double sink(int64_t row) const override { return args_->sinks ? args_->sinks->real(head_of(row)) : -kInfinity; }
+
+  int64_t output_row(int64_t row) const override { return token_of(row) * args_->heads() + head_of(row); }
+
+ private:
+  int64_t token_of(int64_t row) const { return request_.first_token + row / group_; }
+  int64_t head_of(int64_t row) const { return kv_head_ * group_ + row % group_; }
+
+  double slope_of(int64_t row) const {
+    return args_->alibi_slopes ? args_->alibi_slopes->real(request_.index, head_of(row)) : 0;
+  }
+
+  double descale(const std::optional<Tensor>& scales) const { return scales ? scales->real(request_.index, kv_head_) : 1; }
+
+  void read(const Tensor& cache, int64_t j, double* values) const {
+    const Slot slot = args_->paging.locate(request_.index, j);
+    cache.read_row(cache.at(slot.page, slot.offset, kv_head_), values);
+  }
+
+  std::shared_ptr<const AttentionArgs> args_;
+  Request request_;
+  int64_t kv_head_;
+  int64_t group_;
+};
+
+}  // namespace
+
+Problem attention_problem(const AttentionArgs& args) {
+  const auto shared = std::make_shared<const AttentionArgs>(args);
+  Problem problem{args.tokens(), args.heads(), args.head_dim_v(), {}};
+  for (const Request& request : requests_of(*shared)) {
+    for (int64_t kv_head = 0; request.queries > 0 && kv_head < args.kv_heads(); ++kv_head) {
+      problem.parts.push_back(std::make_shared<AttentionHead>(shared, request, kv_head));
+    }
+  }
+  return problem;
+}
+
+}  // namespace attncheck::reference

@@ -1,0 +1,53 @@
+// What every attention path comes down to: some query rows against one set of keys and values.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/attention/request.h"
+
+namespace attncheck::reference {
+
+class Head {
+ public:
+  int64_t rows = 0;
+  int64_t head_dim = 0;
+  int64_t head_dim_v = 0;
+  double scale = 1;        // of q.k, the query's and the keys' descales included
+  double key_scale = 1;    // the keys' share of that
+  double value_scale = 1;
+  double softcap = 0;
+
+  virtual ~Head() = default;
+
+  // Stored values, without their descales.
+  virtual void query(int64_t row, double* values) const = 0;
+  virtual void key(int64_t j, double* values) const = 0;
+  virtual void value(int64_t j, double* values) const = 0;
+
+  // The row sees no key outside this range.
+  virtual KeyRange range(int64_t row) const = 0;
+
+  // What is added to the logits of keys first, first + 1, ...: -inf for a key that the row does not see.
+  virtual void bias(int64_t row, int64_t first, std::span<double> biases) const = 0;
+
+  // The largest magnitude that a kernel meets while it computes that bias.
+  virtual double bias_magnitude(int64_t row, int64_t j) const = 0;
+
+  virtual double sink(int64_t row) const = 0;  // -inf if there is none
+
+  // Where the row goes in the output, as token * H + head.
+  virtual int64_t output_row(int64_t row) const = 0;
+};
+
+struct Problem {
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int64_t head_dim_v = 0;
+  std::vector<std::shared_ptr<const Head>> parts;  // a row that none of them writes is padding
+};
+
+}  // namespace attncheck::reference

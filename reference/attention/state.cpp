@@ -1,0 +1,55 @@
+#include "reference/attention/state.h"
+
+#include "reference/attention/bound.h"
+#include "reference/attention/softmax.h"
+
+namespace attncheck::reference {
+namespace {
+
+void store(const SolvedRows& solved, const State& state) {
+  for (int64_t r = 0; r < solved.out.rows(); ++r) {
+    const int64_t row = solved.head->output_row(solved.first_row + r);
+    std::copy_n(solved.out.row(r).data(), solved.out.cols(), state.out_row(row));
+    state.lse_row(row) = solved.lse[r];
+  }
+}
+
+}  // namespace
+
+State State::empty(int64_t tokens, int64_t heads, int64_t head_dim_v) {
+  State state{Tensor::zeros(DType::f64, {tokens, heads, head_dim_v}), Tensor::zeros(DType::f64, {tokens, heads})};
+  state.lse.fill(-kInfinity);
+  return state;
+}
+
+State attend(const Problem& problem) {
+  State state = State::empty(problem.tokens, problem.heads, problem.head_dim_v);
+  solve(problem, Sums::plain, [&](const SolvedRows& solved) { store(solved, state); });
+  return state;
+}
+
+Expectation expect(const Problem& problem, const Arithmetic& arithmetic) {
+  Expectation expectation{State::empty(problem.tokens, problem.heads, problem.head_dim_v),
+                          State::empty(problem.tokens, problem.heads, problem.head_dim_v), 0, {}};
+  for (const auto& head : problem.parts) expectation.rows += head->rows;
+  const ErrorModel model(arithmetic, expectation.rows * (problem.head_dim_v + 1));
+
+  const auto origins = std::make_shared<std::vector<std::pair<const Head*, int64_t>>>(problem.tokens * problem.heads);
+  solve(problem, Sums::for_bounds, [&](const SolvedRows& solved) {
+    store(solved, expectation.exact);
+    for (int64_t r = 0; r < solved.out.rows(); ++r) {
+      const int64_t row = solved.head->output_row(solved.first_row + r);
+      const RowBound least = model.least(solved, r);
+      std::copy(least.out.begin(), least.out.end(), expectation.least.out_row(row));
+      expectation.least.lse_row(row) = least.lse;
+      (*origins)[row] = {solved.head, solved.first_row + r};
+    }
+  });
+  expectation.bound = [model, origins, keep_alive = problem.parts, exact = expectation.exact](int64_t row) {
+    const auto [head, head_row] = (*origins)[row];
+    return model.bound(*head, head_row, exact.out_row(row), exact.lse_row(row));
+  };
+  return expectation;
+}
+
+}  // namespace attncheck::reference
