@@ -15,3 +15,8 @@ if(ATTNCHECK_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
 endif()
+
+# For sources that are slow to compile and never hot: those that instantiate JSON, CLI11 or GoogleTest.
+function(compile_quickly)
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O0)
+endfunction()

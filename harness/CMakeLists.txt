@@ -1,0 +1,16 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/harness/(cli|worker)/")
+add_library(attncheck_harness STATIC ${sources})
+target_link_libraries(attncheck_harness PUBLIC attncheck_reference rapidcheck)
+
+file(GLOB worker_sources CONFIGURE_DEPENDS worker/*.cpp)
+add_executable(attncheck-worker ${worker_sources})
+target_link_libraries(attncheck-worker PRIVATE attncheck_harness ${CMAKE_DL_LIBS})
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp cli/*.c)
+add_executable(attncheck ${cli_sources})
+target_compile_definitions(attncheck PRIVATE ATTNCHECK_VERSION="${PROJECT_VERSION}")
+target_link_libraries(attncheck PRIVATE attncheck_harness CLI11::CLI11)
+add_dependencies(attncheck attncheck-worker attncheck_backends)
+
+compile_quickly(${cli_sources} contract.cpp domain.cpp placement.cpp report.cpp)

@@ -18,6 +18,8 @@ gpu::Global<T> global_view(const Tensor& tensor) {
 // entry, since every valid index fits in it.
 template <class T>
 struct Table {
+  using Element = std::remove_const_t<T>;
+
   gpu::Global<T> data;
   int64_t strides[3] = {};
   bool present = false;
@@ -35,10 +37,10 @@ struct Table {
   GPU_DEVICE int64_t offset(int64_t i, int64_t j = 0, int64_t k = 0) const {
     return i * strides[0] + j * strides[1] + k * strides[2];
   }
-  GPU_DEVICE auto operator()(int64_t i, int64_t j = 0, int64_t k = 0, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE Element operator()(int64_t i, int64_t j = 0, int64_t k = 0, gpu::Site site = gpu::Site::current()) const {
     return data.load(offset(i, j, k), site);
   }
-  GPU_DEVICE auto value_or(T otherwise, int64_t i, int64_t j = 0, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE Element value_or(T otherwise, int64_t i, int64_t j = 0, gpu::Site site = gpu::Site::current()) const {
     return present ? data.load(offset(i, j), site) : otherwise;
   }
 };

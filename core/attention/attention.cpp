@@ -93,9 +93,7 @@ void check_per_request(const Tensor& tensor, const std::vector<Request>& request
 
 AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   Arguments in(inputs, params,
-               {"q", "cu_seqlens_q", "k", "v", "cu_seqlens_k", "k_cache", "v_cache", "block_table", "seq_lens",
-                "kv_indptr", "kv_indices", "kv_last_page_len", "q_descale", "k_descale", "v_descale", "alibi_slopes",
-                "sinks", "custom_mask", "positions"},
+               kAttentionInputs,
                {"scale", "causal", "window_left", "window_right", "softcap", "layout", "out_dtype", "num_splits"});
   AttentionArgs a;
   a.q = in.tensor("q", kInputTypes, {{"T"}, {"H"}, {"D"}});

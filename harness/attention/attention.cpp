@@ -1,0 +1,162 @@
+#include "harness/attention/attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/attention/request.h"
+#include "core/limits.h"
+#include "harness/attention/attention_spec.h"
+#include "harness/attention/state_verdict.h"
+#include "harness/generator.h"
+#include "reference/attention/attention.h"
+
+namespace attncheck {
+namespace {
+
+AttentionArgs args_of(const Case& c) { return AttentionArgs::read(c.inputs, c.params); }
+
+Knobs knobs() {
+  return with_placement_knobs(
+      {Knob::choice("dtype", names_of(kInputTypes)),
+       Knob::choice("kv_dtype", names_of(kInputTypes)),
+       Knob::choice("out_dtype", names_of(kOutputTypes)),
+       Knob::choice("index_dtype", names_of(kIndexTypes)),
+       Knob::choice("form", kKeyFormNames),
+       Knob::choice("layout", {"NHD", "HND"}),
+       Knob::choice("family", kFamilyNames),
+       Knob::integer("batch", 0, limits::kRequests),
+       Knob::integer("lq", 0, limits::kTokens),
+       Knob::integer("lk", 0, limits::kTokens),
+       Knob::integer("kv_heads", 1, limits::kHeads),
+       Knob::integer("group", 1, limits::kHeads),
+       Knob::integer("head_dim", 1, limits::kHeadDim),
+       Knob::integer("head_dim_v", 1, limits::kHeadDim),
+       Knob::integer("page_size", 1, limits::kTokens),
+       Knob::flag("causal"),
+       Knob::integer("window_left", -1, 2 * limits::kPosition, int64_t{-1}),
+       Knob::integer("window_right", -1, 2 * limits::kPosition, int64_t{-1}),
+       Knob::real("softcap", 0, 1 << 20, 0.0),
+       Knob::integer("num_splits", 0, INT32_MAX, int64_t{0}),
+       Knob::choice("alibi", {"none", "head", "request"}, "none"),
+       Knob::choice("descale", kScopeNames, "none"),
+       Knob::flag("sinks"),
+       Knob::flag("custom_mask"),
+       Knob::flag("positions"),
+       Knob::flag("custom_scale"),
+       Knob::flag("unequal_head_dims"),
+       Knob::flag("other_out_dtype"),
+       Knob::flag("padding"),
+       Knob::flag("shared_pages"),
+       Knob::flag("lq_above_lk"),
+       Knob::flag("empty_rows"),
+       Knob::flag("many_tiles"),
+       Knob::flag("long_context")},
+      kCallsNames);
+}
+
+Signature validate(const Case& c, const Contract& contract) {
+  const AttentionArgs args = args_of(c);
+  args.check_values();
+  return attention_signature(args, contract);
+}
+
+Tensors solve(const Case& c) { return reference::attend(reference::attention_problem(args_of(c))).named(); }
+
+Tensors specified(const Case& c, const Contract& contract, const Tensors& actual) {
+  const AttentionArgs args = args_of(c);
+  return leading_tokens(actual, contract, args.cu_seqlens_q.integer(args.batch()));
+}
+
+// Takes the LSE and its bound from `source`.
+void replace_lse(reference::Expectation& expectation, const reference::Expectation& source) {
+  expectation.exact.lse = source.exact.lse;
+  expectation.least.lse = source.least.lse;
+  expectation.bound = [out = expectation.bound, lse = source.bound](int64_t row) {
+    return reference::RowBound{out(row).out, lse(row).lse};
+  };
+}
+
+// A causal kernel may use the bias slope * r in place of -slope * (p - r), which adds slope * p to its LSE.
+void add_alibi_offsets(reference::Expectation& expectation, const AttentionArgs& args, const Tensor& slopes) {
+  const reference::State exact = {expectation.exact.out, expectation.exact.lse.clone()};
+  const Tensor rounding = Tensor::zeros(DType::f64, {expectation.rows});
+  for (const Request& request : requests_of(args)) {
+    for (int64_t i = 0; i < request.queries * args.heads(); ++i) {
+      const int64_t row = request.first_token * args.heads() + i;
+      const double offset = slopes.real(request.index, i % args.heads()) * static_cast<double>(request.query_position(i / args.heads()));
+      exact.lse_row(row) += offset;
+      rounding.write(rounding.at(row), 8 * reference::kEps * std::abs(offset));  // as for the LSE itself
+    }
+  }
+  expectation.exact = exact;
+  expectation.bound = [bound = expectation.bound, rounding](int64_t row) {
+    reference::RowBound widened = bound(row);
+    widened.lse += rounding.real(row);
+    return widened;
+  };
+}
+
+Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
+  AttentionArgs args = args_of(c);
+  const reference::Arithmetic arithmetic = contract.arithmetic_for(args.q.dtype, args.out_dtype);
+  reference::Expectation expectation = reference::expect(reference::attention_problem(args), arithmetic);
+  if (args.sinks && !contract.conventions.sink_in_lse && actual.contains("lse")) {
+    args.sinks.reset();
+    replace_lse(expectation, reference::expect(reference::attention_problem(args), arithmetic));
+  }
+  if (args.alibi_slopes && args.causal && !args.custom_mask && contract.conventions.alibi_lse == "key_position") {
+    add_alibi_offsets(expectation, args, *args.alibi_slopes);
+  }
+  return judge_state(expectation, specified(c, contract, actual), contract, arithmetic.out);
+}
+
+std::string unsupported(const Case& c, const Contract& contract) {
+  const AttentionArgs args = args_of(c);
+  const bool uses_positions = (args.causal && !args.custom_mask) || args.window_left >= 0 || args.window_right >= 0 || args.alibi_slopes;
+  if (contract.conventions.causal != "top_left" || !uses_positions) return "";
+  for (const Request& request : requests_of(args)) {
+    if (request.queries > 0 && request.queries != request.keys) {
+      return fmt::format("the contract aligns queries top-left, which differs from bottom-right in request {}; give a custom_mask instead", request.index);
+    }
+  }
+  return "";
+}
+
+Params kernel_params(Params params, const Contract& contract) {
+  auto& window = std::get<int64_t>(params.at("window_left"));
+  if (contract.conventions.window == "count" && window >= 0 && window < INT64_MAX) ++window;
+  return params;
+}
+
+Case vary(Case c) {
+  c.params["scale"] = args_of(c).scale * 0.625;
+  return c;
+}
+
+std::optional<Isolated> isolate(const Case& c, int64_t pick) {
+  const AttentionArgs args = args_of(c);
+  std::vector<Request> requests = requests_of(args);
+  std::erase_if(requests, [](const Request& request) { return request.queries == 0; });
+  if (args.batch() < 2 || requests.empty()) return std::nullopt;
+  const Request& request = requests[pick % std::ssize(requests)];
+  return Isolated{select_requests(c, {request.index}), request.first_token};
+}
+
+}  // namespace
+
+Operation attention_operation() {
+  return {.name = "attention",
+          .knobs = knobs(),
+          .inputs = kAttentionInputs,
+          .validate = validate,
+          .reference = solve,
+          .judge = judge,
+          .generator = generator_of<AttentionSpec>,
+          .specified = specified,
+          .unsupported = unsupported,
+          .kernel_params = kernel_params,
+          .vary = vary,
+          .isolate = isolate};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,157 @@
+#include "harness/attention/merge_states.h"
+
+#include <cmath>
+
+#include "core/limits.h"
+#include "harness/attention/state_verdict.h"
+#include "harness/generator.h"
+#include "harness/noise.h"
+#include "harness/placement_spec.h"
+#include "reference/attention/merge_states.h"
+
+namespace attncheck {
+namespace {
+
+MergeStatesArgs args_of(const Case& c) { return MergeStatesArgs::read(c.inputs, c.params); }
+
+Signature validate(const Case& c, const Contract& contract) {
+  const MergeStatesArgs a = args_of(c);
+  a.check_values();
+  const Tensor lses = a.lses.reshaped({a.states(), a.tokens() * a.heads()});
+  bool empty_states = false;
+  bool plus_infinity = false;
+  bool empty_rows = false;
+  for (int64_t row = 0; row < lses.shape[1]; ++row) {
+    int64_t empty = 0;
+    for (int64_t s = 0; s < a.states(); ++s) {
+      empty += std::isinf(lses.real(s, row)) ? 1 : 0;
+      plus_infinity = plus_infinity || lses.real(s, row) == kInfinity;
+    }
+    empty_states = empty_states || empty > 0;
+    empty_rows = empty_rows || empty == a.states();
+  }
+  return {{},
+          in_convention(a.outputs(), contract),
+          {{"dtype", name_of(a.outs.dtype)}, {"states", a.states()}, {"tokens", a.tokens()}, {"heads", a.heads()},
+           {"head_dim_v", a.head_dim_v()}, {"empty_states", empty_states}, {"plus_infinity", plus_infinity}, {"empty_rows", empty_rows}},
+          {"outs", "out"},
+          fmt::format("{}; {}; {} of {}; {}{}", count_of(a.states(), "state"), count_of(a.tokens(), "token"), count_of(a.heads(), "head"),
+                      a.head_dim_v(), name_of(a.outs.dtype), empty_states ? "; empty states" : "")};
+}
+
+Tensors solve(const Case& c) { return reference::attend(reference::merge_states_problem(args_of(c))).named(); }
+
+Tensors specified(const Case& c, const Contract& contract, const Tensors& actual) {
+  return leading_tokens(actual, contract, args_of(c).tokens());
+}
+
+// A merge has no matrix product, so unless the contract says otherwise its weights stay in fp32.
+Verdict judge(const Case& c, const Contract& given, const Tensors& actual) {
+  const MergeStatesArgs args = args_of(c);
+  Contract contract = given;
+  if (contract.arithmetic.weights == "auto") contract.arithmetic.weights = "f32";
+  contract.arithmetic.flushes_subnormals = false;
+  const reference::Arithmetic arithmetic = contract.arithmetic_for(args.outs.dtype, args.outs.dtype);
+  return judge_state(reference::expect(reference::merge_states_problem(args), arithmetic), specified(c, contract, actual), contract, arithmetic.out);
+}
+
+// How far apart the LSEs of a row lie, and where.
+enum class Spread : uint8_t { normal, sharp, shifted };
+const Names kSpreadNames{"normal", "sharp", "shifted"};
+
+struct MergeStatesSpec {
+  uint64_t seed = 0;
+  DType dtype = DType::f32;
+  int64_t states = 1;
+  int64_t tokens = 1;
+  int64_t heads = 1;
+  int64_t head_dim_v = 8;
+  bool empty_states = false;
+  bool plus_infinity = false;
+  bool empty_rows = false;
+  Spread family = Spread::normal;
+  PlacementSpec placement;
+
+  bool operator==(const MergeStatesSpec&) const = default;
+
+  static MergeStatesSpec draw(Draw& d, const GeneratorSettings& settings) {
+    const bool full = settings.size == Size::full;
+    MergeStatesSpec s;
+    s.seed = d.bits();
+    s.dtype = dtype_named(d.choice("dtype", {{"bf16", 2}, {"f16", 2}, {"f32", 1}}));
+    s.states = d.integer("states", [&] { return d.chance(0.4) ? 2 : d.log_between(1, 70); });
+    s.heads = d.integer("heads", [&] { return d.log_between(1, full ? 128 : 9); });
+    s.tokens = d.integer("tokens", [&] { return d.chance(0.02) ? 0 : d.log_between(1, full ? 1 + 200000 / (s.states * s.heads) : 40); });
+    s.head_dim_v = d.integer("head_dim_v", [&] { return d.chance(0.3) ? 8 * d.between(1, 32) : d.one_of({8, 64, 128, 512}); });
+    s.empty_states = d.flag("empty_states", 0.6);
+    s.plus_infinity = d.flag("plus_infinity", s.empty_states ? 0.4 : 0);
+    s.empty_rows = d.flag("empty_rows", s.empty_states ? 0.6 : 0);
+    if (!s.empty_states && (s.plus_infinity || s.empty_rows)) d.rule_out("empty_states");
+    s.family = enum_named<Spread>("family", d.choice("family", {{"normal", 2}, {"sharp", 1}, {"shifted", 1}}), kSpreadNames);
+    s.placement = PlacementSpec::draw(d, settings.contract);
+    return s;
+  }
+
+  std::vector<MergeStatesSpec> shrinks() const {
+    using S = MergeStatesSpec;
+    Shrinks<S> shrinks(*this);
+    for (const auto size : {&S::tokens, &S::heads, &S::states}) shrinks.lower(size, 1);
+    shrinks.lower_to(&S::head_dim_v, {8, 64, 128});
+    for (const auto flag : {&S::empty_rows, &S::plus_infinity, &S::empty_states}) shrinks.set(flag, false);
+    shrinks.set(&S::family, Spread::normal);
+    for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&S::placement, simpler);
+    return shrinks.take();
+  }
+
+  double lse(Noise row, int64_t state) const {
+    const bool kept = !empty_rows && state == row("kept").below(states);
+    const bool empty = (empty_rows && row("empty").chance(0.2)) || (!kept && row("empty")[state].chance(0.3));
+    if (empty_states && empty) return plus_infinity && row("sign")[state].chance(0.5) ? kInfinity : -kInfinity;
+    const double centre = family == Spread::shifted ? std::array{-6e4, -200.0, 200.0, 3e3}[row("centre").below(4)] : 3;
+    return centre + (family == Spread::sharp ? 30 : 1.5) * row("lse")[state].normal();
+  }
+
+  Case build(const Contract& contract) const {
+    const Tensor outs = Tensor::zeros(dtype, {states, tokens, heads, head_dim_v});
+    const Tensor lses = Tensor::zeros(DType::f32, {states, tokens, heads});
+    outs.fill(poison_value(dtype, placement.poison_for("outs", contract)));
+    std::vector<double> values(head_dim_v);
+    for (int64_t n = 0; n < lses.numel(); ++n) {
+      const Shape at = unravel(n, lses.shape);
+      const Noise row = Noise(seed)[at[1]][at[2]];
+      lses.write(lses.at(at[0], at[1], at[2]), lse(row, at[0]));
+      if (std::isinf(lse(row, at[0]))) continue;
+      const Noise state = row("out")[at[0]];
+      for (int64_t c = 0; c < head_dim_v; ++c) values[c] = state[c].normal();
+      outs.write_row(outs.at(at[0], at[1], at[2]), values.data());
+    }
+    Case c{"merge_states", {}, {{"outs", outs}, {"lses", lses}}, {}, {}, {}, {}, {}};
+    placement.apply(c, validate(c, contract), {{"lses", "lse"}, {"outs", "out"}, {}, {}}, contract);
+    return c;
+  }
+
+  Traits traits() const {
+    Traits all = placement.traits();
+    all.emplace_back("family", kSpreadNames[static_cast<size_t>(family)]);
+    return all;
+  }
+};
+
+}  // namespace
+
+Operation merge_states_operation() {
+  return {.name = "merge_states",
+          .knobs = with_placement_knobs({Knob::choice("dtype", names_of(kOutputTypes)), Knob::choice("family", kSpreadNames),
+                                         Knob::integer("states", 1, limits::kRequests), Knob::integer("tokens", 0, limits::kTokens),
+                                         Knob::integer("heads", 1, limits::kHeads), Knob::integer("head_dim_v", 1, limits::kHeadDim),
+                                         Knob::flag("empty_states"), Knob::flag("plus_infinity"), Knob::flag("empty_rows")},
+                                        {"once", "twice"}),
+          .inputs = {"outs", "lses"},
+          .validate = validate,
+          .reference = solve,
+          .judge = judge,
+          .generator = generator_of<MergeStatesSpec>,
+          .specified = specified};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,231 @@
+// Every row is first held to the cheap allowance. The whole bound is computed for the rows that exceed it,
+// for the worst few of the others, and for as many as it takes to show that the case is not weak.
+#include "harness/attention/state_verdict.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "core/error.h"
+#include "harness/placement.h"
+#include "reference/parallel.h"
+
+namespace attncheck {
+namespace {
+
+using reference::Expectation;
+using reference::RowBound;
+
+constexpr int64_t kBatch = 8;              // rows whose bounds are computed together
+constexpr int64_t kRowsAfterFailure = 64;  // then the count of wrong elements is a lower bound
+
+// The worst element of some rows. Channel `width` is the LSE.
+struct Finding {
+  double share = 0;
+  int64_t row = 0;
+  int64_t channel = 0;
+  double allowed = 0;
+  int64_t wrong = 0;
+
+  void add(const Finding& other) {
+    const int64_t total = wrong + other.wrong;
+    if (other.share > share) *this = other;
+    wrong = total;
+  }
+};
+
+class StateJudge {
+ public:
+  StateJudge(const Expectation& expectation, const Tensors& actual, const Contract& contract, const reference::Rounding& rounding)
+      : e_(expectation),
+        conventions_(contract.conventions),
+        rounding_(rounding),
+        heads_(expectation.exact.out.shape[1]),
+        width_(expectation.exact.out.shape[2]),
+        out_(actual.at("out")),
+        lse_(actual.contains("lse") ? &actual.at("lse") : nullptr),
+        out_limit_(largest(format_of(out_.dtype))) {}
+
+  Verdict verdict() const {
+    std::vector<double> cheap(e_.rows);
+    std::vector<double> squared_errors(e_.rows);
+    reference::parallel_for(ceil_div(e_.rows, 1024), [&](int64_t block) {
+      for (int64_t row = block * 1024; row < std::min(e_.rows, (block + 1) * 1024); ++row) {
+        cheap[row] = examine(row, e_.least.out_row(row), e_.least.lse_row(row), &squared_errors[row]).share;
+      }
+    });
+    const std::vector<int64_t> order = descending(cheap);
+    Finding worst;
+    int64_t done = 0;
+    for (; done < e_.rows && (done == 0 || cheap[order[done]] > 1); done = std::min(e_.rows, done + kBatch)) {
+      if (worst.wrong > 0 && done >= kRowsAfterFailure) break;
+      const std::vector<RowBound> bounds = bounds_of(order, done);
+      for (size_t i = 0; i < bounds.size(); ++i) worst.add(examine(order[done + i], bounds[i].out.data(), bounds[i].lse));
+    }
+    const double unexamined = done < e_.rows ? cheap[order[done]] : 0;
+    Verdict verdict = worst.wrong > 0 ? failure(worst, unexamined > 1) : Verdict{};
+    verdict.share = worst.wrong > 0 ? worst.share : std::max(worst.share, unexamined);
+    verdict.rms_error = root_mean(std::accumulate(squared_errors.begin(), squared_errors.end(), 0.0));
+    if (!verdict.failed()) measure_power(verdict);
+    return verdict;
+  }
+
+ private:
+  static std::vector<int64_t> descending(const std::vector<double>& keys) {
+    std::vector<int64_t> order(keys.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return keys[a] > keys[b]; });
+    return order;
+  }
+
+  std::vector<RowBound> bounds_of(const std::vector<int64_t>& rows, int64_t first) const {
+    std::vector<RowBound> bounds(std::min(kBatch, std::ssize(rows) - first));
+    reference::parallel_for(std::ssize(bounds), [&](int64_t i) { bounds[i] = e_.bound(rows[first + i]); });
+    return bounds;
+  }
+
+  double root_mean(double squares) const { return std::sqrt(squares / static_cast<double>(std::max<int64_t>(e_.rows * width_, 1))); }
+
+  // Half a unit in the last place of `value`, or a whole one if the kernel truncates.
+  double output_rounding(double value) const {
+    const auto power_of_two = std::bit_cast<double>(std::bit_cast<uint64_t>(value) & uint64_t{0x7ff} << 52U);
+    return std::max(rounding_.relative * power_of_two, rounding_.absolute);
+  }
+
+  double out_share(double actual, double expected, double bound) const {
+    if (std::isnan(actual)) return kInfinity;
+    if (std::isinf(actual)) {  // right only if the result can overflow the output's type
+      return std::copysign(1.0, actual) * expected + bound > out_limit_ && bound < kInfinity ? 0 : kInfinity;
+    }
+    const double excess = std::abs(actual - expected) - output_rounding(actual);
+    return excess <= 0 ? 0 : excess / bound;
+  }
+
+  double lse_unit() const { return conventions_.lse_base == "2" ? std::numbers::ln2 : 1; }
+
+  double lse_share(double actual, double expected, double bound) const {
+    if (expected > -kInfinity) return std::isfinite(actual) ? std::abs(actual * lse_unit() - expected) / bound : kInfinity;
+    const std::string& empty = conventions_.empty_lse;
+    const bool right = empty == "any" || (empty == "-inf" && actual == -kInfinity) || (empty == "+inf" && actual == kInfinity) ||
+                       (empty == "0" && actual == 0) || (empty == "very_negative" && actual <= -1e4);
+    return right ? 0 : kInfinity;
+  }
+
+  Finding examine(int64_t row, const double* out_bound, double lse_bound, double* squared_error = nullptr) const {
+    std::vector<double> actual(width_);
+    out_.read_row(out_.at(row / heads_, row % heads_), actual.data());
+    const double* expected = e_.exact.out_row(row);
+    Finding found;
+    for (int64_t c = 0; c < width_; ++c) {
+      const double share = out_share(actual[c], expected[c], out_bound[c]);
+      found.add({share, row, c, out_bound[c] + output_rounding(expected[c]), share > 1 ? 1 : 0});
+      if (squared_error != nullptr) *squared_error += (actual[c] - expected[c]) * (actual[c] - expected[c]);
+    }
+    if (lse_ != nullptr) {
+      const double share = lse_share(lse_->real(row / heads_, row % heads_), e_.exact.lse_row(row), lse_bound);
+      // A wrong `out` is the more telling symptom, so the LSE does not displace it.
+      const double ranked = found.wrong > 0 ? 0 : share;
+      found.add({ranked, row, width_, lse_bound, share > 1 ? 1 : 0});
+    }
+    return found;
+  }
+
+  Verdict failure(const Finding& worst, bool incomplete) const {
+    const bool is_lse = worst.channel == width_;
+    const Tensor& tensor = is_lse ? *lse_ : out_;
+    Shape index{worst.row / heads_, worst.row % heads_};
+    const std::byte* element = is_lse ? tensor.at(index[0], index[1]) : tensor.at(index[0], index[1], worst.channel);
+    if (!is_lse) index.push_back(worst.channel);
+    const double actual = tensor.read_real(element);
+    const double unit = is_lse ? lse_unit() : 1;
+    const double expected = (is_lse ? e_.exact.lse_row(worst.row) : e_.exact.out_row(worst.row)[worst.channel]) / unit;
+
+    const bool unwritten = is_unwritten(element, tensor.dtype);
+    const int digits = static_cast<int>(std::clamp(std::log10(std::abs(expected) / (worst.allowed + 1e-300) + 1) + 2, 4.0, 9.0));
+    const std::string wanted = expected == -kInfinity
+                                   ? fmt::format("{} for an empty row (the contract's empty_lse)", conventions_.empty_lse)
+                                   : fmt::format("{:.{}g} ± {:.2g}", expected, digits, worst.allowed / unit);
+    const bool not_finite = std::isnan(actual) || (std::isinf(actual) && std::isfinite(expected));
+    return Verdict::failure(unwritten ? Fault::unwritten : not_finite ? Fault::not_finite : Fault::wrong,
+                            fmt::format("{}{} {}, expected {}; {}{} of {}", is_lse ? "lse" : "out", to_string(index),
+                                        unwritten ? "was never written" : fmt::format("is {:.{}g}", actual, digits), wanted,
+                                        incomplete ? "at least " : "", worst.wrong,
+                                        count_of(e_.rows * (width_ + (lse_ != nullptr ? 1 : 0)), "element")));
+  }
+
+  // The largest share of `bound` that an output of zeros would take.
+  double share_of_zeros(int64_t row, const double* bound) const {
+    double share = 0;
+    for (int64_t c = 0; c < width_; ++c) share = std::max(share, out_share(0, e_.exact.out_row(row)[c], bound[c]));
+    return share;
+  }
+
+  void measure_power(Verdict& verdict) const {
+    const double* exact = e_.exact.out_row(0);
+    verdict.magnitude = root_mean(std::inner_product(exact, exact + e_.rows * width_, exact, 0.0));
+    if (e_.rows == 0) return;
+
+    std::vector<int64_t> sample(std::min(kBatch, e_.rows));
+    for (int64_t i = 0; i < std::ssize(sample); ++i) sample[i] = (2 * i + 1) * e_.rows / (2 * std::ssize(sample));
+    std::vector<double> allowances;
+    bool zeros_fail = false;
+    const std::vector<RowBound> bounds = bounds_of(sample, 0);
+    for (size_t i = 0; i < sample.size(); ++i) {
+      zeros_fail = zeros_fail || share_of_zeros(sample[i], bounds[i].out.data()) > 1;
+      for (int64_t c = 0; c < width_; ++c) allowances.push_back(bounds[i].out[c] + output_rounding(e_.exact.out_row(sample[i])[c]));
+    }
+    std::nth_element(allowances.begin(), allowances.begin() + std::ssize(allowances) / 2, allowances.end());
+    verdict.blind_spot = allowances[allowances.size() / 2];
+    if (zeros_fail || verdict.magnitude == 0 || some_row_rejects_zeros()) return;
+    verdict.outcome = Outcome::weak;
+    verdict.detail = "the bound is so wide that an output of zeros would pass";
+  }
+
+  bool some_row_rejects_zeros() const {
+    std::vector<double> cheap(e_.rows);
+    for (int64_t row = 0; row < e_.rows; ++row) cheap[row] = share_of_zeros(row, e_.least.out_row(row));
+    const std::vector<int64_t> order = descending(cheap);
+    for (int64_t first = 0; first < e_.rows && cheap[order[first]] > 1; first += kBatch) {
+      const std::vector<RowBound> bounds = bounds_of(order, first);
+      for (size_t i = 0; i < bounds.size(); ++i) {
+        if (share_of_zeros(order[first + i], bounds[i].out.data()) > 1) return true;
+      }
+    }
+    return false;
+  }
+
+  const Expectation& e_;
+  const Contract::Conventions& conventions_;
+  reference::Rounding rounding_;
+  int64_t heads_;
+  int64_t width_;
+  const Tensor& out_;
+  const Tensor* lse_;
+  double out_limit_;
+};
+
+}  // namespace
+
+std::vector<Output> in_convention(std::vector<Output> outputs, const Contract& contract) {
+  for (Output& output : outputs) {
+    if (output.name == "lse" && contract.conventions.lse_layout == "HT") std::swap(output.shape[0], output.shape[1]);
+  }
+  return outputs;
+}
+
+Tensors leading_tokens(const Tensors& actual, const Contract& contract, int64_t tokens) {
+  Tensors leading;
+  for (const auto& [name, tensor] : actual) {
+    const bool heads_first = name == "lse" && contract.conventions.lse_layout == "HT";
+    leading[name] = (heads_first ? tensor.transposed(0, 1) : tensor).slice(0, 0, tokens);
+  }
+  return leading;
+}
+
+Verdict judge_state(const Expectation& expectation, const Tensors& actual, const Contract& contract,
+                    const reference::Rounding& out_rounding) {
+  return StateJudge(expectation, actual, contract, out_rounding).verdict();
+}
+
+}  // namespace attncheck

@@ -1,0 +1,149 @@
+#include "harness/backend.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "core/error.h"
+#include "harness/channel.h"
+
+namespace attncheck {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr Seconds kStartTime{120};  // a first CUDA context can take a while, and longer under a sanitizer
+
+Deadline after(Seconds time) {
+  return std::chrono::steady_clock::now() + std::chrono::duration_cast<Deadline::duration>(time);
+}
+
+// The library, and its options.
+std::pair<std::string, std::string> resolve(const std::string& name) {
+  const size_t slash = name.rfind('/');
+  const size_t colon = name.find(':', slash == std::string::npos ? 0 : slash);
+  const std::string base = name.substr(0, colon);
+  const std::string options = colon == std::string::npos ? "" : name.substr(colon + 1);
+  if (slash != std::string::npos || base.ends_with(".so")) return {fs::absolute(base).string(), options};
+  expect_known("backend", base, kOwnBackends);
+  const fs::path library = installation() / "lib" / fmt::format("libattncheck-{}.so", base);
+  if (!fs::exists(library)) throw MissingDevice(fmt::format("the {0} backend is not built here; build the '{0}' preset", base));
+  return {library.string(), options};
+}
+
+}  // namespace
+
+fs::path installation() { return fs::read_symlink("/proc/self/exe").parent_path().parent_path(); }
+
+bool device_is_required() {
+  const char* setting = std::getenv("ATTNCHECK_REQUIRE_DEVICE");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+Backend::Backend(std::string name, Seconds timeout) : name_(std::move(name)), timeout_(timeout) {
+  try {
+    start();
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+std::string Backend::best_available() {
+  Names reasons;
+  for (const std::string& name : kOwnBackends) {
+    if (name.starts_with("emu-") && device_is_required()) break;
+    try {
+      return Backend(name).name();
+    } catch (const MissingDevice& missing) {
+      reasons.emplace_back(missing.what());
+    }
+  }
+  throw MissingDevice(join(reasons, "; "));
+}
+
+void Backend::start() {
+  auto [library, options] = resolve(name_);
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) reject("cannot make a socket: {}", std::strerror(errno));
+  socket_ = FileDescriptor(ends[0]);
+  {
+    const FileDescriptor theirs(ends[1]);
+    std::string program = (installation() / "bin" / "attncheck-worker").string();
+    std::array<char*, 4> arguments{program.data(), library.data(), options.data(), nullptr};
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, theirs.get(), kWorkerSocket);
+    posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);  // a kernel's printf stays out of reports
+    const int error = posix_spawn(&worker_, program.c_str(), &actions, nullptr, arguments.data(), environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (error != 0) reject("cannot start {}: {}", program, std::strerror(error));
+  }
+  Case hello;
+  try {
+    hello = receive_message(socket_.get(), after(kStartTime));
+  } catch (const ChannelClosed&) {
+    reject("backend {} {} while it was being opened", name_, stop());
+  } catch (const ChannelTimeout&) {
+    reject("backend {} did not open within {:g} s", name_, kStartTime.count());
+  }
+  description_ = hello.notes["message"];
+  // Ours cannot load without the vendor's runtime, which is as good as having no device.
+  const bool ours = contains(kOwnBackends, name_.substr(0, name_.find(':')));
+  if (hello.op == "no device" || (hello.op == "not loaded" && ours)) throw MissingDevice(fmt::format("backend {}: {}", name_, description_));
+  if (hello.op != "open") reject("backend {}: {}", name_, description_);
+  device_ = static_cast<attncheck_device>(std::stoi(hello.notes["device"]));
+}
+
+// Closing the socket asks the worker to end, which lets tools such as sanitizers write their reports.
+std::string Backend::stop() {
+  if (worker_ == 0) return "";
+  socket_ = FileDescriptor();
+  int status = 0;
+  for (const Deadline patience = after(Seconds(5)); waitpid(worker_, &status, WNOHANG) == 0;) {
+    if (std::chrono::steady_clock::now() > patience) kill(worker_, SIGKILL);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  worker_ = 0;
+  if (WIFSIGNALED(status)) return fmt::format("died of signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
+  return fmt::format("exited with status {}", WEXITSTATUS(status));
+}
+
+std::optional<std::string> Backend::contract(const std::string& op) {
+  if (worker_ == 0) start();
+  try {
+    send_message(socket_.get(), {.op = op, .notes = {{"request", "contract"}}}, after(kStartTime));
+    Case reply = receive_message(socket_.get(), after(kStartTime));
+    return reply.notes.contains("text") ? std::optional(reply.notes["text"]) : std::nullopt;
+  } catch (const std::runtime_error&) {
+    reject("backend {} {} when asked for a contract", name_, stop());
+  }
+}
+
+Execution Backend::execute(const Case& call) {
+  if (worker_ == 0) start();
+  try {
+    const Deadline deadline = after(timeout_);
+    send_message(socket_.get(), call, deadline);
+    Case reply = receive_message(socket_.get(), deadline);
+    const Verdict verdict{enum_named<Outcome>("outcome", reply.op, kOutcomeNames),
+                          enum_named<Fault>("fault", reply.notes["fault"], kFaultNames), reply.notes["message"]};
+    if (verdict.failed()) stop();  // its memory, or the device's context, may be damaged
+    return {verdict, reply.actual};
+  } catch (const ChannelClosed&) {
+    return {Verdict::failure(Fault::crash, "the kernel's process " + stop()), {}};
+  } catch (const ChannelTimeout&) {
+    kill(worker_, SIGKILL);
+    stop();
+    return {Verdict::failure(Fault::hang, fmt::format("the kernel did not finish within {:g} s", timeout_.count())), {}};
+  }
+}
+
+}  // namespace attncheck

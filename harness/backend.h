@@ -1,0 +1,66 @@
+// A backend as the harness sees it: its kernels run in a worker process, so that a crash, a hang or a poisoned
+// GPU context costs one case.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <filesystem>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "attncheck/backend.h"
+#include "harness/execution.h"
+
+namespace attncheck {
+
+// The backend was not built, or its device is not here.
+struct MissingDevice : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+inline const Names kOwnBackends{"cuda", "hip", "emu-cuda", "emu-hip"};
+
+// The folder that holds bin/, lib/ and share/.
+std::filesystem::path installation();
+
+bool device_is_required();  // ATTNCHECK_REQUIRE_DEVICE=1
+
+class Backend {
+ public:
+  static constexpr Seconds kDefaultTimeout{60};
+
+  // `name` is one of ours or the path of a library, with options after a colon.
+  explicit Backend(std::string name, Seconds timeout = kDefaultTimeout);
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  ~Backend() { stop(); }
+
+  // The first of kOwnBackends that opens.
+  static std::string best_available();
+
+  const std::string& name() const { return name_; }
+  const std::string& description() const { return description_; }
+  attncheck_device device() const { return device_; }
+  void set_timeout(Seconds timeout) { timeout_ = timeout; }
+
+  std::optional<std::string> contract(const std::string& op);
+  Execution execute(const Case& call);
+  Executor executor() {
+    return [this](const Case& call) { return execute(call); };
+  }
+
+ private:
+  void start();
+  std::string stop();  // says how the worker ended
+
+  std::string name_;
+  Seconds timeout_;
+  std::string description_;
+  attncheck_device device_ = ATTNCHECK_CPU;
+  FileDescriptor socket_;
+  pid_t worker_ = 0;
+};
+
+}  // namespace attncheck

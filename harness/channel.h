@@ -1,0 +1,27 @@
+// Messages between the harness and a worker: each is a case file, preceded by its length.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <stdexcept>
+
+#include "core/case_file.h"
+
+namespace attncheck {
+
+inline constexpr int kWorkerSocket = 3;  // the descriptor on which a worker finds it
+
+struct ChannelClosed : std::runtime_error {
+  ChannelClosed() : std::runtime_error("the other process has gone") {}
+};
+
+struct ChannelTimeout : std::runtime_error {
+  ChannelTimeout() : std::runtime_error("the other process did not answer in time") {}
+};
+
+using Deadline = std::chrono::steady_clock::time_point;
+
+void send_message(int socket, const Case& message, Deadline deadline = Deadline::max());
+Case receive_message(int socket, Deadline deadline = Deadline::max());
+
+}  // namespace attncheck

@@ -1,0 +1,87 @@
+// `list` and `selftest`: the commands about backends.
+#include "core/error.h"
+#include "core/json.h"
+#include "harness/cli/commands.h"
+#include "harness/report.h"
+#include "harness/selftest.h"
+
+namespace attncheck::cli {
+namespace {
+
+std::string describe(const Contract& contract) {
+  Names lines = contract.supports.describe_limits();
+  if (contract.alignment > 1) lines.push_back(fmt::format("rows aligned to {} elements", contract.alignment));
+  if (!contract.finite_unused.empty()) lines.push_back("needs ordinary values in the unused parts of " + join(contract.finite_unused));
+  if (contract.repeatable) lines.emplace_back("promises to be repeatable");
+  if (contract.batch_invariant) lines.emplace_back("promises to be batch-invariant");
+  std::string text;
+  for (const std::string& line : lines) text += fmt::format("  {}\n", printable(line));
+  return lines.empty() ? "  everything\n" : text;
+}
+
+void print_contract(const std::string& backend, const Operation& operation) {
+  const std::optional<std::string> own = backend.empty() ? "{}" : Backend(backend).contract(operation.name);
+  if (!own) reject("backend {} does not have {}", backend, operation.name);
+  fmt::print("{}\n", to_text(Json::parse(operation.contract(*own).to_json()), 2));
+}
+
+}  // namespace
+
+int list(const std::string& backend, const std::string& op) {
+  if (!op.empty()) {
+    print_contract(backend, operation_named(op));
+    return kRight;
+  }
+  std::map<std::string, Names> cells;                                  // by operation
+  std::map<std::pair<std::string, std::string>, Names> backends_with;  // by operation and description
+  const Names names = backend.empty() ? kOwnBackends : Names{backend};
+  std::string header = fmt::format("{:<20}", "");
+  for (const std::string& name : names) {
+    std::optional<Backend> opened;
+    try {
+      opened.emplace(name);
+      fmt::print("{:<10}{}\n", printable(name) + " ", printable(opened->description()));
+    } catch (const MissingDevice& missing) {
+      if (!backend.empty()) throw;
+      fmt::print("{:<10}unavailable: {}\n", name, printable(missing.what()));
+    }
+    header += fmt::format("{:<12}", printable(name));
+    for (const Operation& operation : operations()) {
+      const std::optional<std::string> contract = opened ? opened->contract(operation.name) : std::nullopt;
+      cells[operation.name].push_back(fmt::format("{:<12}", contract ? "yes" : opened ? "no" : "-"));
+      if (contract) backends_with[{operation.name, describe(operation.contract(*contract))}].push_back(printable(name));
+    }
+  }
+  fmt::print("\n{}\n", header);
+  for (const Operation& operation : operations()) fmt::print("{:<20}{}\n", operation.name, join(cells[operation.name], ""));
+  for (const auto& [key, backends] : backends_with) fmt::print("\n{} on {}\n{}", key.first, join(backends), key.second);
+  return kRight;
+}
+
+int selftest(const std::string& backend) {
+  Backend device(backend);
+  const std::optional<std::string> contract = device.contract("primitives");
+  if (!contract) reject("backend {} is not built on attncheck's portability layer", backend);
+  const bool amd = device.device() == ATTNCHECK_ROCM || backend.starts_with("emu-hip");
+  const bool flushes = Contract::parse(*contract, {}, {}).arithmetic.flushes_subnormals;
+  Backend emulator(!amd ? "emu-cuda" : flushes ? "emu-hip:gfx90a" : "emu-hip");
+  fmt::print("{}: {}, against {}\n", printable(backend), printable(device.description()), emulator.name());
+
+  const Case call = primitives_call(1);
+  const Execution got = device.execute(call);
+  const Execution wanted = emulator.execute(call);
+  for (const Execution* execution : {&got, &wanted}) {
+    if (execution->verdict.outcome == Outcome::pass) continue;
+    fmt::print("FAIL  {}\n", printable(execution->verdict.detail));
+    return kWrong;
+  }
+  int64_t failed = 0;
+  const std::vector<PrimitiveResult> results = compare_primitives(got.outputs, wanted.outputs);
+  for (const auto& [name, difference] : results) {
+    fmt::print("{}\n", difference.empty() ? "pass  " + name : fmt::format("FAIL  {}: {}", name, difference));
+    failed += difference.empty() ? 0 : 1;
+  }
+  return exit_status(std::ssize(results) - failed, failed);
+}
+
+}  // namespace attncheck::cli

@@ -1,0 +1,47 @@
+// The subcommands. Each returns the exit status.
+#pragma once
+
+#include <exception>
+#include <filesystem>
+#include <vector>
+
+#include "harness/runner.h"
+
+namespace attncheck::cli {
+
+inline constexpr int kRight = 0;
+inline constexpr int kWrong = 1;
+inline constexpr int kBadInput = 2;
+inline constexpr int kNoDevice = 77;
+
+using Path = std::filesystem::path;
+
+// For the commands that work on case files.
+struct FileOptions {
+  std::vector<Path> files;
+  std::string backend;
+  std::string contract;  // JSON
+  bool saved_contract = false;
+  Seconds timeout = Backend::kDefaultTimeout;
+  Path output;
+};
+
+int run(const RunOptions& options, const Path& json, const Path& junit);
+int gen(const CaseOptions& options, const std::string& backend, const Path& folder);
+
+int eval(const FileOptions& options);
+int judge(const FileOptions& options);
+int replay(const FileOptions& options);
+int golden_check(const FileOptions& options);
+int golden_update(const FileOptions& options);
+
+int list(const std::string& backend, const std::string& op);
+int selftest(const std::string& backend);
+
+// One line on stderr.
+void complain(std::string_view message);
+
+// 1 if anything failed, else 2 if nothing passed.
+int exit_status(int64_t passed, int64_t failed);
+
+}  // namespace attncheck::cli

@@ -1,0 +1,193 @@
+// `eval`, `judge`, `replay` and `golden`: the commands that work on case files.
+#include <array>
+#include <cstdio>
+
+#include "core/error.h"
+#include "harness/cli/commands.h"
+#include "harness/golden.h"
+#include "harness/report.h"
+
+namespace attncheck::cli {
+namespace {
+
+// Bad input in one file does not keep the others from being read.
+class Tally {
+ public:
+  void for_each(const std::vector<Path>& paths, const std::function<Outcome(const Path&, const Case&)>& action) {
+    for (const Path& given : paths) {
+      attempt([&] {
+        for (const Path& path : find_cases(given)) {
+          attempt([&] {
+            const Case c = load_case(path);
+            ++counts_[static_cast<size_t>(in_context(path.string(), [&] { return action(path, c); }))];
+          });
+        }
+      });
+    }
+  }
+
+  int64_t count(Outcome outcome) const { return counts_[static_cast<size_t>(outcome)]; }
+
+  // `weak_is_right` is for single cases, which a user cannot draw again.
+  int finish(bool weak_is_right) const {
+    const int64_t total = count(Outcome::pass) + count(Outcome::fail) + count(Outcome::weak) + count(Outcome::skip);
+    if (total > 1) {
+      fmt::print("{} passed, {} failed, {} weak, {} skipped\n", count(Outcome::pass), count(Outcome::fail), count(Outcome::weak), count(Outcome::skip));
+    }
+    if (rejected_) return kBadInput;
+    return exit_status(count(Outcome::pass) + (weak_is_right ? count(Outcome::weak) : 0), count(Outcome::fail));
+  }
+
+  bool rejected() const { return rejected_; }
+
+ private:
+  void attempt(const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const BadInput& error) {
+      complain(error.what());
+      rejected_ = true;
+    }
+  }
+
+  std::array<int64_t, 4> counts_{};
+  bool rejected_ = false;
+};
+
+Outcome show(const Path& path, const std::string& summary, const Verdict& verdict) {
+  const Names headings{"pass", "WEAK", "skip", "FAIL"};
+  fmt::print("{}  {}\n{}", headings[static_cast<size_t>(verdict.outcome)], printable(path.string()), detail_line("case", summary));
+  if (!verdict.detail.empty()) fmt::print("{}", detail_line(verdict.failed() ? label_of(verdict.fault) : "because", verdict.detail));
+  if (verdict.magnitude > 0) {
+    fmt::print("{}{}", detail_line("error", fmt::format("at most {:.2f} of the bound; RMS {:.2g}", verdict.share, verdict.rms_error)),
+               detail_line("power", fmt::format("an error under {:.2g} in a typical element, {:.2g}% of the output's RMS, could be missed",
+                                                verdict.blind_spot, 100 * verdict.blind_spot / verdict.magnitude)));
+  }
+  std::fflush(stdout);
+  return verdict.outcome;
+}
+
+// Under --contract, or else the file's own.
+Examination examine(const Case& c, const FileOptions& options) {
+  return {c, operation_named(c.op).contract(options.contract.empty() ? c.contract : options.contract)};
+}
+
+// Under the backend's own contract, unless the options name another. The file is checked before the backend is
+// opened, so that bad input is named at once and on any machine.
+class BackendRunner {
+ public:
+  explicit BackendRunner(const FileOptions& options) : options_(options) {}
+
+  Backend& backend() {
+    if (!backend_) backend_.emplace(options_.backend.empty() ? Backend::best_available() : options_.backend, options_.timeout);
+    return *backend_;
+  }
+
+  Examination run(const Case& c) {
+    Examination examination = examine(c, options_);
+    const std::optional<std::string> own = backend().contract(c.op);
+    if (own && options_.contract.empty() && !options_.saved_contract) examination = {c, operation_named(c.op).contract(*own)};
+    examination.run(own ? backend().executor() : [&](const Case& /*call*/) {
+      return Execution{Verdict::skipped("the backend does not have " + c.op), {}};
+    });
+    return examination;
+  }
+
+ private:
+  const FileOptions& options_;
+  std::optional<Backend> backend_;
+};
+
+Tensors checked_reference(const Case& c) {
+  const Operation& operation = operation_named(c.op);
+  operation.validate(c, operation.contract(c.contract));
+  return operation.reference(c);
+}
+
+std::vector<Path> golden_paths(const FileOptions& options) {
+  return options.files.empty() ? std::vector{std::filesystem::weakly_canonical(installation() / "share" / "golden")} : options.files;
+}
+
+void show_differences(std::string_view heading, const Path& path, const Names& differences) {
+  fmt::print("{}  {}\n", heading, printable(path.string()));
+  for (const std::string& line : differences) fmt::print("  {}\n", printable(line));
+}
+
+}  // namespace
+
+int eval(const FileOptions& options) {
+  expect_writable(options.output);
+  const Path& path = options.files.at(0);
+  Case c = load_case(path);
+  const int status = in_context(path.string(), [&] {
+    if (options.backend.empty()) {
+      c.expected = checked_reference(c);
+      return kRight;
+    }
+    const Examination examination = BackendRunner(options).run(c);
+    const Verdict& verdict = examination.verdict();
+    if (verdict.outcome == Outcome::skip) reject("{}", verdict.detail);
+    if (verdict.failed()) show(path, examination.summary(), verdict);
+    c = examination.record();
+    return verdict.failed() ? kWrong : kRight;
+  });
+  if (status == kRight || !c.actual.empty()) save_case(c, options.output);
+  return status;
+}
+
+int judge(const FileOptions& options) {
+  Tally tally;
+  tally.for_each(options.files, [&](const Path& path, const Case& c) {
+    const Examination examination = examine(c, options);
+    return show(path, examination.summary(), examination.judge(c.actual));
+  });
+  return tally.finish(/*weak_is_right=*/true);
+}
+
+int replay(const FileOptions& options) {
+  BackendRunner runner(options);
+  Tally tally;
+  tally.for_each(options.files, [&](const Path& path, const Case& c) {
+    const Examination examination = runner.run(c);
+    return show(path, examination.summary(), examination.verdict());
+  });
+  return tally.finish(/*weak_is_right=*/true);
+}
+
+int golden_check(const FileOptions& options) {
+  BackendRunner runner(options);
+  if (!options.backend.empty()) runner.backend();
+  Tally tally;
+  tally.for_each(golden_paths(options), [&](const Path& path, const Case& c) {
+    const Tensors fresh = checked_reference(c);
+    if (c.expected.empty()) reject("it has no expected.* tensors; `attncheck golden update` adds them");
+    if (const Names differences = golden_differences(c.expected, fresh); !differences.empty()) {
+      show_differences("FAIL", path, differences);
+      return Outcome::fail;
+    }
+    if (options.backend.empty()) return Outcome::pass;
+    const Examination examination = runner.run(c);
+    const Verdict& verdict = examination.verdict();
+    return verdict.outcome == Outcome::pass ? Outcome::pass : show(path, examination.summary(), verdict);
+  });
+  return tally.finish(/*weak_is_right=*/false);
+}
+
+int golden_update(const FileOptions& options) {
+  Tally tally;
+  int64_t updated = 0;
+  tally.for_each(golden_paths(options), [&](const Path& path, Case c) {
+    const Tensors fresh = checked_reference(c);
+    const Names differences = golden_differences(c.expected, fresh);
+    if (differences.empty()) return Outcome::pass;
+    c.expected = fresh;
+    save_case(c, path);
+    show_differences("updated", path, differences);
+    ++updated;
+    return Outcome::pass;
+  });
+  fmt::print("{} updated, {} unchanged\n", updated, tally.count(Outcome::pass) - updated);
+  return tally.rejected() ? kBadInput : kRight;
+}
+
+}  // namespace attncheck::cli

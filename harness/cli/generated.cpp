@@ -1,0 +1,83 @@
+// `run` and `gen`: the commands that generate cases.
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "core/error.h"
+#include "harness/cli/commands.h"
+#include "harness/report.h"
+
+namespace attncheck::cli {
+namespace {
+
+class Printer : public RunObserver {
+ public:
+  void started(const RunReport& report) override {
+    const RunOptions& options = report.options;
+    show(fmt::format("{}{}, seed {}, size {}{}\n", printable(options.backend), report.device.empty() ? "" : ": " + printable(report.device),
+                     options.seed, kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))],
+                     options.shards == 1 ? "" : fmt::format(", shard {}/{}", options.shard, options.shards)));
+  }
+
+  void case_done(const RunReport& report, const CaseRecord& record) override {
+    const OperationReport& operation = report.operations.back();
+    if (record.result.verdict.failed()) {
+      // Every shrunk failure is shown, and a few of the others.
+      const bool shown = record.result.shrink_steps > 0 || ++unshrunk_ <= kShownUnshrunk;
+      if (shown) show(failure_text(report, operation.op, record));
+      hidden_ += shown ? 0 : 1;
+    }
+    if (!terminal_) return;
+    const RunOptions& options = report.options;
+    const std::string total = options.time ? "" : fmt::format(" of {}", ceil_div(options.cases - options.shard, options.shards));
+    fmt::print(stderr, "\r\x1b[K{}: {}{} cases, {} failed", operation.op, operation.cases.size(), total, operation.count(Outcome::fail));
+  }
+
+  void operation_done(const RunReport& report) override {
+    if (hidden_ > 0) show(fmt::format("{} saved in {}\n", count_of(hidden_, "more failure"), printable(report.options.out.string())));
+    hidden_ = unshrunk_ = 0;
+    show(operation_text(report.operations.back()));
+  }
+
+ private:
+  static constexpr int64_t kShownUnshrunk = 3;
+
+  void show(const std::string& text) const {
+    if (terminal_) fmt::print(stderr, "\r\x1b[K");
+    fmt::print("{}", text);
+    std::fflush(stdout);
+  }
+
+  bool terminal_ = isatty(STDERR_FILENO) != 0;
+  int64_t unshrunk_ = 0;
+  int64_t hidden_ = 0;
+};
+
+}  // namespace
+
+int run(const RunOptions& options, const Path& json, const Path& junit) {
+  for (const Path& path : {json, junit}) {
+    if (!path.empty()) expect_writable(path);
+  }
+  Printer printer;
+  const RunReport report = run_cases(options, printer);
+  if (!json.empty()) write_text_file(json, to_json(report));
+  if (!junit.empty()) write_text_file(junit, to_junit(report));
+  return exit_status(report.count(Outcome::pass), report.count(Outcome::fail));
+}
+
+int gen(const CaseOptions& options, const std::string& backend, const Path& folder) {
+  std::optional<Backend> opened;
+  if (!backend.empty()) opened.emplace(backend);
+  const auto contract_of = [&](const std::string& op) { return opened ? opened->contract(op) : "{}"; };
+  for (const CaseSource& source : case_sources(options, contract_of)) {
+    for (int64_t index = 0; index < options.cases; ++index) {
+      const Examination examination(source.generate(index), source.contract);
+      save_case(examination.record(), folder / fmt::format("{}-{}-{}.safetensors", source.operation->name, options.seed, index));
+    }
+    fmt::print("wrote {} of {} to {}\n", count_of(options.cases, "case"), source.operation->name, printable(folder.string()));
+  }
+  return kRight;
+}
+
+}  // namespace attncheck::cli

@@ -1,0 +1,210 @@
+// The command line's grammar; docs/command-line.md is the reference.
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cstdio>
+
+#include "core/error.h"
+#include "harness/cli/commands.h"
+
+namespace attncheck::cli {
+namespace {
+
+constexpr double kMostSeconds = 1e7;
+
+// Decimal only, and no wrapping of negative numbers.
+template <class Number>
+Number number_from(std::string_view text, std::string_view option, Number least, Number most) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || !(value >= least && value <= most)) {
+    reject("{} is '{}', but must be a number from {} to {}", option, text, least, most);
+  }
+  return value;
+}
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "attncheck " ATTNCHECK_VERSION);
+    app_.require_subcommand(1);
+    app_.footer("Exit status: 0 right, 1 wrong, 2 bad input or usage, 77 no such device here.");
+    add_run();
+    add_gen();
+    add_file_commands();
+    add_golden();
+    add_backend_commands();
+  }
+
+  int execute(int argc, char** argv) {
+    try {
+      if (argc > 1 && argv[1][0] != '-') expect_known("command", argv[1], command_names_);
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app_.exit(error);
+      reject("{}; see attncheck --help", error.what());
+    }
+    return action_();
+  }
+
+ private:
+  CLI::App* command(CLI::App& parent, const std::string& name, const std::string& help, const std::function<int()>& action) {
+    if (&parent == &app_) command_names_.push_back(name);
+    return parent.add_subcommand(name, help)->callback([this, action] {
+      if (action) action_ = action;
+    });
+  }
+
+  static CLI::Option* option(CLI::App* app, const std::string& name, const char* type, const std::string& help,
+                             const std::function<void(const std::string&)>& take) {
+    return app->add_option_function<std::string>(name, take, help)->type_name(type);
+  }
+
+  template <class Number, class Target>
+  static CLI::Option* number(CLI::App* app, const std::string& name, const std::string& help, Target& target, Number least, Number most) {
+    return option(app, name, "N", help, [=, &target](const std::string& text) { target = number_from(text, name, least, most); });
+  }
+
+  template <class Target>
+  static CLI::Option* seconds(CLI::App* app, const std::string& name, const std::string& help, Target& target, double least = 0.001) {
+    return option(app, name, "SECONDS", help, [=, &target](const std::string& text) { target = Seconds(number_from(text, name, least, kMostSeconds)); });
+  }
+
+  static CLI::Option* path(CLI::App* app, const std::string& name, const std::string& help, Path& target) {
+    return option(app, name, "PATH", help, [&target](const std::string& text) { target = text; });
+  }
+
+  static CLI::Option* contract(CLI::App* app, const std::string& otherwise, std::string& target) {
+    return option(app, "--contract", "FILE", "A contract, in place of " + otherwise, [&target](const std::string& file) {
+      target = read_text_file(file);
+      if (target.empty()) reject("{} is empty; the default contract is {{}}", file);
+    });
+  }
+
+  CLI::Option* backend(CLI::App* app, const std::string& help) {
+    return option(app, "--backend", "NAME[:OPTIONS]", "cuda, hip, emu-cuda, emu-hip or a library's path; " + help,
+                  [this](const std::string& name) { run_.backend = files_.backend = name; });
+  }
+
+  CLI::Option* cases(CLI::App* app, const std::string& name, const std::string& help) {
+    return app->add_option_function<Names>(name, [this](const Names& paths) { files_.files.assign(paths.begin(), paths.end()); }, help)->type_name("");
+  }
+
+  void add_case_options(CLI::App* app) {
+    app->add_option("--op", run_.ops, "An operation; may be repeated")->allow_extra_args(false)->type_name("OP");
+    number(app, "--seed", "Default 1", run_.seed, uint64_t{0}, UINT64_MAX);
+    number(app, "--cases", "Of each operation; default 200", run_.cases, int64_t{1}, int64_t{1} << 40);
+    option(app, "--size", "quick|full", "Default: full on a device, else quick",
+           [this](const std::string& text) { run_.size = enum_named<Size>("size", text, kSizeNames); });
+    app->add_option("--set", run_.settings, "Pins a size, type or feature; may be repeated")->allow_extra_args(false)->type_name("NAME=VALUE");
+    contract(app, "the backend's", run_.contract);
+  }
+
+  void add_run() {
+    CLI::App* app = command(app_, "run", "Check a backend on generated cases", [this] {
+      if (run_.backend.empty()) run_.backend = Backend::best_available();
+      return run(run_, json_, junit_);
+    });
+    backend(app, "default: the best here");
+    add_case_options(app);
+    seconds(app, "--time", "Start new cases for this long", run_.time)->excludes("--cases");
+    option(app, "--shard", "I/N", "Only the cases whose index is I modulo N; I counts from 0", [this](const std::string& text) {
+      const size_t slash = text.find('/');
+      if (slash == std::string::npos) reject("--shard is '{}', but must be I/N, such as 0/4", text);
+      run_.shards = number_from<int64_t>(text.substr(slash + 1), "N in --shard I/N", 1, 1 << 20);
+      run_.shard = number_from<int64_t>(text.substr(0, slash), "I in --shard I/N", 0, run_.shards - 1);
+    });
+    path(app, "--out", "The folder for reproducers; default failures", run_.out);
+    path(app, "--json", "Write the results as JSON", json_);
+    path(app, "--junit", "Write the results as JUnit XML", junit_);
+    seconds(app, "--timeout", "A longer call is a hang; default 60, or 600 at full size on the host", run_.timeout);
+    seconds(app, "--shrink-time", "For each failure; default 10", run_.shrink_time, 0);
+    number(app, "--jobs", "Cases at once; default 1 on a device, else the cores", run_.jobs, 1, 256);
+  }
+
+  void add_gen() {
+    CLI::App* app = command(app_, "gen", "Write generated cases to files", [this] { return gen(run_, run_.backend, files_.output); });
+    backend(app, "the cases stay inside its contract");
+    add_case_options(app);
+    app->get_option("--op")->required();
+    path(app, "-o,--output", "The folder to write to", files_.output)->required();
+  }
+
+  void add_kernel_options(CLI::App* app, const std::string& help) {
+    backend(app, help);
+    app->add_flag("--saved-contract", files_.saved_contract, "Use the file's contract in place of the backend's")
+        ->excludes(contract(app, "the backend's", files_.contract));
+    seconds(app, "--timeout", "A longer call is a hang; default 60", files_.timeout);
+  }
+
+  void add_file_commands() {
+    CLI::App* app = command(app_, "eval", "Add the reference's outputs, or a backend's, to a case", [this] { return eval(files_); });
+    cases(app, "CASE", "A case file")->required()->expected(1)->allow_extra_args(false);
+    path(app, "-o,--output", "The file to write", files_.output)->required();
+    add_kernel_options(app, "default: the reference");
+
+    app = command(app_, "judge", "Judge the actual.* tensors that case files hold", [this] { return judge(files_); });
+    cases(app, "CASE", "Case files, or folders of them")->required();
+    contract(app, "the file's", files_.contract);
+
+    app = command(app_, "replay", "Run saved cases again, and judge them", [this] { return replay(files_); });
+    cases(app, "CASE", "Case files, or folders of them")->required();
+    add_kernel_options(app, "default: the best here");
+  }
+
+  void add_golden() {
+    CLI::App* golden = command(app_, "golden", "Check or update stored cases", {})->require_subcommand(1);
+    CLI::App* app = command(*golden, "check", "Hold the reference, and a backend, to stored cases", [this] { return golden_check(files_); });
+    cases(app, "DIR", "Default: attncheck's own");
+    add_kernel_options(app, "default: the reference alone");
+    cases(command(*golden, "update", "Store the reference's outputs, and show what changed", [this] { return golden_update(files_); }),
+          "DIR", "Default: attncheck's own");
+  }
+
+  void add_backend_commands() {
+    CLI::App* app = command(app_, "list", "Operations, backends and what each supports", [this] { return list(run_.backend, op_); });
+    backend(app, "default: all of ours");
+    app->add_option("--op", op_, "Print this operation's whole contract: the backend's, or the default one")->type_name("OP");
+    app = command(app_, "selftest", "Compare a device's primitives with their emulation",
+                  [this] { return selftest(run_.backend.empty() ? Backend::best_available() : run_.backend); });
+    backend(app, "default: the best here");
+  }
+
+  CLI::App app_{"Checks LLM-inference kernels against a float64 reference.", "attncheck"};
+  Names command_names_;
+  std::function<int()> action_;
+  RunOptions run_;
+  FileOptions files_;
+  Path json_;
+  Path junit_;
+  std::string op_;
+};
+
+}  // namespace
+
+void complain(std::string_view message) {
+  std::fflush(stdout);
+  fmt::print(stderr, "attncheck: {}\n", printable(message));
+}
+
+int exit_status(int64_t passed, int64_t failed) {
+  if (failed > 0) return kWrong;
+  if (passed == 0) complain("nothing was checked: no case passed or failed");
+  return passed > 0 ? kRight : kBadInput;
+}
+
+}  // namespace attncheck::cli
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): only a failure to print can escape
+  namespace cli = attncheck::cli;
+  try {
+    return cli::CommandLine().execute(argc, argv);
+  } catch (const attncheck::MissingDevice& missing) {
+    cli::complain(missing.what());
+    return attncheck::device_is_required() ? cli::kWrong : cli::kNoDevice;
+  } catch (const std::bad_alloc&) {
+    cli::complain("out of memory");
+  } catch (const std::exception& error) {
+    cli::complain(error.what());
+  }
+  return cli::kBadInput;
+}

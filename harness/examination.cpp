@@ -1,0 +1,192 @@
+#include "harness/examination.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "harness/placement_spec.h"
+
+namespace attncheck {
+namespace {
+
+bool is_aligned(const Layout& layout, const Shape& shape, int64_t alignment) {
+  for (size_t axis = 0; axis + 1 < shape.size(); ++axis) {
+    if (shape[axis] > 1 && layout.strides[axis] % alignment != 0) return false;
+  }
+  return layout.offset % alignment == 0 && layout.strides.back() == 1;
+}
+
+bool holds_poison(const Tensor& tensor) {
+  const Tensor flat = tensor.reshaped({tensor.numel()});
+  if (is_real(tensor.dtype)) return flat.first_non_finite(flat.data) >= 0;
+  for (int64_t i = 0; i < flat.numel(); ++i) {
+    if (flat.integer(i) < 0 || flat.real(i) == poison_value(tensor.dtype, Poison::huge)) return true;
+  }
+  return false;
+}
+
+// Compares `second` with the rows of `first` from `first_row` on.
+std::string difference(const Tensors& first, int64_t first_row, const Tensors& second) {
+  for (const auto& [name, part] : second) {
+    const Tensor whole = first.at(name).slice(0, first_row, first_row + part.shape[0]).compact();
+    const int64_t flat = first_difference(whole, part);
+    if (flat < 0) continue;
+    Shape index = unravel(flat, part.shape);
+    index[0] += first_row;
+    return fmt::format("{}{} is {:.9g}, then {:.9g}", name, to_string(index), whole.reshaped({part.numel()}).real(flat),
+                       part.reshaped({part.numel()}).real(flat));
+  }
+  return "";
+}
+
+}  // namespace
+
+Examination::Examination(Case c, Contract contract)
+    : operation_(&operation_named(c.op)),
+      case_(std::move(c)),
+      contract_(std::move(contract)),
+      signature_(operation_->validate(case_, contract_)),
+      placement_(Placement::parse(case_.placement)) {
+  // A layout drawn for an output in another convention does not carry over.
+  const Tensors tensors = shapes_of(case_, signature_);
+  if (!case_.contract.empty() && operation_->contract(case_.contract).conventions.lse_layout != contract_.conventions.lse_layout) {
+    placement_.layouts.erase("lse");
+    case_.placement = placement_.to_json();
+  }
+  placement_.check(tensors);
+  case_.params = signature_.params;
+  case_.contract = contract_.to_json();
+
+  if (placement_.calls == Calls::after_other && operation_->vary != nullptr) steps_.push_back(Step::other);
+  steps_.push_back(Step::main);
+  if (placement_.calls == Calls::twice) steps_.push_back(Step::again);
+  if (placement_.calls == Calls::alone && operation_->isolate != nullptr) isolated_ = operation_->isolate(case_, placement_.seed);
+  if (isolated_) steps_.push_back(Step::alone);
+  if (const std::string reason = unsupported(); !reason.empty()) verdict_ = Verdict::skipped(reason);
+}
+
+Traits Examination::traits() const {
+  bool strided = false;
+  bool far = false;
+  for (const auto& [name, tensor] : shapes_of(case_, signature_)) {
+    strided = strided || placement_.layout_of(name, tensor).strides != compact_strides(tensor.shape);
+    far = far || (placement_.reach(name, tensor) > INT32_MAX && tensor.numel() <= INT32_MAX);
+  }
+  Traits all = signature_.traits;
+  all.emplace_back("strided", strided);
+  all.emplace_back("far_offsets", far);
+  return all;
+}
+
+std::string Examination::summary() const {
+  std::string text = signature_.summary;
+  for (const auto& [name, value] : traits()) {
+    if ((name == "strided" || name == "far_offsets") && value == Value(true)) text += "; " + name;
+  }
+  if (steps_.size() > 1) text += "; calls " + kCallsNames[static_cast<size_t>(placement_.calls)];
+  return text;
+}
+
+std::string Examination::unsupported() const {
+  Traits needed = traits();
+  // A contract that asks for strides or far offsets is not broken by a case too small to show them.
+  std::erase_if(needed, [](const auto& trait) {
+    return (trait.first == "strided" || trait.first == "far_offsets") && trait.second == Value(false);
+  });
+  if (const auto outside = contract_.supports.first_outside(needed)) return "the contract does not support " + *outside;
+  const Tensors tensors = shapes_of(case_, signature_);
+  for (const std::string& name : signature_.row_tensors) {
+    const Tensor& tensor = tensors.at(name);
+    if (contract_.alignment > 1 && !is_aligned(placement_.layout_of(name, tensor), tensor.shape, contract_.alignment)) {
+      return fmt::format("the contract needs the rows of {} aligned to {} elements", name, contract_.alignment);
+    }
+  }
+  for (const std::string& name : contract_.finite_unused) {
+    if (case_.inputs.contains(name) && holds_poison(case_.inputs.at(name))) {
+      return fmt::format("the contract needs ordinary values in the unused parts of {}", name);
+    }
+  }
+  return operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
+}
+
+Case Examination::call_for(const Case& c, Placement placement) const {
+  const Signature signature = &c == &case_ ? signature_ : operation_->validate(c, contract_);
+  Case call{c.op, signature.params, c.inputs, {}, {}, {}, {}, {}};
+  if (operation_->kernel_params != nullptr) call.params = operation_->kernel_params(call.params, contract_);
+  for (const Output& output : signature.outputs) {
+    if (output.optional && contains(contract_.omits, output.name)) continue;
+    fill_unwritten(call.actual[output.name] = Tensor::zeros(output.dtype, output.shape));
+  }
+  placement.seed ^= static_cast<int64_t>(done_);
+  if (!contract_.finite_unused.empty()) placement.poison = Poison::stale;  // also between rows
+  call.placement = placement.to_json();
+  return call;
+}
+
+std::optional<Case> Examination::next() const {
+  if (done_ == steps_.size() || verdict_.failed() || verdict_.outcome == Outcome::skip) return std::nullopt;
+  if (steps_[done_] == Step::other) return call_for(operation_->vary(case_), placement_);
+  if (steps_[done_] != Step::alone || !isolated_) return call_for(case_, placement_);
+  return call_for(isolated_->alone, placement_);  // its tensors are no larger, so the same strides fit
+}
+
+void Examination::submit(const Execution& execution) {
+  const Step step = steps_[done_++];
+  if (execution.verdict.outcome != Outcome::pass) {
+    verdict_ = execution.verdict;
+  } else if (step != Step::other) {
+    verdict_ = assess(step, execution.outputs);
+  }
+}
+
+Verdict Examination::assess(Step step, const Tensors& outputs) {
+  if (step == Step::main) {
+    case_.actual = outputs;
+    return operation_->judge(case_, contract_, outputs);
+  }
+  const bool alone = step == Step::alone && isolated_;
+  const Case& second = alone ? isolated_->alone : case_;
+  const std::string differs = difference(operation_->specified(case_, contract_, case_.actual), alone ? isolated_->first_row : 0,
+                                         operation_->specified(second, contract_, outputs));
+  if (differs.empty()) return verdict_;
+  if (alone && contract_.batch_invariant) {
+    return Verdict::failure(Fault::batch_dependent, differs + " with the request alone; the contract promises batch invariance");
+  }
+  if (!alone && contract_.repeatable) {
+    return Verdict::failure(Fault::unrepeatable, differs + " in a second call; the contract promises the same bits");
+  }
+  Verdict verdict = operation_->judge(second, contract_, outputs);
+  verdict.detail += alone ? "; with one request run alone" : "; in a second call";
+  return verdict.failed() ? verdict : verdict_;
+}
+
+const Verdict& Examination::run(const Executor& execute) {
+  case_.actual.clear();
+  while (const auto call = next()) submit(execute(*call));
+  return verdict_;
+}
+
+Verdict Examination::judge(const Tensors& actual) const {
+  expect_outputs(actual, signature_.outputs, "actual.");
+  const std::string reason = operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
+  return reason.empty() ? operation_->judge(case_, contract_, actual) : Verdict::skipped(reason);
+}
+
+void expect_outputs(const Tensors& given, const std::vector<Output>& outputs, const std::string& prefix) {
+  Names names;
+  for (const Output& output : outputs) names.push_back(prefix + output.name);
+  for (const auto& tensor : given) expect_known("output", prefix + tensor.first, names);
+  for (const Output& output : outputs) {
+    const auto found = given.find(output.name);
+    if (found == given.end() && output.optional) continue;
+    if (found == given.end()) reject("the file has no '{}{}'", prefix, output.name);
+    const Tensor& tensor = found->second;
+    if (tensor.shape != output.shape) {
+      reject("{}{} has shape {}, but must be {}", prefix, output.name, to_string(tensor.shape), to_string(output.shape));
+    }
+    if (tensor.dtype != output.dtype) {
+      reject("{}{} is {}, but the case's types and parameters make it {}", prefix, output.name, name_of(tensor.dtype), name_of(output.dtype));
+    }
+  }
+}
+
+}  // namespace attncheck

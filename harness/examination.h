@@ -1,0 +1,58 @@
+// One case against one contract: the calls that it takes, and the verdict on their results.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "harness/execution.h"
+#include "harness/operation.h"
+#include "harness/placement.h"
+
+namespace attncheck {
+
+class Examination {
+ public:
+  // Rejects bad input.
+  Examination(Case c, Contract contract);
+
+  // Why the contract does not cover this case, or empty.
+  std::string unsupported() const;
+
+  // Pulled: while next() gives a call, run it and submit what came of it. Then verdict() holds.
+  std::optional<Case> next() const;
+  void submit(const Execution& execution);
+  const Verdict& verdict() const { return verdict_; }
+
+  // That loop.
+  const Verdict& run(const Executor& execute);
+
+  // For outputs that came from elsewhere. Wrong names, types and shapes are bad input.
+  Verdict judge(const Tensors& actual) const;
+
+  // The case with its defaults filled in, the contract, and the kernel's outputs if it gave any.
+  const Case& record() const { return case_; }
+  const Signature& signature() const { return signature_; }
+  Traits traits() const;
+  std::string summary() const;
+
+ private:
+  enum class Step : uint8_t { other, main, again, alone };
+
+  Case call_for(const Case& c, Placement placement) const;
+  Verdict assess(Step step, const Tensors& outputs);
+
+  const Operation* operation_;
+  Case case_;
+  Contract contract_;
+  Signature signature_;
+  Placement placement_;
+  std::optional<Isolated> isolated_;
+  std::vector<Step> steps_;
+  size_t done_ = 0;
+  Verdict verdict_;
+};
+
+// Rejects outputs whose names, types or shapes are not those of the signature.
+void expect_outputs(const Tensors& given, const std::vector<Output>& outputs, const std::string& prefix);
+
+}  // namespace attncheck

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include "core/case_file.h"
+#include "harness/verdict.h"
+
+namespace attncheck {
+
+using Seconds = std::chrono::duration<double>;
+
+// What came of one call of a kernel. The verdict is a pass if the call itself went well.
+struct Execution {
+  Verdict verdict;
+  Tensors outputs;
+};
+
+// Runs a call: a Case with its parameters filled in, and in `actual` what the outputs hold beforehand.
+using Executor = std::function<Execution(const Case& call)>;
+
+}  // namespace attncheck

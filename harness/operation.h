@@ -1,0 +1,76 @@
+// All that the harness knows of an operation. operations.cpp is the table.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/arguments.h"
+#include "core/case_file.h"
+#include "harness/contract.h"
+#include "harness/verdict.h"
+
+namespace rc {
+template <class T>
+class Gen;
+}
+
+namespace attncheck {
+
+enum class Size : uint8_t { quick, full };
+inline const Names kSizeNames{"quick", "full"};
+
+struct Signature {
+  Params params;  // with defaults filled in
+  std::vector<Output> outputs;
+  Traits traits;
+  Names row_tensors;  // those that a contract's alignment applies to
+  std::string summary;
+};
+
+// A case before its tensors are made.
+struct Recipe {
+  std::function<Case()> build;
+  Traits traits;  // those that the tensors do not show
+};
+
+struct GeneratorSettings {
+  Contract contract;  // narrowed by --set
+  Size size = Size::quick;
+  int64_t index = 0;  // lets a generator spread rare kinds of case evenly over a run
+};
+
+// One request of a batch as a case of its own, whose outputs are some rows of the whole.
+struct Isolated {
+  Case alone;
+  int64_t first_row = 0;
+};
+
+struct Operation {
+  std::string name;
+  Knobs knobs;
+  Names inputs;
+
+  // Rejects bad input. Outputs are in the layout of the contract's conventions.
+  Signature (*validate)(const Case&, const Contract&) = nullptr;
+  Tensors (*reference)(const Case&) = nullptr;
+  Verdict (*judge)(const Case&, const Contract&, const Tensors& actual) = nullptr;
+  rc::Gen<Recipe> (*generator)(const GeneratorSettings&) = nullptr;
+
+  // The parts of the outputs that are specified, with tokens on axis 0: what must repeat bit for bit.
+  Tensors (*specified)(const Case&, const Contract&, const Tensors& actual) = nullptr;
+
+  // The rest may be absent.
+  std::string (*unsupported)(const Case&, const Contract&) = nullptr;  // by a convention; else empty
+  Params (*kernel_params)(Params, const Contract&) = nullptr;         // in the kernel's conventions
+  Case (*vary)(Case) = nullptr;                                        // same shapes, other parameters
+  std::optional<Isolated> (*isolate)(const Case&, int64_t pick) = nullptr;
+
+  Contract contract(std::string_view json) const { return Contract::parse(json, knobs, inputs); }
+};
+
+const std::vector<Operation>& operations();
+const Operation& operation_named(std::string_view name);
+
+}  // namespace attncheck

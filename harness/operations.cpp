@@ -1,0 +1,21 @@
+#include "harness/attention/attention.h"
+#include "harness/attention/merge_states.h"
+#include "harness/operation.h"
+
+namespace attncheck {
+
+const std::vector<Operation>& operations() {
+  static const std::vector<Operation> table{
+      attention_operation(),
+      merge_states_operation(),
+  };
+  return table;
+}
+
+const Operation& operation_named(std::string_view name) {
+  Names names;
+  for (const Operation& operation : operations()) names.push_back(operation.name);
+  return operations()[enum_named<size_t>("operation", name, names)];
+}
+
+}  // namespace attncheck

@@ -1,0 +1,142 @@
+#include "harness/placement_spec.h"
+
+#include <numeric>
+
+#include "harness/draw.h"
+#include "harness/noise.h"
+
+namespace attncheck {
+namespace {
+
+// Axes in a random order, with gaps after some. Unless `permutable`, the last axis stays contiguous.
+Layout strided_layout(const Shape& shape, int64_t alignment, bool permutable, Noise noise) {
+  const int rank = static_cast<int>(shape.size());
+  std::vector<int> order(rank);  // outermost first
+  std::iota(order.begin(), order.end(), 0);
+  const int movable = permutable ? rank : rank - 1;
+  if (movable > 1 && noise("swap").chance(0.4)) {
+    const auto first = noise("which").below(movable - 1);
+    std::swap(order[first], order[first + 1]);
+  }
+  Layout layout{Shape(rank), alignment * noise("offset").below(4)};
+  int64_t stride = 1;
+  for (int i = rank - 1; i >= 0; --i) {
+    layout.strides[order[i]] = stride;
+    stride = round_up(stride * std::max<int64_t>(shape[order[i]], 1), alignment);
+    const Noise gap = noise("gap")[i];
+    if (gap("some").chance(0.5)) stride += alignment * (1 + gap.below(3));
+    if (i == 1 && gap("fused").chance(0.2)) stride *= 3;  // a slice of a fused QKV tensor
+  }
+  return layout;
+}
+
+Layout aligned_layout(Shape shape, int64_t alignment) {
+  shape.back() = round_up(shape.back(), alignment);
+  return {compact_strides(shape), 0};
+}
+
+void move_pages_far(Placement& placement, const Tensors& tensors, const PlacementSpec::Roles& roles, int64_t far, Noise noise) {
+  int64_t least_stride = INT64_MAX;
+  for (const std::string& name : roles.caches) {
+    Layout layout = placement.layout_of(name, tensors.at(name));
+    Tensor placed = tensors.at(name);
+    placed.strides = layout.strides;
+    // Pages must be outermost.
+    const int64_t page = placed.slice(0, 0, 1).span();
+    if (layout.strides[0] < page) layout.strides[0] = round_up(page, 256);
+    least_stride = std::min(least_stride, layout.strides[0]);
+    placement.layouts[name] = layout;
+  }
+  int64_t most_stride = 0;
+  for (const std::string& name : roles.caches) most_stride = std::max(most_stride, placement.layouts[name].strides[0]);
+  const int64_t pages = tensors.at(roles.caches[0]).shape[0];
+  const int64_t stride = most_stride > 2 * least_stride ? most_stride : least_stride;  // keeps the span affordable
+  const int64_t shift = std::min<int64_t>(ceil_div(far, stride), INT32_MAX - pages);
+  placement.far_pages = {roles.caches, roles.tables, noise.below(pages / 2 + 1), shift};
+}
+
+void move_rows_far(Placement& placement, const Tensors& tensors, const Names& names, int64_t far, int64_t alignment, Noise noise) {
+  const auto start = static_cast<size_t>(noise.below(std::ssize(names)));
+  for (size_t i = 0; i < names.size(); ++i) {
+    const std::string& name = names[(start + i) % names.size()];
+    const Tensor& tensor = tensors.at(name);
+    if (tensor.shape[0] < 2 || tensor.numel() == 0) continue;
+    Layout layout = aligned_layout(tensor.shape, alignment);
+    layout.strides[0] = std::max(layout.strides[0], round_up(ceil_div(far, (tensor.shape[0] + 1) / 2), 256));
+    placement.layouts[name] = layout;
+    return;
+  }
+}
+
+}  // namespace
+
+Knobs with_placement_knobs(Knobs knobs, const Names& calls) {
+  knobs.push_back(Knob::choice("poison", kPoisonNames));
+  knobs.push_back(Knob::choice("calls", calls));
+  knobs.push_back(Knob::flag("strided"));
+  knobs.push_back(Knob::flag("far_offsets"));
+  return knobs;
+}
+
+PlacementSpec PlacementSpec::draw(Draw& draw, const Contract& contract) {
+  PlacementSpec spec;
+  spec.poison = enum_named<Poison>("poison", draw.choice("poison", {{"nan", 6}, {"huge", 2}, {"stale", 2}}), kPoisonNames);
+  Draw::Weighted calls;
+  for (const std::string& name : draw.domain().knob("calls").choices) {
+    const bool promised = name == "alone" && contract.batch_invariant;
+    calls.emplace_back(name, name == "once" ? 10 : promised ? 8 : 1);
+  }
+  spec.calls = enum_named<Calls>("calls", draw.choice("calls", calls), kCallsNames);
+  spec.strided = draw.flag("strided", 0.5);
+  if (draw.flag("far_offsets", 0.08)) spec.far = int64_t{1} << draw.between(31, 32);
+  spec.seed = draw.between(0, INT32_MAX);
+  return spec;
+}
+
+std::vector<PlacementSpec> PlacementSpec::shrinks() const {
+  std::vector<PlacementSpec> simpler(4, *this);
+  simpler[0].calls = Calls::once;
+  simpler[1].far = 0;
+  simpler[2].strided = false;
+  simpler[3].poison = Poison::stale;
+  return simpler;
+}
+
+Traits PlacementSpec::traits() const {
+  return {{"poison", kPoisonNames[static_cast<size_t>(poison)]}, {"calls", kCallsNames[static_cast<size_t>(calls)]}};
+}
+
+Poison PlacementSpec::poison_for(const std::string& name, const Contract& contract) const {
+  return contains(contract.finite_unused, name) ? Poison::stale : poison;
+}
+
+void PlacementSpec::apply(Case& c, const Signature& signature, const Roles& roles, const Contract& contract) const {
+  const Tensors tensors = shapes_of(c, signature);
+  const Noise noise(seed);
+  Placement placement{{}, {}, poison, calls, seed};
+  for (const auto& [name, tensor] : tensors) {
+    const int64_t alignment = contains(signature.row_tensors, name) ? contract.alignment : 1;
+    if (strided && tensor.rank() > 1) {
+      placement.layouts[name] = strided_layout(tensor.shape, alignment, contains(roles.permutable, name), noise(name));
+    } else if (tensor.rank() > 1 && tensor.shape.back() % alignment != 0) {
+      placement.layouts[name] = aligned_layout(tensor.shape, alignment);
+    }
+  }
+  const bool may_stride = contract.supports.allows("strided", true);
+  if (far > 0 && !roles.caches.empty() && (!may_stride || noise("pages").chance(0.7))) {
+    move_pages_far(placement, tensors, roles, far, noise("first"));
+  } else if (far > 0 && may_stride) {
+    move_rows_far(placement, tensors, roles.far_rows, far, contract.alignment, noise("rows"));
+  }
+  c.placement = placement.to_json();
+}
+
+Tensors shapes_of(const Case& c, const Signature& signature) {
+  Tensors tensors = c.inputs;
+  for (const Output& output : signature.outputs) {
+    tensors[output.name] = {output.dtype, output.shape, compact_strides(output.shape), nullptr, {}, output.name};
+  }
+  return tensors;
+}
+
+}  // namespace attncheck

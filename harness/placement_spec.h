@@ -1,0 +1,46 @@
+// The part of a spec that every operation shares: poison, strides, far offsets and calls.
+#pragma once
+
+#include <functional>
+
+#include "harness/operation.h"
+#include "harness/placement.h"
+
+namespace attncheck {
+
+class Draw;
+
+// An operation's knobs, with those of placement added.
+Knobs with_placement_knobs(Knobs knobs, const Names& calls);
+
+struct PlacementSpec {
+  Poison poison = Poison::nan;
+  Calls calls = Calls::once;
+  bool strided = false;
+  int64_t far = 0;  // some elements lie past this offset, or 0
+  int64_t seed = 0;
+
+  bool operator==(const PlacementSpec&) const = default;
+
+  static PlacementSpec draw(Draw& draw, const Contract& contract);
+  std::vector<PlacementSpec> shrinks() const;
+  Traits traits() const;
+
+  // What the unused parts of an input hold, given the contract.
+  Poison poison_for(const std::string& name, const Contract& contract) const;
+
+  struct Roles {
+    Names permutable;  // tensors whose last axis may be strided too
+    Names far_rows;    // tensors whose axis 0 may get a far stride
+    Names caches;      // whose pages may be moved far
+    Names tables;
+  };
+
+  // Gives a finished case its placement.
+  void apply(Case& c, const Signature& signature, const Roles& roles, const Contract& contract) const;
+};
+
+// Inputs, and outputs without elements.
+Tensors shapes_of(const Case& c, const Signature& signature);
+
+}  // namespace attncheck

@@ -1,0 +1,25 @@
+// A run's results as text, JSON and JUnit XML. Text from files and backends is made printable in all three.
+#pragma once
+
+#include <string>
+
+#include "harness/runner.h"
+
+namespace attncheck {
+
+// "  label   text", as in a failure's block.
+std::string detail_line(std::string_view label, std::string_view text);
+
+// The label of the line that describes a failure.
+std::string_view label_of(Fault fault);
+
+// A command that a shell reads back unchanged.
+std::string shell_command(const Names& words);
+
+std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record);
+std::string operation_text(const OperationReport& operation);
+
+std::string to_json(const RunReport& report);
+std::string to_junit(const RunReport& report);
+
+}  // namespace attncheck

@@ -1,0 +1,60 @@
+// One generated case from start to finish: examine it and, if it fails, shrink it.
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include "harness/examination.h"
+
+namespace attncheck {
+
+// Case `index` depends on the seed, the operation and the index alone.
+struct CaseSource {
+  const Operation* operation = nullptr;
+  Contract contract;  // the kernel's own
+  Domain domain;      // what it supports, narrowed by --set
+  Size size = Size::quick;
+  uint64_t seed = 0;
+
+  Case generate(int64_t index) const;
+};
+
+struct TrialResult {
+  Verdict verdict;  // of the case as generated
+  std::string summary;
+  Names features;
+
+  // After a failure: the smallest case found that fails in the same way.
+  Case smallest;
+  Verdict smallest_verdict;
+  std::string smallest_summary;
+  int64_t shrink_steps = 0;
+};
+
+// Pulled, so that any language can own the loop: while next() gives a call, run it and submit the result.
+class Trial {
+ public:
+  // `shrink_time` is asked once, if the case fails.
+  Trial(const CaseSource& source, int64_t index, std::function<Seconds()> shrink_time);
+  ~Trial();
+
+  std::optional<Case> next();
+  void submit(const Execution& execution);
+  const TrialResult& result() const { return result_; }
+
+  // That loop.
+  const TrialResult& run(const Executor& execute);
+
+ private:
+  struct Search;
+
+  void conclude();
+
+  const CaseSource& source_;
+  std::function<Seconds()> shrink_time_;
+  std::unique_ptr<Search> search_;
+  std::unique_ptr<Examination> examination_;
+  TrialResult result_;
+};
+
+}  // namespace attncheck
