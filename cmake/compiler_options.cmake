@@ -16,6 +16,10 @@ if(ATTNCHECK_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+if(ATTNCHECK_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
 # For sources that are slow to compile and never hot: those that instantiate JSON, CLI11 or GoogleTest.
 function(compile_quickly)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O0)

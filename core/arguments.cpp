@@ -10,7 +10,8 @@ namespace {
 
 [[noreturn]] void reject_param(const std::string& name, const Value& value, std::string_view wanted) {
   const char* quote = std::holds_alternative<std::string>(value) ? "\"" : "";
-  reject("parameter '{}' is {}{}{}, but must be {}", name, quote, to_string(value).substr(0, 60), quote, wanted);
+  reject("parameter '{}' is {}{}{}, but must be {}", name, quote, to_string(value).substr(0, 60), quote,
+         wanted);
 }
 
 }  // namespace
@@ -21,7 +22,8 @@ Names names_of(const DTypes& dtypes) {
   return names;
 }
 
-Arguments::Arguments(const Tensors& inputs, const Params& params, const Names& input_names, const Names& param_names)
+Arguments::Arguments(const Tensors& inputs, const Params& params, const Names& input_names,
+                     const Names& param_names)
     : inputs_(inputs), params_(params) {
   for (const auto& input : inputs) {
     if (input.first == "out" || input.first == "lse") {
@@ -46,13 +48,14 @@ Tensor Arguments::tensor(const std::string& name, const DTypes& dtypes, const Ax
   return found;
 }
 
-std::optional<Tensor> Arguments::optional_tensor(const std::string& name, const DTypes& dtypes, const Axes& axes) const {
+std::optional<Tensor> Arguments::optional_tensor(const std::string& name, const DTypes& dtypes,
+                                                 const Axes& axes) const {
   if (!has(name)) return std::nullopt;
   return tensor(name, dtypes, axes);
 }
 
-std::optional<Tensor> Arguments::per_head(const std::string& name, const DTypes& dtypes, int64_t batch, Axis heads,
-                                          bool scalar) const {
+std::optional<Tensor> Arguments::per_head(const std::string& name, const DTypes& dtypes, int64_t batch,
+                                          Axis heads, bool scalar) const {
   if (!has(name)) return std::nullopt;
   Tensor view = typed(name, dtypes);
   const Shape whole{batch, heads.size};
@@ -93,7 +96,8 @@ int64_t Arguments::integer(const std::string& name, int64_t otherwise, int64_t l
 double Arguments::real(const std::string& name, double otherwise, double least) {
   const Value value = given(name, otherwise);
   const auto number = as_real(value);
-  if (!number || !(std::abs(*number) <= largest(kF32))) reject_param(name, value, "a number that fits in fp32");
+  if (!number || !(std::abs(*number) <= largest(kF32)))
+    reject_param(name, value, "a number that fits in fp32");
   if (*number < least) reject_param(name, value, fmt::format("at least {}", least));
   filled_[name] = *number;
   return *number;
@@ -115,7 +119,8 @@ void expect_shape(const Tensor& tensor, const Axes& axes) {
   const auto fits = [](const Axis& axis, int64_t size) { return axis.size < 0 || axis.size == size; };
   if (std::equal(axes.begin(), axes.end(), tensor.shape.begin(), tensor.shape.end(), fits)) return;
   Names wanted;
-  for (const Axis& axis : axes) wanted.push_back(axis.size < 0 ? axis.name : fmt::format("{}={}", axis.name, axis.size));
+  for (const Axis& axis : axes)
+    wanted.push_back(axis.size < 0 ? axis.name : fmt::format("{}={}", axis.name, axis.size));
   reject("{} has shape {}, but must be [{}]", tensor.name, to_string(tensor.shape), join(wanted, ","));
 }
 
@@ -124,7 +129,8 @@ void expect_size(std::string_view what, int64_t size, int64_t least, int64_t mos
 }
 
 void reject_non_finite(std::string_view name, const Shape& index, double value) {
-  reject("{}{} is {}, and the operation reads it", name, to_string(index), std::isnan(value) ? "NaN" : "infinite");
+  reject("{}{} is {}, and the operation reads it", name, to_string(index),
+         std::isnan(value) ? "NaN" : "infinite");
 }
 
 void expect_finite(const Tensor& tensor) {
@@ -138,8 +144,10 @@ void expect_offsets(const Tensor& offsets, int64_t total, std::string_view holde
   for (int64_t i = 0; i < offsets.shape[0]; ++i) {
     const int64_t offset = offsets.integer(i);
     if (i == 0 && offset != 0) reject("{}[0] is {}, but offsets start at 0", offsets.name, offset);
-    if (offset < previous) reject("{} decreases from {} to {} at index {}", offsets.name, previous, offset, i);
-    if (offset > total) reject("{}[{}] is {}, but {} has {}", offsets.name, i, offset, holder, count_of(total, "row"));
+    if (offset < previous)
+      reject("{} decreases from {} to {} at index {}", offsets.name, previous, offset, i);
+    if (offset > total)
+      reject("{}[{}] is {}, but {} has {}", offsets.name, i, offset, holder, count_of(total, "row"));
     previous = offset;
   }
 }

@@ -17,7 +17,8 @@ using DTypes = std::vector<DType>;
 inline const DTypes kIndexTypes{DType::i32, DType::i64};
 inline const DTypes kMaskTypes{DType::u8, DType::boolean};
 inline const DTypes kOutputTypes{DType::f32, DType::f16, DType::bf16};
-inline const DTypes kInputTypes{DType::f32, DType::f16, DType::bf16, DType::e4m3fn, DType::e4m3fnuz, DType::e5m2};
+inline const DTypes kInputTypes{DType::f32,    DType::f16,      DType::bf16,
+                                DType::e4m3fn, DType::e4m3fnuz, DType::e5m2};
 
 Names names_of(const DTypes& dtypes);
 
@@ -44,7 +45,8 @@ class Arguments {
 
   bool has(std::string_view name) const { return inputs_.contains(name); }
   Tensor tensor(const std::string& name, const DTypes& dtypes, const Axes& axes) const;
-  std::optional<Tensor> optional_tensor(const std::string& name, const DTypes& dtypes, const Axes& axes) const;
+  std::optional<Tensor> optional_tensor(const std::string& name, const DTypes& dtypes,
+                                        const Axes& axes) const;
 
   // A tensor given as [heads] or [B,heads], or as [1] if `scalar` allows, and returned as [B,heads].
   std::optional<Tensor> per_head(const std::string& name, const DTypes& dtypes, int64_t batch, Axis heads,

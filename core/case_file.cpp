@@ -31,7 +31,8 @@ Case parse_case(const Bytes& bytes) {
   Safetensors file = parse_safetensors(bytes);
   const std::string version = take(file.metadata, "attncheck", kFormatVersion);
   if (version != kFormatVersion) {
-    reject("the case format is version '{}', and this release reads version {}", version.substr(0, 20), kFormatVersion);
+    reject("the case format is version '{}', and this release reads version {}", version.substr(0, 20),
+           kFormatVersion);
   }
   Case c;
   c.op = take(file.metadata, "op", "");

@@ -28,7 +28,7 @@ FileDescriptor::~FileDescriptor() {
 
 Bytes map_file(const fs::path& path) {
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat status {};
+  struct stat status{};
   if (file.get() < 0 || fstat(file.get(), &status) != 0) reject_errno("read", path);
   if (!S_ISREG(status.st_mode)) reject("cannot read {}: it is not a regular file", path.string());
   const int64_t size = status.st_size;
@@ -62,7 +62,8 @@ void write_file(const fs::path& path, const std::function<void(const ByteSink&)>
   static std::atomic<int> serial;
   expect_writable(path);
   std::error_code error;
-  const fs::path target = fs::weakly_canonical(fs::absolute(path), error);  // a link keeps pointing at the file
+  const fs::path target =
+      fs::weakly_canonical(fs::absolute(path), error);  // a link keeps pointing at the file
   if (!error) fs::create_directories(target.parent_path(), error);
   if (error) reject_errno("write", path, error.value());
 

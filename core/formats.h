@@ -27,12 +27,16 @@ struct Format {
   constexpr int bits() const { return 1 + exponent_bits + mantissa_bits; }
   constexpr uint32_t sign_bit() const { return 1U << (bits() - 1); }
   constexpr uint32_t top_exponent() const { return sign_bit() - (1U << mantissa_bits); }
-  constexpr uint32_t nan_code() const { return specials == Specials::unsigned_zero ? sign_bit() : sign_bit() - 1; }
+  constexpr uint32_t nan_code() const {
+    return specials == Specials::unsigned_zero ? sign_bit() : sign_bit() - 1;
+  }
   constexpr uint32_t largest_code() const {
-    return specials == Specials::ieee ? top_exponent() - 1 : sign_bit() - (specials == Specials::finite ? 2 : 1);
+    return specials == Specials::ieee ? top_exponent() - 1
+                                      : sign_bit() - (specials == Specials::finite ? 2 : 1);
   }
   constexpr bool is_finite(uint32_t code) const {
-    return specials == Specials::unsigned_zero ? code != sign_bit() : (code & (sign_bit() - 1)) <= largest_code();
+    return specials == Specials::unsigned_zero ? code != sign_bit()
+                                               : (code & (sign_bit() - 1)) <= largest_code();
   }
 };
 
@@ -63,9 +67,11 @@ inline uint32_t encode(const Format& format, double value) {
   const int least_exponent = 1 - format.bias;
   const uint64_t mantissa = (bits & ((uint64_t{1} << 52U) - 1)) | uint64_t{1} << 52U;
   const int dropped = std::min(63, 52 - format.mantissa_bits + std::max(0, least_exponent - exponent));
-  const uint64_t kept = (mantissa + (uint64_t{1} << (dropped - 1)) - 1 + (mantissa >> dropped & 1U)) >> dropped;
+  const uint64_t kept =
+      (mantissa + (uint64_t{1} << (dropped - 1)) - 1 + (mantissa >> dropped & 1U)) >> dropped;
   // The leading 1 of `kept`, and a carry out of it, add to the exponent field.
-  const uint64_t rounded = (static_cast<uint64_t>(std::max(0, exponent - least_exponent)) << format.mantissa_bits) + kept;
+  const uint64_t rounded =
+      (static_cast<uint64_t>(std::max(0, exponent - least_exponent)) << format.mantissa_bits) + kept;
   const uint32_t limit = format.bits() == 8 ? format.largest_code() : format.top_exponent();
   const auto magnitude = static_cast<uint32_t>(std::min<uint64_t>(rounded, limit));
   if (magnitude == 0 && format.specials == Specials::unsigned_zero) return 0;

@@ -24,7 +24,8 @@ class Inspector : public Json::json_sax_t {
   bool end_array() override { return end_object(); }
 
   bool start_object(size_t /*size*/) override {
-    if (std::ssize(keys_) == limits::kJsonDepth) reject("{} nests deeper than {} levels", what_, limits::kJsonDepth);
+    if (std::ssize(keys_) == limits::kJsonDepth)
+      reject("{} nests deeper than {} levels", what_, limits::kJsonDepth);
     keys_.emplace_back();
     return true;
   }
@@ -53,7 +54,8 @@ class Inspector : public Json::json_sax_t {
 }  // namespace
 
 Json parse_json_object(std::string_view text, std::string_view what) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) reject("{} is UTF-16; save it as UTF-8", what);
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
+    reject("{} is UTF-16; save it as UTF-8", what);
   Inspector inspector(what);
   Json::sax_parse(text, &inspector);
   Json json = Json::parse(text);
@@ -61,7 +63,9 @@ Json parse_json_object(std::string_view text, std::string_view what) {
   return json;
 }
 
-std::string to_text(const Json& json, int indent) { return json.dump(indent, ' ', false, Json::error_handler_t::replace); }
+std::string to_text(const Json& json, int indent) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
 
 void expect_object(const Json& json, std::string_view what) {
   if (!json.is_object()) reject_value(json, what, "a JSON object");
@@ -86,8 +90,9 @@ bool json_flag(const Json& json, std::string_view what) {
 int64_t json_integer(const Json& json, std::string_view what, int64_t least, int64_t most) {
   const auto value = json.is_number() ? as_integer(json_value(json, what)) : std::nullopt;
   if (!value || *value < least || *value > most) {
-    reject_value(json, what, most == INT64_MAX ? fmt::format("an integer of at least {}", least)
-                                               : fmt::format("an integer from {} to {}", least, most));
+    reject_value(json, what,
+                 most == INT64_MAX ? fmt::format("an integer of at least {}", least)
+                                   : fmt::format("an integer from {} to {}", least, most));
   }
   return *value;
 }
@@ -116,7 +121,8 @@ Shape json_sizes(const Json& json, std::string_view what) {
     reject_value(json, what, fmt::format("a list of at most {} integers", limits::kRank));
   }
   Shape sizes;
-  for (const Json& item : json) sizes.push_back(json_integer(item, fmt::format("an entry of {}", what), 0, INT64_MAX));
+  for (const Json& item : json)
+    sizes.push_back(json_integer(item, fmt::format("an entry of {}", what), 0, INT64_MAX));
   return sizes;
 }
 

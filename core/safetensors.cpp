@@ -19,11 +19,13 @@ constexpr int64_t kLengthBytes = 8;
 std::string_view header_of(const Bytes& bytes) {
   if (bytes.size < kLengthBytes) reject("truncated: {} bytes are too few for a safetensors file", bytes.size);
   const std::string_view text(reinterpret_cast<const char*>(bytes.data.get()), bytes.size);
-  if (text.starts_with("PK\3\4")) reject("this is a zip file, as torch.save writes; use safetensors.torch.save_file");
+  if (text.starts_with("PK\3\4"))
+    reject("this is a zip file, as torch.save writes; use safetensors.torch.save_file");
   uint64_t length = 0;
   std::memcpy(&length, text.data(), sizeof length);
   if (length > limits::kHeaderBytes) {
-    reject("not a safetensors file: its header claims {} bytes, and the limit is {}", length, limits::kHeaderBytes);
+    reject("not a safetensors file: its header claims {} bytes, and the limit is {}", length,
+           limits::kHeaderBytes);
   }
   if (length > text.size() - kLengthBytes) {
     reject("truncated: the header claims {} bytes, but {} follow", length, bytes.size - kLengthBytes);
@@ -53,7 +55,8 @@ void expect_exact_cover(const Tensors& tensors, const std::byte* begin, const st
   }
   std::sort(extents.begin(), extents.end());
   for (const auto& [data, bytes, name] : extents) {
-    if (data != begin) reject("tensor '{}' {} the one before it", name, data < begin ? "overlaps" : "leaves a gap after");
+    if (data != begin)
+      reject("tensor '{}' {} the one before it", name, data < begin ? "overlaps" : "leaves a gap after");
     begin += bytes;
   }
   if (begin != end) reject("{} after the last tensor", count_of(end - begin, "stray byte"));
@@ -73,7 +76,8 @@ Safetensors parse_safetensors(const Bytes& bytes) {
     } else if (!item.value().is_null()) {
       expect_object(item.value(), "__metadata__");
       for (const auto& entry : item.value().items()) {
-        file.metadata[entry.key()] = json_text(entry.value(), fmt::format("metadata '{}'", entry.key().substr(0, 80)));
+        file.metadata[entry.key()] =
+            json_text(entry.value(), fmt::format("metadata '{}'", entry.key().substr(0, 80)));
       }
     }
   }
@@ -85,8 +89,9 @@ void write_safetensors(const Safetensors& file, const ByteSink& sink) {
   // Widest types first, so that every tensor is aligned.
   std::vector<const Tensors::value_type*> order;
   for (const auto& entry : file.tensors) order.push_back(&entry);
-  std::stable_sort(order.begin(), order.end(),
-                   [](const auto* a, const auto* b) { return size_of(a->second.dtype) > size_of(b->second.dtype); });
+  std::stable_sort(order.begin(), order.end(), [](const auto* a, const auto* b) {
+    return size_of(a->second.dtype) > size_of(b->second.dtype);
+  });
 
   Json header = {{"__metadata__", Json::object()}};
   for (const auto& [key, value] : file.metadata) header["__metadata__"][key] = value;
@@ -100,7 +105,8 @@ void write_safetensors(const Safetensors& file, const ByteSink& sink) {
   }
   std::string text = to_text(header);
   const int64_t length = round_up(std::ssize(text), kLengthBytes);
-  if (length > limits::kHeaderBytes) reject("the header would take {} bytes; the limit is {}", length, limits::kHeaderBytes);
+  if (length > limits::kHeaderBytes)
+    reject("the header would take {} bytes; the limit is {}", length, limits::kHeaderBytes);
   text.resize(length, ' ');
 
   sink(&length, kLengthBytes);

@@ -27,7 +27,8 @@ void store(std::byte* to, T value) {
 }
 
 template <DType kType>
-using Code = std::conditional_t<size_of(kType) == 1, uint8_t, std::conditional_t<size_of(kType) == 2, uint16_t, uint32_t>>;
+using Code = std::conditional_t<size_of(kType) == 1, uint8_t,
+                                std::conditional_t<size_of(kType) == 2, uint16_t, uint32_t>>;
 
 // Calls visit.operator()<dtype>() for the formats narrower than f64, so that loops see a constant.
 template <class Visit>
@@ -52,7 +53,8 @@ void decode_run(const std::byte* first, int64_t step, int64_t count, double* val
   } else {
     static const std::vector<float> table = [] {
       std::vector<float> all(size_t{1} << format_of(kType).bits());
-      for (uint32_t code = 0; code < all.size(); ++code) all[code] = static_cast<float>(decode(format_of(kType), code));
+      for (uint32_t code = 0; code < all.size(); ++code)
+        all[code] = static_cast<float>(decode(format_of(kType), code));
       return all;
     }();
     for (int64_t i = 0; i < count; ++i) values[i] = table[load<Code<kType>>(first + i * step)];
@@ -65,7 +67,8 @@ void read_run(const Tensor& tensor, const std::byte* first, int64_t step, int64_
   } else if (is_real(tensor.dtype)) {
     with_format(tensor.dtype, [&]<DType kType>() { decode_run<kType>(first, step, count, values); });
   } else {
-    for (int64_t i = 0; i < count; ++i) values[i] = static_cast<double>(tensor.read_integer(first + i * step));
+    for (int64_t i = 0; i < count; ++i)
+      values[i] = static_cast<double>(tensor.read_integer(first + i * step));
   }
 }
 
@@ -94,7 +97,8 @@ void copy_axis(const Tensor& to, const Tensor& from, int axis, std::byte* target
     std::memcpy(target, source, to.shape[axis] * size);
   } else {
     for (int64_t i = 0; i < to.shape[axis]; ++i) {
-      copy_axis(to, from, axis + 1, target + i * to.strides[axis] * size, source + i * from.strides[axis] * size);
+      copy_axis(to, from, axis + 1, target + i * to.strides[axis] * size,
+                source + i * from.strides[axis] * size);
     }
   }
 }
@@ -122,7 +126,8 @@ Shape unravel(int64_t flat, const Shape& shape) {
 }
 
 int64_t checked_bytes(DType dtype, const Shape& shape) {
-  if (std::ssize(shape) > limits::kRank) reject("{} axes are more than the limit of {}", shape.size(), limits::kRank);
+  if (std::ssize(shape) > limits::kRank)
+    reject("{} axes are more than the limit of {}", shape.size(), limits::kRank);
   int64_t bytes = size_of(dtype);
   bool empty = false;
   for (const int64_t size : shape) {
@@ -140,7 +145,8 @@ int64_t checked_bytes(DType dtype, const Shape& shape) {
 std::shared_ptr<std::byte> allocate_bytes(int64_t bytes) {
   static const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   void* block = bytes <= memory ? std::calloc(std::max<int64_t>(bytes, 1), 1) : nullptr;
-  if (block == nullptr) reject("the case needs a buffer of {} MiB; this machine has {} MiB", bytes >> 20, memory >> 20);
+  if (block == nullptr)
+    reject("the case needs a buffer of {} MiB; this machine has {} MiB", bytes >> 20, memory >> 20);
   return {static_cast<std::byte*>(block), std::free};
 }
 
@@ -155,7 +161,9 @@ Tensor Tensor::of(DType dtype, const std::vector<int64_t>& values) {
   return tensor;
 }
 
-int64_t Tensor::numel() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies{}); }
+int64_t Tensor::numel() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});
+}
 
 int64_t Tensor::span() const {
   if (numel() == 0) return 0;
@@ -196,9 +204,11 @@ int64_t Tensor::first_non_finite(const std::byte* first) const {
     return int64_t{-1};
   };
   if (!is_real(dtype)) return -1;
-  if (dtype == DType::f64) return search([](const std::byte* element) { return std::isfinite(load<double>(element)); });
+  if (dtype == DType::f64)
+    return search([](const std::byte* element) { return std::isfinite(load<double>(element)); });
   return with_format(dtype, [&]<DType kType>() {
-    return search([](const std::byte* element) { return format_of(kType).is_finite(load<Code<kType>>(element)); });
+    return search(
+        [](const std::byte* element) { return format_of(kType).is_finite(load<Code<kType>>(element)); });
   });
 }
 
@@ -273,7 +283,8 @@ int64_t first_difference(const Tensor& a, const Tensor& b) {
 void fill_pattern(std::byte* data, int64_t bytes, const void* pattern, int64_t size) {
   if (bytes == 0) return;
   std::memcpy(data, pattern, size);
-  for (int64_t done = size; done < bytes; done *= 2) std::memcpy(data + done, data, std::min(done, bytes - done));
+  for (int64_t done = size; done < bytes; done *= 2)
+    std::memcpy(data + done, data, std::min(done, bytes - done));
 }
 
 }  // namespace attncheck

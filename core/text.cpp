@@ -74,13 +74,15 @@ void expect_known(std::string_view what, std::string_view name, const Names& kno
   name = name.substr(0, 80);
   if (known.empty()) reject("unknown {} '{}'; there are none", what, name);
   const auto distance = [name](const std::string& candidate) {
-    const bool overlap = std::min(name.size(), candidate.size()) >= 4 &&
-                         (name.find(candidate) != std::string::npos || candidate.find(name) != std::string::npos);
+    const bool overlap =
+        std::min(name.size(), candidate.size()) >= 4 &&
+        (name.find(candidate) != std::string::npos || candidate.find(name) != std::string::npos);
     return std::min<size_t>(edit_distance(name, candidate), overlap ? 2 : SIZE_MAX);
   };
   const std::string& nearest = *std::min_element(
       known.begin(), known.end(), [&](const auto& a, const auto& b) { return distance(a) < distance(b); });
-  if (distance(nearest) <= (name.size() + 1) / 2) reject("unknown {} '{}'; did you mean '{}'?", what, name, nearest);
+  if (distance(nearest) <= (name.size() + 1) / 2)
+    reject("unknown {} '{}'; did you mean '{}'?", what, name, nearest);
   reject("unknown {} '{}'; expected one of {}", what, name, join(known));
 }
 

@@ -19,7 +19,8 @@ std::optional<double> as_real(const Value& value) {
 std::optional<int64_t> as_integer(const Value& value) {
   if (const auto* integer = std::get_if<int64_t>(&value)) return *integer;
   const auto* real = std::get_if<double>(&value);
-  if (real != nullptr && std::abs(*real) < 0x1p62 && *real == std::floor(*real)) return static_cast<int64_t>(*real);
+  if (real != nullptr && std::abs(*real) < 0x1p62 && *real == std::floor(*real))
+    return static_cast<int64_t>(*real);
   return std::nullopt;
 }
 

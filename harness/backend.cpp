@@ -34,7 +34,8 @@ std::pair<std::string, std::string> resolve(const std::string& name) {
   if (slash != std::string::npos || base.ends_with(".so")) return {fs::absolute(base).string(), options};
   expect_known("backend", base, kOwnBackends);
   const fs::path library = installation() / "lib" / fmt::format("libattncheck-{}.so", base);
-  if (!fs::exists(library)) throw MissingDevice(fmt::format("the {0} backend is not built here; build the '{0}' preset", base));
+  if (!fs::exists(library))
+    throw MissingDevice(fmt::format("the {0} backend is not built here; build the '{0}' preset", base));
   return {library.string(), options};
 }
 
@@ -72,7 +73,8 @@ std::string Backend::best_available() {
 void Backend::start() {
   auto [library, options] = resolve(name_);
   std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) reject("cannot make a socket: {}", std::strerror(errno));
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    reject("cannot make a socket: {}", std::strerror(errno));
   socket_ = FileDescriptor(ends[0]);
   {
     const FileDescriptor theirs(ends[1]);
@@ -81,7 +83,8 @@ void Backend::start() {
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, theirs.get(), kWorkerSocket);
-    posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);  // a kernel's printf stays out of reports
+    posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO,
+                                     STDOUT_FILENO);  // a kernel's printf stays out of reports
     const int error = posix_spawn(&worker_, program.c_str(), &actions, nullptr, arguments.data(), environ);
     posix_spawn_file_actions_destroy(&actions);
     if (error != 0) reject("cannot start {}: {}", program, std::strerror(error));
@@ -97,7 +100,8 @@ void Backend::start() {
   description_ = hello.notes["message"];
   // Ours cannot load without the vendor's runtime, which is as good as having no device.
   const bool ours = contains(kOwnBackends, name_.substr(0, name_.find(':')));
-  if (hello.op == "no device" || (hello.op == "not loaded" && ours)) throw MissingDevice(fmt::format("backend {}: {}", name_, description_));
+  if (hello.op == "no device" || (hello.op == "not loaded" && ours))
+    throw MissingDevice(fmt::format("backend {}: {}", name_, description_));
   if (hello.op != "open") reject("backend {}: {}", name_, description_);
   device_ = static_cast<attncheck_device>(std::stoi(hello.notes["device"]));
 }
@@ -112,7 +116,8 @@ std::string Backend::stop() {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   worker_ = 0;
-  if (WIFSIGNALED(status)) return fmt::format("died of signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
+  if (WIFSIGNALED(status))
+    return fmt::format("died of signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
   return fmt::format("exited with status {}", WEXITSTATUS(status));
 }
 
@@ -134,7 +139,8 @@ Execution Backend::execute(const Case& call) {
     send_message(socket_.get(), call, deadline);
     Case reply = receive_message(socket_.get(), deadline);
     const Verdict verdict{enum_named<Outcome>("outcome", reply.op, kOutcomeNames),
-                          enum_named<Fault>("fault", reply.notes["fault"], kFaultNames), reply.notes["message"]};
+                          enum_named<Fault>("fault", reply.notes["fault"], kFaultNames),
+                          reply.notes["message"]};
     if (verdict.failed()) stop();  // its memory, or the device's context, may be damaged
     return {verdict, reply.actual};
   } catch (const ChannelClosed&) {
@@ -142,7 +148,9 @@ Execution Backend::execute(const Case& call) {
   } catch (const ChannelTimeout&) {
     kill(worker_, SIGKILL);
     stop();
-    return {Verdict::failure(Fault::hang, fmt::format("the kernel did not finish within {:g} s", timeout_.count())), {}};
+    return {Verdict::failure(Fault::hang,
+                             fmt::format("the kernel did not finish within {:g} s", timeout_.count())),
+            {}};
   }
 }
 

@@ -1,5 +1,5 @@
-// A backend as the harness sees it: its kernels run in a worker process, so that a crash, a hang or a poisoned
-// GPU context costs one case.
+// A backend as the harness sees it: its kernels run in a worker process, so that a crash, a hang or a
+// poisoned GPU context costs one case.
 #pragma once
 
 #include <sys/types.h>

@@ -19,7 +19,8 @@ void transfer(int socket, int16_t event, int64_t bytes, Deadline deadline, Step 
       continue;
     }
     if (moved == 0 || (errno != EAGAIN && errno != EINTR)) throw ChannelClosed();
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+    const auto left =
+        std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
     if (left.count() <= 0) throw ChannelTimeout();
     pollfd waiting{socket, event, 0};
     poll(&waiting, 1, static_cast<int>(std::min<int64_t>(left.count(), INT32_MAX)));
@@ -42,8 +43,9 @@ void send_message(int socket, const Case& message, Deadline deadline) {
 
 Case receive_message(int socket, Deadline deadline) {
   const auto read = [&](void* data, int64_t bytes) {
-    transfer(socket, POLLIN, bytes, deadline,
-             [&](int64_t done) { return recv(socket, static_cast<char*>(data) + done, bytes - done, MSG_DONTWAIT); });
+    transfer(socket, POLLIN, bytes, deadline, [&](int64_t done) {
+      return recv(socket, static_cast<char*>(data) + done, bytes - done, MSG_DONTWAIT);
+    });
   };
   Bytes bytes;
   read(&bytes.size, sizeof bytes.size);

@@ -51,12 +51,20 @@ class Writer {
   Json json = Json::object();
 
   void section(const char* name) { section_ = name; }
-  void choice(const char* name, const std::string& value, const Names& /*known*/) { json[section_][name] = value; }
+  void choice(const char* name, const std::string& value, const Names& /*known*/) {
+    json[section_][name] = value;
+  }
   void names(const char* name, const Names& value, const Names& /*known*/) { json[section_][name] = value; }
-  void real(const char* name, double value, double /*least*/, double /*most*/) { json[section_][name] = value; }
-  void integer(const char* name, int64_t value, int64_t /*least*/, int64_t /*most*/) { json[section_][name] = value; }
+  void real(const char* name, double value, double /*least*/, double /*most*/) {
+    json[section_][name] = value;
+  }
+  void integer(const char* name, int64_t value, int64_t /*least*/, int64_t /*most*/) {
+    json[section_][name] = value;
+  }
   void flag(const char* name, bool value) { json[section_][name] = value; }
-  void automatic(const char* name, std::optional<double> value) { json[section_][name] = value ? Json(*value) : Json("auto"); }
+  void automatic(const char* name, std::optional<double> value) {
+    json[section_][name] = value ? Json(*value) : Json("auto");
+  }
 
  private:
   std::string section_;
@@ -119,13 +127,15 @@ Contract Contract::parse(std::string_view text, Knobs knobs, const Names& input_
   const Json json = parse_json_object(text, "the contract");
   const Json defaults = Json::parse(contract.to_json());
   expect_fields(json, "contract", keys_of(defaults));
-  for (const auto& section : json.items()) expect_fields(section.value(), section.key(), keys_of(defaults[section.key()]));
+  for (const auto& section : json.items())
+    expect_fields(section.value(), section.key(), keys_of(defaults[section.key()]));
   in_context("contract", [&] {
     Reader reader(json);
     visit_fields(contract, reader);
     reader.section("supports");
     reader.integer("alignment", contract.alignment, 1, 256);
-    if (256 % contract.alignment != 0) reject("alignment is {}, but must be a power of two", contract.alignment);
+    if (256 % contract.alignment != 0)
+      reject("alignment is {}, but must be a power of two", contract.alignment);
     reader.names("finite_unused", contract.finite_unused, input_names);
     reader.names("omits", contract.omits, {"lse"});
     const Json supports = json.value("supports", Json::object());
@@ -151,8 +161,10 @@ reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const 
   const auto rounding = [&](const char* what, const std::string& format, bool is_operand) {
     if (format == "none") return Rounding{};
     constexpr Format kTf32{8, 10, 127, Specials::ieee};
-    const Format named = format == "tf32" ? kTf32 : format_of(format == "input" ? input : dtype_named(format));
-    return rounding_to(named, contains(a.truncated, what), is_operand && a.flushes_subnormals && named.bits() == 16);
+    const Format named =
+        format == "tf32" ? kTf32 : format_of(format == "input" ? input : dtype_named(format));
+    return rounding_to(named, contains(a.truncated, what),
+                       is_operand && a.flushes_subnormals && named.bits() == 16);
   };
   reference::Arithmetic numbers;
   numbers.query = rounding("query", a.query, true);
@@ -174,7 +186,8 @@ reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const 
   numbers.exp_error = a.exp_error.value_or(full_precision ? 0x1p-19 : 0x1p-12);
   numbers.tanh_error = a.tanh_error.value_or(full_precision ? 0x1p-19 : 0x1p-11);
   if (a.flushes_subnormals) numbers.flush_below = input == DType::f16 ? 0x1p-14 : reference::kTiniest;
-  if (a.accumulator_bits < 24) numbers.narrow_step = std::ldexp(1.0, 1 - static_cast<int>(a.accumulator_bits));
+  if (a.accumulator_bits < 24)
+    numbers.narrow_step = std::ldexp(1.0, 1 - static_cast<int>(a.accumulator_bits));
   numbers.narrow_span = a.accumulator_span;
   return numbers;
 }

@@ -59,8 +59,10 @@ void Domain::restrict(const std::string& name, const Json& allowed) {
   if (allowed == "any") return;
   if (allowed.is_object() && target.kind == Knob::Kind::integer) {
     expect_fields(allowed, name, {"min", "max", "multiple_of"});
-    limit.least = json_integer(allowed.value("min", Json(target.least)), name + ".min", target.least, target.most);
-    limit.most = json_integer(allowed.value("max", Json(target.most)), name + ".max", limit.least, target.most);
+    limit.least =
+        json_integer(allowed.value("min", Json(target.least)), name + ".min", target.least, target.most);
+    limit.most =
+        json_integer(allowed.value("max", Json(target.most)), name + ".max", limit.least, target.most);
     limit.step = json_integer(allowed.value("multiple_of", Json(1)), name + ".multiple_of", 1, target.most);
     if (round_up(limit.least, limit.step) > limit.most) reject("{} allows no value", name);
   } else {
@@ -98,17 +100,21 @@ bool Domain::allows(std::string_view name, const Value& value) const {
     if (!holds(limit->values, true) || knob(name).off == value) return false;
   }
   const auto* integer = std::get_if<int64_t>(&value);
-  return integer == nullptr || (*integer >= limit->least && *integer <= limit->most && *integer % limit->step == 0);
+  return integer == nullptr ||
+         (*integer >= limit->least && *integer <= limit->most && *integer % limit->step == 0);
 }
 
 bool Domain::allows_on(std::string_view name) const {
   const Limit* limit = limit_of(name);
   if (limit == nullptr) return true;
   if (limit->values.empty()) return knob(name).off != Value(limit->most);
-  return std::any_of(limit->values.begin(), limit->values.end(), [&](const Value& value) { return knob(name).off != value; });
+  return std::any_of(limit->values.begin(), limit->values.end(),
+                     [&](const Value& value) { return knob(name).off != value; });
 }
 
-bool Domain::is_pinned(std::string_view name) const { return limit_of(name) != nullptr && limit_of(name)->pinned; }
+bool Domain::is_pinned(std::string_view name) const {
+  return limit_of(name) != nullptr && limit_of(name)->pinned;
+}
 
 std::vector<Value> Domain::listed(std::string_view name) const {
   const Limit* limit = limit_of(name);
@@ -175,7 +181,9 @@ Names Domain::describe_limits() const {
     for (const Value& value : limit.values) values.push_back(to_string(value));
     const std::string step = limit.step == 1 ? "" : fmt::format(", in multiples of {}", limit.step);
     lines.push_back(fmt::format("{}: {}", name,
-                                values.empty() ? fmt::format("{} to {}{}", nearest(name, limit.least), limit.most, step) : join(values)));
+                                values.empty()
+                                    ? fmt::format("{} to {}{}", nearest(name, limit.least), limit.most, step)
+                                    : join(values)));
   }
   return lines;
 }

@@ -5,14 +5,18 @@
 
 namespace attncheck {
 
-double Draw::real(double least, double most) { return least + (most - least) * static_cast<double>(bits() >> 11U) * 0x1p-53; }
+double Draw::real(double least, double most) {
+  return least + (most - least) * static_cast<double>(bits() >> 11U) * 0x1p-53;
+}
 
 int64_t Draw::between(int64_t least, int64_t most) {
-  return most <= least ? least : least + static_cast<int64_t>(bits() % static_cast<uint64_t>(most - least + 1));
+  return most <= least ? least
+                       : least + static_cast<int64_t>(bits() % static_cast<uint64_t>(most - least + 1));
 }
 
 int64_t Draw::log_between(int64_t least, int64_t most) {
-  const double drawn = std::exp(real(std::log(static_cast<double>(least)), std::log(static_cast<double>(most + 1))));
+  const double drawn =
+      std::exp(real(std::log(static_cast<double>(least)), std::log(static_cast<double>(most + 1))));
   return std::max(least, std::min(most, static_cast<int64_t>(drawn)));
 }
 

@@ -32,8 +32,8 @@ std::string difference(const Tensors& first, int64_t first_row, const Tensors& s
     if (flat < 0) continue;
     Shape index = unravel(flat, part.shape);
     index[0] += first_row;
-    return fmt::format("{}{} is {:.9g}, then {:.9g}", name, to_string(index), whole.reshaped({part.numel()}).real(flat),
-                       part.reshaped({part.numel()}).real(flat));
+    return fmt::format("{}{} is {:.9g}, then {:.9g}", name, to_string(index),
+                       whole.reshaped({part.numel()}).real(flat), part.reshaped({part.numel()}).real(flat));
   }
   return "";
 }
@@ -48,7 +48,8 @@ Examination::Examination(Case c, Contract contract)
       placement_(Placement::parse(case_.placement)) {
   // A layout drawn for an output in another convention does not carry over.
   const Tensors tensors = shapes_of(case_, signature_);
-  if (!case_.contract.empty() && operation_->contract(case_.contract).conventions.lse_layout != contract_.conventions.lse_layout) {
+  if (!case_.contract.empty() &&
+      operation_->contract(case_.contract).conventions.lse_layout != contract_.conventions.lse_layout) {
     placement_.layouts.erase("lse");
     case_.placement = placement_.to_json();
   }
@@ -59,7 +60,8 @@ Examination::Examination(Case c, Contract contract)
   if (placement_.calls == Calls::after_other && operation_->vary != nullptr) steps_.push_back(Step::other);
   steps_.push_back(Step::main);
   if (placement_.calls == Calls::twice) steps_.push_back(Step::again);
-  if (placement_.calls == Calls::alone && operation_->isolate != nullptr) isolated_ = operation_->isolate(case_, placement_.seed);
+  if (placement_.calls == Calls::alone && operation_->isolate != nullptr)
+    isolated_ = operation_->isolate(case_, placement_.seed);
   if (isolated_) steps_.push_back(Step::alone);
   if (const std::string reason = unsupported(); !reason.empty()) verdict_ = Verdict::skipped(reason);
 }
@@ -92,12 +94,15 @@ std::string Examination::unsupported() const {
   std::erase_if(needed, [](const auto& trait) {
     return (trait.first == "strided" || trait.first == "far_offsets") && trait.second == Value(false);
   });
-  if (const auto outside = contract_.supports.first_outside(needed)) return "the contract does not support " + *outside;
+  if (const auto outside = contract_.supports.first_outside(needed))
+    return "the contract does not support " + *outside;
   const Tensors tensors = shapes_of(case_, signature_);
   for (const std::string& name : signature_.row_tensors) {
     const Tensor& tensor = tensors.at(name);
-    if (contract_.alignment > 1 && !is_aligned(placement_.layout_of(name, tensor), tensor.shape, contract_.alignment)) {
-      return fmt::format("the contract needs the rows of {} aligned to {} elements", name, contract_.alignment);
+    if (contract_.alignment > 1 &&
+        !is_aligned(placement_.layout_of(name, tensor), tensor.shape, contract_.alignment)) {
+      return fmt::format("the contract needs the rows of {} aligned to {} elements", name,
+                         contract_.alignment);
     }
   }
   for (const std::string& name : contract_.finite_unused) {
@@ -145,14 +150,17 @@ Verdict Examination::assess(Step step, const Tensors& outputs) {
   }
   const bool alone = step == Step::alone && isolated_;
   const Case& second = alone ? isolated_->alone : case_;
-  const std::string differs = difference(operation_->specified(case_, contract_, case_.actual), alone ? isolated_->first_row : 0,
-                                         operation_->specified(second, contract_, outputs));
+  const std::string differs =
+      difference(operation_->specified(case_, contract_, case_.actual), alone ? isolated_->first_row : 0,
+                 operation_->specified(second, contract_, outputs));
   if (differs.empty()) return verdict_;
   if (alone && contract_.batch_invariant) {
-    return Verdict::failure(Fault::batch_dependent, differs + " with the request alone; the contract promises batch invariance");
+    return Verdict::failure(Fault::batch_dependent,
+                            differs + " with the request alone; the contract promises batch invariance");
   }
   if (!alone && contract_.repeatable) {
-    return Verdict::failure(Fault::unrepeatable, differs + " in a second call; the contract promises the same bits");
+    return Verdict::failure(Fault::unrepeatable,
+                            differs + " in a second call; the contract promises the same bits");
   }
   Verdict verdict = operation_->judge(second, contract_, outputs);
   verdict.detail += alone ? "; with one request run alone" : "; in a second call";
@@ -167,7 +175,8 @@ const Verdict& Examination::run(const Executor& execute) {
 
 Verdict Examination::judge(const Tensors& actual) const {
   expect_outputs(actual, signature_.outputs, "actual.");
-  const std::string reason = operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
+  const std::string reason =
+      operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
   return reason.empty() ? operation_->judge(case_, contract_, actual) : Verdict::skipped(reason);
 }
 
@@ -181,10 +190,12 @@ void expect_outputs(const Tensors& given, const std::vector<Output>& outputs, co
     if (found == given.end()) reject("the file has no '{}{}'", prefix, output.name);
     const Tensor& tensor = found->second;
     if (tensor.shape != output.shape) {
-      reject("{}{} has shape {}, but must be {}", prefix, output.name, to_string(tensor.shape), to_string(output.shape));
+      reject("{}{} has shape {}, but must be {}", prefix, output.name, to_string(tensor.shape),
+             to_string(output.shape));
     }
     if (tensor.dtype != output.dtype) {
-      reject("{}{} is {}, but the case's types and parameters make it {}", prefix, output.name, name_of(tensor.dtype), name_of(output.dtype));
+      reject("{}{} is {}, but the case's types and parameters make it {}", prefix, output.name,
+             name_of(tensor.dtype), name_of(output.dtype));
     }
   }
 }

@@ -26,20 +26,21 @@ class Shrinks {
   }
 
   template <class Field>
-  void set(Field Spec::*field, const std::type_identity_t<Field>& simplest) {
+  void set(Field Spec::* field, const std::type_identity_t<Field>& simplest) {
     change([&](Spec& spec) { spec.*field = simplest; });
   }
 
   // Tries `least`, then values ever closer to the present one.
   void lower(int64_t present, int64_t least, const std::function<void(Spec&, int64_t)>& assign) {
-    for (int64_t drop = present - least; drop > 0; drop /= 2) change([&](Spec& spec) { assign(spec, present - drop); });
+    for (int64_t drop = present - least; drop > 0; drop /= 2)
+      change([&](Spec& spec) { assign(spec, present - drop); });
   }
 
-  void lower(int64_t Spec::*field, int64_t least) {
+  void lower(int64_t Spec::* field, int64_t least) {
     lower(spec_.*field, least, [field](Spec& spec, int64_t value) { spec.*field = value; });
   }
 
-  void lower_to(int64_t Spec::*field, const std::vector<int64_t>& values) {
+  void lower_to(int64_t Spec::* field, const std::vector<int64_t>& values) {
     for (const int64_t value : values) {
       if (value < spec_.*field) set(field, value);
     }
@@ -55,7 +56,8 @@ class Shrinks {
 // Spec has draw(Draw&, settings), shrinks(), build(contract) and traits().
 template <class Spec>
 rc::Gen<Recipe> generator_of(const GeneratorSettings& given) {
-  return [settings = std::make_shared<const GeneratorSettings>(given)](const rc::Random& seeded, int /*size*/) {
+  return [settings = std::make_shared<const GeneratorSettings>(given)](const rc::Random& seeded,
+                                                                       int /*size*/) {
     constexpr int kAttempts = 2000;
     rc::Random random = seeded;
     for (int attempt = 1;; ++attempt) {
@@ -63,9 +65,10 @@ rc::Gen<Recipe> generator_of(const GeneratorSettings& given) {
       Spec drawn = Spec::draw(draw, *settings);
       if (draw.conflict().empty()) {
         const auto shrinks = [](const Spec& spec) { return rc::seq::fromContainer(spec.shrinks()); };
-        return rc::shrinkable::map(rc::shrinkable::shrinkRecur(std::move(drawn), shrinks), [settings](const Spec& spec) {
-          return Recipe{[settings, spec] { return spec.build(settings->contract); }, spec.traits()};
-        });
+        return rc::shrinkable::map(
+            rc::shrinkable::shrinkRecur(std::move(drawn), shrinks), [settings](const Spec& spec) {
+              return Recipe{[settings, spec] { return spec.build(settings->contract); }, spec.traits()};
+            });
       }
       if (attempt == kAttempts) {
         reject("no case fits the contract and --set together: '{}' conflicts with the rest", draw.conflict());

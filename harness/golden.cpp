@@ -14,8 +14,8 @@ namespace fs = std::filesystem;
 // Real results are float64. Any other type is exact, and must match bit for bit.
 std::string difference(const Tensor& stored, const Tensor& fresh) {
   if (stored.dtype != fresh.dtype || stored.shape != fresh.shape) {
-    return fmt::format(" is stored as {} {}, but the reference gives {} {}", name_of(stored.dtype), to_string(stored.shape),
-                       name_of(fresh.dtype), to_string(fresh.shape));
+    return fmt::format(" is stored as {} {}, but the reference gives {} {}", name_of(stored.dtype),
+                       to_string(stored.shape), name_of(fresh.dtype), to_string(fresh.shape));
   }
   const Tensor before = stored.reshaped({stored.numel()});
   const Tensor after = fresh.reshaped({fresh.numel()});
@@ -32,8 +32,9 @@ std::string difference(const Tensor& stored, const Tensor& fresh) {
     }
   }
   if (changed == 0) return "";
-  return fmt::format("{} is stored as {:.12g}, but the reference gives {:.12g}; {} of {}", to_string(unravel(worst, stored.shape)),
-                     before.real(worst), after.real(worst), changed, count_of(before.numel(), "element"));
+  return fmt::format("{} is stored as {:.12g}, but the reference gives {:.12g}; {} of {}",
+                     to_string(unravel(worst, stored.shape)), before.real(worst), after.real(worst), changed,
+                     count_of(before.numel(), "element"));
 }
 
 }  // namespace
@@ -53,11 +54,13 @@ std::vector<fs::path> find_cases(const fs::path& path) {
 Names golden_differences(const Tensors& stored, const Tensors& fresh) {
   Names lines;
   for (const auto& [name, tensor] : fresh) {
-    const std::string differs = stored.contains(name) ? difference(stored.at(name), tensor) : " is not stored";
+    const std::string differs =
+        stored.contains(name) ? difference(stored.at(name), tensor) : " is not stored";
     if (!differs.empty()) lines.push_back(fmt::format("expected.{}{}", name, differs));
   }
   for (const auto& entry : stored) {
-    if (!fresh.contains(entry.first)) lines.push_back(fmt::format("expected.{} is no output of the operation", entry.first));
+    if (!fresh.contains(entry.first))
+      lines.push_back(fmt::format("expected.{} is no output of the operation", entry.first));
   }
   return lines;
 }

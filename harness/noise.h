@@ -12,7 +12,9 @@ class Noise {
   explicit Noise(uint64_t key) : key_(mix(key)) {}
 
   // An independent stream for each label or coordinate.
-  Noise operator[](int64_t coordinate) const { return Noise(key_ ^ static_cast<uint64_t>(coordinate) * kGolden); }
+  Noise operator[](int64_t coordinate) const {
+    return Noise(key_ ^ static_cast<uint64_t>(coordinate) * kGolden);
+  }
   Noise operator()(std::string_view label) const {
     Noise stream = *this;
     for (const char letter : label) stream = stream[letter];

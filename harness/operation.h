@@ -63,7 +63,7 @@ struct Operation {
 
   // The rest may be absent.
   std::string (*unsupported)(const Case&, const Contract&) = nullptr;  // by a convention; else empty
-  Params (*kernel_params)(Params, const Contract&) = nullptr;         // in the kernel's conventions
+  Params (*kernel_params)(Params, const Contract&) = nullptr;          // in the kernel's conventions
   Case (*vary)(Case) = nullptr;                                        // same shapes, other parameters
   std::optional<Isolated> (*isolate)(const Case&, int64_t pick) = nullptr;
 

@@ -38,7 +38,8 @@ void check_layout(const Layout& layout, const Tensor& tensor, int64_t shift) {
     const int64_t steps = tensor.shape[axis] - 1 + (axis == 0 ? shift : 0);
     if (steps > 0 && stride < extent) reject("strides {} make elements overlap", to_string(layout.strides));
     if (stride > (most - extent) / std::max<int64_t>(steps, 1)) {
-      reject("strides {} reach past the limit of {} GiB", to_string(layout.strides), limits::kTensorBytes >> 30);
+      reject("strides {} reach past the limit of {} GiB", to_string(layout.strides),
+             limits::kTensorBytes >> 30);
     }
     extent += steps * stride;
   }
@@ -46,17 +47,21 @@ void check_layout(const Layout& layout, const Tensor& tensor, int64_t shift) {
   const Tensor placed{tensor.dtype, tensor.shape, layout.strides, nullptr, {}, {}};
   const int64_t row = tensor.rank() == 0 ? 1 : placed.select(0, 0).span();
   const int64_t filled = tensor.rank() == 0 || layout.strides[0] < row ? extent : row * tensor.shape[0];
-  if (filled / 256 > tensor.numel() + (1 << 16)) reject("only axis 0 may have a far stride, but strides are {}", to_string(layout.strides));
+  if (filled / 256 > tensor.numel() + (1 << 16))
+    reject("only axis 0 may have a far stride, but strides are {}", to_string(layout.strides));
 }
 
 void check_far_pages(const FarPages& far, const Tensors& tensors) {
   if (far.caches.empty()) reject("far_pages names no cache");
   for (const std::string& name : far.caches) {
-    if (!tensors.contains(name) || tensors.at(name).rank() == 0) reject("far_pages names '{}', which is no cache of this case", name);
-    if (tensors.at(name).shape[0] > INT32_MAX - far.shift) reject("far_pages moves the pages of {} past 2^31", name);
+    if (!tensors.contains(name) || tensors.at(name).rank() == 0)
+      reject("far_pages names '{}', which is no cache of this case", name);
+    if (tensors.at(name).shape[0] > INT32_MAX - far.shift)
+      reject("far_pages moves the pages of {} past 2^31", name);
   }
   for (const std::string& name : far.tables) {
-    if (!tensors.contains(name) || (tensors.at(name).dtype != DType::i32 && tensors.at(name).dtype != DType::i64)) {
+    if (!tensors.contains(name) ||
+        (tensors.at(name).dtype != DType::i32 && tensors.at(name).dtype != DType::i64)) {
       reject("far_pages names '{}', which is no index table of this case", name);
     }
   }
@@ -91,8 +96,9 @@ Placement Placement::parse(std::string_view text) {
   for (const auto& item : tensors.items()) {
     const std::string what = "the placement of " + item.key().substr(0, 80);
     expect_fields(item.value(), what, {"strides", "offset"});
-    placement.layouts[item.key()] = {json_sizes(field(item.value(), "strides", what), "strides"),
-                                     json_integer(item.value().value("offset", Json(0)), "offset", 0, kMostOffset)};
+    placement.layouts[item.key()] = {
+        json_sizes(field(item.value(), "strides", what), "strides"),
+        json_integer(item.value().value("offset", Json(0)), "offset", 0, kMostOffset)};
   }
   if (json.contains("far_pages")) {
     const Json& far = json["far_pages"];
@@ -102,8 +108,10 @@ Placement Placement::parse(std::string_view text) {
                            json_integer(field(far, "first", "far_pages"), "first", 0, INT32_MAX),
                            json_integer(field(far, "shift", "far_pages"), "shift", 0, INT32_MAX)};
   }
-  placement.poison = enum_named<Poison>("poison", json_text(json.value("poison", Json("nan")), "poison"), kPoisonNames);
-  placement.calls = enum_named<Calls>("calls", json_text(json.value("calls", Json("once")), "calls"), kCallsNames);
+  placement.poison =
+      enum_named<Poison>("poison", json_text(json.value("poison", Json("nan")), "poison"), kPoisonNames);
+  placement.calls =
+      enum_named<Calls>("calls", json_text(json.value("calls", Json("once")), "calls"), kCallsNames);
   placement.seed = json_integer(json.value("seed", Json(0)), "seed", 0, INT64_MAX);
   return placement;
 }
@@ -113,9 +121,13 @@ std::string Placement::to_json() const {
                {"poison", kPoisonNames[static_cast<size_t>(poison)]},
                {"calls", kCallsNames[static_cast<size_t>(calls)]},
                {"seed", seed}};
-  for (const auto& [name, layout] : layouts) json["tensors"][name] = {{"strides", layout.strides}, {"offset", layout.offset}};
+  for (const auto& [name, layout] : layouts)
+    json["tensors"][name] = {{"strides", layout.strides}, {"offset", layout.offset}};
   if (far_pages) {
-    json["far_pages"] = {{"caches", far_pages->caches}, {"tables", far_pages->tables}, {"first", far_pages->first}, {"shift", far_pages->shift}};
+    json["far_pages"] = {{"caches", far_pages->caches},
+                         {"tables", far_pages->tables},
+                         {"first", far_pages->first},
+                         {"shift", far_pages->shift}};
   }
   return to_text(json);
 }
@@ -126,8 +138,9 @@ void Placement::check(const Tensors& tensors) const {
   for (const auto& layout : layouts) expect_known("tensor in the placement", layout.first, names);
   if (far_pages) check_far_pages(*far_pages, tensors);
   for (const auto& entry : tensors) {
-    in_context("the placement of " + entry.first,
-               [&] { check_layout(layout_of(entry.first, entry.second), entry.second, shift_of(entry.first)); });
+    in_context("the placement of " + entry.first, [&] {
+      check_layout(layout_of(entry.first, entry.second), entry.second, shift_of(entry.first));
+    });
   }
 }
 

@@ -35,27 +35,28 @@ Layout aligned_layout(Shape shape, int64_t alignment) {
   return {compact_strides(shape), 0};
 }
 
-void move_pages_far(Placement& placement, const Tensors& tensors, const PlacementSpec::Roles& roles, int64_t far, Noise noise) {
+void move_pages_far(Placement& placement, const Tensors& tensors, const PlacementSpec::Roles& roles, int64_t far,
+                    int64_t alignment, Noise noise) {
   int64_t least_stride = INT64_MAX;
+  int64_t most_stride = 0;
   for (const std::string& name : roles.caches) {
     Layout layout = placement.layout_of(name, tensors.at(name));
-    Tensor placed = tensors.at(name);
-    placed.strides = layout.strides;
-    // Pages must be outermost.
-    const int64_t page = placed.slice(0, 0, 1).span();
-    if (layout.strides[0] < page) layout.strides[0] = round_up(page, 256);
+    Tensor page = tensors.at(name).slice(0, 0, 1);
+    page.strides = layout.strides;
+    if (layout.strides[0] < page.span()) layout = aligned_layout(page.shape, alignment);  // pages must be outermost
     least_stride = std::min(least_stride, layout.strides[0]);
+    most_stride = std::max(most_stride, layout.strides[0]);
     placement.layouts[name] = layout;
   }
-  int64_t most_stride = 0;
-  for (const std::string& name : roles.caches) most_stride = std::max(most_stride, placement.layouts[name].strides[0]);
+  // Every cache passes `far`, unless that would take another to more than twice it.
+  const int64_t stride = most_stride > 2 * least_stride ? most_stride : least_stride;
   const int64_t pages = tensors.at(roles.caches[0]).shape[0];
-  const int64_t stride = most_stride > 2 * least_stride ? most_stride : least_stride;  // keeps the span affordable
   const int64_t shift = std::min<int64_t>(ceil_div(far, stride), INT32_MAX - pages);
   placement.far_pages = {roles.caches, roles.tables, noise.below(pages / 2 + 1), shift};
 }
 
-void move_rows_far(Placement& placement, const Tensors& tensors, const Names& names, int64_t far, int64_t alignment, Noise noise) {
+void move_rows_far(Placement& placement, const Tensors& tensors, const Names& names, int64_t far,
+                   int64_t alignment, Noise noise) {
   const auto start = static_cast<size_t>(noise.below(std::ssize(names)));
   for (size_t i = 0; i < names.size(); ++i) {
     const std::string& name = names[(start + i) % names.size()];
@@ -80,7 +81,8 @@ Knobs with_placement_knobs(Knobs knobs, const Names& calls) {
 
 PlacementSpec PlacementSpec::draw(Draw& draw, const Contract& contract) {
   PlacementSpec spec;
-  spec.poison = enum_named<Poison>("poison", draw.choice("poison", {{"nan", 6}, {"huge", 2}, {"stale", 2}}), kPoisonNames);
+  spec.poison = enum_named<Poison>("poison", draw.choice("poison", {{"nan", 6}, {"huge", 2}, {"stale", 2}}),
+                                   kPoisonNames);
   Draw::Weighted calls;
   for (const std::string& name : draw.domain().knob("calls").choices) {
     const bool promised = name == "alone" && contract.batch_invariant;
@@ -103,28 +105,31 @@ std::vector<PlacementSpec> PlacementSpec::shrinks() const {
 }
 
 Traits PlacementSpec::traits() const {
-  return {{"poison", kPoisonNames[static_cast<size_t>(poison)]}, {"calls", kCallsNames[static_cast<size_t>(calls)]}};
+  return {{"poison", kPoisonNames[static_cast<size_t>(poison)]},
+          {"calls", kCallsNames[static_cast<size_t>(calls)]}};
 }
 
 Poison PlacementSpec::poison_for(const std::string& name, const Contract& contract) const {
   return contains(contract.finite_unused, name) ? Poison::stale : poison;
 }
 
-void PlacementSpec::apply(Case& c, const Signature& signature, const Roles& roles, const Contract& contract) const {
+void PlacementSpec::apply(Case& c, const Signature& signature, const Roles& roles,
+                          const Contract& contract) const {
   const Tensors tensors = shapes_of(c, signature);
   const Noise noise(seed);
   Placement placement{{}, {}, poison, calls, seed};
   for (const auto& [name, tensor] : tensors) {
     const int64_t alignment = contains(signature.row_tensors, name) ? contract.alignment : 1;
     if (strided && tensor.rank() > 1) {
-      placement.layouts[name] = strided_layout(tensor.shape, alignment, contains(roles.permutable, name), noise(name));
+      placement.layouts[name] =
+          strided_layout(tensor.shape, alignment, contains(roles.permutable, name), noise(name));
     } else if (tensor.rank() > 1 && tensor.shape.back() % alignment != 0) {
       placement.layouts[name] = aligned_layout(tensor.shape, alignment);
     }
   }
   const bool may_stride = contract.supports.allows("strided", true);
   if (far > 0 && !roles.caches.empty() && (!may_stride || noise("pages").chance(0.7))) {
-    move_pages_far(placement, tensors, roles, far, noise("first"));
+    move_pages_far(placement, tensors, roles, far, contract.alignment, noise("first"));
   } else if (far > 0 && may_stride) {
     move_rows_far(placement, tensors, roles.far_rows, far, contract.alignment, noise("rows"));
   }
@@ -134,7 +139,8 @@ void PlacementSpec::apply(Case& c, const Signature& signature, const Roles& role
 Tensors shapes_of(const Case& c, const Signature& signature) {
   Tensors tensors = c.inputs;
   for (const Output& output : signature.outputs) {
-    tensors[output.name] = {output.dtype, output.shape, compact_strides(output.shape), nullptr, {}, output.name};
+    tensors[output.name] = {output.dtype, output.shape, compact_strides(output.shape),
+                            nullptr,      {},           output.name};
   }
   return tensors;
 }

@@ -14,7 +14,8 @@ std::string wrapped(std::string_view label, const Names& words) {
   std::string text;
   std::string line;
   for (const std::string& word : words) {
-    if (!line.empty() && line.size() + word.size() > kWidth) text += detail_line(std::exchange(label, ""), std::exchange(line, "") + ",");
+    if (!line.empty() && line.size() + word.size() > kWidth)
+      text += detail_line(std::exchange(label, ""), std::exchange(line, "") + ",");
     line += (line.empty() ? "" : ", ") + word;
   }
   return line.empty() ? text : text + detail_line(label, line);
@@ -37,36 +38,45 @@ std::string xml(std::string_view text) {
 std::string replay_command(const RunReport& report, const CaseRecord& record) {
   Names words{"attncheck", "replay", record.saved.string(), "--backend", report.options.backend};
   if (!report.options.contract.empty()) words.emplace_back("--saved-contract");
-  if (report.options.timeout) words.insert(words.end(), {"--timeout", fmt::format("{}", report.options.timeout->count())});
+  if (report.options.timeout)
+    words.insert(words.end(), {"--timeout", fmt::format("{}", report.options.timeout->count())});
   return shell_command(words);
 }
 
 template <class Report>
 Json counts_of(const Report& report) {
   Json counts;
-  for (size_t i = 0; i < kOutcomeNames.size(); ++i) counts[kOutcomeNames[i]] = report.count(static_cast<Outcome>(i));
+  for (size_t i = 0; i < kOutcomeNames.size(); ++i)
+    counts[kOutcomeNames[i]] = report.count(static_cast<Outcome>(i));
   return counts;
 }
 
 Json to_json(const RunReport& report, const CaseRecord& record) {
   const TrialResult& result = record.result;
-  Json json = {{"index", record.index},          {"outcome", name_of(result.verdict.outcome)}, {"case", result.summary},
-               {"detail", result.verdict.detail}, {"share", result.verdict.share},              {"features", result.features},
+  Json json = {{"index", record.index},         {"outcome", name_of(result.verdict.outcome)},
+               {"case", result.summary},        {"detail", result.verdict.detail},
+               {"share", result.verdict.share}, {"features", result.features},
                {"seconds", record.time.count()}};
   if (result.verdict.failed()) {
-    json["failure"] = {{"kind", name_of(result.verdict.fault)},    {"case", result.smallest_summary},
-                       {"detail", result.smallest_verdict.detail}, {"shrink_steps", result.shrink_steps},
-                       {"path", record.saved.string()},            {"replay", replay_command(report, record)}};
+    json["failure"] = {{"kind", name_of(result.verdict.fault)},
+                       {"case", result.smallest_summary},
+                       {"detail", result.smallest_verdict.detail},
+                       {"shrink_steps", result.shrink_steps},
+                       {"path", record.saved.string()},
+                       {"replay", replay_command(report, record)}};
   }
   return json;
 }
 
 }  // namespace
 
-std::string detail_line(std::string_view label, std::string_view text) { return fmt::format("  {:<7} {}\n", label, printable(text)); }
+std::string detail_line(std::string_view label, std::string_view text) {
+  return fmt::format("  {:<7} {}\n", label, printable(text));
+}
 
 std::string_view label_of(Fault fault) {
-  const bool has_own = fault == Fault::memory || fault == Fault::error || fault == Fault::crash || fault == Fault::hang;
+  const bool has_own =
+      fault == Fault::memory || fault == Fault::error || fault == Fault::crash || fault == Fault::hang;
   return name_of(has_own ? fault : Fault::wrong);
 }
 
@@ -74,7 +84,8 @@ std::string shell_command(const Names& words) {
   Names quoted;
   for (const std::string& word : words) {
     const bool plain = std::all_of(word.begin(), word.end(), [](unsigned char letter) {
-      return std::isalnum(letter) != 0 || std::string_view("-_./:,=+").find(static_cast<char>(letter)) != std::string_view::npos;
+      return std::isalnum(letter) != 0 ||
+             std::string_view("-_./:,=+").find(static_cast<char>(letter)) != std::string_view::npos;
     });
     std::string inner;
     for (const char letter : word) inner += letter == '\'' ? R"('\'')" : std::string(1, letter);
@@ -85,9 +96,11 @@ std::string shell_command(const Names& words) {
 
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record) {
   const TrialResult& result = record.result;
-  return fmt::format("FAIL  {} on {}, case {} of seed {}{}\n", op, printable(report.options.backend), record.index, report.options.seed,
+  return fmt::format("FAIL  {} on {}, case {} of seed {}{}\n", op, printable(report.options.backend),
+                     record.index, report.options.seed,
                      result.shrink_steps == 0 ? "" : ", shrunk in " + count_of(result.shrink_steps, "step")) +
-         detail_line("case", result.smallest_summary) + detail_line(label_of(result.verdict.fault), result.smallest_verdict.detail) +
+         detail_line("case", result.smallest_summary) +
+         detail_line(label_of(result.verdict.fault), result.smallest_verdict.detail) +
          detail_line("replay", replay_command(report, record));
 }
 
@@ -99,11 +112,14 @@ std::string operation_text(const OperationReport& operation) {
     if (verdict.outcome == Outcome::pass) share = std::max(share, verdict.share);
     if (verdict.outcome == Outcome::skip) ++skips[verdict.detail];
   }
-  std::string text = fmt::format("{}: {} passed, {} failed, {} weak, {} skipped in {:.1f} s\n", operation.op, operation.count(Outcome::pass),
-                                 operation.count(Outcome::fail), operation.count(Outcome::weak), operation.count(Outcome::skip),
-                                 operation.time.count());
-  if (operation.count(Outcome::pass) > 0) text += detail_line("error", fmt::format("passes used at most {:.2f} of their bound", share));
-  for (const auto& [reason, count] : skips) text += detail_line("skipped", fmt::format("{}: {}", count, reason));
+  std::string text =
+      fmt::format("{}: {} passed, {} failed, {} weak, {} skipped in {:.1f} s\n", operation.op,
+                  operation.count(Outcome::pass), operation.count(Outcome::fail),
+                  operation.count(Outcome::weak), operation.count(Outcome::skip), operation.time.count());
+  if (operation.count(Outcome::pass) > 0)
+    text += detail_line("error", fmt::format("passes used at most {:.2f} of their bound", share));
+  for (const auto& [reason, count] : skips)
+    text += detail_line("skipped", fmt::format("{}: {}", count, reason));
   const std::map<std::string, int64_t> coverage = operation.coverage();
   Names covered;
   Names missed;
@@ -128,8 +144,11 @@ std::string to_json(const RunReport& report) {
   for (const OperationReport& operation : report.operations) {
     Json cases = Json::array();
     for (const CaseRecord& record : operation.cases) cases.push_back(to_json(report, record));
-    json["operations"].push_back({{"op", operation.op}, {"counts", counts_of(operation)}, {"coverage", operation.coverage()},
-                                  {"seconds", operation.time.count()}, {"cases", cases}});
+    json["operations"].push_back({{"op", operation.op},
+                                  {"counts", counts_of(operation)},
+                                  {"coverage", operation.coverage()},
+                                  {"seconds", operation.time.count()},
+                                  {"cases", cases}});
   }
   return to_text(json, 1) + "\n";
 }
@@ -139,16 +158,19 @@ std::string to_junit(const RunReport& report) {
   std::string text = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attncheck\">\n";
   for (const OperationReport& operation : report.operations) {
     const std::string suite = xml(operation.op + "." + report.options.backend);
-    text += fmt::format("  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" time=\"{:.3f}\">\n", suite,
-                        operation.cases.size(), operation.count(Outcome::fail),
-                        operation.count(Outcome::skip) + operation.count(Outcome::weak), operation.time.count());
+    text += fmt::format(
+        "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" "
+        "time=\"{:.3f}\">\n",
+        suite, operation.cases.size(), operation.count(Outcome::fail),
+        operation.count(Outcome::skip) + operation.count(Outcome::weak), operation.time.count());
     for (const CaseRecord& record : operation.cases) {
       const Verdict& verdict = record.result.verdict;
-      text += fmt::format(R"(    <testcase classname="{}" name="seed {} case {}" time="{:.3f}">)", suite, report.options.seed, record.index,
-                          record.time.count());
+      text += fmt::format(R"(    <testcase classname="{}" name="seed {} case {}" time="{:.3f}">)", suite,
+                          report.options.seed, record.index, record.time.count());
       if (verdict.failed()) {
         text += fmt::format(R"(<failure type="{}" message="{}">{}</failure>)", name_of(verdict.fault),
-                            xml(record.result.smallest_verdict.detail), xml(failure_text(report, operation.op, record)));
+                            xml(record.result.smallest_verdict.detail),
+                            xml(failure_text(report, operation.op, record)));
       } else if (verdict.outcome != Outcome::pass) {
         text += fmt::format(R"(<skipped message="{}: {}"/>)", name_of(verdict.outcome), xml(verdict.detail));
       }

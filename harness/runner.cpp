@@ -17,7 +17,8 @@ constexpr Seconds kFullSizeTimeout{600};
 
 class OperationRun {
  public:
-  OperationRun(const CaseSource& source, RunReport& report, RunObserver& observer, std::optional<Seconds> time)
+  OperationRun(const CaseSource& source, RunReport& report, RunObserver& observer,
+               std::optional<Seconds> time)
       : source_(source), report_(report), options_(report.options), observer_(observer), time_(time) {}
 
   void work(Backend& backend) {
@@ -41,12 +42,14 @@ class OperationRun {
 
   CaseRecord run_case(Backend& backend, int64_t index) {
     const auto start = Clock::now();
-    Trial trial(source_, index, [this] { return failures_++ < kShrunkFailures ? options_.shrink_time : Seconds(0); });
+    Trial trial(source_, index,
+                [this] { return failures_++ < kShrunkFailures ? options_.shrink_time : Seconds(0); });
     CaseRecord record{index, trial.run(backend.executor()), {}, {}};
     if (record.result.verdict.failed()) {
       Case reproducer = std::exchange(record.result.smallest, {});
       reproducer.expected = source_.operation->reference(reproducer);
-      record.saved = options_.out / fmt::format("{}-{}-{}.safetensors", source_.operation->name, options_.seed, index);
+      record.saved =
+          options_.out / fmt::format("{}-{}-{}.safetensors", source_.operation->name, options_.seed, index);
       save_case(reproducer, record.saved);
     }
     record.time = Clock::now() - start;
@@ -77,14 +80,17 @@ void pin(std::vector<CaseSource>& sources, const std::string& setting) {
   const auto has_it = [&](const CaseSource& source) { return source.domain.has(name); };
   const bool known = std::any_of(sources.begin(), sources.end(), has_it);
   for (CaseSource& source : sources) {
-    if (has_it(source) || !known) in_context(fmt::format("--set {} for {}", setting, source.operation->name), [&] { source.domain.pin(setting); });
+    if (has_it(source) || !known)
+      in_context(fmt::format("--set {} for {}", setting, source.operation->name),
+                 [&] { source.domain.pin(setting); });
   }
 }
 
 }  // namespace
 
 int64_t OperationReport::count(Outcome outcome) const {
-  return std::count_if(cases.begin(), cases.end(), [&](const CaseRecord& record) { return record.result.verdict.outcome == outcome; });
+  return std::count_if(cases.begin(), cases.end(),
+                       [&](const CaseRecord& record) { return record.result.verdict.outcome == outcome; });
 }
 
 std::map<std::string, int64_t> OperationReport::coverage() const {
@@ -103,8 +109,9 @@ int64_t RunReport::count(Outcome outcome) const {
   return total;
 }
 
-std::vector<CaseSource> case_sources(const CaseOptions& options,
-                                     const std::function<std::optional<std::string>(const std::string& op)>& contract_of) {
+std::vector<CaseSource> case_sources(
+    const CaseOptions& options,
+    const std::function<std::optional<std::string>(const std::string& op)>& contract_of) {
   for (const std::string& op : options.ops) operation_named(op);
   std::vector<CaseSource> sources;
   for (const Operation& operation : operations()) {
@@ -112,8 +119,11 @@ std::vector<CaseSource> case_sources(const CaseOptions& options,
     const std::optional<std::string> own = contract_of(operation.name);
     if (!own && options.ops.empty()) continue;
     if (!own) reject("the backend does not have {}", operation.name);
-    const Contract contract = in_context(operation.name, [&] { return operation.contract(options.contract.empty() ? *own : options.contract); });
-    sources.push_back({&operation, contract, contract.supports, options.size.value_or(Size::quick), options.seed});
+    const Contract contract = in_context(operation.name, [&] {
+      return operation.contract(options.contract.empty() ? *own : options.contract);
+    });
+    sources.push_back(
+        {&operation, contract, contract.supports, options.size.value_or(Size::quick), options.seed});
   }
   if (sources.empty()) reject("the backend has none of the operations");
   for (const std::string& setting : options.settings) pin(sources, setting);
@@ -127,23 +137,27 @@ RunReport run_cases(const RunOptions& options, RunObserver& observer) {
   const bool on_host = backends[0]->device() == ATTNCHECK_CPU;
   RunReport report{options, backends[0]->description(), {}};
   report.options.size = options.size.value_or(on_host ? Size::quick : Size::full);
-  const std::vector<CaseSource> sources = case_sources(report.options, [&](const std::string& op) { return backends[0]->contract(op); });
+  const std::vector<CaseSource> sources =
+      case_sources(report.options, [&](const std::string& op) { return backends[0]->contract(op); });
 
   // A case at full size can take gigabytes, and the reference is threaded anyway.
   const bool full = report.options.size == Size::full;
   const int jobs = options.jobs.value_or(on_host ? std::min(reference::thread_count(), full ? 2 : 16) : 1);
   while (std::ssize(backends) < jobs) backends.push_back(std::make_unique<Backend>(options.backend));
   for (const auto& backend : backends) {
-    backend->set_timeout(options.timeout.value_or(full && on_host ? kFullSizeTimeout : Backend::kDefaultTimeout));
+    backend->set_timeout(
+        options.timeout.value_or(full && on_host ? kFullSizeTimeout : Backend::kDefaultTimeout));
   }
 
   observer.started(report);
   for (const CaseSource& source : sources) {
     report.operations.push_back({source.operation->name, {}, source.domain.features(), {}});
-    OperationRun run(source, report, observer, options.time ? std::optional(*options.time / sources.size()) : std::nullopt);
+    OperationRun run(source, report, observer,
+                     options.time ? std::optional(*options.time / sources.size()) : std::nullopt);
     reference::parallel_for(jobs, [&](int64_t job) { run.work(*backends[job]); }, jobs);
     OperationReport& done = report.operations.back();
-    std::sort(done.cases.begin(), done.cases.end(), [](const auto& a, const auto& b) { return a.index < b.index; });
+    std::sort(done.cases.begin(), done.cases.end(),
+              [](const auto& a, const auto& b) { return a.index < b.index; });
     done.time = run.elapsed();
     observer.operation_done(report);
   }

@@ -61,13 +61,15 @@ class RunObserver {
  public:
   virtual ~RunObserver() = default;
   virtual void started(const RunReport& /*report*/) {}
-  virtual void case_done(const RunReport& /*report*/, const CaseRecord& /*record*/) {}  // of the last operation
+  virtual void case_done(const RunReport& /*report*/, const CaseRecord& /*record*/) {
+  }  // of the last operation
   virtual void operation_done(const RunReport& /*report*/) {}
 };
 
 // One source for each operation that is asked for and that `contract_of` gives a contract for.
-std::vector<CaseSource> case_sources(const CaseOptions& options,
-                                     const std::function<std::optional<std::string>(const std::string& op)>& contract_of);
+std::vector<CaseSource> case_sources(
+    const CaseOptions& options,
+    const std::function<std::optional<std::string>(const std::string& op)>& contract_of);
 
 RunReport run_cases(const RunOptions& options, RunObserver& observer);
 

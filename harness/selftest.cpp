@@ -26,36 +26,46 @@ const std::vector<std::pair<std::string, Names>> kOutputs{
     {"functions", {"exp2", "log2", "tanh"}},
     {"staged", {"staging e4m3fn", "staging e4m3fnuz", "staging e5m2"}},
     {"products",
-     {"f16 product", "f16 product, transposed", "f16 product of a product", "f16 product of subnormals", "bf16 product",
-      "bf16 product, transposed", "bf16 product of a product", "bf16 product of small numbers"}}};
+     {"f16 product", "f16 product, transposed", "f16 product of a product", "f16 product of subnormals",
+      "bf16 product", "bf16 product, transposed", "bf16 product of a product",
+      "bf16 product of small numbers"}}};
 
 // What the verdict allows an fp32 kernel's exp and tanh.
 constexpr double kFunctionTolerance = 0x1p-19;
 
 }  // namespace
 
-// Matrix operands are small integers, or such integers times a power of two, so every sum is exact in any order.
+// Matrix operands are small integers, or such integers times a power of two, so every sum is exact in any
+// order.
 Case primitives_call(int64_t seed) {
   const Noise noise(seed);
   const auto operand = [&](int64_t i) {
     return static_cast<double>(noise("matrix")[i].below(7) - 3) * (i % 40 >= 16 ? 0x1p-20 : 1);
   };
   Case call{.op = "primitives", .placement = Placement{.seed = seed}.to_json()};
-  call.inputs["words"] = tensor_of(DType::i32, {kThreads}, [&](int64_t i) { return static_cast<double>(noise("word")[i].below(1 << 20)); });
+  call.inputs["words"] = tensor_of(DType::i32, {kThreads}, [&](int64_t i) {
+    return static_cast<double>(noise("word")[i].below(1 << 20));
+  });
   call.inputs["reals"] = tensor_of(DType::f32, {kThreads}, [&](int64_t i) {
     const double x = noise("real")[i].uniform(-12, 12);
-    return i % 3 == 0 ? x : std::ldexp(std::round(std::ldexp(x, i % 3 == 1 ? 5 : 8)), i % 3 == 1 ? -5 : -8);  // with ties
+    return i % 3 == 0 ? x
+                      : std::ldexp(std::round(std::ldexp(x, i % 3 == 1 ? 5 : 8)),
+                                   i % 3 == 1 ? -5 : -8);  // with ties
   });
-  for (const DType dtype : {DType::f16, DType::bf16}) call.inputs[name_of(dtype)] = tensor_of(dtype, {32, 40}, operand);
+  for (const DType dtype : {DType::f16, DType::bf16})
+    call.inputs[name_of(dtype)] = tensor_of(dtype, {32, 40}, operand);
   for (const DType dtype : {DType::e4m3fn, DType::e4m3fnuz, DType::e5m2}) {
     call.inputs[name_of(dtype)] = tensor_of(dtype, {32, dtype == DType::e5m2 ? 56 : 64}, [&](int64_t i) {
       const double value = decode(format_of(dtype), i % 256);
       return std::isfinite(value) ? value : 0;
     });
   }
-  call.actual = {{"warp", Tensor::zeros(DType::i32, {4, kThreads})},     {"atomics", Tensor::zeros(DType::i32, {4})},
-                 {"packed", Tensor::zeros(DType::i32, {2, kThreads})},   {"functions", Tensor::zeros(DType::f32, {3, kThreads})},
-                 {"staged", Tensor::zeros(DType::i32, {3, kThreads, 4})}, {"products", Tensor::zeros(DType::f32, {8, 16, 16})}};
+  call.actual = {{"warp", Tensor::zeros(DType::i32, {4, kThreads})},
+                 {"atomics", Tensor::zeros(DType::i32, {4})},
+                 {"packed", Tensor::zeros(DType::i32, {2, kThreads})},
+                 {"functions", Tensor::zeros(DType::f32, {3, kThreads})},
+                 {"staged", Tensor::zeros(DType::i32, {3, kThreads, 4})},
+                 {"products", Tensor::zeros(DType::f32, {8, 16, 16})}};
   for (const auto& output : call.actual) fill_unwritten(output.second);
   return call;
 }
@@ -70,8 +80,10 @@ std::vector<PrimitiveResult> compare_primitives(const Tensors& device, const Ten
     for (int64_t row = 0; row < shape[0]; ++row) {
       results.push_back({names[row], ""});
       for (int64_t i = shape[1] - 1; i >= 0; --i) {
-        if (std::abs(got.real(row, i) - wanted.real(row, i)) <= tolerance * std::abs(wanted.real(row, i))) continue;
-        results.back().difference = fmt::format("element {} is {}, but the emulator gives {}", i, got.real(row, i), wanted.real(row, i));
+        if (std::abs(got.real(row, i) - wanted.real(row, i)) <= tolerance * std::abs(wanted.real(row, i)))
+          continue;
+        results.back().difference = fmt::format("element {} is {}, but the emulator gives {}", i,
+                                                got.real(row, i), wanted.real(row, i));
       }
     }
   }

@@ -11,8 +11,20 @@ enum class Outcome : uint8_t { pass, weak, skip, fail };
 inline const Names kOutcomeNames{"pass", "weak", "skip", "fail"};
 
 // Shrinking keeps a failure's kind.
-enum class Fault : uint8_t { none, wrong, not_finite, unwritten, memory, unrepeatable, batch_dependent, error, crash, hang };
-inline const Names kFaultNames{"none", "wrong", "not finite", "unwritten", "memory", "unrepeatable", "batch-dependent", "error", "crash", "hang"};
+enum class Fault : uint8_t {
+  none,
+  wrong,
+  not_finite,
+  unwritten,
+  memory,
+  unrepeatable,
+  batch_dependent,
+  error,
+  crash,
+  hang
+};
+inline const Names kFaultNames{"none",         "wrong",           "not finite", "unwritten", "memory",
+                               "unrepeatable", "batch-dependent", "error",      "crash",     "hang"};
 
 struct Verdict {
   Outcome outcome = Outcome::pass;
@@ -23,7 +35,9 @@ struct Verdict {
   double magnitude = 0;   // the RMS of the expected output
   double rms_error = 0;
 
-  static Verdict failure(Fault fault, std::string detail) { return {Outcome::fail, fault, std::move(detail)}; }
+  static Verdict failure(Fault fault, std::string detail) {
+    return {Outcome::fail, fault, std::move(detail)};
+  }
   static Verdict skipped(std::string reason) { return {Outcome::skip, Fault::none, std::move(reason)}; }
   bool failed() const { return outcome == Outcome::fail; }
 };

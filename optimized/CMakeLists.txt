@@ -6,8 +6,6 @@ if(NOT ATTNCHECK_SANITIZE)
   target_compile_options(attncheck_emulator PRIVATE -O3)
 endif()
 
-add_custom_target(attncheck_backends)
-
 # A module with hidden symbols: linked together, four builds of one template would collapse into one.
 function(add_backend backend vendor language)
   add_subdirectory(${PROJECT_SOURCE_DIR}/optimized/backend ${backend})
@@ -15,13 +13,21 @@ endfunction()
 
 add_backend(emu-cuda NVIDIA CXX)
 add_backend(emu-hip AMD CXX)
+add_custom_target(attncheck_backends)
+add_dependencies(attncheck_backends attncheck-emu-cuda attncheck-emu-hip)
 
 if(ATTNCHECK_CUDA)
   add_backend(cuda NVIDIA CUDA)
+  add_dependencies(attncheck_backends attncheck-cuda)
   target_compile_options(attncheck-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
+else()
+  file(REMOVE ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libattncheck-cuda.so) # or a stale one would be checked
 endif()
 
 if(ATTNCHECK_HIP)
   add_backend(hip AMD HIP)
+  add_dependencies(attncheck_backends attncheck-hip)
   target_compile_options(attncheck-hip PRIVATE "$<$<COMPILE_LANGUAGE:HIP>:-std=c++20>")
+else()
+  file(REMOVE ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libattncheck-hip.so)
 endif()

@@ -25,7 +25,9 @@ struct Backend {
 
 Backend backend;
 
-void say(char* message, const std::string& text) { std::snprintf(message, ATTNCHECK_MESSAGE_SIZE, "%s", text.c_str()); }
+void say(char* message, const std::string& text) {
+  std::snprintf(message, ATTNCHECK_MESSAGE_SIZE, "%s", text.c_str());
+}
 
 template <class Action>
 attncheck_status guarded(char* message, Action action) {
@@ -43,8 +45,12 @@ Tensors tensors_of(const attncheck_tensor* const* list) {
   Tensors tensors;
   for (; *list != nullptr; ++list) {
     const attncheck_tensor& t = **list;
-    tensors[t.name] = {static_cast<DType>(t.dtype), Shape(t.shape, t.shape + t.rank), Shape(t.strides, t.strides + t.rank),
-                       static_cast<std::byte*>(t.data), {}, t.name};
+    tensors[t.name] = {static_cast<DType>(t.dtype),
+                       Shape(t.shape, t.shape + t.rank),
+                       Shape(t.strides, t.strides + t.rank),
+                       static_cast<std::byte*>(t.data),
+                       {},
+                       t.name};
   }
   return tensors;
 }
@@ -59,9 +65,12 @@ Value value_of(const attncheck_param& param) {
 }
 
 Call call_of(const attncheck_call& given) {
-  const Tensor workspace{DType::u8, {static_cast<int64_t>(given.workspace_bytes)}, {1}, static_cast<std::byte*>(given.workspace), {}, "workspace"};
+  const Tensor workspace{DType::u8, {static_cast<int64_t>(given.workspace_bytes)},
+                         {1},       static_cast<std::byte*>(given.workspace),
+                         {},        "workspace"};
   Call call{&backend.setup, tensors_of(given.inputs), tensors_of(given.outputs), {}, workspace, given.stream};
-  for (const auto* const* param = given.params; *param != nullptr; ++param) call.params[(*param)->name] = value_of(**param);
+  for (const auto* const* param = given.params; *param != nullptr; ++param)
+    call.params[(*param)->name] = value_of(**param);
   return call;
 }
 
@@ -133,7 +142,8 @@ attncheck_status open(const char* options, char* message) {
       backend.operations[launcher.op] = {
           launcher, fmt::format(R"({{"supports": {}, "arithmetic": {{"flushes_subnormals": {}}}, )"
                                 R"("promises": {{"repeatable": true, "batch_invariant": {}}}}})",
-                                launcher.supports, backend.setup.device.flushes_subnormals, backend.setup.batch_invariant)};
+                                launcher.supports, backend.setup.device.flushes_subnormals,
+                                backend.setup.batch_invariant)};
     }
     say(message, backend.setup.device.name);
   });
@@ -156,7 +166,8 @@ attncheck_status run(const attncheck_call* call, char* message) {
 }
 
 attncheck_backend describe() {
-  attncheck_backend api{sizeof api, ATTNCHECK_ABI_VERSION, ATTNCHECK_CPU, open, contract, workspace_size, run};
+  attncheck_backend api{sizeof api, ATTNCHECK_ABI_VERSION, ATTNCHECK_CPU, open, contract, workspace_size,
+                        run};
 #ifndef GPU_EMULATED
 #ifdef GPU_AMD
   api.device = ATTNCHECK_ROCM;

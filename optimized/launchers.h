@@ -11,6 +11,8 @@ Launcher attention_launcher();
 Launcher merge_states_launcher();
 Launcher primitives_launcher();
 
-inline std::vector<Launcher> launchers() { return {attention_launcher(), merge_states_launcher(), primitives_launcher()}; }
+inline std::vector<Launcher> launchers() {
+  return {attention_launcher(), merge_states_launcher(), primitives_launcher()};
+}
 
 }  // namespace attncheck::optimized

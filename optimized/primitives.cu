@@ -1,5 +1,5 @@
-// Runs each primitive of the layer once, so that `attncheck selftest` can compare a device with its emulation.
-// harness/selftest.cpp makes the inputs and says what the outputs hold.
+// Runs each primitive of the layer once, so that `attncheck selftest` can compare a device with its
+// emulation. harness/selftest.cpp makes the inputs and says what the outputs hold.
 #include "optimized/call.h"
 #include "optimized/gpu/launch.h"
 #include "optimized/stage_rows.h"
@@ -34,7 +34,8 @@ struct Primitives {
     GPU_UNROLL
     for (int format = 0; format < 3; ++format) {
       const auto matrix = stage<gpu::BF16>(codes[format]);
-      const auto chunk = matrix.at(gpu::thread_id() / 8, gpu::thread_id() % 8 * kChunk).load<gpu::Words<4>>(0);
+      const auto chunk =
+          matrix.at(gpu::thread_id() / 8, gpu::thread_id() % 8 * kChunk).load<gpu::Words<4>>(0);
       staged.data.store(staged.offset(format, gpu::thread_id()), chunk);
     }
   }
@@ -101,7 +102,8 @@ struct Primitives {
     for (int i = 0; i < 4 * gpu::kTileRows * gpu::kTileColumns; ++i) {
       const int r = i / 4 % gpu::kTileRows;
       const int c = i / 4 / gpu::kTileRows;
-      products.data.store(products.offset(type * 4 + i % 4, gpu::tile_row(r), gpu::tile_column(c)), sums[i % 4].at[r][c]);
+      products.data.store(products.offset(type * 4 + i % 4, gpu::tile_row(r), gpu::tile_column(c)),
+                          sums[i % 4].at[r][c]);
     }
   }
 };

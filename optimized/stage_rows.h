@@ -13,12 +13,15 @@ class Fp8Decoder {
  public:
   GPU_DEVICE explicit Fp8Decoder(DType dtype)
       : shift_(dtype == DType::e5m2 ? 8 : 7),
-        factor_(dtype == DType::e5m2 ? 1.0F : dtype == DType::e4m3fn ? 256.0F : 128.0F),
+        factor_(dtype == DType::e5m2     ? 1.0F
+                : dtype == DType::e4m3fn ? 256.0F
+                                         : 128.0F),
         nan_mask_(dtype == DType::e4m3fnuz ? 0xff : 0x7f),
         nan_code_(dtype == DType::e4m3fnuz ? 0x80 : 0x7f) {}
 
   GPU_DEVICE float operator()(uint32_t code) const {
-    const uint32_t half = (code & nan_mask_) == nan_code_ ? 0x7fffU : (code & 0x80U) << 8U | (code & 0x7fU) << shift_;
+    const uint32_t half =
+        (code & nan_mask_) == nan_code_ ? 0x7fffU : (code & 0x80U) << 8U | (code & 0x7fU) << shift_;
     return gpu::to_float(gpu::F16{static_cast<uint16_t>(half)}) * factor_;
   }
 
@@ -53,9 +56,11 @@ GPU_DEVICE gpu::Vector<gpu::Words<2>, 2> load_codes(const Rows& source, int64_t 
 }
 
 // Fills whole tiles that cover the first `count` rows and source.width columns, with zeros wherever there is
-// nothing to load. locate(r) gives row r's offset in `source`, or kNoRow. The copies are committed as one group.
+// nothing to load. locate(r) gives row r's offset in `source`, or kNoRow. The copies are committed as one
+// group.
 template <int kThreads, class T, int kWidth, class Locate>
-GPU_DEVICE void stage_rows(gpu::SharedMatrix<T, kWidth> target, const Rows& source, int count, Locate locate) {
+GPU_DEVICE void stage_rows(gpu::SharedMatrix<T, kWidth> target, const Rows& source, int count,
+                           Locate locate) {
   constexpr int kThreadsPerRow = 8;  // 128 neighbouring bytes at a time
   const int rows = gpu::ceil_div(count, gpu::kTile) * gpu::kTile;
   const int columns = gpu::ceil_div(source.width, gpu::kTile) * gpu::kTile;

@@ -37,10 +37,12 @@ struct Table {
   GPU_DEVICE int64_t offset(int64_t i, int64_t j = 0, int64_t k = 0) const {
     return i * strides[0] + j * strides[1] + k * strides[2];
   }
-  GPU_DEVICE Element operator()(int64_t i, int64_t j = 0, int64_t k = 0, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE Element operator()(int64_t i, int64_t j = 0, int64_t k = 0,
+                                gpu::Site site = gpu::Site::current()) const {
     return data.load(offset(i, j, k), site);
   }
-  GPU_DEVICE Element value_or(T otherwise, int64_t i, int64_t j = 0, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE Element value_or(T otherwise, int64_t i, int64_t j = 0,
+                              gpu::Site site = gpu::Site::current()) const {
     return present ? data.load(offset(i, j), site) : otherwise;
   }
 };
@@ -60,14 +62,17 @@ struct Rows {
 
   Rows() = default;
   explicit Rows(const Tensor& tensor)
-      : data(global_view<std::byte>(tensor)), width(static_cast<int>(tensor.shape.back())), dtype(tensor.dtype) {
+      : data(global_view<std::byte>(tensor)),
+        width(static_cast<int>(tensor.shape.back())),
+        dtype(tensor.dtype) {
     const int64_t size = size_of(dtype);
     auto address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data)) | width * size;
     for (int axis = 0; axis + 1 < tensor.rank(); ++axis) {
       strides[axis] = tensor.strides[axis] * size;
       if (tensor.shape[axis] > 1) address_bits |= strides[axis];
     }
-    if (tensor.numel() > 0 && (tensor.strides.back() != 1 || address_bits % gpu::min<int64_t>(kChunk * size, 16) != 0)) {
+    if (tensor.numel() > 0 &&
+        (tensor.strides.back() != 1 || address_bits % gpu::min<int64_t>(kChunk * size, 16) != 0)) {
       throw gpu::Unsupported("the rows of " + tensor.name + " must be contiguous, and aligned to 8 elements");
     }
     whole_vectors = address_bits % 16 == 0;
@@ -79,7 +84,8 @@ struct Rows {
 
   // The rest is for f32, f16 and bf16. `row` is an offset(), and kCount is 2 or 8.
   template <int kCount>
-  GPU_DEVICE void store(int64_t row, int column, const float* values, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE void store(int64_t row, int column, const float* values,
+                        gpu::Site site = gpu::Site::current()) const {
     if (dtype == DType::f32) {
       constexpr int kStep = gpu::min(kCount, 4);
       GPU_UNROLL
@@ -100,7 +106,8 @@ struct Rows {
     }
   }
 
-  GPU_DEVICE void load_chunk(int64_t row, int column, float* values, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE void load_chunk(int64_t row, int column, float* values,
+                             gpu::Site site = gpu::Site::current()) const {
     if (dtype == DType::f32) {
       GPU_UNROLL
       for (int first = 0; first < kChunk; first += 4) {
@@ -112,7 +119,8 @@ struct Rows {
       const auto codes = data.load<gpu::Vector<uint16_t, kChunk>>(row + column * 2, site);
       GPU_UNROLL
       for (int i = 0; i < kChunk; ++i) {
-        values[i] = dtype == DType::f16 ? gpu::to_float(gpu::F16{codes.at[i]}) : gpu::to_float(gpu::BF16{codes.at[i]});
+        values[i] = dtype == DType::f16 ? gpu::to_float(gpu::F16{codes.at[i]})
+                                        : gpu::to_float(gpu::BF16{codes.at[i]});
       }
     }
   }

@@ -1,0 +1,60 @@
+if(ATTNCHECK_FUZZ)
+  add_executable(attncheck-fuzz fuzz/case_reader.cpp)
+  target_link_libraries(attncheck-fuzz PRIVATE attncheck_harness -fsanitize=fuzzer)
+  return()
+endif()
+
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# *_test.cpp files test the harness on the CPU. The others here are properties of a backend or the reference.
+file(GLOB_RECURSE tests CONFIGURE_DEPENDS *_test.cpp)
+file(GLOB laws CONFIGURE_DEPENDS */laws.cpp)
+compile_quickly(${tests} ${laws} agreement.cpp subject.cpp support.cpp emulator/strictness.cpp emulator/fragment_layouts.cpp)
+
+add_library(attncheck_test_support STATIC support.cpp)
+target_link_libraries(attncheck_test_support PUBLIC attncheck_harness GTest::gtest)
+
+add_executable(attncheck-properties subject.cpp agreement.cpp ${laws})
+target_link_libraries(attncheck-properties PRIVATE attncheck_test_support)
+add_dependencies(attncheck-properties attncheck)
+
+add_test(NAME reference.laws COMMAND attncheck-properties reference --gtest_filter=Laws*)
+set_tests_properties(reference.laws PROPERTIES LABELS cpu)
+
+# A device's tests are there even if its backend is not built, so that ctest shows them as skipped.
+foreach(backend emu-cuda emu-hip cuda hip)
+  add_test(NAME ${backend}.agreement COMMAND attncheck-properties ${backend} --gtest_filter=*Agreement*)
+  add_test(NAME ${backend}.laws COMMAND attncheck-properties ${backend} --gtest_filter=Laws*)
+  set(names ${backend}.agreement ${backend}.laws)
+  set(label cpu)
+  if(NOT backend MATCHES "^emu-")
+    add_test(NAME ${backend}.selftest COMMAND attncheck selftest --backend ${backend})
+    add_test(NAME ${backend}.full_size COMMAND attncheck run --backend ${backend} --size full --cases 40)
+    list(APPEND names ${backend}.selftest ${backend}.full_size)
+    set(label ${backend})
+  endif()
+  set_tests_properties(${names} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77)
+endforeach()
+
+include(planted/plant.cmake)
+add_library(attncheck-faulty MODULE planted/faulty_backend.c)
+target_include_directories(attncheck-faulty PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(attncheck-faulty PRIVATE m)
+
+add_executable(attncheck-tests ${tests} attention/model_kernel.cpp)
+target_compile_definitions(attncheck-tests PRIVATE ATTNCHECK_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_link_libraries(attncheck-tests PRIVATE attncheck_test_support GTest::gtest_main)
+add_dependencies(attncheck-tests attncheck attncheck-planted attncheck-faulty)
+gtest_discover_tests(attncheck-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS cpu)
+
+foreach(vendor NVIDIA AMD)
+  string(TOLOWER attncheck-emulator-tests-${vendor} target)
+  add_executable(${target} emulator/strictness.cpp)
+  target_compile_definitions(${target} PRIVATE GPU_${vendor})
+  target_link_libraries(${target} PRIVATE attncheck_emulator GTest::gtest_main)
+  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST TEST_PREFIX ${vendor}. PROPERTIES LABELS cpu)
+endforeach()
+
+add_executable(attncheck-fragment-layouts emulator/fragment_layouts.cpp)
+target_link_libraries(attncheck-fragment-layouts PRIVATE attncheck_emulator)

@@ -5,9 +5,9 @@
 
 namespace attncheck::reference {
 
-inline constexpr double kEps = 0x1p-24;        // fp32's unit roundoff
-inline constexpr double kTiniest = 0x1p-126;   // fp32 may flush anything smaller
-inline constexpr double kFalseAlarms = 1e-9;   // the chance that a right kernel fails one case
+inline constexpr double kEps = 0x1p-24;       // fp32's unit roundoff
+inline constexpr double kTiniest = 0x1p-126;  // fp32 may flush anything smaller
+inline constexpr double kFalseAlarms = 1e-9;  // the chance that a right kernel fails one case
 
 // Rounding x changes it by at most max(relative * |x|, absolute). The default is no rounding.
 struct Rounding {
@@ -17,17 +17,17 @@ struct Rounding {
 };
 
 struct Arithmetic {
-  Rounding query;            // scale * q, if it is rounded again
-  Rounding kv;               // K and V after their descales, if they are rounded again
-  Rounding weights;          // before the product with V
-  Rounding partials;         // outputs of splits, at each merge
+  Rounding query;     // scale * q, if it is rounded again
+  Rounding kv;        // K and V after their descales, if they are rounded again
+  Rounding weights;   // before the product with V
+  Rounding partials;  // outputs of splits, at each merge
   Rounding out;
-  int64_t merges = 1;        // how often a value may pass through a merge
-  double exp_error = 0;      // relative
-  double tanh_error = 0;     // relative
-  double flush_below = 0;    // matrix operands smaller than this may count as 0
-  double narrow_step = 0;    // relative error of one addition in an accumulator narrower than fp32
-  int64_t narrow_span = 0;   // additions before that accumulator is emptied into fp32; 0 is never
+  int64_t merges = 1;       // how often a value may pass through a merge
+  double exp_error = 0;     // relative
+  double tanh_error = 0;    // relative
+  double flush_below = 0;   // matrix operands smaller than this may count as 0
+  double narrow_step = 0;   // relative error of one addition in an accumulator narrower than fp32
+  int64_t narrow_span = 0;  // additions before that accumulator is emptied into fp32; 0 is never
 };
 
 }  // namespace attncheck::reference

@@ -25,7 +25,8 @@ int thread_count() {
     }
     const std::string_view text = setting;
     int threads = 0;
-    if (std::from_chars(text.begin(), text.end(), threads).ptr != text.end() || threads < 1 || threads > 1024) {
+    if (std::from_chars(text.begin(), text.end(), threads).ptr != text.end() || threads < 1 ||
+        threads > 1024) {
       reject("ATTNCHECK_THREADS is '{}', but must be from 1 to 1024", text);
     }
     return threads;

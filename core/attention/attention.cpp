@@ -11,25 +11,29 @@ namespace attncheck {
 namespace {
 
 // A cache in its given form, viewed as [pages,P,Hk,width].
-Tensor read_cache(const Arguments& in, const std::string& name, const DTypes& dtypes, KeyForm form, bool heads_first,
-                  const Axes& axes) {
+Tensor read_cache(const Arguments& in, const std::string& name, const DTypes& dtypes, KeyForm form,
+                  bool heads_first, const Axes& axes) {
   const auto [pages, page_size, heads, width] = std::tie(axes[0], axes[1], axes[2], axes[3]);
   if (form == KeyForm::ragged) {
-    if (in.has(name + "_cache")) reject("'{}_cache' does not go with ragged keys, which are 'k' and 'v'", name);
+    if (in.has(name + "_cache"))
+      reject("'{}_cache' does not go with ragged keys, which are 'k' and 'v'", name);
     return in.tensor(name, dtypes, {{"N", pages.size}, heads, width}).unsqueezed(1);
   }
-  if (heads_first) return in.tensor(name + "_cache", dtypes, {pages, heads, page_size, width}).transposed(1, 2);
+  if (heads_first)
+    return in.tensor(name + "_cache", dtypes, {pages, heads, page_size, width}).transposed(1, 2);
   return in.tensor(name + "_cache", dtypes, axes);
 }
 
 void read_keys(const Arguments& in, int64_t batch, AttentionArgs& a) {
   const KeyForm form = Paging::form_of(in);
-  const DTypes key_types = is_fp8(a.q.dtype) ? DTypes{a.q.dtype} : DTypes{a.q.dtype, DType::e4m3fn, DType::e4m3fnuz, DType::e5m2};
+  const DTypes key_types =
+      is_fp8(a.q.dtype) ? DTypes{a.q.dtype} : DTypes{a.q.dtype, DType::e4m3fn, DType::e4m3fnuz, DType::e5m2};
   a.k = read_cache(in, "k", key_types, form, a.heads_first, {{"pages"}, {"P"}, {"Hk"}, {"D", a.head_dim()}});
   a.v = read_cache(in, "v", {a.k.dtype}, form, a.heads_first,
                    {{"pages", a.k.shape[0]}, {"P", a.k.shape[1]}, {"Hk", a.k.shape[2]}, {"Dv"}});
   if (a.kv_heads() == 0 || a.heads() % a.kv_heads() != 0) {
-    reject("q has {}, which is no multiple of the {} of {}", count_of(a.heads(), "head"), a.kv_heads(), a.k.name);
+    reject("q has {}, which is no multiple of the {} of {}", count_of(a.heads(), "head"), a.kv_heads(),
+           a.k.name);
   }
   expect_size("the head size of " + a.v.name, a.head_dim_v(), 1, limits::kHeadDim);
   a.paging = Paging::read(in, form, batch, a.k.shape[0], a.k.shape[1]);
@@ -37,7 +41,8 @@ void read_keys(const Arguments& in, int64_t batch, AttentionArgs& a) {
 
 void check_positions(const AttentionArgs& a, const Tensor& positions, const Request& request) {
   if (request.queries > request.keys) {
-    reject("positions needs Lq <= Lk, but request {} has {} queries and {} keys", request.index, request.queries, request.keys);
+    reject("positions needs Lq <= Lk, but request {} has {} queries and {} keys", request.index,
+           request.queries, request.keys);
   }
   for (int64_t t = request.first_token; t < a.cu_seqlens_q.integer(request.index + 1); ++t) {
     const int64_t position = positions.integer(t);
@@ -47,7 +52,8 @@ void check_positions(const AttentionArgs& a, const Tensor& positions, const Requ
   }
 }
 
-// Finds NaN or infinity in a key that some query sees. A clean page is scanned once, however often it is shared.
+// Finds NaN or infinity in a key that some query sees. A clean page is scanned once, however often it is
+// shared.
 void check_cache(const AttentionArgs& a, const Tensor& cache, const std::vector<Request>& requests) {
   const int64_t page_size = a.paging.page_size;
   std::vector<int32_t> clean_slots(a.paging.pages, 0);  // of each page, from its start
@@ -92,9 +98,9 @@ void check_per_request(const Tensor& tensor, const std::vector<Request>& request
 }  // namespace
 
 AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params,
-               kAttentionInputs,
-               {"scale", "causal", "window_left", "window_right", "softcap", "layout", "out_dtype", "num_splits"});
+  Arguments in(
+      inputs, params, kAttentionInputs,
+      {"scale", "causal", "window_left", "window_right", "softcap", "layout", "out_dtype", "num_splits"});
   AttentionArgs a;
   a.q = in.tensor("q", kInputTypes, {{"T"}, {"H"}, {"D"}});
   expect_size("the number of query tokens", a.tokens(), 0, limits::kTokens);
@@ -119,7 +125,8 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   a.causal = in.flag("causal", false);
   a.window_left = std::clamp<int64_t>(in.integer("window_left", -1), -1, 2 * limits::kPosition);
   a.window_right = std::clamp<int64_t>(in.integer("window_right", -1), -1, 2 * limits::kPosition);
-  a.out_dtype = dtype_named(in.choice("out_dtype", name_of(is_fp8(a.q.dtype) ? DType::bf16 : a.q.dtype), names_of(kOutputTypes)));
+  a.out_dtype = dtype_named(
+      in.choice("out_dtype", name_of(is_fp8(a.q.dtype) ? DType::bf16 : a.q.dtype), names_of(kOutputTypes)));
   a.num_splits = in.integer("num_splits", 0, 0);
   a.params = in.filled();
   return a;
@@ -141,7 +148,8 @@ void AttentionArgs::check_values() const {
     if (tensor) check_per_request(*tensor, requests);
   }
   for (int64_t head = 0; sinks && head < heads(); ++head) {
-    if (!(sinks->real(head) < kInfinity)) reject_non_finite("sinks", {head}, sinks->real(head));  // -inf is no sink
+    if (!(sinks->real(head) < kInfinity))
+      reject_non_finite("sinks", {head}, sinks->real(head));  // -inf is no sink
   }
   expect_finite(q.slice(0, 0, cu_seqlens_q.integer(batch())));
   check_cache(*this, k, requests);
@@ -149,7 +157,8 @@ void AttentionArgs::check_values() const {
 }
 
 std::vector<Output> AttentionArgs::outputs() const {
-  return {{"out", out_dtype, {tokens(), heads(), head_dim_v()}}, {"lse", DType::f32, {tokens(), heads()}, true}};
+  return {{"out", out_dtype, {tokens(), heads(), head_dim_v()}},
+          {"lse", DType::f32, {tokens(), heads()}, true}};
 }
 
 }  // namespace attncheck

@@ -9,9 +9,10 @@
 
 namespace attncheck {
 
-inline const Names kAttentionInputs{"q", "cu_seqlens_q", "k", "v", "cu_seqlens_k", "k_cache", "v_cache", "block_table", "seq_lens",
-                "kv_indptr", "kv_indices", "kv_last_page_len", "q_descale", "k_descale", "v_descale", "alibi_slopes",
-                "sinks", "custom_mask", "positions"};
+inline const Names kAttentionInputs{
+    "q",           "cu_seqlens_q", "k",         "v",           "cu_seqlens_k",     "k_cache",   "v_cache",
+    "block_table", "seq_lens",     "kv_indptr", "kv_indices",  "kv_last_page_len", "q_descale", "k_descale",
+    "v_descale",   "alibi_slopes", "sinks",     "custom_mask", "positions"};
 
 struct AttentionArgs {
   Tensor q;             // [T,H,D]

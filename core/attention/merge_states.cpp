@@ -32,7 +32,8 @@ void MergeStatesArgs::check_values() const {
 }
 
 std::vector<Output> MergeStatesArgs::outputs() const {
-  return {{"out", outs.dtype, {tokens(), heads(), head_dim_v()}}, {"lse", DType::f32, {tokens(), heads()}, true}};
+  return {{"out", outs.dtype, {tokens(), heads(), head_dim_v()}},
+          {"lse", DType::f32, {tokens(), heads()}, true}};
 }
 
 }  // namespace attncheck

@@ -12,37 +12,46 @@ void check_length(const Paging& paging, int64_t b) {
     const int64_t width = paging.table.shape[1];
     if (keys < 0) reject("seq_lens[{}] is {}, which is negative", b, keys);
     if (keys > 0 && (keys - 1) / paging.page_size >= width) {
-      reject("seq_lens[{}] is {}, but block_table holds {} of {}", b, keys, count_of(width, "page"), paging.page_size);
+      reject("seq_lens[{}] is {}, but block_table holds {} of {}", b, keys, count_of(width, "page"),
+             paging.page_size);
     }
   } else if (paging.form == KeyForm::csr && paging.offsets.integer(b + 1) > paging.offsets.integer(b)) {
     const int64_t last = paging.lengths.integer(b);
     if (last < 1 || last > paging.page_size) {
-      reject("kv_last_page_len[{}] is {}, but must be from 1 to the page size, {}", b, last, paging.page_size);
+      reject("kv_last_page_len[{}] is {}, but must be from 1 to the page size, {}", b, last,
+             paging.page_size);
     }
   }
-  if (paging.keys(b) > limits::kTokens) reject("request {} has {} keys; the limit is {}", b, paging.keys(b), limits::kTokens);
+  if (paging.keys(b) > limits::kTokens)
+    reject("request {} has {} keys; the limit is {}", b, paging.keys(b), limits::kTokens);
 }
 
 }  // namespace
 
 KeyForm Paging::form_of(const Arguments& arguments) {
-  const std::vector<Names> marks{
-      {"k", "v", "cu_seqlens_k"}, {"block_table", "seq_lens"}, {"kv_indptr", "kv_indices", "kv_last_page_len"}};
+  const std::vector<Names> marks{{"k", "v", "cu_seqlens_k"},
+                                 {"block_table", "seq_lens"},
+                                 {"kv_indptr", "kv_indices", "kv_last_page_len"}};
   std::optional<KeyForm> found;
   std::string mark;
   for (size_t form = 0; form < marks.size(); ++form) {
     for (const std::string& name : marks[form]) {
       if (!arguments.has(name)) continue;
-      if (found && found != static_cast<KeyForm>(form)) reject("'{}' and '{}' belong to different forms of keys", mark, name);
+      if (found && found != static_cast<KeyForm>(form))
+        reject("'{}' and '{}' belong to different forms of keys", mark, name);
       found = static_cast<KeyForm>(form);
       mark = name;
     }
   }
-  if (!found) reject("no keys: give cu_seqlens_k; block_table and seq_lens; or kv_indptr, kv_indices and kv_last_page_len");
+  if (!found)
+    reject(
+        "no keys: give cu_seqlens_k; block_table and seq_lens; or kv_indptr, kv_indices and "
+        "kv_last_page_len");
   return *found;
 }
 
-Paging Paging::read(const Arguments& arguments, KeyForm form, int64_t batch, int64_t pages, int64_t page_size) {
+Paging Paging::read(const Arguments& arguments, KeyForm form, int64_t batch, int64_t pages,
+                    int64_t page_size) {
   expect_size("the page size", page_size, 1, limits::kTokens);
   expect_size("the number of pages or keys", pages, 0, INT32_MAX);
   Paging paging{form, batch, pages, page_size, {}, {}, {}};
@@ -68,7 +77,8 @@ void Paging::check_values(const std::string& cache_name) const {
     for (int64_t i = 0; i < used; ++i) {
       const int64_t id = page(b, i);
       if (id >= 0 && id < pages) continue;
-      const std::string entry = form == KeyForm::csr ? fmt::format("[{}]", offsets.integer(b) + i) : fmt::format("[{}][{}]", b, i);
+      const std::string entry =
+          form == KeyForm::csr ? fmt::format("[{}]", offsets.integer(b) + i) : fmt::format("[{}][{}]", b, i);
       reject("{}{} is {}, but {} has {}", table.name, entry, id, cache_name, count_of(pages, "page"));
     }
   }

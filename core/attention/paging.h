@@ -25,13 +25,16 @@ struct Paging {
 
   // The form that the inputs name. A mixture is rejected.
   static KeyForm form_of(const Arguments& arguments);
-  static Paging read(const Arguments& arguments, KeyForm form, int64_t batch, int64_t pages, int64_t page_size);
+  static Paging read(const Arguments& arguments, KeyForm form, int64_t batch, int64_t pages,
+                     int64_t page_size);
 
   // These read elements; the others hold only once check_values has passed.
   void check_values(const std::string& cache_name) const;
   int64_t keys(int64_t request) const;
   int64_t page(int64_t request, int64_t index) const;
-  Slot locate(int64_t request, int64_t key) const { return {page(request, key / page_size), key % page_size}; }
+  Slot locate(int64_t request, int64_t key) const {
+    return {page(request, key / page_size), key % page_size};
+  }
 };
 
 }  // namespace attncheck

@@ -36,7 +36,8 @@ std::vector<Request> requests_of(const AttentionArgs& args) {
   int64_t mask_offset = 0;
   for (int64_t b = 0; b < args.batch(); ++b) {
     const int64_t first = args.cu_seqlens_q.integer(b);
-    requests.push_back({&args, b, first, args.cu_seqlens_q.integer(b + 1) - first, args.paging.keys(b), mask_offset});
+    requests.push_back(
+        {&args, b, first, args.cu_seqlens_q.integer(b + 1) - first, args.paging.keys(b), mask_offset});
     mask_offset += requests.back().queries * requests.back().keys;
   }
   return requests;

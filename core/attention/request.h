@@ -24,7 +24,9 @@ struct Request {
     return args->positions ? args->positions->integer(first_token + i) : i + keys - queries;
   }
 
-  int64_t key_position(int64_t j) const { return j < keys - queries ? j : query_position(j - (keys - queries)); }
+  int64_t key_position(int64_t j) const {
+    return j < keys - queries ? j : query_position(j - (keys - queries));
+  }
 
   bool visible(int64_t i, int64_t j) const {
     const int64_t ahead = key_position(j) - query_position(i);

@@ -16,42 +16,41 @@ namespace {
 AttentionArgs args_of(const Case& c) { return AttentionArgs::read(c.inputs, c.params); }
 
 Knobs knobs() {
-  return with_placement_knobs(
-      {Knob::choice("dtype", names_of(kInputTypes)),
-       Knob::choice("kv_dtype", names_of(kInputTypes)),
-       Knob::choice("out_dtype", names_of(kOutputTypes)),
-       Knob::choice("index_dtype", names_of(kIndexTypes)),
-       Knob::choice("form", kKeyFormNames),
-       Knob::choice("layout", {"NHD", "HND"}),
-       Knob::choice("family", kFamilyNames),
-       Knob::integer("batch", 0, limits::kRequests),
-       Knob::integer("lq", 0, limits::kTokens),
-       Knob::integer("lk", 0, limits::kTokens),
-       Knob::integer("kv_heads", 1, limits::kHeads),
-       Knob::integer("group", 1, limits::kHeads),
-       Knob::integer("head_dim", 1, limits::kHeadDim),
-       Knob::integer("head_dim_v", 1, limits::kHeadDim),
-       Knob::integer("page_size", 1, limits::kTokens),
-       Knob::flag("causal"),
-       Knob::integer("window_left", -1, 2 * limits::kPosition, int64_t{-1}),
-       Knob::integer("window_right", -1, 2 * limits::kPosition, int64_t{-1}),
-       Knob::real("softcap", 0, 1 << 20, 0.0),
-       Knob::integer("num_splits", 0, INT32_MAX, int64_t{0}),
-       Knob::choice("alibi", {"none", "head", "request"}, "none"),
-       Knob::choice("descale", kScopeNames, "none"),
-       Knob::flag("sinks"),
-       Knob::flag("custom_mask"),
-       Knob::flag("positions"),
-       Knob::flag("custom_scale"),
-       Knob::flag("unequal_head_dims"),
-       Knob::flag("other_out_dtype"),
-       Knob::flag("padding"),
-       Knob::flag("shared_pages"),
-       Knob::flag("lq_above_lk"),
-       Knob::flag("empty_rows"),
-       Knob::flag("many_tiles"),
-       Knob::flag("long_context")},
-      kCallsNames);
+  return with_placement_knobs({Knob::choice("dtype", names_of(kInputTypes)),
+                               Knob::choice("kv_dtype", names_of(kInputTypes)),
+                               Knob::choice("out_dtype", names_of(kOutputTypes)),
+                               Knob::choice("index_dtype", names_of(kIndexTypes)),
+                               Knob::choice("form", kKeyFormNames),
+                               Knob::choice("layout", {"NHD", "HND"}),
+                               Knob::choice("family", kFamilyNames),
+                               Knob::integer("batch", 0, limits::kRequests),
+                               Knob::integer("lq", 0, limits::kTokens),
+                               Knob::integer("lk", 0, limits::kTokens),
+                               Knob::integer("kv_heads", 1, limits::kHeads),
+                               Knob::integer("group", 1, limits::kHeads),
+                               Knob::integer("head_dim", 1, limits::kHeadDim),
+                               Knob::integer("head_dim_v", 1, limits::kHeadDim),
+                               Knob::integer("page_size", 1, limits::kTokens),
+                               Knob::flag("causal"),
+                               Knob::integer("window_left", -1, 2 * limits::kPosition, int64_t{-1}),
+                               Knob::integer("window_right", -1, 2 * limits::kPosition, int64_t{-1}),
+                               Knob::real("softcap", 0, 1 << 20, 0.0),
+                               Knob::integer("num_splits", 0, INT32_MAX, int64_t{0}),
+                               Knob::choice("alibi", {"none", "head", "request"}, "none"),
+                               Knob::choice("descale", kScopeNames, "none"),
+                               Knob::flag("sinks"),
+                               Knob::flag("custom_mask"),
+                               Knob::flag("positions"),
+                               Knob::flag("custom_scale"),
+                               Knob::flag("unequal_head_dims"),
+                               Knob::flag("other_out_dtype"),
+                               Knob::flag("padding"),
+                               Knob::flag("shared_pages"),
+                               Knob::flag("lq_above_lk"),
+                               Knob::flag("empty_rows"),
+                               Knob::flag("many_tiles"),
+                               Knob::flag("long_context")},
+                              kCallsNames);
 }
 
 Signature validate(const Case& c, const Contract& contract) {
@@ -83,7 +82,8 @@ void add_alibi_offsets(reference::Expectation& expectation, const AttentionArgs&
   for (const Request& request : requests_of(args)) {
     for (int64_t i = 0; i < request.queries * args.heads(); ++i) {
       const int64_t row = request.first_token * args.heads() + i;
-      const double offset = slopes.real(request.index, i % args.heads()) * static_cast<double>(request.query_position(i / args.heads()));
+      const double offset = slopes.real(request.index, i % args.heads()) *
+                            static_cast<double>(request.query_position(i / args.heads()));
       exact.lse_row(row) += offset;
       rounding.write(rounding.at(row), 8 * reference::kEps * std::abs(offset));  // as for the LSE itself
     }
@@ -104,7 +104,8 @@ Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
     args.sinks.reset();
     replace_lse(expectation, reference::expect(reference::attention_problem(args), arithmetic));
   }
-  if (args.alibi_slopes && args.causal && !args.custom_mask && contract.conventions.alibi_lse == "key_position") {
+  if (args.alibi_slopes && args.causal && !args.custom_mask &&
+      contract.conventions.alibi_lse == "key_position") {
     add_alibi_offsets(expectation, args, *args.alibi_slopes);
   }
   return judge_state(expectation, specified(c, contract, actual), contract, arithmetic.out);
@@ -112,11 +113,15 @@ Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
 
 std::string unsupported(const Case& c, const Contract& contract) {
   const AttentionArgs args = args_of(c);
-  const bool uses_positions = (args.causal && !args.custom_mask) || args.window_left >= 0 || args.window_right >= 0 || args.alibi_slopes;
+  const bool uses_positions = (args.causal && !args.custom_mask) || args.window_left >= 0 ||
+                              args.window_right >= 0 || args.alibi_slopes;
   if (contract.conventions.causal != "top_left" || !uses_positions) return "";
   for (const Request& request : requests_of(args)) {
     if (request.queries > 0 && request.queries != request.keys) {
-      return fmt::format("the contract aligns queries top-left, which differs from bottom-right in request {}; give a custom_mask instead", request.index);
+      return fmt::format(
+          "the contract aligns queries top-left, which differs from bottom-right in request {}; give a "
+          "custom_mask instead",
+          request.index);
     }
   }
   return "";

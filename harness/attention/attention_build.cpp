@@ -53,7 +53,9 @@ class CaseBuilder {
     return tensor;
   }
 
-  void add_indices(const std::string& name, const std::vector<int64_t>& values) { case_.inputs[name] = Tensor::of(s_.index_dtype, values); }
+  void add_indices(const std::string& name, const std::vector<int64_t>& values) {
+    case_.inputs[name] = Tensor::of(s_.index_dtype, values);
+  }
 
   template <class Length>
   std::vector<int64_t> offsets(Length length) const {
@@ -92,7 +94,8 @@ class CaseBuilder {
   }
 
   void add_pages() {
-    const std::vector<int64_t> first_entries = offsets([&](const RequestSpec& request) { return ceil_div(request.keys, s_.page_size); });
+    const std::vector<int64_t> first_entries =
+        offsets([&](const RequestSpec& request) { return ceil_div(request.keys, s_.page_size); });
     std::vector<int64_t> entries;
     int64_t pages = s_.shared_pages;
     int64_t widest = 0;
@@ -105,18 +108,23 @@ class CaseBuilder {
     pages = std::max<int64_t>(pages + s_.spare, 1);
     std::vector<int64_t> moved(pages);
     std::iota(moved.begin(), moved.end(), 0);
-    for (int64_t i = pages - 1; s_.shuffled && i > 0; --i) std::swap(moved[i], moved[noise_("pages")[i].below(i + 1)]);
+    for (int64_t i = pages - 1; s_.shuffled && i > 0; --i)
+      std::swap(moved[i], moved[noise_("pages")[i].below(i + 1)]);
 
     for (const auto& [name, width] : {std::pair{"k_cache", s_.head_dim}, {"v_cache", s_.head_dim_v}}) {
-      add(name, s_.kv_dtype, s_.heads_first ? Shape{pages, s_.kv_heads, s_.page_size, width} : Shape{pages, s_.page_size, s_.kv_heads, width});
+      add(name, s_.kv_dtype,
+          s_.heads_first ? Shape{pages, s_.kv_heads, s_.page_size, width}
+                         : Shape{pages, s_.page_size, s_.kv_heads, width});
     }
     const bool csr = s_.form == KeyForm::csr;
-    const Tensor table = csr ? add("kv_indices", s_.index_dtype, {std::ssize(entries) + s_.spare})
-                             : add("block_table", s_.index_dtype, {batch_, std::max<int64_t>(widest + s_.spare, 1)});
+    const Tensor table =
+        csr ? add("kv_indices", s_.index_dtype, {std::ssize(entries) + s_.spare})
+            : add("block_table", s_.index_dtype, {batch_, std::max<int64_t>(widest + s_.spare, 1)});
     std::vector<int64_t> lengths;
     for (int64_t b = 0; b < batch_; ++b) {
       for (int64_t e = first_entries[b]; e < first_entries[b + 1]; ++e) {
-        table.write(csr ? table.at(e) : table.at(b, e - first_entries[b]), static_cast<double>(moved[entries[e]]));
+        table.write(csr ? table.at(e) : table.at(b, e - first_entries[b]),
+                    static_cast<double>(moved[entries[e]]));
       }
       const int64_t keys = s_.requests[b].keys;
       lengths.push_back(csr && keys > 0 ? (keys - 1) % s_.page_size + 1 : keys);
@@ -143,14 +151,22 @@ class CaseBuilder {
     // One descale has the spec's scope, and the others may have a narrower one that the contract allows.
     const int64_t widest = noise_("widest").below(2);
     int64_t n = 0;
-    for (const auto& [name, dtype] : {std::pair{"k_descale", s_.kv_dtype}, {"v_descale", s_.kv_dtype}, {"q_descale", s_.dtype}}) {
-      const bool narrower = n++ != widest && noise_(name).chance(0.3) && contract_.supports.allows("descale", "tensor");
+    for (const auto& [name, dtype] :
+         {std::pair{"k_descale", s_.kv_dtype}, {"v_descale", s_.kv_dtype}, {"q_descale", s_.dtype}}) {
+      const bool narrower =
+          n++ != widest && noise_(name).chance(0.3) && contract_.supports.allows("descale", "tensor");
       const double nominal = values_.descale(dtype);
-      add_scoped(name, !is_fp8(dtype) ? Scope::none : narrower ? std::min(s_.descale, Scope::tensor) : s_.descale, s_.kv_heads,
+      add_scoped(name,
+                 !is_fp8(dtype) ? Scope::none
+                 : narrower     ? std::min(s_.descale, Scope::tensor)
+                                : s_.descale,
+                 s_.kv_heads,
                  [nominal](Noise noise, int64_t /*head*/) { return nominal * noise.uniform(0.6, 1.4); });
     }
-    add_scoped("alibi_slopes", s_.alibi, s_.heads(), [](Noise noise, int64_t /*head*/) { return std::exp2(noise.uniform(-9, -1)); });
-    add_scoped("sinks", s_.sinks ? Scope::head : Scope::none, s_.heads(), [&](Noise /*noise*/, int64_t head) { return values_.sink(head); });
+    add_scoped("alibi_slopes", s_.alibi, s_.heads(),
+               [](Noise noise, int64_t /*head*/) { return std::exp2(noise.uniform(-9, -1)); });
+    add_scoped("sinks", s_.sinks ? Scope::head : Scope::none, s_.heads(),
+               [&](Noise /*noise*/, int64_t head) { return values_.sink(head); });
   }
 
   void fill_mask_row(const RequestSpec& request, int64_t i, std::byte* row) const {
@@ -161,21 +177,25 @@ class CaseBuilder {
     const bool blank = s_.mask != Mask::tree && noise("blank").chance(0.05);
     for (int64_t j = 0; j < request.keys; ++j) {
       bool visible = j < prefix;
-      if (s_.mask == Mask::random) visible = noise[j].chance(0.6) && !noise_("column")[request.id][j].chance(0.1);
+      if (s_.mask == Mask::random)
+        visible = noise[j].chance(0.6) && !noise_("column")[request.id][j].chance(0.1);
       if (s_.mask == Mask::blocks) visible = noise[j / block].chance(0.5);
       row[j] = visible && !blank ? on : std::byte{0};
     }
-    for (int64_t node = i; s_.mask == Mask::tree && node >= 0 && prefix + node >= 0; node = values_.parent(request, node)) {
+    for (int64_t node = i; s_.mask == Mask::tree && node >= 0 && prefix + node >= 0;
+         node = values_.parent(request, node)) {
       row[prefix + node] = on;
     }
     if (s_.keep_own_key && prefix + i >= 0) row[prefix + i] = on;
   }
 
   void add_mask() {
-    const std::vector<int64_t> starts = offsets([](const RequestSpec& request) { return request.queries * request.keys; });
+    const std::vector<int64_t> starts =
+        offsets([](const RequestSpec& request) { return request.queries * request.keys; });
     const Tensor mask = case_.inputs["custom_mask"] = Tensor::zeros(DType::u8, {starts.back()});
     for (int64_t b = 0; b < batch_; ++b) {
-      for (int64_t i = 0; i < s_.requests[b].queries; ++i) fill_mask_row(s_.requests[b], i, mask.at(starts[b] + i * s_.requests[b].keys));
+      for (int64_t i = 0; i < s_.requests[b].queries; ++i)
+        fill_mask_row(s_.requests[b], i, mask.at(starts[b] + i * s_.requests[b].keys));
     }
   }
 
@@ -186,14 +206,16 @@ class CaseBuilder {
       const RequestSpec& request = s_.requests[b];
       for (int64_t i = 0; i < request.queries; ++i) {
         const int64_t parent = values_.parent(request, i);
-        const int64_t position = parent < 0 ? request.keys - request.queries : positions.integer(first_tokens_[b] + parent) + 1;
+        const int64_t position =
+            parent < 0 ? request.keys - request.queries : positions.integer(first_tokens_[b] + parent) + 1;
         positions.write(positions.at(first_tokens_[b] + i), static_cast<double>(position));
       }
     }
   }
 
   // Keys that no query sees keep their poison, unless that is stale values.
-  void fill_cache(const Tensor& cache, const std::vector<Request>& requests, decltype(&AttentionValues::key) make) const {
+  void fill_cache(const Tensor& cache, const std::vector<Request>& requests,
+                  decltype(&AttentionValues::key) make) const {
     constexpr int64_t kKeysPerTask = 1024;
     const bool fill_unseen = s_.placement.poison_for(cache.name, contract_) == Poison::stale;
     const double descale = values_.descale(s_.kv_dtype);

@@ -17,7 +17,8 @@ enum class Context : uint8_t { brief, many_tiles, long_context };
 
 class SpecDrawer {
  public:
-  SpecDrawer(Draw& draw, const GeneratorSettings& settings) : d_(draw), settings_(settings), full_(settings.size == Size::full) {}
+  SpecDrawer(Draw& draw, const GeneratorSettings& settings)
+      : d_(draw), settings_(settings), full_(settings.size == Size::full) {}
 
   AttentionSpec draw() {
     s_.seed = d_.bits();
@@ -37,7 +38,8 @@ class SpecDrawer {
 
  private:
   void draw_types() {
-    s_.dtype = dtype_named(d_.choice("dtype", {{"bf16", 42}, {"f16", 40}, {"f32", 20}, {"e4m3fn", 6}, {"e4m3fnuz", 6}, {"e5m2", 6}}));
+    s_.dtype = dtype_named(d_.choice(
+        "dtype", {{"bf16", 42}, {"f16", 40}, {"f32", 20}, {"e4m3fn", 6}, {"e4m3fnuz", 6}, {"e5m2", 6}}));
     Draw::Weighted kv_types{{name_of(s_.dtype), 12}};
     if (!is_fp8(s_.dtype)) kv_types.insert(kv_types.end(), {{"e4m3fn", 1}, {"e4m3fnuz", 1}, {"e5m2", 1}});
     s_.kv_dtype = dtype_named(d_.choice("kv_dtype", kv_types));
@@ -53,25 +55,30 @@ class SpecDrawer {
 
   void draw_heads() {
     const bool real_model = full_ && d_.chance(0.7);
-    s_.kv_heads = d_.integer("kv_heads", [&] { return real_model ? d_.one_of({1, 2, 4, 8, 8, 8, 32}) : d_.one_of({1, 1, 2, 2, 2, 3, 4}); });
+    s_.kv_heads = d_.integer("kv_heads", [&] {
+      return real_model ? d_.one_of({1, 2, 4, 8, 8, 8, 32}) : d_.one_of({1, 1, 2, 2, 2, 3, 4});
+    });
     s_.group = d_.integer("group", [&] {
       if (real_model) return s_.kv_heads == 32 ? 1 : d_.one_of({4, 4, 5, 7, 8, 16});
       return d_.one_of({1, 1, 1, 1, 2, 2, 3, 4, 4, 5, 7, 8, 16, 17, 33});
     });
     const auto any_width = [&] {
       if (real_model) return d_.one_of({64, 128, 128, 128, 256});
-      return d_.chance(0.3) ? 8 * d_.between(1, 32) : d_.one_of({8, 16, 32, 64, 64, 64, 80, 96, 128, 128, 128, 256});
+      return d_.chance(0.3) ? 8 * d_.between(1, 32)
+                            : d_.one_of({8, 16, 32, 64, 64, 64, 80, 96, 128, 128, 128, 256});
     };
     const bool unequal = d_.flag("unequal_head_dims", 0.15);
     const bool latent = unequal && d_.chance(0.4);
     s_.head_dim = d_.integer("head_dim", [&] { return latent ? 192 : any_width(); });
-    s_.head_dim_v = unequal ? d_.integer("head_dim_v", [&] { return latent ? 128 : any_width(); }) : s_.head_dim;
+    s_.head_dim_v =
+        unequal ? d_.integer("head_dim_v", [&] { return latent ? 128 : any_width(); }) : s_.head_dim;
     d_.require("head_dim_v", s_.head_dim_v);
     d_.require("unequal_head_dims", s_.head_dim != s_.head_dim_v);
   }
 
   void draw_memory() {
-    s_.form = enum_named<KeyForm>("form", d_.choice("form", {{"ragged", 3}, {"block_table", 4}, {"csr", 3}}), kKeyFormNames);
+    s_.form = enum_named<KeyForm>("form", d_.choice("form", {{"ragged", 3}, {"block_table", 4}, {"csr", 3}}),
+                                  kKeyFormNames);
     s_.spare = d_.between(0, 3);
     s_.padding = d_.flag("padding", 0.15) ? d_.between(1, 9) : 0;
     if (s_.form == KeyForm::ragged) {
@@ -80,18 +87,25 @@ class SpecDrawer {
       return;
     }
     s_.heads_first = d_.choice("layout", {{"NHD", 3}, {"HND", 2}}) == "HND";
-    s_.page_size = d_.integer("page_size", [&] { return d_.chance(0.25) ? d_.log_between(1, 300) : d_.one_of({1, 1, 4, 8, 16, 16, 16, 32, 64, 128, 256}); });
+    s_.page_size = d_.integer("page_size", [&] {
+      return d_.chance(0.25) ? d_.log_between(1, 300) : d_.one_of({1, 1, 4, 8, 16, 16, 16, 32, 64, 128, 256});
+    });
     s_.shuffled = true;
   }
 
   void draw_features() {
     s_.causal = d_.flag("causal", 0.6);
-    s_.softcap = std::get<double>(d_.optional("softcap", 0.14, [&] { return static_cast<double>(d_.one_of({3, 10, 60, 100})) / 2; }));
-    s_.num_splits = std::get<int64_t>(d_.optional("num_splits", 0.3, [&] { return d_.one_of({1, 2, 2, 3, 4, 7, 16, 64}); }));
+    s_.softcap = std::get<double>(
+        d_.optional("softcap", 0.14, [&] { return static_cast<double>(d_.one_of({3, 10, 60, 100})) / 2; }));
+    s_.num_splits = std::get<int64_t>(
+        d_.optional("num_splits", 0.3, [&] { return d_.one_of({1, 2, 2, 3, 4, 7, 16, 64}); }));
     if (d_.flag("custom_scale", 0.3)) s_.scale_factor = d_.chance(0.5) ? d_.real(0.3, 0.9) : d_.real(1.1, 4);
-    s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", {{"none", 86}, {"head", 7}, {"request", 7}}), kScopeNames);
+    s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", {{"none", 86}, {"head", 7}, {"request", 7}}),
+                                 kScopeNames);
     const Draw::Weighted scopes{{"none", 1}, {"tensor", 3}, {"head", 3}, {"request", 3}};
-    s_.descale = enum_named<Scope>("descale", d_.choice("descale", is_fp8(s_.kv_dtype) ? scopes : Draw::Weighted{{"none", 1}}), kScopeNames);
+    s_.descale = enum_named<Scope>(
+        "descale", d_.choice("descale", is_fp8(s_.kv_dtype) ? scopes : Draw::Weighted{{"none", 1}}),
+        kScopeNames);
     s_.sinks = d_.flag("sinks", 0.16);
     if (d_.flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
     s_.positions = d_.flag("positions", s_.mask == Mask::tree ? 0.8 : 0.04);
@@ -129,11 +143,13 @@ class SpecDrawer {
     // By index, so that every run has its share.
     const int64_t index = settings_.index;
     const bool is_long = d_.flag("long_context", index % (full_ ? 4 : 25) == 3 ? 1 : 0);
-    const bool is_tiled = is_long || d_.flag("many_tiles", index % 6 == 1 || (full_ && index % 2 == 0) ? 1 : 0);
+    const bool is_tiled =
+        is_long || d_.flag("many_tiles", index % 6 == 1 || (full_ && index % 2 == 0) ? 1 : 0);
     context_ = is_long ? Context::long_context : is_tiled ? Context::many_tiles : Context::brief;
     const int64_t batch = d_.integer("batch", [&] {
       if (!is_tiled && d_.chance(0.015)) return int64_t{0};
-      return d_.chance(full_ ? 0.3 : 0.06) ? d_.log_between(8, full_ ? 256 : 70) : d_.one_of({1, 1, 2, 2, 3, 3, 4, 5, 6});
+      return d_.chance(full_ ? 0.3 : 0.06) ? d_.log_between(8, full_ ? 256 : 70)
+                                           : d_.one_of({1, 1, 2, 2, 3, 3, 4, 5, 6});
     });
     const double decode_share = static_cast<double>(d_.one_of({0, 1, 1, 2})) / 2;
     const bool top_left = settings_.contract.conventions.causal == "top_left";
@@ -142,17 +158,22 @@ class SpecDrawer {
       const int64_t keys = d_.integer("lk", [&] { return draw_keys(context); });
       const int64_t queries = d_.integer("lq", [&] {
         int64_t drawn = std::max<int64_t>(draw_queries(keys, decode_share), id == 0 && is_tiled ? 1 : 0);
-        if (s_.positions || s_.keep_own_key || !d_.domain().allows("lq_above_lk", true)) drawn = std::min(drawn, keys);
+        if (s_.positions || s_.keep_own_key || !d_.domain().allows("lq_above_lk", true))
+          drawn = std::min(drawn, keys);
         return top_left && may_depend_on_position() ? keys : drawn;
       });
       s_.requests.push_back({id, queries, keys});
     }
-    if (s_.padding > 0 && batch > 1 && d_.domain().allows("lk", int64_t{1}) && d_.domain().allows("lq", int64_t{1})) {
-      s_.requests.back() = {batch - 1, 1, s_.keep_own_key ? 1 : d_.between(0, 1)};  // as a graph pads its batch
+    if (s_.padding > 0 && batch > 1 && d_.domain().allows("lk", int64_t{1}) &&
+        d_.domain().allows("lq", int64_t{1})) {
+      s_.requests.back() = {batch - 1, 1,
+                            s_.keep_own_key ? 1 : d_.between(0, 1)};  // as a graph pads its batch
     }
   }
 
-  bool may_depend_on_position() const { return (s_.causal && s_.mask == Mask::none) || s_.alibi != Scope::none; }
+  bool may_depend_on_position() const {
+    return (s_.causal && s_.mask == Mask::none) || s_.alibi != Scope::none;
+  }
 
   void draw_windows() {
     int64_t longest = 1;
@@ -164,14 +185,16 @@ class SpecDrawer {
     const double weight = square || settings_.contract.conventions.causal != "top_left" ? 1 : 0;
     const auto window = [&] { return d_.chance(0.2) ? d_.between(0, 2) : near_edge(1, longest + 2); };
     s_.window_left = std::get<int64_t>(d_.optional("window_left", 0.25 * weight, window));
-    s_.window_right = std::get<int64_t>(d_.optional("window_right", (s_.causal ? 0.04 : 0.3) * weight, window));
+    s_.window_right =
+        std::get<int64_t>(d_.optional("window_right", (s_.causal ? 0.04 : 0.3) * weight, window));
   }
 
   bool over_budget() const {
     double work = 0;
     double numbers = 0;
     for (const RequestSpec& request : s_.requests) {
-      work += static_cast<double>(round_up(request.queries * s_.group, 16)) * static_cast<double>(round_up(request.keys, 64));
+      work += static_cast<double>(round_up(request.queries * s_.group, 16)) *
+              static_cast<double>(round_up(request.keys, 64));
       numbers += static_cast<double>(round_up(request.keys, s_.page_size) + request.queries * s_.group);
     }
     // Masking and softmax cost as much as 64 more channels would.
@@ -204,7 +227,8 @@ class SpecDrawer {
         halve("group", s_.group);
       }
     }
-    if (!s_.requests.empty()) std::swap(s_.requests[0], s_.requests[d_.between(0, std::ssize(s_.requests) - 1)]);
+    if (!s_.requests.empty())
+      std::swap(s_.requests[0], s_.requests[d_.between(0, std::ssize(s_.requests) - 1)]);
   }
 
   void draw_sharing() {
@@ -218,11 +242,18 @@ class SpecDrawer {
 
   void draw_values() {
     const double plain = context_ == Context::brief ? 2 : 1;  // at length, ordinary values show little
-    s_.family = enum_named<Family>(
-        "family", d_.choice("family", {{"normal", plain}, {"needle", 4}, {"comb", 2.5}, {"sharp", 1.5}, {"shifted", 1.5}, {"offset", 1.2}}),
-        kFamilyNames);
-    if (s_.family == Family::shifted) s_.shift = static_cast<double>(d_.one_of({-20, -20, -60000, -60000, 100}));
-    if (s_.family == Family::shifted && s_.softcap > 0 && d_.chance(0.7)) s_.shift = s_.softcap * static_cast<double>(d_.one_of({-100, 100}));
+    s_.family = enum_named<Family>("family",
+                                   d_.choice("family", {{"normal", plain},
+                                                        {"needle", 4},
+                                                        {"comb", 2.5},
+                                                        {"sharp", 1.5},
+                                                        {"shifted", 1.5},
+                                                        {"offset", 1.2}}),
+                                   kFamilyNames);
+    if (s_.family == Family::shifted)
+      s_.shift = static_cast<double>(d_.one_of({-20, -20, -60000, -60000, 100}));
+    if (s_.family == Family::shifted && s_.softcap > 0 && d_.chance(0.7))
+      s_.shift = s_.softcap * static_cast<double>(d_.one_of({-100, 100}));
   }
 
   void require_consequences() {
@@ -231,10 +262,14 @@ class SpecDrawer {
     d_.require("lq_above_lk", above);
     if (above && s_.positions) d_.rule_out("positions");
     const bool masks_ahead = s_.causal || s_.window_right >= 0;
-    const bool empty = any([&](const RequestSpec& r) { return r.queries > r.keys && (r.keys == 0 || (masks_ahead && s_.mask == Mask::none)); });
-    if (s_.keep_own_key ? above : !empty && !d_.domain().allows("empty_rows", false)) d_.rule_out("empty_rows");
+    const bool empty = any([&](const RequestSpec& r) {
+      return r.queries > r.keys && (r.keys == 0 || (masks_ahead && s_.mask == Mask::none));
+    });
+    if (s_.keep_own_key ? above : !empty && !d_.domain().allows("empty_rows", false))
+      d_.rule_out("empty_rows");
     d_.require("many_tiles", any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kManyTiles; }));
-    d_.require("long_context", any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kLongContext; }));
+    d_.require("long_context",
+               any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kLongContext; }));
     for (const RequestSpec& request : s_.requests) {
       d_.require("lq", request.queries);
       d_.require("lk", request.keys);
@@ -256,14 +291,17 @@ void shrink_requests(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
       const int64_t drop = std::min(request.queries, request.keys) - value;
       s.requests[b] = {request.id, request.queries - drop, request.keys - drop};
     });
-    shrinks.lower(request.queries, 1, [b](AttentionSpec& s, int64_t value) { s.requests[b].queries = value; });
-    shrinks.lower(request.keys, spec.positions ? request.queries : 1, [b](AttentionSpec& s, int64_t value) { s.requests[b].keys = value; });
+    shrinks.lower(request.queries, 1,
+                  [b](AttentionSpec& s, int64_t value) { s.requests[b].queries = value; });
+    shrinks.lower(request.keys, spec.positions ? request.queries : 1,
+                  [b](AttentionSpec& s, int64_t value) { s.requests[b].keys = value; });
   }
 }
 
 void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks) {
   using S = AttentionSpec;
-  for (const auto flag : {&S::positions, &S::sinks, &S::causal, &S::heads_first, &S::shuffled}) shrinks.set(flag, false);
+  for (const auto flag : {&S::positions, &S::sinks, &S::causal, &S::heads_first, &S::shuffled})
+    shrinks.set(flag, false);
   for (const auto count : {&S::shared_pages, &S::padding, &S::spare, &S::num_splits}) shrinks.set(count, 0);
   for (const auto window : {&S::window_left, &S::window_right}) shrinks.set(window, -1);
   for (const auto scope : {&S::alibi, &S::descale}) shrinks.set(scope, Scope::none);
@@ -285,7 +323,9 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
 
 }  // namespace
 
-AttentionSpec AttentionSpec::draw(Draw& draw, const GeneratorSettings& settings) { return SpecDrawer(draw, settings).draw(); }
+AttentionSpec AttentionSpec::draw(Draw& draw, const GeneratorSettings& settings) {
+  return SpecDrawer(draw, settings).draw();
+}
 
 // The steps that save the most time come first.
 std::vector<AttentionSpec> AttentionSpec::shrinks() const {
@@ -299,7 +339,8 @@ std::vector<AttentionSpec> AttentionSpec::shrinks() const {
   shrinks.lower(&S::group, 1);
   const std::vector<int64_t> widths{8, 16, 32, 64, 128};
   for (const int64_t width : widths) {
-    if (width < std::max(head_dim, head_dim_v)) shrinks.change([width](S& s) { s.head_dim = s.head_dim_v = width; });
+    if (width < std::max(head_dim, head_dim_v))
+      shrinks.change([width](S& s) { s.head_dim = s.head_dim_v = width; });
   }
   shrink_requests(*this, shrinks);
   shrink_features(*this, shrinks);

@@ -15,7 +15,9 @@ std::string scope_of(const std::vector<std::optional<Tensor>>& tensors) {
   Scope widest = Scope::none;
   for (const auto& tensor : tensors) {
     if (!tensor) continue;
-    widest = std::max(widest, tensor->strides[0] != 0 ? Scope::request : tensor->strides[1] != 0 ? Scope::head : Scope::tensor);
+    widest = std::max(widest, tensor->strides[0] != 0   ? Scope::request
+                              : tensor->strides[1] != 0 ? Scope::head
+                                                        : Scope::tensor);
   }
   return kScopeNames[static_cast<size_t>(widest)];
 }
@@ -39,39 +41,42 @@ bool has_empty_row(const Request& request) {
   return false;
 }
 
-bool has_custom_scale(const AttentionArgs& a) { return std::abs(a.scale * std::sqrt(static_cast<double>(a.head_dim())) - 1) > 1e-6; }
+bool has_custom_scale(const AttentionArgs& a) {
+  return std::abs(a.scale * std::sqrt(static_cast<double>(a.head_dim())) - 1) > 1e-6;
+}
 
 Traits traits_of(const AttentionArgs& a, const std::vector<Request>& requests) {
   const auto any = [&](auto test) { return std::any_of(requests.begin(), requests.end(), test); };
-  Traits traits{{"dtype", name_of(a.q.dtype)},
-                {"kv_dtype", name_of(a.k.dtype)},
-                {"out_dtype", name_of(a.out_dtype)},
-                {"index_dtype", name_of(a.cu_seqlens_q.dtype)},
-                {"form", kKeyFormNames[static_cast<size_t>(a.paging.form)]},
-                {"batch", a.batch()},
-                {"kv_heads", a.kv_heads()},
-                {"group", a.group()},
-                {"head_dim", a.head_dim()},
-                {"head_dim_v", a.head_dim_v()},
-                {"causal", a.causal},
-                {"window_left", a.window_left},
-                {"window_right", a.window_right},
-                {"softcap", a.softcap},
-                {"num_splits", a.num_splits},
-                {"alibi", scope_of({a.alibi_slopes})},
-                {"descale", scope_of({a.q_descale, a.k_descale, a.v_descale})},
-                {"sinks", a.sinks.has_value()},
-                {"custom_mask", a.custom_mask.has_value()},
-                {"positions", a.positions.has_value()},
-                {"custom_scale", has_custom_scale(a)},
-                {"unequal_head_dims", a.head_dim() != a.head_dim_v()},
-                {"other_out_dtype", a.out_dtype != (is_fp8(a.q.dtype) ? DType::bf16 : a.q.dtype)},
-                {"padding", a.cu_seqlens_q.integer(a.batch()) < a.tokens()},
-                {"shared_pages", shares_pages(a.paging)},
-                {"lq_above_lk", any([](const Request& r) { return r.queries > r.keys; })},
-                {"empty_rows", any(has_empty_row)},
-                {"many_tiles", any([](const Request& r) { return r.queries > 0 && r.keys > kManyTiles; })},
-                {"long_context", any([](const Request& r) { return r.queries > 0 && r.keys > kLongContext; })}};
+  Traits traits{
+      {"dtype", name_of(a.q.dtype)},
+      {"kv_dtype", name_of(a.k.dtype)},
+      {"out_dtype", name_of(a.out_dtype)},
+      {"index_dtype", name_of(a.cu_seqlens_q.dtype)},
+      {"form", kKeyFormNames[static_cast<size_t>(a.paging.form)]},
+      {"batch", a.batch()},
+      {"kv_heads", a.kv_heads()},
+      {"group", a.group()},
+      {"head_dim", a.head_dim()},
+      {"head_dim_v", a.head_dim_v()},
+      {"causal", a.causal},
+      {"window_left", a.window_left},
+      {"window_right", a.window_right},
+      {"softcap", a.softcap},
+      {"num_splits", a.num_splits},
+      {"alibi", scope_of({a.alibi_slopes})},
+      {"descale", scope_of({a.q_descale, a.k_descale, a.v_descale})},
+      {"sinks", a.sinks.has_value()},
+      {"custom_mask", a.custom_mask.has_value()},
+      {"positions", a.positions.has_value()},
+      {"custom_scale", has_custom_scale(a)},
+      {"unequal_head_dims", a.head_dim() != a.head_dim_v()},
+      {"other_out_dtype", a.out_dtype != (is_fp8(a.q.dtype) ? DType::bf16 : a.q.dtype)},
+      {"padding", a.cu_seqlens_q.integer(a.batch()) < a.tokens()},
+      {"shared_pages", shares_pages(a.paging)},
+      {"lq_above_lk", any([](const Request& r) { return r.queries > r.keys; })},
+      {"empty_rows", any(has_empty_row)},
+      {"many_tiles", any([](const Request& r) { return r.queries > 0 && r.keys > kManyTiles; })},
+      {"long_context", any([](const Request& r) { return r.queries > 0 && r.keys > kLongContext; })}};
   if (a.paging.form != KeyForm::ragged) {
     traits.emplace_back("layout", a.heads_first ? "HND" : "NHD");
     traits.emplace_back("page_size", a.paging.page_size);
@@ -87,18 +92,22 @@ std::string describe_requests(const std::vector<Request>& requests) {
   constexpr size_t kShown = 5;
   if (requests.empty()) return "no requests";
   if (requests.size() == 1) {
-    return fmt::format("1 request: {}, {}", count_of(requests[0].queries, "query", "queries"), count_of(requests[0].keys, "key"));
+    return fmt::format("1 request: {}, {}", count_of(requests[0].queries, "query", "queries"),
+                       count_of(requests[0].keys, "key"));
   }
   Names sizes;
-  for (size_t b = 0; b < std::min(kShown, requests.size()); ++b) sizes.push_back(fmt::format("({}, {})", requests[b].queries, requests[b].keys));
-  return fmt::format("{} requests, as (queries, keys): {}{}", requests.size(), join(sizes, " "), requests.size() > kShown ? " ..." : "");
+  for (size_t b = 0; b < std::min(kShown, requests.size()); ++b)
+    sizes.push_back(fmt::format("({}, {})", requests[b].queries, requests[b].keys));
+  return fmt::format("{} requests, as (queries, keys): {}{}", requests.size(), join(sizes, " "),
+                     requests.size() > kShown ? " ..." : "");
 }
 
 std::string describe(const AttentionArgs& a, const std::vector<Request>& requests, const Traits& traits) {
   Names parts{describe_requests(requests)};
-  parts.push_back(a.paging.form == KeyForm::ragged ? "ragged"
-                                                   : fmt::format("{}page {}{}", a.paging.form == KeyForm::csr ? "CSR, " : "",
-                                                                 a.paging.page_size, a.heads_first ? ", HND" : ""));
+  parts.push_back(a.paging.form == KeyForm::ragged
+                      ? "ragged"
+                      : fmt::format("{}page {}{}", a.paging.form == KeyForm::csr ? "CSR, " : "",
+                                    a.paging.page_size, a.heads_first ? ", HND" : ""));
   parts.push_back(fmt::format("{} of {}{}{}", count_of(a.heads(), "head"), a.head_dim(),
                               a.head_dim() == a.head_dim_v() ? "" : fmt::format("/{}", a.head_dim_v()),
                               a.group() == 1 ? "" : " on " + count_of(a.kv_heads(), "KV head")));
@@ -106,11 +115,15 @@ std::string describe(const AttentionArgs& a, const std::vector<Request>& request
                   (a.out_dtype == a.q.dtype ? "" : ", out " + name_of(a.out_dtype)));
   if (has_custom_scale(a)) parts.push_back(fmt::format("scale {:.4g}", a.scale));
   const Names flags{"causal", "sinks", "custom_mask", "positions", "padding", "shared_pages"};
-  const Params off{{"window_left", int64_t{-1}}, {"window_right", int64_t{-1}}, {"softcap", 0.0}, {"num_splits", int64_t{0}}};
+  const Params off{{"window_left", int64_t{-1}},
+                   {"window_right", int64_t{-1}},
+                   {"softcap", 0.0},
+                   {"num_splits", int64_t{0}}};
   for (const auto& [name, value] : traits) {
     if (contains(flags, name) && value == Value(true)) parts.push_back(name);
     if (off.contains(name) && value != off.at(name)) parts.push_back(name + " " + to_string(value));
-    if ((name == "alibi" || name == "descale") && value != Value("none")) parts.push_back(name + " by " + to_string(value));
+    if ((name == "alibi" || name == "descale") && value != Value("none"))
+      parts.push_back(name + " by " + to_string(value));
   }
   return join(parts, "; ");
 }
@@ -120,7 +133,11 @@ std::string describe(const AttentionArgs& a, const std::vector<Request>& request
 Signature attention_signature(const AttentionArgs& args, const Contract& contract) {
   const std::vector<Request> requests = requests_of(args);
   const Traits traits = traits_of(args, requests);
-  return {args.params, in_convention(args.outputs(), contract), traits, {"q", args.k.name, args.v.name, "out"}, describe(args, requests, traits)};
+  return {args.params,
+          in_convention(args.outputs(), contract),
+          traits,
+          {"q", args.k.name, args.v.name, "out"},
+          describe(args, requests, traits)};
 }
 
 }  // namespace attncheck

@@ -39,7 +39,8 @@ AttentionValues::AttentionValues(const AttentionSpec& spec) : spec_(spec), noise
   }
   const double product = std::abs(height_) / spec.scale();
   steering_ = std::max(std::sqrt(product), product / (kLargestKey * descale(spec.kv_dtype)));
-  if (spec.dtype != DType::f32) steering_ = std::min(steering_, largest(format_of(spec.dtype)) * descale(spec.dtype));
+  if (spec.dtype != DType::f32)
+    steering_ = std::min(steering_, largest(format_of(spec.dtype)) * descale(spec.dtype));
 }
 
 // Keys on and just beyond each boundary, for the first, the last and one other query.
@@ -52,12 +53,14 @@ std::vector<int64_t> AttentionValues::find_needles(const RequestSpec& request) c
   for (const int64_t i : {request.queries - 1, noise("query").below(request.queries + 1), int64_t{0}}) {
     edges.push_back(prefix + i + 1);
     if (spec_.window_right >= 0) edges.push_back(prefix + i + spec_.window_right + 1);
-    if (spec_.window_left >= 0) edges.push_back(first_seen = std::max<int64_t>(0, prefix + i - spec_.window_left));
+    if (spec_.window_left >= 0)
+      edges.push_back(first_seen = std::max<int64_t>(0, prefix + i - spec_.window_left));
   }
   const int64_t span = std::max<int64_t>(1, keys - first_seen);
   const int64_t splits = spec_.num_splits > 1 ? spec_.num_splits : 2 + noise("splits").below(7);
   const int64_t tile = int64_t{16} << noise("tile").below(5);
-  for (const int64_t unit : {spec_.page_size, tile, round_up(ceil_div(span, splits), 16), round_up(ceil_div(span, splits), 64)}) {
+  for (const int64_t unit :
+       {spec_.page_size, tile, round_up(ceil_div(span, splits), 16), round_up(ceil_div(span, splits), 64)}) {
     const int64_t origin = unit == spec_.page_size || noise("origin").chance(0.5) ? 0 : first_seen;
     edges.push_back(origin + (first_seen - origin + noise("edge")[unit].below(span)) / unit * unit);
     edges.push_back(origin + (keys - 1 - origin) / unit * unit);
@@ -73,11 +76,13 @@ bool AttentionValues::is_shared(const RequestSpec& request, int64_t j) const {
   return j < prefix && request.keys >= prefix;
 }
 
-Noise AttentionValues::key_noise(const char* label, const RequestSpec& request, int64_t j, int64_t kv_head) const {
+Noise AttentionValues::key_noise(const char* label, const RequestSpec& request, int64_t j,
+                                 int64_t kv_head) const {
   return noise_(label)[is_shared(request, j) ? -1 : request.id][j][kv_head];
 }
 
-void AttentionValues::query(const RequestSpec& request, int64_t i, int64_t head, std::span<double> row) const {
+void AttentionValues::query(const RequestSpec& request, int64_t i, int64_t head,
+                            std::span<double> row) const {
   const size_t used = std::abs(height_) > kSparseBeyond ? std::min(kSparseChannels, row.size()) : row.size();
   std::fill(row.begin(), row.end(), 0);
   fill_normal(row.first(used), noise_("q")[request.id][request.queries - i][head], 0,
@@ -85,7 +90,8 @@ void AttentionValues::query(const RequestSpec& request, int64_t i, int64_t head,
   if (steering_ > 0) row[0] = steering_;
 }
 
-void AttentionValues::key(const RequestSpec& request, int64_t j, int64_t kv_head, std::span<double> row) const {
+void AttentionValues::key(const RequestSpec& request, int64_t j, int64_t kv_head,
+                          std::span<double> row) const {
   const Noise noise = key_noise("k", request, j, kv_head);
   fill_normal(row, noise, 0, 1);
   if (steering_ == 0) return;
@@ -95,13 +101,16 @@ void AttentionValues::key(const RequestSpec& request, int64_t j, int64_t kv_head
       const std::vector<int64_t>& needles = needles_.at(owner.id);
       return std::binary_search(needles.begin(), needles.end(), j);
     };
-    const bool raised = is_shared(request, j) ? std::any_of(spec_.requests.begin(), spec_.requests.end(), is_needle) : is_needle(request);
+    const bool raised = is_shared(request, j)
+                            ? std::any_of(spec_.requests.begin(), spec_.requests.end(), is_needle)
+                            : is_needle(request);
     height = raised ? height_ + noise("height").uniform(0, 2) : 0;
   }
   row[0] = height / (spec_.scale() * steering_);
 }
 
-void AttentionValues::value(const RequestSpec& request, int64_t j, int64_t kv_head, std::span<double> row) const {
+void AttentionValues::value(const RequestSpec& request, int64_t j, int64_t kv_head,
+                            std::span<double> row) const {
   const Noise noise = key_noise("v", request, j, kv_head);
   if (spec_.family == Family::comb) {
     std::fill(row.begin(), row.end(), 0);
@@ -114,7 +123,9 @@ void AttentionValues::value(const RequestSpec& request, int64_t j, int64_t kv_he
 }
 
 double AttentionValues::descale(DType dtype) const {
-  return is_fp8(dtype) && spec_.descale != Scope::none ? std::ldexp(1.0, -static_cast<int>(noise_("descale").below(3))) : 1;
+  return is_fp8(dtype) && spec_.descale != Scope::none
+             ? std::ldexp(1.0, -static_cast<int>(noise_("descale").below(3)))
+             : 1;
 }
 
 // Near the rest of the row's mass, so that it matters.

@@ -1,4 +1,5 @@
-// The value families. A value depends on a request's id and its logical coordinates, never on where it is stored.
+// The value families. A value depends on a request's id and its logical coordinates, never on where it is
+// stored.
 #pragma once
 
 #include <map>

@@ -32,14 +32,23 @@ Signature validate(const Case& c, const Contract& contract) {
   }
   return {{},
           in_convention(a.outputs(), contract),
-          {{"dtype", name_of(a.outs.dtype)}, {"states", a.states()}, {"tokens", a.tokens()}, {"heads", a.heads()},
-           {"head_dim_v", a.head_dim_v()}, {"empty_states", empty_states}, {"plus_infinity", plus_infinity}, {"empty_rows", empty_rows}},
+          {{"dtype", name_of(a.outs.dtype)},
+           {"states", a.states()},
+           {"tokens", a.tokens()},
+           {"heads", a.heads()},
+           {"head_dim_v", a.head_dim_v()},
+           {"empty_states", empty_states},
+           {"plus_infinity", plus_infinity},
+           {"empty_rows", empty_rows}},
           {"outs", "out"},
-          fmt::format("{}; {}; {} of {}; {}{}", count_of(a.states(), "state"), count_of(a.tokens(), "token"), count_of(a.heads(), "head"),
-                      a.head_dim_v(), name_of(a.outs.dtype), empty_states ? "; empty states" : "")};
+          fmt::format("{}; {}; {} of {}; {}{}", count_of(a.states(), "state"), count_of(a.tokens(), "token"),
+                      count_of(a.heads(), "head"), a.head_dim_v(), name_of(a.outs.dtype),
+                      empty_states ? "; empty states" : "")};
 }
 
-Tensors solve(const Case& c) { return reference::attend(reference::merge_states_problem(args_of(c))).named(); }
+Tensors solve(const Case& c) {
+  return reference::attend(reference::merge_states_problem(args_of(c))).named();
+}
 
 Tensors specified(const Case& c, const Contract& contract, const Tensors& actual) {
   return leading_tokens(actual, contract, args_of(c).tokens());
@@ -52,7 +61,8 @@ Verdict judge(const Case& c, const Contract& given, const Tensors& actual) {
   if (contract.arithmetic.weights == "auto") contract.arithmetic.weights = "f32";
   contract.arithmetic.flushes_subnormals = false;
   const reference::Arithmetic arithmetic = contract.arithmetic_for(args.outs.dtype, args.outs.dtype);
-  return judge_state(reference::expect(reference::merge_states_problem(args), arithmetic), specified(c, contract, actual), contract, arithmetic.out);
+  return judge_state(reference::expect(reference::merge_states_problem(args), arithmetic),
+                     specified(c, contract, actual), contract, arithmetic.out);
 }
 
 // How far apart the LSEs of a row lie, and where.
@@ -81,13 +91,17 @@ struct MergeStatesSpec {
     s.dtype = dtype_named(d.choice("dtype", {{"bf16", 2}, {"f16", 2}, {"f32", 1}}));
     s.states = d.integer("states", [&] { return d.chance(0.4) ? 2 : d.log_between(1, 70); });
     s.heads = d.integer("heads", [&] { return d.log_between(1, full ? 128 : 9); });
-    s.tokens = d.integer("tokens", [&] { return d.chance(0.02) ? 0 : d.log_between(1, full ? 1 + 200000 / (s.states * s.heads) : 40); });
-    s.head_dim_v = d.integer("head_dim_v", [&] { return d.chance(0.3) ? 8 * d.between(1, 32) : d.one_of({8, 64, 128, 512}); });
+    s.tokens = d.integer("tokens", [&] {
+      return d.chance(0.02) ? 0 : d.log_between(1, full ? 1 + 200000 / (s.states * s.heads) : 40);
+    });
+    s.head_dim_v = d.integer(
+        "head_dim_v", [&] { return d.chance(0.3) ? 8 * d.between(1, 32) : d.one_of({8, 64, 128, 512}); });
     s.empty_states = d.flag("empty_states", 0.6);
     s.plus_infinity = d.flag("plus_infinity", s.empty_states ? 0.4 : 0);
     s.empty_rows = d.flag("empty_rows", s.empty_states ? 0.6 : 0);
     if (!s.empty_states && (s.plus_infinity || s.empty_rows)) d.rule_out("empty_states");
-    s.family = enum_named<Spread>("family", d.choice("family", {{"normal", 2}, {"sharp", 1}, {"shifted", 1}}), kSpreadNames);
+    s.family = enum_named<Spread>("family", d.choice("family", {{"normal", 2}, {"sharp", 1}, {"shifted", 1}}),
+                                  kSpreadNames);
     s.placement = PlacementSpec::draw(d, settings.contract);
     return s;
   }
@@ -106,8 +120,10 @@ struct MergeStatesSpec {
   double lse(Noise row, int64_t state) const {
     const bool kept = !empty_rows && state == row("kept").below(states);
     const bool empty = (empty_rows && row("empty").chance(0.2)) || (!kept && row("empty")[state].chance(0.3));
-    if (empty_states && empty) return plus_infinity && row("sign")[state].chance(0.5) ? kInfinity : -kInfinity;
-    const double centre = family == Spread::shifted ? std::array{-6e4, -200.0, 200.0, 3e3}[row("centre").below(4)] : 3;
+    if (empty_states && empty)
+      return plus_infinity && row("sign")[state].chance(0.5) ? kInfinity : -kInfinity;
+    const double centre =
+        family == Spread::shifted ? std::array{-6e4, -200.0, 200.0, 3e3}[row("centre").below(4)] : 3;
     return centre + (family == Spread::sharp ? 30 : 1.5) * row("lse")[state].normal();
   }
 
@@ -141,11 +157,12 @@ struct MergeStatesSpec {
 
 Operation merge_states_operation() {
   return {.name = "merge_states",
-          .knobs = with_placement_knobs({Knob::choice("dtype", names_of(kOutputTypes)), Knob::choice("family", kSpreadNames),
-                                         Knob::integer("states", 1, limits::kRequests), Knob::integer("tokens", 0, limits::kTokens),
-                                         Knob::integer("heads", 1, limits::kHeads), Knob::integer("head_dim_v", 1, limits::kHeadDim),
-                                         Knob::flag("empty_states"), Knob::flag("plus_infinity"), Knob::flag("empty_rows")},
-                                        {"once", "twice"}),
+          .knobs = with_placement_knobs(
+              {Knob::choice("dtype", names_of(kOutputTypes)), Knob::choice("family", kSpreadNames),
+               Knob::integer("states", 1, limits::kRequests), Knob::integer("tokens", 0, limits::kTokens),
+               Knob::integer("heads", 1, limits::kHeads), Knob::integer("head_dim_v", 1, limits::kHeadDim),
+               Knob::flag("empty_states"), Knob::flag("plus_infinity"), Knob::flag("empty_rows")},
+              {"once", "twice"}),
           .inputs = {"outs", "lses"},
           .validate = validate,
           .reference = solve,

@@ -50,7 +50,8 @@ Case select_requests(const Case& c, const std::vector<int64_t>& indices) {
   }
   gather(inputs, "custom_mask", masks);
   inputs["cu_seqlens_q"] = Tensor::of(args.cu_seqlens_q.dtype, offsets_of(tokens));
-  if (has_offsets) inputs[args.paging.offsets.name] = Tensor::of(args.paging.offsets.dtype, offsets_of(entries));
+  if (has_offsets)
+    inputs[args.paging.offsets.name] = Tensor::of(args.paging.offsets.dtype, offsets_of(entries));
   return selected;
 }
 

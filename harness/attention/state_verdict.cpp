@@ -20,6 +20,9 @@ using reference::RowBound;
 constexpr int64_t kBatch = 8;              // rows whose bounds are computed together
 constexpr int64_t kRowsAfterFailure = 64;  // then the count of wrong elements is a lower bound
 
+// One row in this many may be examined just to make the reported share exact.
+constexpr int64_t kSharpening = 16;
+
 // The worst element of some rows. Channel `width` is the LSE.
 struct Finding {
   double share = 0;
@@ -37,7 +40,8 @@ struct Finding {
 
 class StateJudge {
  public:
-  StateJudge(const Expectation& expectation, const Tensors& actual, const Contract& contract, const reference::Rounding& rounding)
+  StateJudge(const Expectation& expectation, const Tensors& actual, const Contract& contract,
+             const reference::Rounding& rounding)
       : e_(expectation),
         conventions_(contract.conventions),
         rounding_(rounding),
@@ -58,10 +62,14 @@ class StateJudge {
     const std::vector<int64_t> order = descending(cheap);
     Finding worst;
     int64_t done = 0;
-    for (; done < e_.rows && (done == 0 || cheap[order[done]] > 1); done = std::min(e_.rows, done + kBatch)) {
-      if (worst.wrong > 0 && done >= kRowsAfterFailure) break;
+    for (; done < e_.rows; done = std::min(e_.rows, done + kBatch)) {
+      const double next = cheap[order[done]];
+      const bool decides = next > 1 && (worst.wrong == 0 || done < kRowsAfterFailure);
+      const bool sharpens = next > worst.share && done <= e_.rows / kSharpening;
+      if (!decides && !sharpens) break;
       const std::vector<RowBound> bounds = bounds_of(order, done);
-      for (size_t i = 0; i < bounds.size(); ++i) worst.add(examine(order[done + i], bounds[i].out.data(), bounds[i].lse));
+      for (size_t i = 0; i < bounds.size(); ++i)
+        worst.add(examine(order[done + i], bounds[i].out.data(), bounds[i].lse));
     }
     const double unexamined = done < e_.rows ? cheap[order[done]] : 0;
     Verdict verdict = worst.wrong > 0 ? failure(worst, unexamined > 1) : Verdict{};
@@ -85,7 +93,9 @@ class StateJudge {
     return bounds;
   }
 
-  double root_mean(double squares) const { return std::sqrt(squares / static_cast<double>(std::max<int64_t>(e_.rows * width_, 1))); }
+  double root_mean(double squares) const {
+    return std::sqrt(squares / static_cast<double>(std::max<int64_t>(e_.rows * width_, 1)));
+  }
 
   // Half a unit in the last place of `value`, or a whole one if the kernel truncates.
   double output_rounding(double value) const {
@@ -105,14 +115,17 @@ class StateJudge {
   double lse_unit() const { return conventions_.lse_base == "2" ? std::numbers::ln2 : 1; }
 
   double lse_share(double actual, double expected, double bound) const {
-    if (expected > -kInfinity) return std::isfinite(actual) ? std::abs(actual * lse_unit() - expected) / bound : kInfinity;
+    if (expected > -kInfinity)
+      return std::isfinite(actual) ? std::abs(actual * lse_unit() - expected) / bound : kInfinity;
     const std::string& empty = conventions_.empty_lse;
-    const bool right = empty == "any" || (empty == "-inf" && actual == -kInfinity) || (empty == "+inf" && actual == kInfinity) ||
-                       (empty == "0" && actual == 0) || (empty == "very_negative" && actual <= -1e4);
+    const bool right = empty == "any" || (empty == "-inf" && actual == -kInfinity) ||
+                       (empty == "+inf" && actual == kInfinity) || (empty == "0" && actual == 0) ||
+                       (empty == "very_negative" && actual <= -1e4);
     return right ? 0 : kInfinity;
   }
 
-  Finding examine(int64_t row, const double* out_bound, double lse_bound, double* squared_error = nullptr) const {
+  Finding examine(int64_t row, const double* out_bound, double lse_bound,
+                  double* squared_error = nullptr) const {
     std::vector<double> actual(width_);
     out_.read_row(out_.at(row / heads_, row % heads_), actual.data());
     const double* expected = e_.exact.out_row(row);
@@ -123,7 +136,8 @@ class StateJudge {
       if (squared_error != nullptr) *squared_error += (actual[c] - expected[c]) * (actual[c] - expected[c]);
     }
     if (lse_ != nullptr) {
-      const double share = lse_share(lse_->real(row / heads_, row % heads_), e_.exact.lse_row(row), lse_bound);
+      const double share =
+          lse_share(lse_->real(row / heads_, row % heads_), e_.exact.lse_row(row), lse_bound);
       // A wrong `out` is the more telling symptom, so the LSE does not displace it.
       const double ranked = found.wrong > 0 ? 0 : share;
       found.add({ranked, row, width_, lse_bound, share > 1 ? 1 : 0});
@@ -135,49 +149,64 @@ class StateJudge {
     const bool is_lse = worst.channel == width_;
     const Tensor& tensor = is_lse ? *lse_ : out_;
     Shape index{worst.row / heads_, worst.row % heads_};
-    const std::byte* element = is_lse ? tensor.at(index[0], index[1]) : tensor.at(index[0], index[1], worst.channel);
+    const std::byte* element =
+        is_lse ? tensor.at(index[0], index[1]) : tensor.at(index[0], index[1], worst.channel);
     if (!is_lse) index.push_back(worst.channel);
     const double actual = tensor.read_real(element);
     const double unit = is_lse ? lse_unit() : 1;
-    const double expected = (is_lse ? e_.exact.lse_row(worst.row) : e_.exact.out_row(worst.row)[worst.channel]) / unit;
+    const double expected =
+        (is_lse ? e_.exact.lse_row(worst.row) : e_.exact.out_row(worst.row)[worst.channel]) / unit;
 
     const bool unwritten = is_unwritten(element, tensor.dtype);
-    const int digits = static_cast<int>(std::clamp(std::log10(std::abs(expected) / (worst.allowed + 1e-300) + 1) + 2, 4.0, 9.0));
-    const std::string wanted = expected == -kInfinity
-                                   ? fmt::format("{} for an empty row (the contract's empty_lse)", conventions_.empty_lse)
-                                   : fmt::format("{:.{}g} ± {:.2g}", expected, digits, worst.allowed / unit);
+    const int digits = static_cast<int>(
+        std::clamp(std::log10(std::abs(expected) / (worst.allowed + 1e-300) + 1) + 2, 4.0, 9.0));
+    const std::string wanted =
+        expected == -kInfinity
+            ? fmt::format("{} for an empty row (the contract's empty_lse)", conventions_.empty_lse)
+            : fmt::format("{:.{}g} ± {:.2g}", expected, digits, worst.allowed / unit);
     const bool not_finite = std::isnan(actual) || (std::isinf(actual) && std::isfinite(expected));
-    return Verdict::failure(unwritten ? Fault::unwritten : not_finite ? Fault::not_finite : Fault::wrong,
-                            fmt::format("{}{} {}, expected {}; {}{} of {}", is_lse ? "lse" : "out", to_string(index),
-                                        unwritten ? "was never written" : fmt::format("is {:.{}g}", actual, digits), wanted,
-                                        incomplete ? "at least " : "", worst.wrong,
-                                        count_of(e_.rows * (width_ + (lse_ != nullptr ? 1 : 0)), "element")));
+    return Verdict::failure(
+        unwritten    ? Fault::unwritten
+        : not_finite ? Fault::not_finite
+                     : Fault::wrong,
+        fmt::format("{}{} {}, expected {}; {}{} of {}", is_lse ? "lse" : "out", to_string(index),
+                    unwritten ? "was never written" : fmt::format("is {:.{}g}", actual, digits), wanted,
+                    incomplete ? "at least " : "", worst.wrong,
+                    count_of(e_.rows * (width_ + (lse_ != nullptr ? 1 : 0)), "element")));
   }
 
   // The largest share of `bound` that an output of zeros would take.
   double share_of_zeros(int64_t row, const double* bound) const {
     double share = 0;
-    for (int64_t c = 0; c < width_; ++c) share = std::max(share, out_share(0, e_.exact.out_row(row)[c], bound[c]));
+    for (int64_t c = 0; c < width_; ++c)
+      share = std::max(share, out_share(0, e_.exact.out_row(row)[c], bound[c]));
     return share;
   }
 
   void measure_power(Verdict& verdict) const {
     const double* exact = e_.exact.out_row(0);
     verdict.magnitude = root_mean(std::inner_product(exact, exact + e_.rows * width_, exact, 0.0));
-    if (e_.rows == 0) return;
+    if (verdict.magnitude == 0) return;  // zeros are the right answer
 
-    std::vector<int64_t> sample(std::min(kBatch, e_.rows));
-    for (int64_t i = 0; i < std::ssize(sample); ++i) sample[i] = (2 * i + 1) * e_.rows / (2 * std::ssize(sample));
+    std::vector<int64_t> filled;
+    for (int64_t row = 0; row < e_.rows; ++row) {
+      if (e_.exact.lse_row(row) > -kInfinity) filled.push_back(row);
+    }
+    if (filled.empty()) filled.push_back(0);
+    std::vector<int64_t> sample(std::min<size_t>(kBatch, filled.size()));
+    for (size_t i = 0; i < sample.size(); ++i)
+      sample[i] = filled[(2 * i + 1) * filled.size() / (2 * sample.size())];
     std::vector<double> allowances;
     bool zeros_fail = false;
     const std::vector<RowBound> bounds = bounds_of(sample, 0);
     for (size_t i = 0; i < sample.size(); ++i) {
       zeros_fail = zeros_fail || share_of_zeros(sample[i], bounds[i].out.data()) > 1;
-      for (int64_t c = 0; c < width_; ++c) allowances.push_back(bounds[i].out[c] + output_rounding(e_.exact.out_row(sample[i])[c]));
+      for (int64_t c = 0; c < width_; ++c)
+        allowances.push_back(bounds[i].out[c] + output_rounding(e_.exact.out_row(sample[i])[c]));
     }
     std::nth_element(allowances.begin(), allowances.begin() + std::ssize(allowances) / 2, allowances.end());
     verdict.blind_spot = allowances[allowances.size() / 2];
-    if (zeros_fail || verdict.magnitude == 0 || some_row_rejects_zeros()) return;
+    if (zeros_fail || some_row_rejects_zeros()) return;
     verdict.outcome = Outcome::weak;
     verdict.detail = "the bound is so wide that an output of zeros would pass";
   }
@@ -209,7 +238,8 @@ class StateJudge {
 
 std::vector<Output> in_convention(std::vector<Output> outputs, const Contract& contract) {
   for (Output& output : outputs) {
-    if (output.name == "lse" && contract.conventions.lse_layout == "HT") std::swap(output.shape[0], output.shape[1]);
+    if (output.name == "lse" && contract.conventions.lse_layout == "HT")
+      std::swap(output.shape[0], output.shape[1]);
   }
   return outputs;
 }

@@ -1,9 +1,9 @@
 // The verdict on `out` and `lse`, for every operation that yields an attention state.
 #pragma once
 
+#include "core/arguments.h"
 #include "harness/contract.h"
 #include "harness/verdict.h"
-#include "core/arguments.h"
 #include "reference/attention/state.h"
 
 namespace attncheck {
@@ -15,7 +15,7 @@ std::vector<Output> in_convention(std::vector<Output> outputs, const Contract& c
 Tensors leading_tokens(const Tensors& actual, const Contract& contract, int64_t tokens);
 
 // `actual` comes from leading_tokens.
-Verdict judge_state(const reference::Expectation& expectation, const Tensors& actual, const Contract& contract,
-                    const reference::Rounding& out_rounding);
+Verdict judge_state(const reference::Expectation& expectation, const Tensors& actual,
+                    const Contract& contract, const reference::Rounding& out_rounding);
 
 }  // namespace attncheck

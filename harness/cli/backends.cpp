@@ -11,7 +11,8 @@ namespace {
 std::string describe(const Contract& contract) {
   Names lines = contract.supports.describe_limits();
   if (contract.alignment > 1) lines.push_back(fmt::format("rows aligned to {} elements", contract.alignment));
-  if (!contract.finite_unused.empty()) lines.push_back("needs ordinary values in the unused parts of " + join(contract.finite_unused));
+  if (!contract.finite_unused.empty())
+    lines.push_back("needs ordinary values in the unused parts of " + join(contract.finite_unused));
   if (contract.repeatable) lines.emplace_back("promises to be repeatable");
   if (contract.batch_invariant) lines.emplace_back("promises to be batch-invariant");
   std::string text;
@@ -49,12 +50,15 @@ int list(const std::string& backend, const std::string& op) {
     for (const Operation& operation : operations()) {
       const std::optional<std::string> contract = opened ? opened->contract(operation.name) : std::nullopt;
       cells[operation.name].push_back(fmt::format("{:<12}", contract ? "yes" : opened ? "no" : "-"));
-      if (contract) backends_with[{operation.name, describe(operation.contract(*contract))}].push_back(printable(name));
+      if (contract)
+        backends_with[{operation.name, describe(operation.contract(*contract))}].push_back(printable(name));
     }
   }
   fmt::print("\n{}\n", header);
-  for (const Operation& operation : operations()) fmt::print("{:<20}{}\n", operation.name, join(cells[operation.name], ""));
-  for (const auto& [key, backends] : backends_with) fmt::print("\n{} on {}\n{}", key.first, join(backends), key.second);
+  for (const Operation& operation : operations())
+    fmt::print("{:<20}{}\n", operation.name, join(cells[operation.name], ""));
+  for (const auto& [key, backends] : backends_with)
+    fmt::print("\n{} on {}\n{}", key.first, join(backends), key.second);
   return kRight;
 }
 

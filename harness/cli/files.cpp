@@ -13,7 +13,8 @@ namespace {
 // Bad input in one file does not keep the others from being read.
 class Tally {
  public:
-  void for_each(const std::vector<Path>& paths, const std::function<Outcome(const Path&, const Case&)>& action) {
+  void for_each(const std::vector<Path>& paths,
+                const std::function<Outcome(const Path&, const Case&)>& action) {
     for (const Path& given : paths) {
       attempt([&] {
         for (const Path& path : find_cases(given)) {
@@ -30,12 +31,15 @@ class Tally {
 
   // `weak_is_right` is for single cases, which a user cannot draw again.
   int finish(bool weak_is_right) const {
-    const int64_t total = count(Outcome::pass) + count(Outcome::fail) + count(Outcome::weak) + count(Outcome::skip);
+    const int64_t total =
+        count(Outcome::pass) + count(Outcome::fail) + count(Outcome::weak) + count(Outcome::skip);
     if (total > 1) {
-      fmt::print("{} passed, {} failed, {} weak, {} skipped\n", count(Outcome::pass), count(Outcome::fail), count(Outcome::weak), count(Outcome::skip));
+      fmt::print("{} passed, {} failed, {} weak, {} skipped\n", count(Outcome::pass), count(Outcome::fail),
+                 count(Outcome::weak), count(Outcome::skip));
     }
     if (rejected_) return kBadInput;
-    return exit_status(count(Outcome::pass) + (weak_is_right ? count(Outcome::weak) : 0), count(Outcome::fail));
+    return exit_status(count(Outcome::pass) + (weak_is_right ? count(Outcome::weak) : 0),
+                       count(Outcome::fail));
   }
 
   bool rejected() const { return rejected_; }
@@ -56,12 +60,20 @@ class Tally {
 
 Outcome show(const Path& path, const std::string& summary, const Verdict& verdict) {
   const Names headings{"pass", "WEAK", "skip", "FAIL"};
-  fmt::print("{}  {}\n{}", headings[static_cast<size_t>(verdict.outcome)], printable(path.string()), detail_line("case", summary));
-  if (!verdict.detail.empty()) fmt::print("{}", detail_line(verdict.failed() ? label_of(verdict.fault) : "because", verdict.detail));
+  fmt::print("{}  {}\n{}", headings[static_cast<size_t>(verdict.outcome)], printable(path.string()),
+             detail_line("case", summary));
+  if (!verdict.detail.empty())
+    fmt::print("{}", detail_line(verdict.failed() ? label_of(verdict.fault) : "because", verdict.detail));
   if (verdict.magnitude > 0) {
-    fmt::print("{}{}", detail_line("error", fmt::format("at most {:.2f} of the bound; RMS {:.2g}", verdict.share, verdict.rms_error)),
-               detail_line("power", fmt::format("an error under {:.2g} in a typical element, {:.2g}% of the output's RMS, could be missed",
-                                                verdict.blind_spot, 100 * verdict.blind_spot / verdict.magnitude)));
+    fmt::print(
+        "{}{}",
+        detail_line("error",
+                    fmt::format("at most {:.2f} of the bound; RMS {:.2g}", verdict.share, verdict.rms_error)),
+        detail_line(
+            "power",
+            fmt::format(
+                "an error under {:.2g} in a typical element, {:.2g}% of the output's RMS, could be missed",
+                verdict.blind_spot, 100 * verdict.blind_spot / verdict.magnitude)));
   }
   std::fflush(stdout);
   return verdict.outcome;
@@ -72,21 +84,24 @@ Examination examine(const Case& c, const FileOptions& options) {
   return {c, operation_named(c.op).contract(options.contract.empty() ? c.contract : options.contract)};
 }
 
-// Under the backend's own contract, unless the options name another. The file is checked before the backend is
-// opened, so that bad input is named at once and on any machine.
+// Under the backend's own contract, unless the options name another. The file is checked before the backend
+// is opened, so that bad input is named at once and on any machine.
 class BackendRunner {
  public:
   explicit BackendRunner(const FileOptions& options) : options_(options) {}
 
   Backend& backend() {
-    if (!backend_) backend_.emplace(options_.backend.empty() ? Backend::best_available() : options_.backend, options_.timeout);
+    if (!backend_)
+      backend_.emplace(options_.backend.empty() ? Backend::best_available() : options_.backend,
+                       options_.timeout);
     return *backend_;
   }
 
   Examination run(const Case& c) {
     Examination examination = examine(c, options_);
     const std::optional<std::string> own = backend().contract(c.op);
-    if (own && options_.contract.empty() && !options_.saved_contract) examination = {c, operation_named(c.op).contract(*own)};
+    if (own && options_.contract.empty() && !options_.saved_contract)
+      examination = {c, operation_named(c.op).contract(*own)};
     examination.run(own ? backend().executor() : [&](const Case& /*call*/) {
       return Execution{Verdict::skipped("the backend does not have " + c.op), {}};
     });
@@ -105,7 +120,9 @@ Tensors checked_reference(const Case& c) {
 }
 
 std::vector<Path> golden_paths(const FileOptions& options) {
-  return options.files.empty() ? std::vector{std::filesystem::weakly_canonical(installation() / "share" / "golden")} : options.files;
+  return options.files.empty()
+             ? std::vector{std::filesystem::weakly_canonical(installation() / "share" / "golden")}
+             : options.files;
 }
 
 void show_differences(std::string_view heading, const Path& path, const Names& differences) {

@@ -14,8 +14,9 @@ class Printer : public RunObserver {
  public:
   void started(const RunReport& report) override {
     const RunOptions& options = report.options;
-    show(fmt::format("{}{}, seed {}, size {}{}\n", printable(options.backend), report.device.empty() ? "" : ": " + printable(report.device),
-                     options.seed, kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))],
+    show(fmt::format("{}{}, seed {}, size {}{}\n", printable(options.backend),
+                     report.device.empty() ? "" : ": " + printable(report.device), options.seed,
+                     kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))],
                      options.shards == 1 ? "" : fmt::format(", shard {}/{}", options.shard, options.shards)));
   }
 
@@ -29,12 +30,16 @@ class Printer : public RunObserver {
     }
     if (!terminal_) return;
     const RunOptions& options = report.options;
-    const std::string total = options.time ? "" : fmt::format(" of {}", ceil_div(options.cases - options.shard, options.shards));
-    fmt::print(stderr, "\r\x1b[K{}: {}{} cases, {} failed", operation.op, operation.cases.size(), total, operation.count(Outcome::fail));
+    const std::string total =
+        options.time ? "" : fmt::format(" of {}", ceil_div(options.cases - options.shard, options.shards));
+    fmt::print(stderr, "\r\x1b[K{}: {}{} cases, {} failed", operation.op, operation.cases.size(), total,
+               operation.count(Outcome::fail));
   }
 
   void operation_done(const RunReport& report) override {
-    if (hidden_ > 0) show(fmt::format("{} saved in {}\n", count_of(hidden_, "more failure"), printable(report.options.out.string())));
+    if (hidden_ > 0)
+      show(fmt::format("{} saved in {}\n", count_of(hidden_, "more failure"),
+                       printable(report.options.out.string())));
     hidden_ = unshrunk_ = 0;
     show(operation_text(report.operations.back()));
   }
@@ -73,9 +78,11 @@ int gen(const CaseOptions& options, const std::string& backend, const Path& fold
   for (const CaseSource& source : case_sources(options, contract_of)) {
     for (int64_t index = 0; index < options.cases; ++index) {
       const Examination examination(source.generate(index), source.contract);
-      save_case(examination.record(), folder / fmt::format("{}-{}-{}.safetensors", source.operation->name, options.seed, index));
+      save_case(examination.record(),
+                folder / fmt::format("{}-{}-{}.safetensors", source.operation->name, options.seed, index));
     }
-    fmt::print("wrote {} of {} to {}\n", count_of(options.cases, "case"), source.operation->name, printable(folder.string()));
+    fmt::print("wrote {} of {} to {}\n", count_of(options.cases, "case"), source.operation->name,
+               printable(folder.string()));
   }
   return kRight;
 }

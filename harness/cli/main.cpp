@@ -47,26 +47,32 @@ class CommandLine {
   }
 
  private:
-  CLI::App* command(CLI::App& parent, const std::string& name, const std::string& help, const std::function<int()>& action) {
+  CLI::App* command(CLI::App& parent, const std::string& name, const std::string& help,
+                    const std::function<int()>& action) {
     if (&parent == &app_) command_names_.push_back(name);
     return parent.add_subcommand(name, help)->callback([this, action] {
       if (action) action_ = action;
     });
   }
 
-  static CLI::Option* option(CLI::App* app, const std::string& name, const char* type, const std::string& help,
-                             const std::function<void(const std::string&)>& take) {
+  static CLI::Option* option(CLI::App* app, const std::string& name, const char* type,
+                             const std::string& help, const std::function<void(const std::string&)>& take) {
     return app->add_option_function<std::string>(name, take, help)->type_name(type);
   }
 
   template <class Number, class Target>
-  static CLI::Option* number(CLI::App* app, const std::string& name, const std::string& help, Target& target, Number least, Number most) {
-    return option(app, name, "N", help, [=, &target](const std::string& text) { target = number_from(text, name, least, most); });
+  static CLI::Option* number(CLI::App* app, const std::string& name, const std::string& help, Target& target,
+                             Number least, Number most) {
+    return option(app, name, "N", help,
+                  [=, &target](const std::string& text) { target = number_from(text, name, least, most); });
   }
 
   template <class Target>
-  static CLI::Option* seconds(CLI::App* app, const std::string& name, const std::string& help, Target& target, double least = 0.001) {
-    return option(app, name, "SECONDS", help, [=, &target](const std::string& text) { target = Seconds(number_from(text, name, least, kMostSeconds)); });
+  static CLI::Option* seconds(CLI::App* app, const std::string& name, const std::string& help, Target& target,
+                              double least = 0.001) {
+    return option(app, name, "SECONDS", help, [=, &target](const std::string& text) {
+      target = Seconds(number_from(text, name, least, kMostSeconds));
+    });
   }
 
   static CLI::Option* path(CLI::App* app, const std::string& name, const std::string& help, Path& target) {
@@ -74,28 +80,37 @@ class CommandLine {
   }
 
   static CLI::Option* contract(CLI::App* app, const std::string& otherwise, std::string& target) {
-    return option(app, "--contract", "FILE", "A contract, in place of " + otherwise, [&target](const std::string& file) {
-      target = read_text_file(file);
-      if (target.empty()) reject("{} is empty; the default contract is {{}}", file);
-    });
+    return option(app, "--contract", "FILE", "A contract, in place of " + otherwise,
+                  [&target](const std::string& file) {
+                    target = read_text_file(file);
+                    if (target.empty()) reject("{} is empty; the default contract is {{}}", file);
+                  });
   }
 
   CLI::Option* backend(CLI::App* app, const std::string& help) {
-    return option(app, "--backend", "NAME[:OPTIONS]", "cuda, hip, emu-cuda, emu-hip or a library's path; " + help,
+    return option(app, "--backend", "NAME[:OPTIONS]",
+                  "cuda, hip, emu-cuda, emu-hip or a library's path; " + help,
                   [this](const std::string& name) { run_.backend = files_.backend = name; });
   }
 
   CLI::Option* cases(CLI::App* app, const std::string& name, const std::string& help) {
-    return app->add_option_function<Names>(name, [this](const Names& paths) { files_.files.assign(paths.begin(), paths.end()); }, help)->type_name("");
+    return app
+        ->add_option_function<Names>(
+            name, [this](const Names& paths) { files_.files.assign(paths.begin(), paths.end()); }, help)
+        ->type_name("");
   }
 
   void add_case_options(CLI::App* app) {
-    app->add_option("--op", run_.ops, "An operation; may be repeated")->allow_extra_args(false)->type_name("OP");
+    app->add_option("--op", run_.ops, "An operation; may be repeated")
+        ->allow_extra_args(false)
+        ->type_name("OP");
     number(app, "--seed", "Default 1", run_.seed, uint64_t{0}, UINT64_MAX);
     number(app, "--cases", "Of each operation; default 200", run_.cases, int64_t{1}, int64_t{1} << 40);
     option(app, "--size", "quick|full", "Default: full on a device, else quick",
            [this](const std::string& text) { run_.size = enum_named<Size>("size", text, kSizeNames); });
-    app->add_option("--set", run_.settings, "Pins a size, type or feature; may be repeated")->allow_extra_args(false)->type_name("NAME=VALUE");
+    app->add_option("--set", run_.settings, "Pins a size, type or feature; may be repeated")
+        ->allow_extra_args(false)
+        ->type_name("NAME=VALUE");
     contract(app, "the backend's", run_.contract);
   }
 
@@ -107,22 +122,25 @@ class CommandLine {
     backend(app, "default: the best here");
     add_case_options(app);
     seconds(app, "--time", "Start new cases for this long", run_.time)->excludes("--cases");
-    option(app, "--shard", "I/N", "Only the cases whose index is I modulo N; I counts from 0", [this](const std::string& text) {
-      const size_t slash = text.find('/');
-      if (slash == std::string::npos) reject("--shard is '{}', but must be I/N, such as 0/4", text);
-      run_.shards = number_from<int64_t>(text.substr(slash + 1), "N in --shard I/N", 1, 1 << 20);
-      run_.shard = number_from<int64_t>(text.substr(0, slash), "I in --shard I/N", 0, run_.shards - 1);
-    });
+    option(app, "--shard", "I/N", "Only the cases whose index is I modulo N; I counts from 0",
+           [this](const std::string& text) {
+             const size_t slash = text.find('/');
+             if (slash == std::string::npos) reject("--shard is '{}', but must be I/N, such as 0/4", text);
+             run_.shards = number_from<int64_t>(text.substr(slash + 1), "N in --shard I/N", 1, 1 << 20);
+             run_.shard = number_from<int64_t>(text.substr(0, slash), "I in --shard I/N", 0, run_.shards - 1);
+           });
     path(app, "--out", "The folder for reproducers; default failures", run_.out);
     path(app, "--json", "Write the results as JSON", json_);
     path(app, "--junit", "Write the results as JUnit XML", junit_);
-    seconds(app, "--timeout", "A longer call is a hang; default 60, or 600 at full size on the host", run_.timeout);
+    seconds(app, "--timeout", "A longer call is a hang; default 60, or 600 at full size on the host",
+            run_.timeout);
     seconds(app, "--shrink-time", "For each failure; default 10", run_.shrink_time, 0);
     number(app, "--jobs", "Cases at once; default 1 on a device, else the cores", run_.jobs, 1, 256);
   }
 
   void add_gen() {
-    CLI::App* app = command(app_, "gen", "Write generated cases to files", [this] { return gen(run_, run_.backend, files_.output); });
+    CLI::App* app = command(app_, "gen", "Write generated cases to files",
+                            [this] { return gen(run_, run_.backend, files_.output); });
     backend(app, "the cases stay inside its contract");
     add_case_options(app);
     app->get_option("--op")->required();
@@ -131,18 +149,21 @@ class CommandLine {
 
   void add_kernel_options(CLI::App* app, const std::string& help) {
     backend(app, help);
-    app->add_flag("--saved-contract", files_.saved_contract, "Use the file's contract in place of the backend's")
+    app->add_flag("--saved-contract", files_.saved_contract,
+                  "Use the file's contract in place of the backend's")
         ->excludes(contract(app, "the backend's", files_.contract));
     seconds(app, "--timeout", "A longer call is a hang; default 60", files_.timeout);
   }
 
   void add_file_commands() {
-    CLI::App* app = command(app_, "eval", "Add the reference's outputs, or a backend's, to a case", [this] { return eval(files_); });
+    CLI::App* app = command(app_, "eval", "Add the reference's outputs, or a backend's, to a case",
+                            [this] { return eval(files_); });
     cases(app, "CASE", "A case file")->required()->expected(1)->allow_extra_args(false);
     path(app, "-o,--output", "The file to write", files_.output)->required();
     add_kernel_options(app, "default: the reference");
 
-    app = command(app_, "judge", "Judge the actual.* tensors that case files hold", [this] { return judge(files_); });
+    app = command(app_, "judge", "Judge the actual.* tensors that case files hold",
+                  [this] { return judge(files_); });
     cases(app, "CASE", "Case files, or folders of them")->required();
     contract(app, "the file's", files_.contract);
 
@@ -153,19 +174,24 @@ class CommandLine {
 
   void add_golden() {
     CLI::App* golden = command(app_, "golden", "Check or update stored cases", {})->require_subcommand(1);
-    CLI::App* app = command(*golden, "check", "Hold the reference, and a backend, to stored cases", [this] { return golden_check(files_); });
+    CLI::App* app = command(*golden, "check", "Hold the reference, and a backend, to stored cases",
+                            [this] { return golden_check(files_); });
     cases(app, "DIR", "Default: attncheck's own");
     add_kernel_options(app, "default: the reference alone");
-    cases(command(*golden, "update", "Store the reference's outputs, and show what changed", [this] { return golden_update(files_); }),
+    cases(command(*golden, "update", "Store the reference's outputs, and show what changed",
+                  [this] { return golden_update(files_); }),
           "DIR", "Default: attncheck's own");
   }
 
   void add_backend_commands() {
-    CLI::App* app = command(app_, "list", "Operations, backends and what each supports", [this] { return list(run_.backend, op_); });
+    CLI::App* app = command(app_, "list", "Operations, backends and what each supports",
+                            [this] { return list(run_.backend, op_); });
     backend(app, "default: all of ours");
-    app->add_option("--op", op_, "Print this operation's whole contract: the backend's, or the default one")->type_name("OP");
-    app = command(app_, "selftest", "Compare a device's primitives with their emulation",
-                  [this] { return selftest(run_.backend.empty() ? Backend::best_available() : run_.backend); });
+    app->add_option("--op", op_, "Print this operation's whole contract: the backend's, or the default one")
+        ->type_name("OP");
+    app = command(app_, "selftest", "Compare a device's primitives with their emulation", [this] {
+      return selftest(run_.backend.empty() ? Backend::best_available() : run_.backend);
+    });
     backend(app, "default: the best here");
   }
 

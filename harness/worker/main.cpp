@@ -25,17 +25,23 @@ void exit_when_orphaned() {
 }
 
 std::optional<attncheck_backend> open_backend(const char* library, const char* options) {
-  const auto answer = [](const std::string& state, const Metadata& notes) { send_message(kWorkerSocket, {.op = state, .notes = notes}); };
+  const auto answer = [](const std::string& state, const Metadata& notes) {
+    send_message(kWorkerSocket, {.op = state, .notes = notes});
+  };
   bool loaded = false;
   try {
     const attncheck_backend backend = load_plugin(library);
     loaded = true;
-    if (backend.open == nullptr && *options != '\0') reject("it takes no options, but was given '{}'", options);
+    if (backend.open == nullptr && *options != '\0')
+      reject("it takes no options, but was given '{}'", options);
     const std::string description = backend.open == nullptr ? "" : call_backend(backend.open, options);
     answer("open", {{"message", description}, {"device", std::to_string(backend.device)}});
     return backend;
   } catch (const BackendFailure& failure) {
-    answer(!loaded ? "not loaded" : failure.status == ATTNCHECK_NO_DEVICE ? "no device" : "error", {{"message", failure.what()}});
+    answer(!loaded                                 ? "not loaded"
+           : failure.status == ATTNCHECK_NO_DEVICE ? "no device"
+                                                   : "error",
+           {{"message", failure.what()}});
   } catch (const BadInput& error) {
     answer("error", {{"message", error.what()}});
   }
@@ -67,7 +73,8 @@ int main(int argc, char** argv) {
   try {
     attncheck::exit_when_orphaned();
     const auto backend = attncheck::open_backend(argv[1], argv[2]);
-    while (backend) send_message(kWorkerSocket, attncheck::serve(*backend, attncheck::receive_message(kWorkerSocket)));
+    while (backend)
+      send_message(kWorkerSocket, attncheck::serve(*backend, attncheck::receive_message(kWorkerSocket)));
   } catch (const attncheck::ChannelClosed&) {
     return 0;
   } catch (const std::exception& error) {

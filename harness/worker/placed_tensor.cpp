@@ -26,7 +26,8 @@ void fill_guard(std::byte* data, int64_t bytes, DType dtype, Poison poison) {
 
 }  // namespace
 
-PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, const Tensor& logical, const Placement& placement)
+PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, const Tensor& logical,
+                           const Placement& placement)
     : backend_(backend),
       name_(std::move(name)),
       logical_(logical),
@@ -52,7 +53,8 @@ PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, c
   for (Segment& segment : segments_) {
     segment.image = allocate_bytes(segment.bytes);
     fill_guard(segment.image.get(), segment.bytes, rows_.dtype, placement.poison);
-    for (const Run& run : segment.runs) view(run, segment, segment.image.get()).copy_from(rows_.slice(0, run.begin, run.end));
+    for (const Run& run : segment.runs)
+      view(run, segment, segment.image.get()).copy_from(rows_.slice(0, run.begin, run.end));
     if (backend_.device == ATTNCHECK_CPU) {
       std::memcpy(memory_.get() + segment.offset, segment.image.get(), segment.bytes);
     } else {
@@ -69,8 +71,10 @@ std::vector<PlacedTensor::Run> PlacedTensor::find_runs(int64_t first_moved, int6
   const bool apart = (strides_[0] - row.span()) * size > 2 * kGuardBytes;
   std::vector<Run> runs;
   for (int64_t begin = 0; begin < rows_.shape[0]; begin = runs.back().end) {
-    const int64_t stop = shift > 0 && begin < first_moved ? std::min(first_moved, rows_.shape[0]) : rows_.shape[0];
-    runs.push_back({begin, apart ? begin + 1 : stop, first_ + (begin + (begin >= first_moved ? shift : 0)) * strides_[0] * size});
+    const int64_t stop =
+        shift > 0 && begin < first_moved ? std::min(first_moved, rows_.shape[0]) : rows_.shape[0];
+    runs.push_back({begin, apart ? begin + 1 : stop,
+                    first_ + (begin + (begin >= first_moved ? shift : 0)) * strides_[0] * size});
   }
   return runs;
 }
@@ -91,13 +95,18 @@ void PlacedTensor::allocate(int64_t bytes) {
   const int64_t total = bytes + 2 * kFenceBytes;
   void* mapped = mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapped == MAP_FAILED) reject("cannot map {} MiB for {}", total >> 20, name_);
-  memory_ = {static_cast<std::byte*>(mapped) + kFenceBytes, [mapped, total](std::byte* /*usable*/) { munmap(mapped, total); }};
-  if (mprotect(memory_.get(), bytes, PROT_READ | PROT_WRITE) != 0) reject("cannot map {} MiB for {}", total >> 20, name_);
+  memory_ = {static_cast<std::byte*>(mapped) + kFenceBytes,
+             [mapped, total](std::byte* /*usable*/) { munmap(mapped, total); }};
+  if (mprotect(memory_.get(), bytes, PROT_READ | PROT_WRITE) != 0)
+    reject("cannot map {} MiB for {}", total >> 20, name_);
 }
 
 attncheck_tensor PlacedTensor::describe() const {
-  return {sizeof(attncheck_tensor), name_.c_str(), memory_.get() + first_, static_cast<attncheck_dtype>(rows_.dtype),
-          backend_.device, 0, logical_.rank(), shape_.data(), strides_.data()};
+  return {sizeof(attncheck_tensor), name_.c_str(),
+          memory_.get() + first_,   static_cast<attncheck_dtype>(rows_.dtype),
+          backend_.device,          0,
+          logical_.rank(),          shape_.data(),
+          strides_.data()};
 }
 
 std::string PlacedTensor::read_back(bool writable) {
@@ -117,13 +126,16 @@ std::string PlacedTensor::read_back(bool writable) {
       view(run, segment, before).copy_from(view(run, segment, after));
     }
     if (!damage.empty() || std::memcmp(before, after, segment.bytes) == 0) continue;
-    const int64_t offset = segment.offset + (std::mismatch(before, before + segment.bytes, after).first - before);
+    const int64_t offset =
+        segment.offset + (std::mismatch(before, before + segment.bytes, after).first - before);
     if (offset < first_) {
-      damage = fmt::format("underrun: the kernel wrote {} before {}", count_of(first_ - offset, "byte"), name_);
+      damage =
+          fmt::format("underrun: the kernel wrote {} before {}", count_of(first_ - offset, "byte"), name_);
     } else if (offset >= end_) {
       damage = fmt::format("overrun: the kernel wrote at byte {} past the end of {}", offset - end_, name_);
     } else {
-      damage = fmt::format("the kernel wrote {} {}, at element offset {}", writable ? "between the rows of" : "to its input", name_,
+      damage = fmt::format("the kernel wrote {} {}, at element offset {}",
+                           writable ? "between the rows of" : "to its input", name_,
                            (offset - first_) / size_of(rows_.dtype));
     }
   }

@@ -12,11 +12,13 @@ namespace attncheck {
 
 class PlacedTensor {
  public:
-  PlacedTensor(const attncheck_backend& backend, std::string name, const Tensor& logical, const Placement& placement);
+  PlacedTensor(const attncheck_backend& backend, std::string name, const Tensor& logical,
+               const Placement& placement);
 
   attncheck_tensor describe() const;
 
-  // Says what the kernel wrote where it must not, or nothing. A writable tensor's new elements go to logical().
+  // Says what the kernel wrote where it must not, or nothing. A writable tensor's new elements go to
+  // logical().
   std::string read_back(bool writable);
 
   const std::string& name() const { return name_; }
@@ -30,7 +32,8 @@ class PlacedTensor {
     int64_t offset;
   };
 
-  // Runs with their gaps and guards. What lies between segments is never touched, so far offsets cost nothing.
+  // Runs with their gaps and guards. What lies between segments is never touched, so far offsets cost
+  // nothing.
   struct Segment {
     int64_t offset;
     int64_t bytes;

@@ -12,7 +12,8 @@
 namespace attncheck {
 namespace {
 
-static_assert(static_cast<int>(DType::e5m2) == ATTNCHECK_E5M2 && static_cast<int>(DType::boolean) == ATTNCHECK_BOOL);
+static_assert(static_cast<int>(DType::e5m2) == ATTNCHECK_E5M2 &&
+              static_cast<int>(DType::boolean) == ATTNCHECK_BOOL);
 
 // A list for the C interface: pointers to stable entries, then null.
 template <class Entry>
@@ -27,7 +28,8 @@ class List {
 };
 
 attncheck_param param_of(const std::string& name, const Value& value) {
-  attncheck_param param{sizeof param, name.c_str(), static_cast<attncheck_param_type>(value.index()), 0, 0, ""};
+  attncheck_param param{
+      sizeof param, name.c_str(), static_cast<attncheck_param_type>(value.index()), 0, 0, ""};
   param.integer = value == Value(true) ? 1 : as_integer(value).value_or(0);
   param.real = as_real(value).value_or(0);
   if (const auto* text = std::get_if<std::string>(&value)) param.text = text->c_str();
@@ -54,13 +56,22 @@ Execution place_and_run(const attncheck_backend& backend, const Case& call) {
   for (const auto& [name, tensor] : call.inputs) {
     const auto& far = placement.far_pages;
     const bool moved = far && contains(far->tables, name);
-    const Tensor stored = moved ? with_pages_moved(tensor, *far, call.inputs.at(far->caches[0]).shape[0]) : tensor;
+    const Tensor stored =
+        moved ? with_pages_moved(tensor, *far, call.inputs.at(far->caches[0]).shape[0]) : tensor;
     input_list.add(inputs.emplace_back(backend, name, stored, placement).describe());
   }
-  for (const auto& [name, tensor] : call.actual) output_list.add(outputs.emplace_back(backend, name, tensor, placement).describe());
+  for (const auto& [name, tensor] : call.actual)
+    output_list.add(outputs.emplace_back(backend, name, tensor, placement).describe());
   for (const auto& [name, value] : call.params) params.add(param_of(name, value));
 
-  attncheck_call given{sizeof given, call.op.c_str(), input_list.get(), output_list.get(), params.get(), nullptr, 0, nullptr,
+  attncheck_call given{sizeof given,
+                       call.op.c_str(),
+                       input_list.get(),
+                       output_list.get(),
+                       params.get(),
+                       nullptr,
+                       0,
+                       nullptr,
                        static_cast<uint64_t>(placement.seed)};
   size_t workspace_bytes = 0;
   if (backend.workspace_size != nullptr) call_backend(backend.workspace_size, &given, &workspace_bytes);
@@ -90,19 +101,24 @@ Execution place_and_run(const attncheck_backend& backend, const Case& call) {
 attncheck_backend load_plugin(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw BackendFailure(ATTNCHECK_UNSUPPORTED, dlerror());
-  const auto get = reinterpret_cast<decltype(&attncheck_get_backend)>(dlsym(library, "attncheck_get_backend"));
+  const auto get =
+      reinterpret_cast<decltype(&attncheck_get_backend)>(dlsym(library, "attncheck_get_backend"));
   const attncheck_backend* theirs = get == nullptr ? nullptr : get();
   if (theirs == nullptr) reject("{} offers no attncheck_get_backend", path);
   attncheck_backend backend{};
   std::memcpy(&backend, theirs, std::min(theirs->size, sizeof backend));
   if (backend.abi_version != ATTNCHECK_ABI_VERSION) {
-    reject("its abi_version is {} and its size {}, but this release loads version {}", backend.abi_version, backend.size, ATTNCHECK_ABI_VERSION);
+    reject("its abi_version is {} and its size {}, but this release loads version {}", backend.abi_version,
+           backend.size, ATTNCHECK_ABI_VERSION);
   }
   if (backend.contract == nullptr || backend.run == nullptr) reject("it lacks `contract` or `run`");
-  const bool has_memory = backend.allocate != nullptr && backend.release != nullptr && backend.upload != nullptr &&
-                          backend.download != nullptr && backend.synchronize != nullptr;
+  const bool has_memory = backend.allocate != nullptr && backend.release != nullptr &&
+                          backend.upload != nullptr && backend.download != nullptr &&
+                          backend.synchronize != nullptr;
   if (backend.device != ATTNCHECK_CPU && !has_memory) {
-    reject("its `device` is not ATTNCHECK_CPU, so it needs `synchronize`, `allocate`, `release`, `upload` and `download`");
+    reject(
+        "its `device` is not ATTNCHECK_CPU, so it needs `synchronize`, `allocate`, `release`, `upload` and "
+        "`download`");
   }
   return backend;
 }

@@ -13,7 +13,8 @@ namespace attncheck {
 // A function of the backend returned something other than ATTNCHECK_OK.
 struct BackendFailure : std::runtime_error {
   attncheck_status status;
-  BackendFailure(attncheck_status given, const std::string& message) : std::runtime_error(message), status(given) {}
+  BackendFailure(attncheck_status given, const std::string& message)
+      : std::runtime_error(message), status(given) {}
 };
 
 // Calls `function` with a message buffer after these arguments, and returns what it wrote there.
@@ -21,7 +22,8 @@ template <class Function, class... Args>
 std::string call_backend(Function function, Args... args) {
   std::array<char, ATTNCHECK_MESSAGE_SIZE + 1> message{};
   const attncheck_status status = function(args..., message.data());
-  if (status != ATTNCHECK_OK) throw BackendFailure(status, message[0] == '\0' ? "the backend gave no reason" : message.data());
+  if (status != ATTNCHECK_OK)
+    throw BackendFailure(status, message[0] == '\0' ? "the backend gave no reason" : message.data());
   return message.data();
 }
 

@@ -109,12 +109,14 @@ typedef struct attncheck_backend {
 __attribute__((visibility("default"))) const attncheck_backend* attncheck_get_backend(void);
 
 /* Look-ups by name. They return NULL for what the call does not have. */
-static inline const attncheck_tensor* attncheck_find_tensor(const attncheck_tensor* const* list, const char* name) {
+static inline const attncheck_tensor* attncheck_find_tensor(const attncheck_tensor* const* list,
+                                                            const char* name) {
   while (*list && strcmp((*list)->name, name) != 0) ++list;
   return *list;
 }
 
-static inline const attncheck_param* attncheck_find_param(const attncheck_param* const* list, const char* name) {
+static inline const attncheck_param* attncheck_find_param(const attncheck_param* const* list,
+                                                          const char* name) {
   while (*list && strcmp((*list)->name, name) != 0) ++list;
   return *list;
 }

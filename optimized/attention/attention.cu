@@ -1,4 +1,5 @@
-// Launches attention. It reads shapes only, allocates no device memory and never waits, so a graph can capture it.
+// Launches attention. It reads shapes only, allocates no device memory and never waits, so a graph can
+// capture it.
 #include "core/attention/attention.h"
 
 #include <algorithm>
@@ -52,7 +53,8 @@ States partials_in(const Tensor& workspace, const AttentionArgs& args, const Dec
   const Shape outs_shape{shape.partials, args.heads(), shape.grid_splits, args.head_dim_v()};
   const Shape lses_shape{shape.partials, args.heads(), shape.grid_splits};
   const Tensor outs{DType::f32, outs_shape, compact_strides(outs_shape), workspace.data, {}, {}};
-  const Tensor lses{DType::f32, lses_shape, compact_strides(lses_shape), workspace.data + outs.bytes(), {}, {}};
+  const Tensor lses{DType::f32, lses_shape, compact_strides(lses_shape), workspace.data + outs.bytes(),
+                    {},         {}};
   States partials{Rows(outs), Table<float>(lses)};
   partials.out.data = gpu::Global<std::byte>(outs.data, outs.bytes(), "the partial outputs");
   partials.lse.data = gpu::Global<float>(lses.data, lses.bytes(), "the partial LSEs");
@@ -60,7 +62,9 @@ States partials_in(const Tensor& workspace, const AttentionArgs& args, const Dec
 }
 
 Batch batch_of(const AttentionArgs& args, const Call& call) {
-  const auto window = [](int64_t size) { return size < 0 ? kUnbounded : narrow(std::min<int64_t>(size, kUnbounded)); };
+  const auto window = [](int64_t size) {
+    return size < 0 ? kUnbounded : narrow(std::min<int64_t>(size, kUnbounded));
+  };
   return {.q = Rows(args.q),
           .k = Rows(args.k),
           .v = Rows(args.v),
@@ -99,7 +103,8 @@ void launch_kernels(const AttentionArgs& args, const Call& call) {
   const int64_t row_tiles = ceil_div(std::min(shape.queries, args.tokens()) * args.group(), gpu::kTile);
   gpu::launch(Decode<T, kWidth>{batch, splitting, narrow(row_tiles)},
               {args.batch() * row_tiles, args.kv_heads(), shape.grid_splits}, call.stream);
-  if (shape.grid_splits > 1) gpu::launch(MergeSplits{batch, splitting}, {args.batch(), args.kv_heads()}, call.stream);
+  if (shape.grid_splits > 1)
+    gpu::launch(MergeSplits{batch, splitting}, {args.batch(), args.kv_heads()}, call.stream);
 }
 
 template <class T>
@@ -143,7 +148,8 @@ Launcher attention_launcher() {
     "head_dim": {"max": 256, "multiple_of": 8},
     "head_dim_v": {"max": 256, "multiple_of": 8},
     "alignment": 8
-  })", run, workspace_bytes};
+  })",
+          run, workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

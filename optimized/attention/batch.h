@@ -59,7 +59,8 @@ class Sequence {
       keys = batch.key_lengths(request);
     } else {
       keys = batch.key_offsets(request + 1) - first_entry_;
-      if (batch.form == KeyForm::csr && keys > 0) keys = (keys - 1) * batch.page_size + batch.key_lengths(request);
+      if (batch.form == KeyForm::csr && keys > 0)
+        keys = (keys - 1) * batch.page_size + batch.key_lengths(request);
     }
   }
 
@@ -109,7 +110,8 @@ class Sequence {
     if (is_irregular() && !is_seen(key, tokens)) return kNoRow;
     if (batch_.form == KeyForm::ragged) return cache.offset(first_entry_ + key, 0, kv_head);
     const int entry = key / batch_.page_size;
-    const int page = batch_.form == KeyForm::csr ? batch_.page_table(first_entry_ + entry) : batch_.page_table(index, entry);
+    const int page = batch_.form == KeyForm::csr ? batch_.page_table(first_entry_ + entry)
+                                                 : batch_.page_table(index, entry);
     return cache.offset(page, key - entry * batch_.page_size, kv_head);
   }
 

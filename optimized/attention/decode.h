@@ -1,5 +1,5 @@
-// Decode: few rows and many keys. A block takes 16 packed rows, so a GQA group reads its KV head once, and one
-// split of the keys, 64 at a time with 16 to each warp. A second kernel merges the splits.
+// Decode: few rows and many keys. A block takes 16 packed rows, so a GQA group reads its KV head once, and
+// one split of the keys, 64 at a time with 16 to each warp. A second kernel merges the splits.
 //
 // Each request chooses its kernel and its splits from its own lengths, so with a fixed `Splitting` its bits
 // cannot depend on its neighbours.
@@ -59,7 +59,8 @@ struct Decode {
     const int begin = plan.keys.begin + split * plan.keys_per_split;
     block.attend({begin, begin + plan.keys_per_split});
     const bool alone = plan.splits == 1;
-    block.write(alone ? batch.output : splitting.partials, alone ? sequence.first_token : plan.first_partial, split,
+    block.write(alone ? batch.output : splitting.partials, alone ? sequence.first_token : plan.first_partial,
+                split,
                 /*with_sink=*/split == 0);
   }
 };
@@ -81,8 +82,9 @@ struct MergeSplits {
     const int chunks = batch.v.width / kChunk;
     for (int i = gpu::thread_id(); i < sequence.rows() * chunks; i += kThreads) {
       const int query = i / chunks / batch.group;
-      merge_chunk(splitting.partials, plan.first_partial + query, plan.splits, batch.output, sequence.first_token + query,
-                  gpu::block_y() * batch.group + i / chunks % batch.group, i % chunks * kChunk);
+      merge_chunk(splitting.partials, plan.first_partial + query, plan.splits, batch.output,
+                  sequence.first_token + query, gpu::block_y() * batch.group + i / chunks % batch.group,
+                  i % chunks * kChunk);
     }
   }
 };

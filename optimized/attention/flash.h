@@ -33,7 +33,8 @@ class FlashBlock {
         kv_head_(kv_head),
         first_member_(static_cast<int>(first_row % batch.group)),
         rows_(static_cast<int>(gpu::min<int64_t>(kRows, sequence.rows() - first_row))),
-        tokens_{static_cast<int>(first_row / batch.group), static_cast<int>((first_row + rows_ - 1) / batch.group) + 1},
+        tokens_{static_cast<int>(first_row / batch.group),
+                static_cast<int>((first_row + rows_ - 1) / batch.group) + 1},
         scale_(batch.scale * batch.q_descale.value_or(1, sequence.index, kv_head) *
                batch.k_descale.value_or(1, sequence.index, kv_head)) {}
 
@@ -47,8 +48,8 @@ class FlashBlock {
     load_cache(keys(), batch_.k, begin, end);
     for (int first = begin; first < end; first += kKeys) {
       const int count = has_rows() ? end - first - warp_key() : 0;  // keys from this warp's first on
-      gpu::wait_copies<0>();  // K has landed
-      gpu::barrier();         // for all warps, and they are done with the last V
+      gpu::wait_copies<0>();                                        // K has landed
+      gpu::barrier();  // for all warps, and they are done with the last V
       load_cache(values(), batch_.v, first, end);
       Scores scores = {};
       score_tile(scores, count);
@@ -72,8 +73,10 @@ class FlashBlock {
       const Row row = row_at(lane_row(r));
       const float sink = with_sink ? batch_.sinks.value_or(-gpu::kInf, row.head) * kLog2E : -gpu::kInf;
       softmax_.raise_top(r, sink);
-      const float total = gpu::reduce_row(softmax_.total[r], gpu::Sum{}) + Softmax::weight(sink, softmax_.top[r]);
-      if (lane_row(r) < rows_) write_row(target, first_token + row.query, row.head, state, r, total, v_descale);
+      const float total =
+          gpu::reduce_row(softmax_.total[r], gpu::Sum{}) + Softmax::weight(sink, softmax_.top[r]);
+      if (lane_row(r) < rows_)
+        write_row(target, first_token + row.query, row.head, state, r, total, v_descale);
     }
   }
 
@@ -95,7 +98,9 @@ class FlashBlock {
   GPU_DEVICE bool has_rows() const { return warp_row() < rows_; }
 
   static GPU_DEVICE gpu::SharedMatrix<T, kWidth> keys() { return {gpu::shared_memory<T>()}; }
-  static GPU_DEVICE gpu::SharedMatrix<T, kWidth> values() { return {gpu::shared_memory<T>() + kKeys * kWidth}; }
+  static GPU_DEVICE gpu::SharedMatrix<T, kWidth> values() {
+    return {gpu::shared_memory<T>() + kKeys * kWidth};
+  }
 
   GPU_DEVICE void load_queries() {
     stage_rows<kThreads>(keys(), batch_.q, rows_, [this](int r) {
@@ -111,7 +116,8 @@ class FlashBlock {
     gpu::barrier();
   }
 
-  GPU_DEVICE void load_cache(gpu::SharedMatrix<T, kWidth> target, const Rows& cache, int first, int end) const {
+  GPU_DEVICE void load_cache(gpu::SharedMatrix<T, kWidth> target, const Rows& cache, int first,
+                             int end) const {
     stage_rows<kThreads>(target, cache, gpu::min(kKeys, end - first),
                          [&](int r) { return sequence_.locate(cache, first + r, kv_head_, tokens_); });
   }
@@ -122,7 +128,8 @@ class FlashBlock {
       GPU_UNROLL
       for (int n = 0; n < kKeyTiles; ++n) {
         if (d * kTile >= batch_.q.width || n * kTile >= count) continue;
-        gpu::multiply_add<T>(scores[n], q_[d], gpu::load_right_transposed(keys(), warp_key() + n * kTile, d * kTile));
+        gpu::multiply_add<T>(scores[n], q_[d],
+                             gpu::load_right_transposed(keys(), warp_key() + n * kTile, d * kTile));
       }
     }
   }
@@ -170,21 +177,25 @@ class FlashBlock {
       GPU_UNROLL
       for (int d = 0; d < kWidthTiles; ++d) {
         if (d * kTile >= batch_.v.width || n * kTile >= count) continue;
-        gpu::multiply_add<T>(softmax_.out[d], p, gpu::load_right(values(), warp_key() + n * kTile, d * kTile));
+        gpu::multiply_add<T>(softmax_.out[d], p,
+                             gpu::load_right(values(), warp_key() + n * kTile, d * kTile));
       }
     }
   }
 
   // Leaves the whole state in warp 0, always added up in the same order.
   GPU_DEVICE void gather_warps() {
-    const auto buffer = [](int warp) { return gpu::shared_memory<float>() + (warp - 1) * Softmax::kSharedFloats; };
+    const auto buffer = [](int warp) {
+      return gpu::shared_memory<float>() + (warp - 1) * Softmax::kSharedFloats;
+    };
     gpu::barrier();
     if (gpu::warp_id() > 0) softmax_.hand_over(buffer(gpu::warp_id()));
     gpu::barrier();
     for (int warp = 1; gpu::warp_id() == 0 && warp < kKeyWarps; ++warp) softmax_.take_over(buffer(warp));
   }
 
-  GPU_DEVICE void write_row(const States& target, int64_t token, int head, int state, int r, float total, float v_descale) const {
+  GPU_DEVICE void write_row(const States& target, int64_t token, int head, int state, int r, float total,
+                            float v_descale) const {
     const float factor = total == 0 ? 0 : v_descale / total;
     const int64_t offset = target.out.offset(token, head, state);
     GPU_UNROLL
@@ -195,7 +206,8 @@ class FlashBlock {
       if (column < target.out.width) target.out.store<2>(offset, column, pair);
     }
     if (target.lse.present && gpu::tile_column(0) == 0) {
-      target.lse.data.store(target.lse.offset(token, head, state), (softmax_.top[r] + gpu::log2(total)) * kLn2);
+      target.lse.data.store(target.lse.offset(token, head, state),
+                            (softmax_.top[r] + gpu::log2(total)) * kLn2);
     }
   }
 

@@ -33,13 +33,19 @@ void run(const Call& call) {
   if (args.head_dim_v() % kChunk != 0) throw gpu::Unsupported("the head size must be a multiple of 8");
   const Tensor outs = args.outs.transposed(0, 1).transposed(1, 2);
   const Tensor lses = args.lses.transposed(0, 1).transposed(1, 2);
-  const MergeStates kernel{{Rows(outs), Table<float>(lses)}, output_states(call), static_cast<int>(args.states()),
-                           static_cast<int>(args.heads()), args.tokens() * args.heads()};
-  gpu::launch(kernel, {ceil_div(kernel.rows * args.head_dim_v() / kChunk, MergeStates::kThreads)}, call.stream);
+  const MergeStates kernel{{Rows(outs), Table<float>(lses)},
+                           output_states(call),
+                           static_cast<int>(args.states()),
+                           static_cast<int>(args.heads()),
+                           args.tokens() * args.heads()};
+  gpu::launch(kernel, {ceil_div(kernel.rows * args.head_dim_v() / kChunk, MergeStates::kThreads)},
+              call.stream);
 }
 
 }  // namespace
 
-Launcher merge_states_launcher() { return {"merge_states", R"({"head_dim_v": {"multiple_of": 8}, "alignment": 8})", run}; }
+Launcher merge_states_launcher() {
+  return {"merge_states", R"({"head_dim_v": {"multiple_of": 8}, "alignment": 8})", run};
+}
 
 }  // namespace attncheck::optimized

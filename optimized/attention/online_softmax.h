@@ -66,7 +66,8 @@ struct OnlineSoftmax {
       buffer.store(slot(r, 0), top[r]);
       buffer.store(slot(r, 1), total[r]);
       GPU_UNROLL
-      for (int i = 0; i < kRowFloats - 2; ++i) buffer.store(slot(r, 2 + i), out[i / gpu::kTileColumns].at[r][i % gpu::kTileColumns]);
+      for (int i = 0; i < kRowFloats - 2; ++i)
+        buffer.store(slot(r, 2 + i), out[i / gpu::kTileColumns].at[r][i % gpu::kTileColumns]);
     }
   }
 
@@ -78,7 +79,8 @@ struct OnlineSoftmax {
       const float share = weight(other_top, top[r]);
       total[r] += share * buffer.load(slot(r, 1));
       GPU_UNROLL
-      for (int i = 0; i < kRowFloats - 2; ++i) out[i / gpu::kTileColumns].at[r][i % gpu::kTileColumns] += share * buffer.load(slot(r, 2 + i));
+      for (int i = 0; i < kRowFloats - 2; ++i)
+        out[i / gpu::kTileColumns].at[r][i % gpu::kTileColumns] += share * buffer.load(slot(r, 2 + i));
     }
   }
 

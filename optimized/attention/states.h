@@ -16,13 +16,14 @@ struct States {
 
 inline States output_states(const Call& call) {
   const auto lse = call.outputs.find("lse");
-  return {Rows(call.outputs.at("out")), lse == call.outputs.end() ? Table<float>() : Table<float>(lse->second)};
+  return {Rows(call.outputs.at("out")),
+          lse == call.outputs.end() ? Table<float>() : Table<float>(lse->second)};
 }
 
 // One thread merges eight channels of the first `count` states of a row. A state with an infinite LSE is
 // empty, and its values are never read.
-GPU_DEVICE void merge_chunk(const States& from, int64_t from_token, int count, const States& to, int64_t to_token,
-                            int head, int column) {
+GPU_DEVICE void merge_chunk(const States& from, int64_t from_token, int count, const States& to,
+                            int64_t to_token, int head, int column) {
   float top = -gpu::kInf;
   for (int s = 0; s < count; ++s) {
     const float lse = from.lse(from_token, head, s);
@@ -43,7 +44,8 @@ GPU_DEVICE void merge_chunk(const States& from, int64_t from_token, int count, c
   GPU_UNROLL
   for (float& value : sum) value = total == 0 ? 0 : value / total;
   to.out.store<kChunk>(to.out.offset(to_token, head), column, sum);
-  if (column == 0 && to.lse.present) to.lse.data.store(to.lse.offset(to_token, head), top + gpu::log2(total) * kLn2);
+  if (column == 0 && to.lse.present)
+    to.lse.data.store(to.lse.offset(to_token, head), top + gpu::log2(total) * kLn2);
 }
 
 }  // namespace attncheck::optimized

@@ -14,4 +14,3 @@ target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SO
 if(language STREQUAL "CXX")
   target_link_libraries(${target} PRIVATE attncheck_emulator)
 endif()
-add_dependencies(attncheck_backends ${target})

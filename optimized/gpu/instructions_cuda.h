@@ -77,10 +77,10 @@ GPU_DEVICE Words<4> ldmatrix_x4(Shared<T> row, Site = Site::current()) {
 
 template <class T>
 GPU_DEVICE Vector<float, 4> mma_m16n8k16(Words<4> a, Words<2> b, Vector<float, 4> c, Site = Site::current()) {
-#define GPU_MMA(TYPE)                                                                                    \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                                    \
-               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                              \
-               : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3])                              \
+#define GPU_MMA(TYPE)                                                       \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3]) \
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), "r"(b.at[1]))
   if constexpr (std::is_same_v<T, F16>) {
     GPU_MMA("f16");

@@ -28,7 +28,8 @@ template <int kPendingGroups>
 GPU_DEVICE void wait_copies(Site = Site::current()) {}
 
 template <class T>
-GPU_DEVICE Vector<float, 4> mfma_16x16x16(Words<2> a, Words<2> b, Vector<float, 4> c, Site = Site::current()) {
+GPU_DEVICE Vector<float, 4> mfma_16x16x16(Words<2> a, Words<2> b, Vector<float, 4> c,
+                                          Site = Site::current()) {
   using Floats = float __attribute__((ext_vector_type(4)));
   Floats d = bit_cast<Floats>(c);
   if constexpr (std::is_same_v<T, F16>) {

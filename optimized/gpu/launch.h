@@ -24,17 +24,19 @@ template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, [[maybe_unused]] void* stream) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
 #ifdef GPU_EMULATED
-  emulator::launch({Kernel::kName, kVendor, grid, Kernel::kThreads, Kernel::kSharedBytes, [&kernel] { kernel(); }});
+  emulator::launch(
+      {Kernel::kName, kVendor, grid, Kernel::kThreads, Kernel::kSharedBytes, [&kernel] { kernel(); }});
 #else
   if (grid.x > INT32_MAX) throw Error(std::string(Kernel::kName) + " needs more blocks than a grid can hold");
   const dim3 blocks(grid.x, grid.y, grid.z);
 #ifdef GPU_AMD
-  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<hipStream_t>(stream)>>>(kernel);
+  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<hipStream_t>(stream)> > >(kernel);
 #else
   if (Kernel::kSharedBytes > 48 * 1024) {  // more than that must be asked for
-    cudaFuncSetAttribute(run_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, Kernel::kSharedBytes);
+    cudaFuncSetAttribute(run_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                         Kernel::kSharedBytes);
   }
-  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<cudaStream_t>(stream)>>>(kernel);
+  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<cudaStream_t>(stream)> > >(kernel);
 #endif
   check_launch(Kernel::kName);
 #endif

@@ -22,7 +22,8 @@ GPU_DEVICE uint32_t round_to(float value) {
     return bit_cast<uint16_t>(static_cast<_Float16>(value));
   } else {
     const auto bits = bit_cast<uint32_t>(value);
-    if ((bits & 0x7fffffffU) > 0x7f800000U) return 0x7fffU;  // NaN, which the carry below could turn into zero
+    if ((bits & 0x7fffffffU) > 0x7f800000U)
+      return 0x7fffU;  // NaN, which the carry below could turn into zero
     return (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
   }
 }

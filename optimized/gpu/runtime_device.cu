@@ -37,7 +37,8 @@ Device open_device() {
   const std::string architecture = properties.gcnArchName;
   const std::string name = std::string(properties.name) + " (" + architecture + ")";
   if (properties.warpSize != kLanes) {
-    throw NoDevice(name + " has " + std::to_string(properties.warpSize) + "-lane waves; the kernels need 64 lanes and MFMA");
+    throw NoDevice(name + " has " + std::to_string(properties.warpSize) +
+                   "-lane waves; the kernels need 64 lanes and MFMA");
   }
   const bool gfx90a = architecture.starts_with("gfx90a");
   if (!gfx90a && !architecture.starts_with("gfx942")) throw NoDevice(name + " is neither gfx90a nor gfx942");
@@ -45,7 +46,8 @@ Device open_device() {
 #else
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, 0), "reading the device's properties");
-  const std::string name = std::string(properties.name) + " (sm_" + std::to_string(properties.major * 10 + properties.minor) + ")";
+  const std::string name =
+      std::string(properties.name) + " (sm_" + std::to_string(properties.major * 10 + properties.minor) + ")";
   if (properties.major < 8) throw NoDevice(name + " is older than sm_80, which the kernels need");
   return {name, properties.multiProcessorCount, false};
 #endif
@@ -88,7 +90,8 @@ void run_as_graph(const std::function<void(void* stream)>& launches) {
   try {
     launches(stream);
   } catch (...) {
-    if (GPU_API(StreamEndCapture)(stream, &graph) == GPU_API(Success)) static_cast<void>(GPU_API(GraphDestroy)(graph));
+    if (GPU_API(StreamEndCapture)(stream, &graph) == GPU_API(Success))
+      static_cast<void>(GPU_API(GraphDestroy)(graph));
     throw;
   }
   check(GPU_API(StreamEndCapture)(stream, &graph), "capturing the launches");

@@ -1,4 +1,5 @@
-// Which of the four builds this is. The build defines one of GPU_NVIDIA and GPU_AMD, and GPU_EMULATED on a CPU.
+// Which of the four builds this is. The build defines one of GPU_NVIDIA and GPU_AMD, and GPU_EMULATED on a
+// CPU.
 #pragma once
 
 #include <cstddef>

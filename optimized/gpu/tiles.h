@@ -1,7 +1,7 @@
 // Warp-wide products of 16x16 tiles, on either vendor's matrix instruction.
 //
-// A lane holds four columns of kTileRows rows of an Accumulator. Columns 0 and 1 are neighbours, as are 2 and 3.
-// On both vendors an Accumulator becomes a left operand without moving between lanes.
+// A lane holds four columns of kTileRows rows of an Accumulator. Columns 0 and 1 are neighbours, as are 2
+// and 3. On both vendors an Accumulator becomes a left operand without moving between lanes.
 #pragma once
 
 #include "optimized/gpu/gpu.h"
@@ -25,7 +25,9 @@ struct SharedMatrix {
   static_assert(kWidth % 64 == 0);
   Shared<T> base;
 
-  GPU_DEVICE Shared<T> at(int row, int column) const { return base + (row * kWidth + (column ^ (row & 7) * 8)); }
+  GPU_DEVICE Shared<T> at(int row, int column) const {
+    return base + (row * kWidth + (column ^ (row & 7) * 8));
+  }
 };
 
 #ifdef GPU_NVIDIA
@@ -53,7 +55,8 @@ GPU_DEVICE Operand load_right(SharedMatrix<T, kWidth> m, int row, int column, Si
 
 // That tile's transpose as a right operand.
 template <class T, int kWidth>
-GPU_DEVICE Operand load_right_transposed(SharedMatrix<T, kWidth> m, int row, int column, Site site = Site::current()) {
+GPU_DEVICE Operand load_right_transposed(SharedMatrix<T, kWidth> m, int row, int column,
+                                         Site site = Site::current()) {
   const int lane = lane_id();
   return ldmatrix_x4<false>(m.at(row + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * 8), site);
 }
@@ -62,8 +65,9 @@ template <class T>
 GPU_DEVICE void multiply_add(Accumulator& sum, Operand left, Operand right, Site site = Site::current()) {
   GPU_UNROLL
   for (int c = 0; c < kTileColumns; c += 2) {
-    const Vector<float, 4> d = mma_m16n8k16<T>(left, {{right.at[c], right.at[c + 1]}},
-                                               {{sum.at[0][c], sum.at[0][c + 1], sum.at[1][c], sum.at[1][c + 1]}}, site);
+    const Vector<float, 4> d =
+        mma_m16n8k16<T>(left, {{right.at[c], right.at[c + 1]}},
+                        {{sum.at[0][c], sum.at[0][c + 1], sum.at[1][c], sum.at[1][c + 1]}}, site);
     GPU_UNROLL
     for (int i = 0; i < 4; ++i) sum.at[i / 2][c + i % 2] = d.at[i];
   }
@@ -93,14 +97,15 @@ GPU_DEVICE Operand load_right(SharedMatrix<T, kWidth> m, int row, int column, Si
 }
 
 template <class T, int kWidth>
-GPU_DEVICE Operand load_right_transposed(SharedMatrix<T, kWidth> m, int row, int column, Site site = Site::current()) {
+GPU_DEVICE Operand load_right_transposed(SharedMatrix<T, kWidth> m, int row, int column,
+                                         Site site = Site::current()) {
   return load_left(m, row, column, site);
 }
 
 // With its operands swapped, MFMA gives the transposed product, whose layout is that of a left operand.
 template <class T>
 GPU_DEVICE void multiply_add(Accumulator& sum, Operand left, Operand right, Site site = Site::current()) {
-  sum = bit_cast<Accumulator>(mfma_16x16x16<T>(right, left, bit_cast<Vector<float, 4>>(sum), site));
+  sum = bit_cast<Accumulator>(mfma_16x16x16<T>(right, left, bit_cast<Vector<float, 4> >(sum), site));
 }
 
 #endif

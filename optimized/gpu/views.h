@@ -1,4 +1,5 @@
-// Kernels touch memory only through these views: plain pointers on a device, checked accesses in the emulator.
+// Kernels touch memory only through these views: plain pointers on a device, checked accesses in the
+// emulator.
 #pragma once
 
 #include <type_traits>
@@ -17,7 +18,8 @@ class View {
   View() = default;
 
   // For global memory, `bytes` and `name` are the buffer's, and the emulator holds accesses to it.
-  GPU_HOST_DEVICE explicit View(void* data, [[maybe_unused]] int64_t bytes = 0, [[maybe_unused]] const char* name = "")
+  GPU_HOST_DEVICE explicit View(void* data, [[maybe_unused]] int64_t bytes = 0,
+                                [[maybe_unused]] const char* name = "")
       : data_(static_cast<T*>(data)) {
 #ifdef GPU_EMULATED
     if constexpr (kSpace == Space::global) buffer_ = {static_cast<const std::byte*>(data), bytes, name};
@@ -43,7 +45,8 @@ class View {
   }
 
   template <class Unit>
-  GPU_DEVICE void store(int64_t index, const Unit& value, [[maybe_unused]] Site site = Site::current()) const {
+  GPU_DEVICE void store(int64_t index, const Unit& value,
+                        [[maybe_unused]] Site site = Site::current()) const {
 #ifdef GPU_EMULATED
     __builtin_memcpy(checked<sizeof(Unit), emulator::Access::write>(index, site), &value, sizeof value);
 #else
@@ -52,15 +55,18 @@ class View {
   }
 
   // For 32-bit integers. Both return the old value.
-  GPU_DEVICE Element atomic_add(int64_t index, Element value, [[maybe_unused]] Site site = Site::current()) const {
+  GPU_DEVICE Element atomic_add(int64_t index, Element value,
+                                [[maybe_unused]] Site site = Site::current()) const {
 #ifdef GPU_EMULATED
-    return __atomic_fetch_add(checked<sizeof(T), emulator::Access::atomic>(index, site), value, __ATOMIC_RELAXED);
+    return __atomic_fetch_add(checked<sizeof(T), emulator::Access::atomic>(index, site), value,
+                              __ATOMIC_RELAXED);
 #else
     return atomicAdd(data_ + index, value);
 #endif
   }
 
-  GPU_DEVICE Element atomic_max(int64_t index, Element value, [[maybe_unused]] Site site = Site::current()) const {
+  GPU_DEVICE Element atomic_max(int64_t index, Element value,
+                                [[maybe_unused]] Site site = Site::current()) const {
 #ifdef GPU_EMULATED
     T* element = checked<sizeof(T), emulator::Access::atomic>(index, site);
     const Element old = *element;

@@ -39,11 +39,14 @@ class AttentionHead : public Head {
 
   // Some kernels multiply the slope by a position instead of a distance: softmax drops the row's constant.
   double bias_magnitude(int64_t row, int64_t j) const override {
-    const int64_t reach = std::abs(request_.query_position(row / group_)) + std::abs(request_.key_position(j));
+    const int64_t reach =
+        std::abs(request_.query_position(row / group_)) + std::abs(request_.key_position(j));
     return std::abs(slope_of(row)) * static_cast<double>(reach);
   }
 
-  double sink(int64_t row) const override { return args_->sinks ? args_->sinks->real(head_of(row)) : -kInfinity; }
+  double sink(int64_t row) const override {
+    return args_->sinks ? args_->sinks->real(head_of(row)) : -kInfinity;
+  }
 
   int64_t output_row(int64_t row) const override { return token_of(row) * args_->heads() + head_of(row); }
 
@@ -55,7 +58,9 @@ class AttentionHead : public Head {
     return args_->alibi_slopes ? args_->alibi_slopes->real(request_.index, head_of(row)) : 0;
   }
 
-  double descale(const std::optional<Tensor>& scales) const { return scales ? scales->real(request_.index, kv_head_) : 1; }
+  double descale(const std::optional<Tensor>& scales) const {
+    return scales ? scales->real(request_.index, kv_head_) : 1;
+  }
 
   void read(const Tensor& cache, int64_t j, double* values) const {
     const Slot slot = args_->paging.locate(request_.index, j);

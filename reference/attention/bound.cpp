@@ -34,14 +34,17 @@ RowBound to_bound(const ArrayXd& channels) {
 // ones passes lambda * sqrt(sum of g^2) with probability at most 2 exp(-3 lambda^2 / 2).
 ErrorModel::ErrorModel(const Arithmetic& arithmetic, int64_t elements)
     : arithmetic_(arithmetic),
-      lambda_(std::sqrt(2.0 / 3 * std::log(2 * static_cast<double>(std::max<int64_t>(elements, 1)) / kFalseAlarms))) {}
+      lambda_(std::sqrt(2.0 / 3 *
+                        std::log(2 * static_cast<double>(std::max<int64_t>(elements, 1)) / kFalseAlarms))) {}
 
 double ErrorModel::narrow_error(double terms) const {
   const auto span = static_cast<double>(arithmetic_.narrow_span);
   return arithmetic_.narrow_step * (span > 0 ? std::min(terms, span) : terms);
 }
 
-double ErrorModel::gamma(double terms) const { return kAddition * (terms + kExtraAdditions) + narrow_error(terms); }
+double ErrorModel::gamma(double terms) const {
+  return kAddition * (terms + kExtraAdditions) + narrow_error(terms);
+}
 
 ArrayXd ErrorModel::weight_rounding(const ArrayXd& sum, const ArrayXd& squares) const {
   const Rounding& weights = arithmetic_.weights;
@@ -65,11 +68,13 @@ std::vector<ErrorModel::Logit> ErrorModel::logits(const Head& head, int64_t row)
   const ArrayXd q_size = q.abs();
   const auto terms = static_cast<double>((q != 0).count());  // a zero product is added exactly
   const double scale = std::abs(head.scale);
-  const double dot_error = (1 + kAddition * terms + narrow_error(terms)) * (1 + a.query.relative) * (1 + a.kv.relative) - 1;
+  const double dot_error =
+      (1 + kAddition * terms + narrow_error(terms)) * (1 + a.query.relative) * (1 + a.kv.relative) - 1;
   // Per unit of |k|. A rounded query may hold q alone or scale * q, so its underflow counts at either size.
   const ArrayXd k_weight = scale * (dot_error * q_size + flushed(q_size, a.flush_below)) +
                            a.query.absolute * std::max({1.0, scale, std::abs(head.key_scale)});
-  const double k_underflow = head.key_scale == 0 ? 0 : a.kv.absolute * scale / std::abs(head.key_scale) * q_size.sum();
+  const double k_underflow =
+      head.key_scale == 0 ? 0 : a.kv.absolute * scale / std::abs(head.key_scale) * q_size.sum();
 
   std::vector<Logit> found;
   if (head.sink(row) > -kInfinity) found.push_back({-1, head.sink(row), 0});
@@ -91,7 +96,8 @@ std::vector<ErrorModel::Logit> ErrorModel::logits(const Head& head, int64_t row)
     x += biases[j - begin];
     found.push_back({j, x, delta + kScalarSteps * (magnitude - std::abs(x))});
   }
-  std::sort(found.begin(), found.end(), [](const Logit& left, const Logit& right) { return left.x > right.x; });
+  std::sort(found.begin(), found.end(),
+            [](const Logit& left, const Logit& right) { return left.x > right.x; });
   const auto merges = static_cast<double>(a.merges);
   for (Logit& logit : found) {
     logit.delta += (kScalarSteps + (merges - 1) * kMergeSteps) * (std::abs(logit.x) + std::abs(found[0].x)) +

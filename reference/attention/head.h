@@ -16,8 +16,8 @@ class Head {
   int64_t rows = 0;
   int64_t head_dim = 0;
   int64_t head_dim_v = 0;
-  double scale = 1;        // of q.k, the query's and the keys' descales included
-  double key_scale = 1;    // the keys' share of that
+  double scale = 1;      // of q.k, the query's and the keys' descales included
+  double key_scale = 1;  // the keys' share of that
   double value_scale = 1;
   double softcap = 0;
 

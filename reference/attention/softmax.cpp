@@ -139,7 +139,8 @@ void solve(const Problem& problem, Sums sums, const std::function<void(const Sol
     const int64_t rows = std::min(kRowBlock, head->rows - first_row);
     const auto [begin, end] = range_of(*head, first_row, rows);
     RowBlock block(*head, first_row, rows, sums);
-    for (int64_t key = begin; key < end; key += kKeyBlock) block.add_keys(key, std::min(kKeyBlock, end - key));
+    for (int64_t key = begin; key < end; key += kKeyBlock)
+      block.add_keys(key, std::min(kKeyBlock, end - key));
     take(block.finish());
   });
 }

@@ -14,7 +14,7 @@ using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowM
 struct SolvedRows {
   const Head* head = nullptr;
   int64_t first_row = 0;
-  Matrix out;          // sum of p v
+  Matrix out;  // sum of p v
   Eigen::ArrayXd lse;
   Eigen::ArrayXd top;   // the largest logit, the sink included
   Eigen::ArrayXd keys;  // how many the row sees

@@ -17,7 +17,8 @@ void store(const SolvedRows& solved, const State& state) {
 }  // namespace
 
 State State::empty(int64_t tokens, int64_t heads, int64_t head_dim_v) {
-  State state{Tensor::zeros(DType::f64, {tokens, heads, head_dim_v}), Tensor::zeros(DType::f64, {tokens, heads})};
+  State state{Tensor::zeros(DType::f64, {tokens, heads, head_dim_v}),
+              Tensor::zeros(DType::f64, {tokens, heads})};
   state.lse.fill(-kInfinity);
   return state;
 }
@@ -30,11 +31,14 @@ State attend(const Problem& problem) {
 
 Expectation expect(const Problem& problem, const Arithmetic& arithmetic) {
   Expectation expectation{State::empty(problem.tokens, problem.heads, problem.head_dim_v),
-                          State::empty(problem.tokens, problem.heads, problem.head_dim_v), 0, {}};
+                          State::empty(problem.tokens, problem.heads, problem.head_dim_v),
+                          0,
+                          {}};
   for (const auto& head : problem.parts) expectation.rows += head->rows;
   const ErrorModel model(arithmetic, expectation.rows * (problem.head_dim_v + 1));
 
-  const auto origins = std::make_shared<std::vector<std::pair<const Head*, int64_t>>>(problem.tokens * problem.heads);
+  const auto origins =
+      std::make_shared<std::vector<std::pair<const Head*, int64_t>>>(problem.tokens * problem.heads);
   solve(problem, Sums::for_bounds, [&](const SolvedRows& solved) {
     store(solved, expectation.exact);
     for (int64_t r = 0; r < solved.out.rows(); ++r) {

@@ -42,7 +42,8 @@ int phase_of(int lane, int bytes, Access access, const Vendor& vendor) {
   return lane / (kBanks * 4 / std::max(bytes, 4));
 }
 
-int64_t bank_conflicts(const std::vector<LaneAccess>& request, int bytes, Access access, const Vendor& vendor) {
+int64_t bank_conflicts(const std::vector<LaneAccess>& request, int bytes, Access access,
+                       const Vendor& vendor) {
   std::map<int, std::set<uint64_t>> phases;  // lanes that want the same word share it
   for (const auto [thread, address] : request) {
     auto& words = phases[phase_of(thread % vendor.lanes, bytes, access, vendor)];
@@ -66,8 +67,8 @@ int64_t sectors(const std::vector<LaneAccess>& request, const Vendor& vendor) {
 }  // namespace
 
 Counts& Counts::operator+=(const Counts& other) {
-  for (const auto field : {&Counts::bytes_read, &Counts::bytes_written, &Counts::sectors, &Counts::shared_requests,
-                           &Counts::bank_conflicts, &Counts::mmas}) {
+  for (const auto field : {&Counts::bytes_read, &Counts::bytes_written, &Counts::sectors,
+                           &Counts::shared_requests, &Counts::bank_conflicts, &Counts::mmas}) {
     this->*field += other.*field;
   }
   return *this;
@@ -110,11 +111,11 @@ Counters take_counters() { return std::exchange(totals, {}); }
 
 std::string to_string(const Counters& counters) {
   constexpr std::string_view kRow = "{:<16}{:<22}{:>12}{:>14}{:>10}{:>16}{:>15}{:>10}\n";
-  std::string table = fmt::format(kRow, "kernel", "site", "bytes read", "bytes written", "sectors", "shared requests",
-                                  "bank conflicts", "MMAs");
+  std::string table = fmt::format(kRow, "kernel", "site", "bytes read", "bytes written", "sectors",
+                                  "shared requests", "bank conflicts", "MMAs");
   for (const auto& [where, c] : counters) {
-    table += fmt::format(kRow, where.kernel, where.site, c.bytes_read, c.bytes_written, c.sectors, c.shared_requests,
-                         c.bank_conflicts, c.mmas);
+    table += fmt::format(kRow, where.kernel, where.site, c.bytes_read, c.bytes_written, c.sectors,
+                         c.shared_requests, c.bank_conflicts, c.mmas);
   }
   return table;
 }

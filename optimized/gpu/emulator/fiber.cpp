@@ -13,8 +13,10 @@ constexpr size_t kGuardBytes = size_t{64} << 10U;
 std::shared_ptr<std::byte> map_stack() {
   void* memory = mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
-  if (memory == MAP_FAILED || mprotect(memory, kGuardBytes, PROT_NONE) != 0) throw Error("no memory for a fiber's stack");
-  return {static_cast<std::byte*>(memory), [](std::byte* mapped) { munmap(mapped, kGuardBytes + kStackBytes); }};
+  if (memory == MAP_FAILED || mprotect(memory, kGuardBytes, PROT_NONE) != 0)
+    throw Error("no memory for a fiber's stack");
+  return {static_cast<std::byte*>(memory),
+          [](std::byte* mapped) { munmap(mapped, kGuardBytes + kStackBytes); }};
 }
 
 }  // namespace

@@ -54,7 +54,8 @@ inline float tanh(float x) { return std::tanh(x); }
 // this one has committed and waited, and then met them at a barrier.
 template <class T, class U>
 void copy_async(Shared<T> to, Global<U> from, bool valid, Site site = Site::current()) {
-  emulator::start_copy(to.address(), valid ? from.template checked<16, emulator::Access::read>(0, site) : nullptr, site);
+  emulator::start_copy(to.address(),
+                       valid ? from.template checked<16, emulator::Access::read>(0, site) : nullptr, site);
 }
 
 // Closes a group of copies.
@@ -88,14 +89,16 @@ Words<4> ldmatrix_x4(Shared<T> row, Site site = Site::current()) {
 
 template <class T>
 Vector<float, 4> mma_m16n8k16(Words<4> a, Words<2> b, Vector<float, 4> c, Site site = Site::current()) {
-  return emulate_product<emulator::MmaRegisters>(emulator::mma_m16n8k16<std::is_same_v<T, BF16>>, a, b, c, site);
+  return emulate_product<emulator::MmaRegisters>(emulator::mma_m16n8k16<std::is_same_v<T, BF16>>, a, b, c,
+                                                 site);
 }
 
 #else
 
 template <class T>
 Vector<float, 4> mfma_16x16x16(Words<2> a, Words<2> b, Vector<float, 4> c, Site site = Site::current()) {
-  return emulate_product<emulator::MfmaRegisters>(emulator::mfma_16x16x16<std::is_same_v<T, BF16>>, a, b, c, site);
+  return emulate_product<emulator::MfmaRegisters>(emulator::mfma_16x16x16<std::is_same_v<T, BF16>>, a, b, c,
+                                                  site);
 }
 
 #endif

@@ -33,12 +33,14 @@ struct Stop {
   bool same_as(const Stop& other) const {
     return kind == other.kind && instruction == other.instruction && site.line() == other.site.line() &&
            site.column() == other.site.column() &&
-           (site.file_name() == other.site.file_name() || std::string_view(site.file_name()) == other.site.file_name());
+           (site.file_name() == other.site.file_name() ||
+            std::string_view(site.file_name()) == other.site.file_name());
   }
 
   std::string describe() const {
     if (kind == Kind::end) return "has ended";
-    return fmt::format("is at the {} at {}", kind == Kind::barrier ? "barrier" : "warp instruction", to_string(site));
+    return fmt::format("is at the {} at {}", kind == Kind::barrier ? "barrier" : "warp instruction",
+                       to_string(site));
   }
 };
 
@@ -56,8 +58,9 @@ Machine machine;
 
 [[noreturn, gnu::cold]] void fail_divergence(const Stop& mine, const Stop& other, int other_thread) {
   const bool at_barrier = mine.kind == Stop::Kind::barrier || other.kind == Stop::Kind::barrier;
-  std::string what = fmt::format("divergent {}: this thread {}, but thread {} {}", at_barrier ? "barrier" : "warp",
-                                 mine.describe(), other_thread, other.describe());
+  std::string what =
+      fmt::format("divergent {}: this thread {}, but thread {} {}", at_barrier ? "barrier" : "warp",
+                  mine.describe(), other_thread, other.describe());
   fail(std::move(what), {});
 }
 
@@ -90,7 +93,8 @@ void run_thread() {
 }
 
 std::string whereabouts() {
-  return fmt::format("kernel {}, block ({},{},{})", machine.launch->name, position.block[0], position.block[1], position.block[2]);
+  return fmt::format("kernel {}, block ({},{},{})", machine.launch->name, position.block[0],
+                     position.block[1], position.block[2]);
 }
 
 void run_block(const Launch& launch, std::mt19937_64& random) {
@@ -119,17 +123,19 @@ void run_block(const Launch& launch, std::mt19937_64& random) {
 void check_limits(const Launch& launch) {
   const auto expect_within = [&](const char* what, int64_t asked, int64_t least, int64_t most) {
     if (asked >= least && asked <= most) return;
-    throw Error(fmt::format("kernel {}: launch past the limits: {} {}, and {} allows {} to {}", launch.name, asked, what,
-                            launch.vendor.name, least, most));
+    throw Error(fmt::format("kernel {}: launch past the limits: {} {}, and {} allows {} to {}", launch.name,
+                            asked, what, launch.vendor.name, least, most));
   };
   expect_within("threads a block", launch.threads, 1, kMostThreads);
   expect_within("bytes of shared memory", launch.shared_bytes, 0, launch.vendor.shared_bytes);
   // HIP counts a grid's width in threads.
-  expect_within("blocks in x", launch.grid.x, 1, launch.vendor.lanes == kAmd.lanes ? UINT32_MAX / launch.threads : INT32_MAX);
+  expect_within("blocks in x", launch.grid.x, 1,
+                launch.vendor.lanes == kAmd.lanes ? UINT32_MAX / launch.threads : INT32_MAX);
   expect_within("blocks in y", launch.grid.y, 1, kMostBlocksYZ);
   expect_within("blocks in z", launch.grid.z, 1, kMostBlocksYZ);
   if (launch.threads % launch.vendor.lanes != 0) {
-    throw Error(fmt::format("kernel {}: {} threads are not whole warps of {}", launch.name, launch.threads, launch.vendor.lanes));
+    throw Error(fmt::format("kernel {}: {} threads are not whole warps of {}", launch.name, launch.threads,
+                            launch.vendor.lanes));
   }
 }
 

@@ -51,11 +51,15 @@ const char* verb(Access access) {
   return access == Access::read ? "reads" : "writes";
 }
 
-[[noreturn, gnu::cold]] void fail_range(const char* buffer, int64_t size, int64_t offset, int bytes, Access access, Site site) {
+[[noreturn, gnu::cold]] void fail_range(const char* buffer, int64_t size, int64_t offset, int bytes,
+                                        Access access, Site site) {
   if (offset >= 0 && offset <= size - bytes) {
-    fail(fmt::format("misaligned access: {} {} bytes at byte {} of {}", verb(access), bytes, offset, buffer), site);
+    fail(fmt::format("misaligned access: {} {} bytes at byte {} of {}", verb(access), bytes, offset, buffer),
+         site);
   }
-  fail(fmt::format("out of bounds: {} {} bytes at byte {} of {}, which has {}", verb(access), bytes, offset, buffer, size), site);
+  fail(fmt::format("out of bounds: {} {} bytes at byte {} of {}, which has {}", verb(access), bytes, offset,
+                   buffer, size),
+       site);
 }
 
 template <Access kAccess>
@@ -71,20 +75,22 @@ bool conflicts_with_reader(Stamp reader, Stamp me) {
 template <Access kAccess>
 [[noreturn, gnu::cold]] void fail_race(int64_t offset, Site site) {
   const Stamp me = my_stamp();
-  while (!conflicts_with_writer<kAccess>(shared.writers[offset], me) && !conflicts_with_reader<kAccess>(shared.readers[offset], me)) {
+  while (!conflicts_with_writer<kAccess>(shared.writers[offset], me) &&
+         !conflicts_with_reader<kAccess>(shared.readers[offset], me)) {
     ++offset;
   }
   const Stamp writer = shared.writers[offset];
   const Stamp reader = shared.readers[offset];
   if ((writer & kInFlight) != 0) {
-    fail(fmt::format("missing wait: {} shared byte {} while an async copy by thread {} is in flight to it", verb(kAccess),
-                     offset, writer - kInFlight - 1), site);
+    fail(fmt::format("missing wait: {} shared byte {} while an async copy by thread {} is in flight to it",
+                     verb(kAccess), offset, writer - kInFlight - 1),
+         site);
   }
   const bool written = conflicts_with_writer<kAccess>(writer, me);
   const Stamp other = written ? writer : reader;
-  std::string what = fmt::format("shared-memory race: {} byte {}, which {} {} with no barrier in between", verb(kAccess), offset,
-                                 other >= kSeveral ? "other threads" : fmt::format("thread {}", other - 1),
-                                 written ? "wrote" : "read");
+  std::string what = fmt::format(
+      "shared-memory race: {} byte {}, which {} {} with no barrier in between", verb(kAccess), offset,
+      other >= kSeveral ? "other threads" : fmt::format("thread {}", other - 1), written ? "wrote" : "read");
   fail(std::move(what), site);
 }
 
@@ -96,8 +102,10 @@ int64_t offset_in(const void* base, const void* address) {
 
 void check_global(const Buffer& buffer, const void* address, int bytes, Access access, Site site) {
   const int64_t offset = offset_in(buffer.data, address);
-  if (offset < 0 || offset > buffer.bytes - bytes || (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) != 0) {
-    fail_range(buffer.name == nullptr ? "an absent tensor" : buffer.name, buffer.bytes, offset, bytes, access, site);
+  if (offset < 0 || offset > buffer.bytes - bytes ||
+      (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) != 0) {
+    fail_range(buffer.name == nullptr ? "an absent tensor" : buffer.name, buffer.bytes, offset, bytes, access,
+               site);
   }
   if (settings.count) count_access(false, access, reinterpret_cast<uintptr_t>(address), bytes, site);
 }
@@ -113,7 +121,8 @@ void check_shared(const void* address, Site site) {
   Stamp* readers = &shared.readers[offset];
   Stamp conflicts = 0;
   for (int i = 0; i < kBytes; ++i) {
-    conflicts |= static_cast<Stamp>(conflicts_with_writer<kAccess>(writers[i], me) | conflicts_with_reader<kAccess>(readers[i], me));
+    conflicts |= static_cast<Stamp>(conflicts_with_writer<kAccess>(writers[i], me) |
+                                    conflicts_with_reader<kAccess>(readers[i], me));
   }
   if (conflicts != 0) fail_race<kAccess>(offset, site);
   for (int i = 0; i < kBytes; ++i) {

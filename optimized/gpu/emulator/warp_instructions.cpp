@@ -30,7 +30,8 @@ void widen(uint16_t* codes, float* values) {
   } else {
 #ifdef __F16C__
     for (int i = 0; i < kCount; i += 8) {
-      _mm256_storeu_ps(values + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes + i))));
+      _mm256_storeu_ps(values + i,
+                       _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes + i))));
     }
 #else
     for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(std::bit_cast<_Float16>(codes[i]));
@@ -77,7 +78,8 @@ void shuffle(Lanes lanes) {
 
 void ballot(Lanes lanes) {
   uint64_t votes = 0;
-  for (int lane = 0; lane < std::ssize(lanes); ++lane) votes |= uint64_t{of<BallotRegisters>(lanes, lane).vote} << lane;
+  for (int lane = 0; lane < std::ssize(lanes); ++lane)
+    votes |= uint64_t{of<BallotRegisters>(lanes, lane).vote} << lane;
   for (int lane = 0; lane < std::ssize(lanes); ++lane) of<BallotRegisters>(lanes, lane).result = votes;
 }
 
@@ -85,7 +87,8 @@ void ballot(Lanes lanes) {
 template <bool kTransposed>
 void ldmatrix_x4(Lanes lanes) {
   uint16_t rows[32][8];
-  for (int lane = 0; lane < 32; ++lane) std::memcpy(rows[lane], of<LdmatrixRegisters>(lanes, lane).row, sizeof rows[lane]);
+  for (int lane = 0; lane < 32; ++lane)
+    std::memcpy(rows[lane], of<LdmatrixRegisters>(lanes, lane).row, sizeof rows[lane]);
   for (int lane = 0; lane < 32; ++lane) {
     uint16_t result[8];
     for (int e = 0; e < 8; ++e) {
@@ -103,13 +106,15 @@ void mma_m16n8k16(Lanes lanes) {
     const auto& registers = of<MmaRegisters>(lanes, lane);
     const int group = lane / 4;
     const int pair = lane % 4 * 2;
-    for (int e = 0; e < 8; ++e) product.a_codes[(group + e / 2 % 2 * 8) * kDepth + pair + e % 2 + e / 4 * 8] = registers.a[e];
+    for (int e = 0; e < 8; ++e)
+      product.a_codes[(group + e / 2 % 2 * 8) * kDepth + pair + e % 2 + e / 4 * 8] = registers.a[e];
     for (int e = 0; e < 4; ++e) product.b_codes[(pair + e % 2 + e / 2 * 8) * 8 + group] = registers.b[e];
   }
   product.compute();
   for (int lane = 0; lane < 32; ++lane) {
     float* c = of<MmaRegisters>(lanes, lane).c;
-    for (int e = 0; e < 4; ++e) c[e] = add_truncating(c[e], product.d[lane / 4 + e / 2 * 8][lane % 4 * 2 + e % 2]);
+    for (int e = 0; e < 4; ++e)
+      c[e] = add_truncating(c[e], product.d[lane / 4 + e / 2 * 8][lane % 4 * 2 + e % 2]);
   }
 }
 
@@ -125,7 +130,8 @@ void mfma_16x16x16(Lanes lanes) {
   }
   product.compute();
   for (int lane = 0; lane < 64; ++lane) {
-    for (int e = 0; e < 4; ++e) of<MfmaRegisters>(lanes, lane).c[e] += product.d[lane / 16 * 4 + e][lane % 16];
+    for (int e = 0; e < 4; ++e)
+      of<MfmaRegisters>(lanes, lane).c[e] += product.d[lane / 16 * 4 + e][lane % 16];
   }
 }
 

@@ -1,0 +1,36 @@
+# Sourced by the scripts beside it. Leaves the shell in the repository's root.
+# shellcheck shell=bash
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# What ci/setup installs outside the system's packages.
+tools=$PWD/build-tools
+export PATH=$PATH:/usr/local/cuda/bin:$tools/cuda/bin:$tools/actionlint/bin
+
+step() { printf '\n== %s\n' "$*"; }
+
+die() {
+  printf '%s: %s\n' "$0" "$*" >&2
+  exit 2
+}
+
+# The preset for the GPU that this machine has.
+best_preset() {
+  if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
+    echo cuda
+  elif [[ -e /dev/kfd && (-n ${ROCM_PATH:-} || -d /opt/rocm) ]]; then
+    echo hip
+  else
+    echo cpu
+  fi
+}
+
+# build PRESET [TARGET...]
+build() {
+  local preset=$1 werror=OFF
+  shift
+  [[ ${CI:-} != true ]] || werror=ON
+  step "Building the $preset preset"
+  cmake --preset "$preset" --log-level=WARNING -DATTNCHECK_WERROR=$werror >/dev/null
+  cmake --build --preset "$preset" --parallel "$(nproc)" --target "${@:-all}"
+}

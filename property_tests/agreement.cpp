@@ -1,0 +1,35 @@
+// A backend against the reference, for every operation in the table.
+#include "property_tests/subject.h"
+
+namespace attncheck::testing {
+namespace {
+
+class Agreement : public ::testing::TestWithParam<std::string> {};
+
+TEST_P(Agreement, ADefaultRunPassesAndCoversEveryFeature) {
+  const RunReport report = run_subject(GetParam(), RunOptions().cases);
+  const OperationReport& operation = report.operations.at(0);
+  EXPECT_LT(20 * (operation.count(Outcome::weak) + operation.count(Outcome::skip)),
+            std::ssize(operation.cases));
+  for (const auto& [feature, passes] : operation.coverage()) EXPECT_GT(passes, 0) << feature;
+}
+
+TEST_P(Agreement, EveryOptionOfTheBackendPasses) {
+  Names options{"batch-invariant"};
+  if (subject() == "emu-hip") options.emplace_back("gfx90a");
+  if (!subject().starts_with("emu-")) options.emplace_back("graph");
+  for (const std::string& option : options)
+    EXPECT_GT(run_subject(GetParam(), 80, option).count(Outcome::pass), 0) << option;
+}
+
+Names operation_names() {
+  Names names;
+  for (const Operation& operation : operations()) names.push_back(operation.name);
+  return names;
+}
+
+INSTANTIATE_TEST_SUITE_P(Backend, Agreement, ::testing::ValuesIn(operation_names()),
+                         [](const auto& test) { return test.param; });
+
+}  // namespace
+}  // namespace attncheck::testing

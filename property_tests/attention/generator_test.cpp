@@ -1,0 +1,97 @@
+#include <set>
+
+#include "core/attention/request.h"
+#include "property_tests/support.h"
+
+namespace attncheck::testing {
+namespace {
+
+std::string bytes_of(const Case& c) {
+  std::string bytes;
+  write_case(c, [&](const void* data, int64_t size) { bytes.append(static_cast<const char*>(data), size); });
+  return bytes;
+}
+
+TEST(Generator, ACaseDependsOnSeedAndIndexAlone) {
+  CaseSource source = source_of("attention");
+  const std::string seventh = bytes_of(source.generate(7));
+  EXPECT_NE(bytes_of(source.generate(8)), seventh);
+  EXPECT_EQ(bytes_of(source.generate(7)), seventh);
+  ++source.seed;
+  EXPECT_NE(bytes_of(source.generate(7)), seventh);
+}
+
+TEST(Generator, QuickRunsReachTheEdgesAndTheLongContexts) {
+  const CaseSource source = source_of("attention");
+  std::map<std::string, int64_t> seen;
+  for (int64_t index = 0; index < 400; ++index) {
+    std::set<std::string> traits;
+    for (const auto& [name, value] : Examination(source.generate(index), source.contract).traits())
+      traits.insert(name + "=" + to_string(value));
+    for (const std::string& trait : traits) ++seen[trait];
+  }
+  EXPECT_GE(seen["many_tiles=true"], 40);
+  EXPECT_GE(seen["long_context=true"], 8);
+  for (const char* edge : {"lq=0", "lk=0", "lk=1", "lq=5", "lq=8", "lk=15", "lk=16", "lk=17", "lk=63",
+                           "lk=65", "group=5", "group=7", "group=17", "head_dim=192", "head_dim=256",
+                           "page_size=1", "lq_above_lk=true", "padding=true", "dtype=f32"}) {
+    EXPECT_GT(seen[edge], 0) << edge;
+  }
+}
+
+TEST(Generator, CasesStayInsideAContract) {
+  for (
+      const char* contract : {
+          R"({"supports": {"dtype": "f16", "kv_dtype": "f16", "form": "block_table", "page_size": [16, 32], "lq": 1, "head_dim": [64, 80],
+               "unequal_head_dims": false, "alibi": false, "softcap": false, "custom_mask": false, "empty_rows": false, "strided": false,
+               "far_offsets": false, "finite_unused": ["v_cache", "block_table"], "alignment": 16}})",
+          R"({"supports": {"descale": ["none", "tensor"], "window_left": {"min": -1, "max": 7}, "lk": {"min": 3, "max": 90}, "batch": {"min": 2},
+               "head_dim": {"multiple_of": 24}, "padding": false, "shared_pages": false, "strided": false}})",
+          R"({"conventions": {"causal": "top_left"}})"}) {
+    const CaseSource source = source_of("attention", {}, contract);
+    for_cases(source, 80,
+              [&](const Case& c) { EXPECT_EQ(Examination(c, source.contract).unsupported(), ""); });
+  }
+}
+
+TEST(Generator, SettingsHoldInEveryCase) {
+  const CaseSource source = source_of("attention", {"page_size=7", "kv_dtype=e5m2", "window_left=15",
+                                                    "softcap=true", "head_dim=20", "lq=3", "positions=true"});
+  for_cases(source, 40, [&](const Case& c) {
+    const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+    EXPECT_EQ(args.paging.page_size, 7);
+    EXPECT_EQ(args.k.dtype, DType::e5m2);
+    EXPECT_EQ(args.window_left, 15);
+    EXPECT_GT(args.softcap, 0);
+    EXPECT_EQ(args.head_dim(), 20);
+    EXPECT_TRUE(args.positions);
+    for (const Request& request : requests_of(args)) EXPECT_EQ(request.queries, 3);
+  });
+}
+
+TEST(Generator, ImpossibleSettingsAreNamed) {
+  EXPECT_TRUE(rejects([] { source_of("attention", {"form=ragged", "page_size=16"}).generate(0); },
+                      "'page_size' conflicts"));
+  EXPECT_TRUE(rejects([] { source_of("attention", {"dtype=f32"}, R"({"supports": {"dtype": "f16"}})"); },
+                      "contract rules that out"));
+  EXPECT_TRUE(rejects([] { source_of("attention", {"pagesize=4"}); }, "did you mean 'page_size'"));
+}
+
+TEST(Generator, KeysThatNoQuerySeesArePoisoned) {
+  int64_t poisoned = 0;
+  for_cases(source_of("attention", {"poison=nan", "window_left=2", "shared_pages=false"}), 20,
+            [&](const Case& c) {
+              const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+              for (const Request& request : requests_of(args)) {
+                for (int64_t j = 0; j < request.keys; ++j) {
+                  const Slot slot = args.paging.locate(request.index, j);
+                  ASSERT_EQ(std::isnan(args.v.real(slot.page, slot.offset, 0, 0)), !request.is_seen(j));
+                  poisoned += request.is_seen(j) ? 0 : 1;
+                }
+              }
+            });
+  EXPECT_GT(poisoned, 0);
+}
+
+}  // namespace
+}  // namespace attncheck::testing

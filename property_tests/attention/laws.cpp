@@ -1,0 +1,167 @@
+// Laws of attention that need no oracle. They hold for the reference and for every backend.
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "core/attention/request.h"
+#include "harness/attention/attention.h"
+#include "property_tests/subject.h"
+
+namespace attncheck::testing {
+namespace {
+
+// The same keys in another form, on shuffled pages of this size, with NaN in all else.
+Case with_keys_in(const Case& c, KeyForm form, int64_t page_size, bool heads_first) {
+  const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+  Case moved = c;
+  for (const char* name : {"k", "v", "cu_seqlens_k", "k_cache", "v_cache", "block_table", "seq_lens",
+                           "kv_indptr", "kv_indices", "kv_last_page_len"}) {
+    moved.inputs.erase(name);
+  }
+  std::vector<int64_t> first_page{0}, lengths, last_lengths;
+  for (int64_t b = 0; b < args.batch(); ++b) {
+    lengths.push_back(args.paging.keys(b));
+    last_lengths.push_back((lengths[b] + page_size - 1) % page_size + 1);
+    first_page.push_back(first_page[b] + ceil_div(lengths[b], page_size));
+  }
+  std::vector<int64_t> pages(first_page.back() + 1);
+  std::iota(pages.begin(), pages.end(), 0);
+  if (form != KeyForm::ragged) std::shuffle(pages.begin(), pages.end(), std::mt19937_64(pages.size()));
+
+  for (const auto& [name, source] : {std::pair{std::string("k"), args.k}, {"v", args.v}}) {
+    const Tensor cache =
+        Tensor::zeros(source.dtype, {std::ssize(pages), page_size, source.shape[2], source.shape[3]});
+    cache.fill(kNaN);
+    for (int64_t b = 0; b < args.batch(); ++b) {
+      for (int64_t j = 0; j < lengths[b]; ++j) {
+        const Slot slot = args.paging.locate(b, j);
+        cache.select(0, pages[first_page[b] + j / page_size])
+            .select(0, j % page_size)
+            .copy_from(source.select(0, slot.page).select(0, slot.offset));
+      }
+    }
+    moved.inputs[form == KeyForm::ragged ? name : name + "_cache"] =
+        (form == KeyForm::ragged ? cache.select(1, 0)
+         : heads_first           ? cache.transposed(1, 2)
+                                 : cache)
+            .clone();
+  }
+  moved.params["layout"] = heads_first ? "HND" : "NHD";
+  const auto add = [&](const char* name, const std::vector<int64_t>& values) {
+    moved.inputs[name] = Tensor::of(DType::i32, values);
+  };
+  if (form == KeyForm::ragged) {
+    add("cu_seqlens_k", first_page);
+  } else if (form == KeyForm::csr) {
+    add("kv_indptr", first_page);
+    add("kv_indices", pages);
+    add("kv_last_page_len", last_lengths);
+  } else {
+    add("seq_lens", lengths);
+    const Tensor table = moved.inputs["block_table"] =
+        Tensor::zeros(DType::i32, {args.batch(), std::ssize(pages)});
+    table.fill(-1);
+    for (int64_t b = 0; b < args.batch(); ++b) {
+      for (int64_t i = first_page[b]; i < first_page[b + 1]; ++i)
+        table.write(table.at(b, i - first_page[b]), static_cast<double>(pages[i]));
+    }
+  }
+  return moved;
+}
+
+Tensors rows_of(const Tensors& outputs, int64_t first, int64_t count) {
+  Tensors rows;
+  for (const auto& [name, tensor] : outputs) rows[name] = tensor.slice(0, first, first + count);
+  return rows;
+}
+
+TEST(Laws, MovingPagesChangesNothing) {
+  Subject kernel("attention");
+  for_cases(kernel.source({"form=block_table"}), 20, [&](const Case& c) {
+    const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+    EXPECT_TRUE(kernel.same(
+        kernel.outputs(c),
+        kernel.outputs(with_keys_in(c, KeyForm::block_table, args.paging.page_size, args.heads_first))));
+  });
+}
+
+TEST(Laws, TheThreeFormsOfKeysAgree) {
+  Subject kernel("attention");
+  for_cases(kernel.source(), 20, [&](const Case& c) {
+    const Tensors ragged = kernel.outputs(with_keys_in(c, KeyForm::ragged, 1, false));
+    EXPECT_TRUE(kernel.same(ragged, kernel.outputs(with_keys_in(c, KeyForm::block_table, 16, false))));
+    EXPECT_TRUE(kernel.same(ragged, kernel.outputs(with_keys_in(c, KeyForm::csr, 5, true))));
+  });
+}
+
+void expect_same_requests(Subject& kernel, const Case& c, const std::vector<int64_t>& order) {
+  const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+  const std::vector<Request> requests = requests_of(args);
+  const Tensors whole = kernel.outputs(c);
+  const Tensors selected = kernel.outputs(select_requests(c, order));
+  int64_t token = 0;
+  for (const int64_t b : order) {
+    EXPECT_TRUE(kernel.same(rows_of(whole, requests[b].first_token, requests[b].queries),
+                            rows_of(selected, token, requests[b].queries)))
+        << "request " << b;
+    token += requests[b].queries;
+  }
+}
+
+TEST(Laws, TheOrderOfABatchChangesNothing) {
+  Subject kernel("attention");
+  for_cases(kernel.source({"batch=4"}), 20,
+            [&](const Case& c) { expect_same_requests(kernel, c, {2, 0, 3, 1}); });
+}
+
+// With this many KV heads and keys, the usual mode would split a lone request differently.
+TEST(Laws, InTheBatchInvariantModeNeighboursChangeNothing) {
+  Subject kernel("attention", "batch-invariant");
+  const Names crowded{"batch=12", "kv_heads=16", "group=1",         "head_dim=8", "unequal_head_dims=false",
+                      "lq=1",     "lk=1100",     "num_splits=false"};
+  for_cases(kernel.source(crowded), 2, [&](const Case& c) { expect_same_requests(kernel, c, {5}); });
+}
+
+// Two masks share each row's visible keys between them, and only the first part has the sink.
+TEST(Laws, MergingASplitGivesTheWhole) {
+  Subject kernel("attention");
+  Subject merger("merge_states");
+  for_cases(kernel.source({"long_context=false"}), 20, [&](Case c) {
+    c.params["out_dtype"] = "f32";
+    const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+    const int64_t tokens = args.cu_seqlens_q.integer(args.batch());
+    const Tensor outs = Tensor::zeros(DType::f32, {2, tokens, args.heads(), args.head_dim_v()});
+    const Tensor lses = Tensor::zeros(DType::f32, {2, tokens, args.heads()});
+    for (int64_t part = 0; part < 2; ++part) {
+      std::vector<int64_t> mask;
+      for (const Request& request : requests_of(args)) {
+        for (int64_t n = 0; n < request.queries * request.keys; ++n) {
+          const int64_t j = n % request.keys;
+          mask.push_back(request.visible(n / request.keys, j) && (3 * j < request.keys) == (part == 0) ? 1
+                                                                                                       : 0);
+        }
+      }
+      Case half = c;
+      half.inputs["custom_mask"] = Tensor::of(DType::u8, mask);
+      if (part == 1) half.inputs.erase("sinks");
+      const Tensors state = kernel.outputs(half);
+      for (const auto& [name, all] : {std::pair{"out", outs}, {"lse", lses}}) {
+        const Tensor from = state.at(name).reshaped({state.at(name).numel()});
+        std::vector<double> values(from.numel());
+        from.read_row(from.data, values.data());
+        all.select(0, part).copy_from(tensor(DType::f32, state.at(name).shape, values));
+      }
+    }
+    // The verdict allows for exactly this: fp32 partials and a further merge.
+    const Operation& attention = operation_named("attention");
+    Contract contract = kernel.source().contract;
+    contract.arithmetic.merges = 2;
+    if (kernel.is_reference()) contract.arithmetic.weights = "f32";
+    const Verdict verdict = attention.judge(
+        c, contract, merger.outputs({.op = "merge_states", .inputs = {{"outs", outs}, {"lses", lses}}}));
+    EXPECT_FALSE(verdict.failed()) << verdict.detail;
+  });
+}
+
+}  // namespace
+}  // namespace attncheck::testing

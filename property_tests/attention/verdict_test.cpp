@@ -1,0 +1,152 @@
+#include <cmath>
+
+#include "core/error.h"
+#include "property_tests/attention/model_kernel.h"
+#include "property_tests/support.h"
+#include "reference/attention/attention.h"
+#include "reference/attention/state.h"
+
+namespace attncheck::testing {
+namespace {
+
+// The model is slow, so its cases are narrow; they are as long as any.
+std::string contract_with(const std::string& fields, const std::string& supports = "") {
+  return fmt::format(
+      R"({{"supports": {{"head_dim": {{"max": 32}}, "head_dim_v": {{"max": 32}}, "group": {{"max": 2}},
+                         "kv_heads": {{"max": 2}}, "lq": {{"max": 9}}, "batch": {{"max": 3}} {}}} {}}})",
+      supports.empty() ? "" : "," + supports, fields.empty() ? "" : "," + fields);
+}
+
+struct Tally {
+  int64_t passed = 0;
+  int64_t failed = 0;
+  std::string first_failure;
+};
+
+Tally check(const CaseSource& source, const Executor& kernel, bool stop_at_failure) {
+  Tally tally;
+  for (int64_t index = 0; index < cases(100) && !(stop_at_failure && tally.failed > 0); ++index) {
+    Examination examination(source.generate(index), source.contract);
+    const Verdict& verdict = examination.run(kernel);
+    tally.passed += verdict.outcome == Outcome::pass ? 1 : 0;
+    if (verdict.failed() && tally.failed++ == 0)
+      tally.first_failure = fmt::format("case {}: {}: {}", index, examination.summary(), verdict.detail);
+  }
+  return tally;
+}
+
+struct Variant {
+  std::string name;
+  std::string fields;
+  Names settings;
+};
+
+class Declared : public ::testing::TestWithParam<Variant> {};
+
+TEST_P(Declared, PassesUnderItsOwnContractAndFailsUnderTheDefault) {
+  const CaseSource honest = source_of("attention", GetParam().settings, contract_with(GetParam().fields));
+  const Tally tally = check(honest, model_kernel(honest.contract), false);
+  EXPECT_EQ(tally.failed, 0) << tally.first_failure;
+  EXPECT_GT(tally.passed, cases(70));
+  EXPECT_GT(check(source_of("attention", GetParam().settings, contract_with("")),
+                  model_kernel(honest.contract), true)
+                .failed,
+            0);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Verdict, Declared,
+    ::testing::Values(
+        Variant{"PrescaledQuery", R"("arithmetic": {"query": "bf16"})", {"dtype=bf16"}},
+        Variant{"DequantizedKeys", R"("arithmetic": {"kv": "input"})", {"dtype=bf16", "kv_dtype=e4m3fn"}},
+        Variant{"NarrowPartials", R"("arithmetic": {"partials": "bf16"})", {"dtype=f16"}},
+        Variant{"Truncation", R"("arithmetic": {"truncated": ["weights", "out"]})", {}},
+        Variant{"Fp8Weights", R"("arithmetic": {"weights": "e4m3fn", "weight_scale": 256})", {"dtype=bf16"}},
+        Variant{
+            "Tf32",
+            R"("arithmetic": {"query": "tf32", "kv": "tf32", "weights": "tf32", "truncated": ["query", "kv", "weights"]})",
+            {"dtype=f32"}},
+        Variant{"NarrowAccumulator",
+                R"("arithmetic": {"accumulator_bits": 14, "accumulator_span": 32})",
+                {"dtype=f16"}},
+        Variant{"FlushedWeights",
+                R"("arithmetic": {"flushes_subnormals": true})",
+                {"dtype=f16", "family=needle", "alibi=head"}},
+        Variant{"LseInBase2", R"("conventions": {"lse_base": "2"})", {}},
+        Variant{"EmptyLseIsPlusInfinity", R"("conventions": {"empty_lse": "+inf"})", {}},
+        Variant{"SinkOutsideLse", R"("conventions": {"sink_in_lse": false})", {"sinks=true"}},
+        Variant{"AlibiByKeyPosition", R"("conventions": {"alibi_lse": "key_position"})", {"alibi=true"}},
+        Variant{
+            "WindowAsCount", R"("conventions": {"window": "count"})", {"window_left=true", "poison=stale"}}),
+    [](const auto& test) { return test.param.name; });
+
+TEST(Verdict, ATypicalKernelPassesInEveryTypeAndLayoutOfLse) {
+  for (const std::string& contract :
+       {contract_with(""), contract_with(R"("conventions": {"lse_layout": "HT"})"),
+        contract_with("", R"("omits": ["lse"])")}) {
+    const CaseSource source = source_of("attention", {}, contract);
+    const Tally tally = check(source, model_kernel(source.contract), false);
+    EXPECT_EQ(tally.failed, 0) << tally.first_failure;
+    EXPECT_GT(tally.passed, cases(95));
+  }
+}
+
+TEST(Verdict, MistakesAreCaughtFromOutAlone) {
+  const CaseSource source = source_of("attention", {"dtype=bf16"}, contract_with("", R"("omits": ["lse"])"));
+  for (const Mistake mistake :
+       {Mistake::scale_one_percent_off, Mistake::drops_last_key, Mistake::logits_in_16_bits}) {
+    EXPECT_GT(check(source, model_kernel(source.contract, mistake), true).failed, 0)
+        << static_cast<int>(mistake);
+  }
+  const CaseSource sinks =
+      source_of("attention", {"dtype=bf16", "sinks=true"}, contract_with("", R"("omits": ["lse"])"));
+  EXPECT_GT(check(sinks, model_kernel(sinks.contract, Mistake::sink_in_every_split), true).failed, 0);
+}
+
+// Otherwise the cheap test could pass what the bound would fail.
+TEST(Verdict, TheCheapAllowanceNeverExceedsTheBound) {
+  for (const char* fields :
+       {"", R"("arithmetic": {"kv": "f16", "partials": "bf16", "merges": 3, "truncated": ["weights"]})"}) {
+    const CaseSource source = source_of("attention", {}, contract_with(fields));
+    for_cases(source, 60, [&](const Case& c) {
+      const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+      const auto e = reference::expect(reference::attention_problem(args),
+                                       source.contract.arithmetic_for(args.q.dtype, args.out_dtype));
+      for (int64_t row = 0; row < e.rows; ++row) {
+        const reference::RowBound bound = e.bound(row);
+        ASSERT_LE(e.least.lse_row(row), bound.lse);
+        for (size_t i = 0; i < bound.out.size(); ++i) ASSERT_LE(e.least.out_row(row)[i], bound.out[i]);
+      }
+    });
+  }
+}
+
+Verdict judge_two_keys(DType dtype, double q, double v, double out, const Params& params = {},
+                       double descale = 1) {
+  const Case c{.op = "attention",
+               .params = params,
+               .inputs = {{"q", tensor(dtype, {1, 1, 1}, {q})},
+                          {"k", tensor(dtype, {2, 1, 1}, {q, q})},
+                          {"v", tensor(dtype, {2, 1, 1}, {v, v})},
+                          {"v_descale", tensor(DType::f32, {1}, {descale})},
+                          {"cu_seqlens_q", Tensor::of(DType::i32, {0, 1})},
+                          {"cu_seqlens_k", Tensor::of(DType::i32, {0, 2})}}};
+  return Examination(c, operation_named("attention").contract(""))
+      .judge({{"out", tensor(dtype, {1, 1, 1}, {out})}});
+}
+
+TEST(Verdict, NaNFailsEvenWhereTheBoundIsUseless) {
+  EXPECT_EQ(judge_two_keys(DType::bf16, 1e6, 1, 0).outcome, Outcome::weak);
+  EXPECT_EQ(judge_two_keys(DType::bf16, 1e6, 1, kNaN).fault, Fault::not_finite);
+  EXPECT_EQ(judge_two_keys(DType::bf16, 1, 1, 0).fault, Fault::wrong);
+  EXPECT_EQ(judge_two_keys(DType::bf16, 1, 1, 1).outcome, Outcome::pass);
+}
+
+TEST(Verdict, InfinityIsRightOnlyWhereTheResultOverflows) {
+  EXPECT_FALSE(judge_two_keys(DType::f16, 1, 60000, kInfinity, {}, 2).failed());
+  EXPECT_TRUE(judge_two_keys(DType::f16, 1, 60000, -kInfinity, {}, 2).failed());
+  EXPECT_TRUE(judge_two_keys(DType::f16, 1, 60000, kInfinity).failed());
+}
+
+}  // namespace
+}  // namespace attncheck::testing

@@ -1,0 +1,191 @@
+// Built once for each vendor.
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <set>
+
+#include "optimized/gpu/launch.h"
+
+namespace attncheck::gpu {
+namespace {
+
+template <int kBlockThreads = 2 * kLanes, int kBytes = 8192>
+struct Kernel {
+  static constexpr const char* kName = "probe";
+  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kSharedBytes = kBytes;
+  std::function<void()> body;
+  void operator()() const { body(); }
+};
+
+class Emulator : public ::testing::Test {
+ protected:
+  void SetUp() override { emulator::settings = {}; }
+
+  template <class K = Kernel<>>
+  static std::string error_of(const std::function<void()>& body, Grid grid = {}) {
+    try {
+      launch(K{body}, grid, nullptr);
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "";
+  }
+
+  // Whatever the schedule.
+  static void expect_error(const std::string& text, const std::function<void()>& body) {
+    for (emulator::settings.seed = 0; emulator::settings.seed < 4; ++emulator::settings.seed) {
+      const std::string error = error_of(body);
+      EXPECT_TRUE(error.starts_with("kernel probe") && error.find(text) != std::string::npos)
+          << text << " is not in: " << error;
+    }
+  }
+
+  static Shared<int> shared() { return shared_memory<int>(); }
+  Global<int> global() { return Global<int>(memory_, sizeof memory_, "the buffer"); }
+
+  alignas(128) int memory_[2048] = {1, 2, 3, 4};
+};
+
+TEST_F(Emulator, RacesAreFoundInEveryOrder) {
+  for (const int other : {1, kLanes}) {
+    expect_error("shared-memory race", [=] {
+      if (thread_id() == 0) shared().store(0, 1);
+      if (thread_id() == other) shared().load(0);
+    });
+    expect_error("shared-memory race", [=] {
+      if (thread_id() == 0) shared().load(3);
+      if (thread_id() == other) shared().store(0, Words<4>{});
+    });
+  }
+  expect_error("shared-memory race", [] { shared().store(0, 1); });
+  expect_error("shared-memory race", [] { shared().load(shared().atomic_add(0, 0) * 0); });
+}
+
+TEST_F(Emulator, BarriersAtomicsAndNeighbouringBytesAreNoRace) {
+  EXPECT_EQ(error_of([&] {
+              shared_memory<uint8_t>().store(64 + thread_id(), uint8_t{1});
+              if (thread_id() == 0) shared().store(0, 0);
+              barrier();
+              shared().atomic_add(0, shared_memory<uint8_t>().load(64 + (thread_id() ^ 1)));
+              barrier();
+              global().store(thread_id(), shared().load(0));
+            }),
+            "");
+  EXPECT_EQ(memory_[5], 2 * kLanes);
+}
+
+TEST_F(Emulator, SharedMemoryStartsPoisonedInEveryBlock) {
+  EXPECT_EQ(error_of(
+                [&] {
+                  if (thread_id() > 0) return;
+                  global().store(block_x(), shared().load(7));
+                  shared().store(7, 0);
+                },
+                {2}),
+            "");
+  EXPECT_EQ(memory_[0] & memory_[1], -1);
+}
+
+TEST_F(Emulator, ACopyLandsAtItsWaitAndNeedsABarrierAfterIt) {
+  const auto start = [&] {
+    if (thread_id() != 0) return;
+    copy_async(shared(), global(), true);
+    commit_copies();
+    copy_async(shared() + 4, global(), false);
+    commit_copies();
+  };
+  expect_error("missing wait", [&] { start(); });
+  expect_error("missing wait", [&] {
+    start();
+    wait_copies<1>();
+    barrier();
+    shared().load(4);
+  });
+  expect_error("shared-memory race", [&] {
+    start();
+    barrier();
+    wait_copies<0>();
+    if (thread_id() == 1) shared().load(0);
+  });
+  EXPECT_EQ(error_of([&] {
+              start();
+              wait_copies<0>();
+              barrier();
+              if (thread_id() < 8) global().store(8 + thread_id(), shared().load(thread_id()) + 10);
+            }),
+            "");
+  EXPECT_EQ(std::vector(memory_ + 10, memory_ + 14), (std::vector{13, 14, 10, 10}));
+}
+
+TEST_F(Emulator, DivergenceIsAnError) {
+  for (const int threads : {1, kLanes}) {
+    expect_error("divergent barrier", [=] {
+      if (thread_id() < threads) barrier();
+    });
+  }
+  expect_error("divergent barrier", [] {
+    if (warp_id() == 0) barrier();
+    if (warp_id() == 1) barrier();
+  });
+  expect_error("divergent warp", [] {
+    if (lane_id() != 3) ballot(true);
+  });
+}
+
+TEST_F(Emulator, AccessesMustBeInsideAndAligned) {
+  expect_error("out of bounds: reads 4 bytes at byte 8192 of the buffer", [&] { global().load(2048); });
+  expect_error("out of bounds: writes 4 bytes at byte -4 of the buffer", [&] { global().store(-1, 0); });
+  expect_error("out of bounds: reads 4 bytes at byte 8192 of shared memory", [] { shared().load(2048); });
+  expect_error("misaligned access: reads 16 bytes", [&] { global().load<Words<4>>(2); });
+  expect_error("misaligned access: reads 8 bytes", [] { shared().load<Words<2>>(1); });
+}
+
+TEST_F(Emulator, LaunchesMustFitTheVendor) {
+  const auto nothing = [] {};
+  EXPECT_NE(error_of<Kernel<2048>>(nothing).find("2048 threads a block"), std::string::npos);
+  EXPECT_NE(error_of(nothing, {1, 65536}).find("65536 blocks in y"), std::string::npos);
+  EXPECT_EQ((error_of<Kernel<64, 65 * 1024>>(nothing).empty()), kLanes == 32);
+  EXPECT_NE((error_of<Kernel<64, 100 * 1024>>(nothing).find("bytes of shared memory")), std::string::npos);
+}
+
+TEST_F(Emulator, TheSeedFixesTheOrderOfBlocksAndWarps) {
+  std::set<std::vector<int>> orders;
+  for (const uint64_t seed : {1, 2, 3, 1}) {
+    emulator::settings.seed = seed;
+    std::vector<int> order;
+    error_of(
+        [&] {
+          if (lane_id() == 0) order.push_back(2 * block_x() + warp_id());
+        },
+        {8});
+    orders.insert(order);
+  }
+  EXPECT_EQ(orders.size(), 3);
+}
+
+TEST_F(Emulator, CountersFollowTheVendorsRules) {
+  const auto count = [](const std::function<void()>& body) {
+    emulator::settings.count = true;
+    EXPECT_EQ(error_of<Kernel<kLanes>>(body), "");
+    const emulator::Counters counters = emulator::take_counters();
+    EXPECT_EQ(counters.size(), 1);
+    return counters.begin()->second;
+  };
+  const emulator::Counts dense = count([&] { global().load<Words<4>>(4 * int64_t{lane_id()}); });
+  EXPECT_EQ(dense.bytes_read, 16 * kLanes);
+  EXPECT_EQ(dense.sectors, 16);
+  EXPECT_EQ(count([&] { global().store(16 * int64_t{lane_id()}, 0); }).sectors, kLanes);
+  EXPECT_EQ(count([] { shared().load(lane_id()); }).bank_conflicts, 0);
+  EXPECT_EQ(count([] { shared().load(5); }).bank_conflicts, 0);
+  EXPECT_EQ(count([] { shared().load<Words<4>>(4 * int64_t{lane_id()}); }).bank_conflicts, 0);
+  EXPECT_EQ(count([] { shared().load(32 * int64_t{lane_id()}); }).bank_conflicts, 31 * kLanes / 32);
+#ifdef GPU_AMD
+  EXPECT_EQ(count([] { mfma_16x16x16<F16>({}, {}, {}); }).mmas, 1);
+#else
+  EXPECT_EQ(count([] { mma_m16n8k16<F16>({}, {}, {}); }).mmas, 1);
+#endif
+}
+
+}  // namespace
+}  // namespace attncheck::gpu

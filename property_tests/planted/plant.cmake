@@ -1,0 +1,27 @@
+# Builds the real attention kernels once more, from a copy with switchable faults patched in.
+set(patched ${CMAKE_CURRENT_BINARY_DIR}/patched)
+
+# plant(FILE PATTERN REPLACEMENT [PATTERN REPLACEMENT]...)
+function(plant file)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${file})
+  file(READ ${PROJECT_SOURCE_DIR}/${file} text)
+  while(ARGN)
+    list(POP_FRONT ARGN pattern replacement)
+    if(NOT text MATCHES "${pattern}")
+      message(FATAL_ERROR "${file} no longer holds '${pattern}': update property_tests/planted/plant.cmake")
+    endif()
+    string(REGEX REPLACE "${pattern}" "${replacement}" text "${text}")
+  endwhile()
+  file(WRITE ${patched}/${file}.new "#include \"property_tests/planted/planted.h\"\n${text}")
+  configure_file(${patched}/${file}.new ${patched}/${file} COPYONLY)
+endfunction()
+
+plant(optimized/attention/flash.h
+  "gpu::barrier... +// for all warps, and they are done with K" "if (!planted(\"missing-barrier\")) \\0"
+  "gpu::wait_copies<0>... +// V has landed" "if (!planted(\"missing-wait\")) \\0"
+  "column < target.out.width" "\\0 + 8 * planted(\"overrun\")")
+plant(optimized/attention/batch.h
+  "-distance > batch_.window_right" "\\0 + planted(\"mask-off-by-one\")")
+
+add_backend(planted NVIDIA CXX)
+target_include_directories(attncheck-planted BEFORE PRIVATE ${patched})
