@@ -59,10 +59,10 @@ std::optional<Tensor> Arguments::per_head(const std::string& name, const DTypes&
   if (!has(name)) return std::nullopt;
   Tensor view = typed(name, dtypes);
   const Shape whole{batch, heads.size};
-  if (view.shape == Shape{heads.size}) {
-    view.strides = {0, view.strides[0]};
-  } else if (scalar && (view.shape.empty() || view.shape == Shape{1})) {
+  if (scalar && (view.shape.empty() || view.shape == Shape{1})) {
     view.strides = {0, 0};
+  } else if (view.shape == Shape{heads.size}) {
+    view.strides = {0, view.strides[0]};
   } else if (view.shape != whole) {
     reject("{0} has shape {1}, but must be {2}[{3}={4}] or [B={5},{3}={4}]", name, to_string(view.shape),
            scalar ? "[1], " : "", heads.name, heads.size, batch);
