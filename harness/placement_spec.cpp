@@ -35,15 +35,16 @@ Layout aligned_layout(Shape shape, int64_t alignment) {
   return {compact_strides(shape), 0};
 }
 
-void move_pages_far(Placement& placement, const Tensors& tensors, const PlacementSpec::Roles& roles, int64_t far,
-                    int64_t alignment, Noise noise) {
+void move_pages_far(Placement& placement, const Tensors& tensors, const PlacementSpec::Roles& roles,
+                    int64_t far, int64_t alignment, Noise noise) {
   int64_t least_stride = INT64_MAX;
   int64_t most_stride = 0;
   for (const std::string& name : roles.caches) {
     Layout layout = placement.layout_of(name, tensors.at(name));
     Tensor page = tensors.at(name).slice(0, 0, 1);
     page.strides = layout.strides;
-    if (layout.strides[0] < page.span()) layout = aligned_layout(page.shape, alignment);  // pages must be outermost
+    if (layout.strides[0] < page.span())
+      layout = aligned_layout(page.shape, alignment);  // pages must be outermost
     least_stride = std::min(least_stride, layout.strides[0]);
     most_stride = std::max(most_stride, layout.strides[0]);
     placement.layouts[name] = layout;

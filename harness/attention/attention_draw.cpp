@@ -167,7 +167,7 @@ class SpecDrawer {
     if (s_.padding > 0 && batch > 1 && d_.domain().allows("lk", int64_t{1}) &&
         d_.domain().allows("lq", int64_t{1})) {
       s_.requests.back() = {batch - 1, 1,
-                            s_.keep_own_key ? 1 : d_.between(0, 1)};  // as a graph pads its batch
+                            s_.keep_own_key || top_left ? 1 : d_.between(0, 1)};  // as a graph pads its batch
     }
   }
 
