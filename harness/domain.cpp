@@ -17,7 +17,7 @@ Value checked_value(const Knob& knob, const Json& json) {
   if (knob.kind == Knob::Kind::real) {
     return json_real(json, knob.name, static_cast<double>(knob.least), static_cast<double>(knob.most));
   }
-  const std::string choice = json_text(json, knob.name);
+  std::string choice = json_text(json, knob.name);
   expect_known(knob.name, choice, knob.choices);
   return choice;
 }

@@ -14,6 +14,10 @@ gpu::Global<T> global_view(const Tensor& tensor) {
   return gpu::Global<T>(tensor.data, tensor.span() * size_of(tensor.dtype), tensor.name.c_str());
 }
 
+GPU_DEVICE float widen(uint16_t code, DType dtype) {
+  return dtype == DType::f16 ? gpu::to_float(gpu::F16{code}) : gpu::to_float(gpu::BF16{code});
+}
+
 // A small tensor of up to three axes, with any strides. An int64 tensor is read through the low half of each
 // entry, since every valid index fits in it.
 template <class T>
@@ -26,9 +30,6 @@ struct Table {
 
   Table() = default;
   explicit Table(const Tensor& tensor) : data(global_view<T>(tensor)), present(true) {
-    if (tensor.rank() > 0 && std::is_floating_point_v<T> && tensor.dtype != DType::f32) {
-      throw gpu::Unsupported(tensor.name + " must be f32");
-    }
     const int64_t step = size_of(tensor.dtype) / static_cast<int64_t>(sizeof(T));
     for (int axis = 0; axis < tensor.rank(); ++axis) strides[axis] = tensor.strides[axis] * step;
   }
@@ -41,13 +42,25 @@ struct Table {
                                 gpu::Site site = gpu::Site::current()) const {
     return data.load(offset(i, j, k), site);
   }
-  GPU_DEVICE Element value_or(T otherwise, int64_t i, int64_t j = 0,
-                              gpu::Site site = gpu::Site::current()) const {
-    return present ? data.load(offset(i, j), site) : otherwise;
-  }
 };
 
 using Indices = Table<const int32_t>;
+
+// A small tensor of f32, f16 or bf16, which may be absent.
+struct Reals {
+  Table<const std::byte> table;
+  DType dtype = DType::f32;
+
+  explicit Reals(const std::optional<Tensor>& tensor)
+      : table(tensor), dtype(tensor ? tensor->dtype : DType::f32) {}
+
+  GPU_DEVICE float value_or(float otherwise, int64_t i, int64_t j = 0,
+                            gpu::Site site = gpu::Site::current()) const {
+    if (!table.present) return otherwise;
+    if (dtype == DType::f32) return table.data.load<float>(table.offset(i, j), site);
+    return widen(table.data.load<uint16_t>(table.offset(i, j), site), dtype);
+  }
+};
 
 // Rows are moved eight numbers at a time, so each must start at a multiple of that.
 inline constexpr int kChunk = 8;
@@ -118,10 +131,7 @@ struct Rows {
     } else {
       const auto codes = data.load<gpu::Vector<uint16_t, kChunk>>(row + column * 2, site);
       GPU_UNROLL
-      for (int i = 0; i < kChunk; ++i) {
-        values[i] = dtype == DType::f16 ? gpu::to_float(gpu::F16{codes.at[i]})
-                                        : gpu::to_float(gpu::BF16{codes.at[i]});
-      }
+      for (int i = 0; i < kChunk; ++i) values[i] = widen(codes.at[i], dtype);
     }
   }
 };

@@ -99,16 +99,28 @@ void add_alibi_offsets(reference::Expectation& expectation, const AttentionArgs&
 Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
   AttentionArgs args = args_of(c);
   const reference::Arithmetic arithmetic = contract.arithmetic_for(args.q.dtype, args.out_dtype);
-  reference::Expectation expectation = reference::expect(reference::attention_problem(args), arithmetic);
+  const auto factor = contract.arithmetic.alibi == "distance" ? reference::AlibiFactor::distance
+                                                              : reference::AlibiFactor::position;
+  const auto expect = [&] {
+    return reference::expect(reference::attention_problem(args, factor), arithmetic);
+  };
+  reference::Expectation expectation = expect();
   if (args.sinks && !contract.conventions.sink_in_lse && actual.contains("lse")) {
     args.sinks.reset();
-    replace_lse(expectation, reference::expect(reference::attention_problem(args), arithmetic));
+    replace_lse(expectation, expect());
   }
+  const auto verdict = [&] {
+    return judge_state(expectation, specified(c, contract, actual), contract, arithmetic.out);
+  };
   if (args.alibi_slopes && args.causal && !args.custom_mask &&
       contract.conventions.alibi_lse == "key_position") {
+    // FlashAttention 2 leaves its causal path when there is a window, and then has no offset.
+    if (args.window_left >= 0) {
+      if (Verdict plain = verdict(); !plain.failed()) return plain;
+    }
     add_alibi_offsets(expectation, args, *args.alibi_slopes);
   }
-  return judge_state(expectation, specified(c, contract, actual), contract, arithmetic.out);
+  return verdict();
 }
 
 std::string unsupported(const Case& c, const Contract& contract) {

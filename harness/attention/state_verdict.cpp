@@ -118,7 +118,7 @@ class StateJudge {
     if (expected > -kInfinity)
       return std::isfinite(actual) ? std::abs(actual * lse_unit() - expected) / bound : kInfinity;
     const std::string& empty = conventions_.empty_lse;
-    const bool right = empty == "any" || (empty == "-inf" && actual == -kInfinity) ||
+    const bool right = (empty == "any" && !std::isnan(actual)) || (empty == "-inf" && actual == -kInfinity) ||
                        (empty == "+inf" && actual == kInfinity) || (empty == "0" && actual == 0) ||
                        (empty == "very_negative" && actual <= -1e4);
     return right ? 0 : kInfinity;
@@ -183,45 +183,53 @@ class StateJudge {
     return share;
   }
 
+  // The median over a sample of rows, spread by the golden ratio so that it favours no token or head.
+  double typical_allowance(const std::vector<int64_t>& rows) const {
+    std::vector<int64_t> sample(std::min<size_t>(kBatch, rows.size()));
+    for (size_t i = 0; i < sample.size(); ++i) {
+      const double place = std::fmod(static_cast<double>(i + 1) * std::numbers::phi, 1.0);
+      sample[i] =
+          rows[rows.size() == sample.size() ? i
+                                            : static_cast<size_t>(place * static_cast<double>(rows.size()))];
+    }
+    std::vector<double> allowances;
+    const std::vector<RowBound> bounds = bounds_of(sample, 0);
+    for (size_t i = 0; i < sample.size(); ++i) {
+      for (int64_t c = 0; c < width_; ++c)
+        allowances.push_back(bounds[i].out[c] + output_rounding(e_.exact.out_row(sample[i])[c]));
+    }
+    const auto median = allowances.begin() + std::ssize(allowances) / 2;
+    std::nth_element(allowances.begin(), median, allowances.end());
+    return *median;
+  }
+
+  bool rejects_zeros(int64_t row) const { return share_of_zeros(row, e_.bound(row).out.data()) > 1; }
+
   void measure_power(Verdict& verdict) const {
     const double* exact = e_.exact.out_row(0);
     verdict.magnitude = root_mean(std::inner_product(exact, exact + e_.rows * width_, exact, 0.0));
     if (verdict.magnitude == 0) return;  // zeros are the right answer
 
-    std::vector<int64_t> filled;
-    for (int64_t row = 0; row < e_.rows; ++row) {
-      if (e_.exact.lse_row(row) > -kInfinity) filled.push_back(row);
-    }
-    if (filled.empty()) filled.push_back(0);
-    std::vector<int64_t> sample(std::min<size_t>(kBatch, filled.size()));
-    for (size_t i = 0; i < sample.size(); ++i)
-      sample[i] = filled[(2 * i + 1) * filled.size() / (2 * sample.size())];
-    std::vector<double> allowances;
-    bool zeros_fail = false;
-    const std::vector<RowBound> bounds = bounds_of(sample, 0);
-    for (size_t i = 0; i < sample.size(); ++i) {
-      zeros_fail = zeros_fail || share_of_zeros(sample[i], bounds[i].out.data()) > 1;
-      for (int64_t c = 0; c < width_; ++c)
-        allowances.push_back(bounds[i].out[c] + output_rounding(e_.exact.out_row(sample[i])[c]));
-    }
-    std::nth_element(allowances.begin(), allowances.begin() + std::ssize(allowances) / 2, allowances.end());
-    verdict.blind_spot = allowances[allowances.size() / 2];
-    if (zeros_fail || some_row_rejects_zeros()) return;
-    verdict.outcome = Outcome::weak;
-    verdict.detail = "the bound is so wide that an output of zeros would pass";
-  }
-
-  bool some_row_rejects_zeros() const {
+    // The rows that are not all zero, those most likely to reject zeros first.
     std::vector<double> cheap(e_.rows);
-    for (int64_t row = 0; row < e_.rows; ++row) cheap[row] = share_of_zeros(row, e_.least.out_row(row));
-    const std::vector<int64_t> order = descending(cheap);
-    for (int64_t first = 0; first < e_.rows && cheap[order[first]] > 1; first += kBatch) {
-      const std::vector<RowBound> bounds = bounds_of(order, first);
-      for (size_t i = 0; i < bounds.size(); ++i) {
-        if (share_of_zeros(order[first + i], bounds[i].out.data()) > 1) return true;
-      }
+    std::vector<int64_t> rows;
+    for (int64_t row = 0; row < e_.rows; ++row) {
+      cheap[row] = share_of_zeros(row, e_.least.out_row(row));
+      if (std::any_of(e_.exact.out_row(row), e_.exact.out_row(row + 1),
+                      [](double value) { return value != 0; }))
+        rows.push_back(row);
     }
-    return false;
+    verdict.blind_spot = typical_allowance(rows);
+    std::stable_sort(rows.begin(), rows.end(), [&](int64_t a, int64_t b) { return cheap[a] > cheap[b]; });
+
+    if (std::none_of(rows.begin(), rows.end(),
+                     [&](int64_t row) { return cheap[row] > 1 && rejects_zeros(row); })) {
+      verdict.outcome = Outcome::weak;
+      verdict.detail = "the bound is so wide that an output of zeros would pass";
+    } else if (!rejects_zeros(rows.back())) {
+      verdict.detail = fmt::format("zeros would pass in some rows, such as out[{},{}]", rows.back() / heads_,
+                                   rows.back() % heads_);
+    }
   }
 
   const Expectation& e_;

@@ -63,7 +63,7 @@ Outcome show(const Path& path, const std::string& summary, const Verdict& verdic
   fmt::print("{}  {}\n{}", headings[static_cast<size_t>(verdict.outcome)], printable(path.string()),
              detail_line("case", summary));
   if (!verdict.detail.empty())
-    fmt::print("{}", detail_line(verdict.failed() ? label_of(verdict.fault) : "because", verdict.detail));
+    fmt::print("{}", detail_line(verdict.failed() ? label_of(verdict.fault) : "note", verdict.detail));
   if (verdict.magnitude > 0) {
     fmt::print(
         "{}{}",

@@ -20,11 +20,11 @@ struct Batch {
   Indices key_lengths;  // seq_lens or kv_last_page_len
   Indices positions;
   Table<const uint8_t> custom_mask;
-  Table<const float> q_descale;  // [B,Hk]
-  Table<const float> k_descale;
-  Table<const float> v_descale;
-  Table<const float> alibi_slopes;  // [B,H]
-  Table<const float> sinks;         // [H]
+  Reals q_descale;  // [B,Hk]
+  Reals k_descale;
+  Reals v_descale;
+  Reals alibi_slopes;  // [B,H]
+  Reals sinks;         // [H]
   KeyForm form;
   int requests;
   int page_size;

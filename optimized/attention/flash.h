@@ -71,12 +71,14 @@ class FlashBlock {
     GPU_UNROLL
     for (int r = 0; r < gpu::kTileRows; ++r) {
       const Row row = row_at(lane_row(r));
-      const float sink = with_sink ? batch_.sinks.value_or(-gpu::kInf, row.head) * kLog2E : -gpu::kInf;
-      softmax_.raise_top(r, sink);
+      const float sink = with_sink ? batch_.sinks.value_or(-gpu::kInf, row.head) : -gpu::kInf;
+      softmax_.raise_top(r, sink * kLog2E);
       const float total =
-          gpu::reduce_row(softmax_.total[r], gpu::Sum{}) + Softmax::weight(sink, softmax_.top[r]);
-      if (lane_row(r) < rows_)
-        write_row(target, first_token + row.query, row.head, state, r, total, v_descale);
+          gpu::reduce_row(softmax_.total[r], gpu::Sum{}) + Softmax::weight(sink * kLog2E, softmax_.top[r]);
+      // A sink of -FLT_MAX overflows in base 2, but is still the LSE of an empty row.
+      const float lse = total == 0 ? sink : (softmax_.top[r] + gpu::log2(total)) * kLn2;
+      const float factor = total == 0 ? 0 : v_descale / total;
+      if (lane_row(r) < rows_) write_row(target, first_token + row.query, row.head, state, r, factor, lse);
     }
   }
 
@@ -138,7 +140,7 @@ class FlashBlock {
   GPU_DEVICE void apply_mask_and_bias(Scores& scores, int first, int end) const {
     const Span inside = sequence_.keys_seen_by_all(tokens_);
     const bool plain = first >= inside.begin && first + kKeyTiles * kTile <= gpu::min(end, inside.end) &&
-                       batch_.softcap == 0 && !batch_.alibi_slopes.present;
+                       batch_.softcap == 0 && !batch_.alibi_slopes.table.present;
     GPU_UNROLL
     for (int r = 0; r < gpu::kTileRows; ++r) {
       if (plain) {
@@ -194,9 +196,8 @@ class FlashBlock {
     for (int warp = 1; gpu::warp_id() == 0 && warp < kKeyWarps; ++warp) softmax_.take_over(buffer(warp));
   }
 
-  GPU_DEVICE void write_row(const States& target, int64_t token, int head, int state, int r, float total,
-                            float v_descale) const {
-    const float factor = total == 0 ? 0 : v_descale / total;
+  GPU_DEVICE void write_row(const States& target, int64_t token, int head, int state, int r, float factor,
+                            float lse) const {
     const int64_t offset = target.out.offset(token, head, state);
     GPU_UNROLL
     for (int i = 0; i < kWidthTiles * gpu::kTileColumns; i += 2) {
@@ -206,8 +207,7 @@ class FlashBlock {
       if (column < target.out.width) target.out.store<2>(offset, column, pair);
     }
     if (target.lse.present && gpu::tile_column(0) == 0) {
-      target.lse.data.store(target.lse.offset(token, head, state),
-                            (softmax_.top[r] + gpu::log2(total)) * kLn2);
+      target.lse.data.store(target.lse.offset(token, head, state), lse);
     }
   }
 

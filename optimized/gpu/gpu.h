@@ -23,7 +23,7 @@ GPU_DEVICE int warp_id() { return thread_id() / kLanes; }
 // The value that `source_lane` holds. Every lane of the warp must take part.
 template <class T>
 GPU_DEVICE T shuffle(T value, int source_lane, Site site = Site::current()) {
-  auto words = bit_cast<Words<sizeof(T) / sizeof(uint32_t)>>(value);
+  auto words = bit_cast<Words<sizeof(T) / 4>>(value);
   GPU_UNROLL
   for (uint32_t& word : words.at) word = shuffle_word(word, source_lane, site);
   return bit_cast<T>(words);

@@ -114,6 +114,18 @@ TEST(Laws, TheOrderOfABatchChangesNothing) {
             [&](const Case& c) { expect_same_requests(kernel, c, {2, 0, 3, 1}); });
 }
 
+TEST(Laws, SinksAndSlopesMayHaveAnyOfTheirTypes) {
+  Subject kernel("attention");
+  for_cases(kernel.source({"group=2", "kv_heads=1", "empty_rows=true"}), 6, [&](Case c) {
+    const auto outputs_with = [&](DType dtype) {
+      c.inputs["sinks"] = tensor(dtype, {2}, {1.5, -0x1.fep127});
+      c.inputs["alibi_slopes"] = tensor(dtype == DType::f32 ? dtype : DType::f16, {2}, {0.25, 0.125});
+      return kernel.outputs(c);
+    };
+    EXPECT_TRUE(kernel.same(outputs_with(DType::f32), outputs_with(DType::bf16)));
+  });
+}
+
 // With this many KV heads and keys, the usual mode would split a lone request differently.
 TEST(Laws, InTheBatchInvariantModeNeighboursChangeNothing) {
   Subject kernel("attention", "batch-invariant");

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "core/error.h"
 #include "property_tests/attention/model_kernel.h"
@@ -25,7 +26,7 @@ struct Tally {
 
 Tally check(const CaseSource& source, const Executor& kernel, bool stop_at_failure) {
   Tally tally;
-  for (int64_t index = 0; index < cases(100) && !(stop_at_failure && tally.failed > 0); ++index) {
+  for (int64_t index = 0; index < cases(100) && (!stop_at_failure || tally.failed == 0); ++index) {
     Examination examination(source.generate(index), source.contract);
     const Verdict& verdict = examination.run(kernel);
     tally.passed += verdict.outcome == Outcome::pass ? 1 : 0;
@@ -140,6 +141,71 @@ TEST(Verdict, NaNFailsEvenWhereTheBoundIsUseless) {
   EXPECT_EQ(judge_two_keys(DType::bf16, 1e6, 1, kNaN).fault, Fault::not_finite);
   EXPECT_EQ(judge_two_keys(DType::bf16, 1, 1, 0).fault, Fault::wrong);
   EXPECT_EQ(judge_two_keys(DType::bf16, 1, 1, 1).outcome, Outcome::pass);
+}
+
+// Judges the reference's own outputs, after `change` has edited them.
+Verdict judge_changed(Case c, const std::string& contract,
+                      const std::function<void(const Tensors&)>& change) {
+  const Operation& attention = operation_named("attention");
+  Tensors actual;
+  for (const auto& [name, exact] : attention.reference(c)) {
+    const Tensor flat = exact.reshaped({exact.numel()});
+    std::vector<double> values(flat.numel());
+    flat.read_row(flat.data, values.data());
+    actual[name] = tensor(name == "lse" ? DType::f32 : c.inputs.at("q").dtype, exact.shape, values);
+  }
+  change(actual);
+  return Examination(std::move(c), attention.contract(contract)).judge(actual);
+}
+
+// One query a request, all logits 0, and values that count from -3 to 3 over and over.
+Case flat_case(const std::vector<int64_t>& cu_seqlens_k, const Params& params, const Tensors& more = {}) {
+  std::vector<int64_t> cu_seqlens_q(cu_seqlens_k.size());
+  std::iota(cu_seqlens_q.begin(), cu_seqlens_q.end(), 0);
+  std::vector<double> values(cu_seqlens_k.back());
+  for (size_t j = 0; j < values.size(); ++j) values[j] = static_cast<double>(j % 7) - 3;
+  Case c{.op = "attention", .params = params, .inputs = more};
+  c.inputs.insert({{"q", Tensor::zeros(DType::bf16, {cu_seqlens_q.back(), 1, 1})},
+                   {"k", Tensor::zeros(DType::bf16, {cu_seqlens_k.back(), 1, 1})},
+                   {"v", tensor(DType::bf16, {cu_seqlens_k.back(), 1, 1}, values)},
+                   {"cu_seqlens_q", Tensor::of(DType::i32, cu_seqlens_q)},
+                   {"cu_seqlens_k", Tensor::of(DType::i32, cu_seqlens_k)}});
+  return c;
+}
+
+auto add_to(const char* name, double amount) {
+  return [=](const Tensors& actual) {
+    actual.at(name).write(actual.at(name).data, actual.at(name).read_real(actual.at(name).data) + amount);
+  };
+}
+
+TEST(Verdict, AnEmptyRowIsExactWhateverItsSink) {
+  const Case c = flat_case({0, 0}, {}, {{"sinks", tensor(DType::f32, {1}, {-1e9})}});
+  EXPECT_FALSE(judge_changed(c, "", add_to("out", 0)).failed());
+  EXPECT_TRUE(judge_changed(c, "", add_to("out", 1e-3)).failed());
+  EXPECT_TRUE(judge_changed(c, "", add_to("lse", 1e5)).failed());
+  EXPECT_TRUE(
+      judge_changed(flat_case({0, 0}, {}), R"({"conventions": {"empty_lse": "any"}})", add_to("lse", kNaN))
+          .failed());
+}
+
+TEST(Verdict, APassNamesARowThatZerosWouldPass) {
+  const Verdict verdict = judge_changed(flat_case({0, 1, 4000}, {}), "", add_to("out", 0));
+  EXPECT_EQ(verdict.outcome, Outcome::pass);
+  EXPECT_NE(verdict.detail.find("out[1,0]"), std::string::npos) << verdict.detail;
+}
+
+TEST(Verdict, AlibiByDistanceIsHeldTighterInALongContext) {
+  const Case c = flat_case({0, 100000}, {{"causal", true}, {"window_left", int64_t{8}}},
+                           {{"alibi_slopes", tensor(DType::f32, {1}, {0.5})}});
+  EXPECT_FALSE(judge_changed(c, "", add_to("lse", 0.02)).failed());
+  EXPECT_TRUE(judge_changed(c, R"({"arithmetic": {"alibi": "distance"}})", add_to("lse", 0.02)).failed());
+  // With a window, a kernel that counts by key position may or may not leave its offset in the LSE.
+  for (const double offset : {0.0, 0.5 * 99999, 100.0}) {
+    EXPECT_EQ(
+        judge_changed(c, R"({"conventions": {"alibi_lse": "key_position"}})", add_to("lse", offset)).failed(),
+        offset == 100);
+  }
 }
 
 TEST(Verdict, InfinityIsRightOnlyWhereTheResultOverflows) {

@@ -123,15 +123,15 @@ TEST(Plugin, ARunOfSkipsIsNoPass) {
   EXPECT_TRUE(ran.said("0 passed, 0 failed, 0 weak, 5 skipped")) << ran.output;
 }
 
-// The default contract allows FP8 weights with an FP8 query; ours are bf16, and are held to that here.
-TEST(OurKernels, Fp8QueriesPassWithSixteenBitWeights) {
+// The default contract allows FP8 weights with an FP8 query, and ALiBi by position. Ours do better.
+TEST(OurKernels, PassATighterContractThanTheyDeclare) {
   const ScratchFolder folder;
   write_text_file(
       folder / "tight.json",
-      R"({"supports": {"dtype": ["e4m3fn", "e4m3fnuz", "e5m2"], "alignment": 8}, "arithmetic": {"weights": "bf16"}})");
+      R"({"supports": {"dtype": ["e4m3fn", "e4m3fnuz", "e5m2"], "alignment": 8}, "arithmetic": {"weights": "bf16", "alibi": "distance"}})");
   for (const char* backend : {"emu-cuda", "emu-hip"}) {
-    const Ran ran = attncheck({"run", "--backend", backend, "--op", "attention", "--cases", "30",
-                               "--contract", folder / "tight.json"});
+    const Ran ran = attncheck({"run", "--backend", backend, "--op", "attention", "--cases", "30", "--set",
+                               "alibi=true", "--contract", folder / "tight.json"});
     EXPECT_EQ(ran.status, 0) << ran.output;
   }
 }

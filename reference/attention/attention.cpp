@@ -8,8 +8,13 @@ namespace {
 // Row i * group + g is query i of the request, in the g-th head that reads this KV head.
 class AttentionHead : public Head {
  public:
-  AttentionHead(std::shared_ptr<const AttentionArgs> args, const Request& request, int64_t kv_head)
-      : args_(std::move(args)), request_(request), kv_head_(kv_head), group_(args_->group()) {
+  AttentionHead(std::shared_ptr<const AttentionArgs> args, const Request& request, int64_t kv_head,
+                AlibiFactor factor)
+      : args_(std::move(args)),
+        request_(request),
+        kv_head_(kv_head),
+        group_(args_->group()),
+        factor_(factor) {
     rows = request.queries * group_;
     head_dim = args_->head_dim();
     head_dim_v = args_->head_dim_v();
@@ -37,10 +42,10 @@ class AttentionHead : public Head {
     }
   }
 
-  // Some kernels multiply the slope by a position instead of a distance: softmax drops the row's constant.
   double bias_magnitude(int64_t row, int64_t j) const override {
-    const int64_t reach =
-        std::abs(request_.query_position(row / group_)) + std::abs(request_.key_position(j));
+    const int64_t p = request_.query_position(row / group_);
+    const int64_t r = request_.key_position(j);
+    const int64_t reach = factor_ == AlibiFactor::distance ? std::abs(p - r) : std::abs(p) + std::abs(r);
     return std::abs(slope_of(row)) * static_cast<double>(reach);
   }
 
@@ -71,16 +76,17 @@ class AttentionHead : public Head {
   Request request_;
   int64_t kv_head_;
   int64_t group_;
+  AlibiFactor factor_;
 };
 
 }  // namespace
 
-Problem attention_problem(const AttentionArgs& args) {
+Problem attention_problem(const AttentionArgs& args, AlibiFactor factor) {
   const auto shared = std::make_shared<const AttentionArgs>(args);
   Problem problem{args.tokens(), args.heads(), args.head_dim_v(), {}};
   for (const Request& request : requests_of(*shared)) {
     for (int64_t kv_head = 0; request.queries > 0 && kv_head < args.kv_heads(); ++kv_head) {
-      problem.parts.push_back(std::make_shared<AttentionHead>(shared, request, kv_head));
+      problem.parts.push_back(std::make_shared<AttentionHead>(shared, request, kv_head, factor));
     }
   }
   return problem;

@@ -5,7 +5,11 @@
 
 namespace attncheck::reference {
 
+// What a kernel multiplies an ALiBi slope by. Softmax drops a row's constant, so a position serves as well as
+// a distance, but its larger product is rounded more coarsely.
+enum class AlibiFactor : uint8_t { position, distance };
+
 // One Head for each request and KV head, for attend() or expect().
-Problem attention_problem(const AttentionArgs& args);
+Problem attention_problem(const AttentionArgs& args, AlibiFactor factor = AlibiFactor::position);
 
 }  // namespace attncheck::reference

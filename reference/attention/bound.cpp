@@ -115,6 +115,11 @@ RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, dou
   if (keys.empty()) return to_bound(zeros);
 
   const auto count = static_cast<double>(keys.size());
+  if (keys.size() == 1 && keys[0].key < 0) {  // the sink alone: out is exactly 0, and the LSE is its logit
+    const double relative = a.weights.relative + gamma(count);
+    return {std::vector<double>(width),
+            keys[0].delta + relative / (1 - relative) + kScalarSteps * std::abs(lse)};
+  }
   double heaviest = 0;
   for (const Logit& key : keys) heaviest = std::max(heaviest, std::exp(key.x - lse + key.delta));
   const auto bin_of = [&](size_t i) { return std::floor((keys[0].x - keys[i].x) / a.weights.relative); };
