@@ -71,6 +71,9 @@ void write_file(const fs::path& path, const std::function<void(const ByteSink&)>
   const FileDescriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (file.get() < 0) reject_errno("write", path);
   try {
+    struct stat old{};
+    if (stat(target.c_str(), &old) == 0 && fchmod(file.get(), old.st_mode & 0777U) != 0)
+      reject_errno("write", path);
     produce([&](const void* data, int64_t bytes) {
       for (int64_t done = 0; done < bytes;) {
         const ssize_t written = write(file.get(), static_cast<const char*>(data) + done, bytes - done);

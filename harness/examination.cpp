@@ -53,6 +53,15 @@ Examination::Examination(Case c, Contract contract)
     placement_.layouts.erase("lse");
     case_.placement = placement_.to_json();
   }
+  const auto& far = placement_.far_pages;
+  const auto same = [](const Names& a, const Names& b) {
+    return std::is_permutation(a.begin(), a.end(), b.begin(), b.end());
+  };
+  if (far && (far->caches.empty() || !same(far->caches, signature_.caches) ||
+              !same(far->tables, signature_.tables))) {
+    reject("far_pages must name this case's paged caches, [{}], and its page tables, [{}]",
+           join(signature_.caches), join(signature_.tables));
+  }
   placement_.check(tensors);
   case_.params = signature_.params;
   case_.contract = contract_.to_json();

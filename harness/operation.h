@@ -27,6 +27,8 @@ struct Signature {
   Traits traits;
   Names row_tensors;  // those that a contract's alignment applies to
   std::string summary;
+  Names caches;  // paged along axis 0
+  Names tables;  // that name those pages
 };
 
 // A case before its tensors are made.
@@ -52,7 +54,8 @@ struct Operation {
   Knobs knobs;
   Names inputs;
 
-  // Rejects bad input. Outputs are in the layout of the contract's conventions.
+  // Both reject bad input; the first looks at names, types and shapes only, so it is quick on any file.
+  std::vector<Output> (*outputs)(const Case&, const Contract&) = nullptr;  // in the contract's conventions
   Signature (*validate)(const Case&, const Contract&) = nullptr;
   Tensors (*reference)(const Case&) = nullptr;
   Verdict (*judge)(const Case&, const Contract&, const Tensors& actual) = nullptr;

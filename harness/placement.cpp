@@ -51,22 +51,6 @@ void check_layout(const Layout& layout, const Tensor& tensor, int64_t shift) {
     reject("only axis 0 may have a far stride, but strides are {}", to_string(layout.strides));
 }
 
-void check_far_pages(const FarPages& far, const Tensors& tensors) {
-  if (far.caches.empty()) reject("far_pages names no cache");
-  for (const std::string& name : far.caches) {
-    if (!tensors.contains(name) || tensors.at(name).rank() == 0)
-      reject("far_pages names '{}', which is no cache of this case", name);
-    if (tensors.at(name).shape[0] > INT32_MAX - far.shift)
-      reject("far_pages moves the pages of {} past 2^31", name);
-  }
-  for (const std::string& name : far.tables) {
-    if (!tensors.contains(name) ||
-        (tensors.at(name).dtype != DType::i32 && tensors.at(name).dtype != DType::i64)) {
-      reject("far_pages names '{}', which is no index table of this case", name);
-    }
-  }
-}
-
 }  // namespace
 
 double poison_value(DType dtype, Poison poison) {
@@ -136,7 +120,9 @@ void Placement::check(const Tensors& tensors) const {
   Names names;
   for (const auto& tensor : tensors) names.push_back(tensor.first);
   for (const auto& layout : layouts) expect_known("tensor in the placement", layout.first, names);
-  if (far_pages) check_far_pages(*far_pages, tensors);
+  if (far_pages && tensors.at(far_pages->caches.at(0)).shape[0] > INT32_MAX - far_pages->shift) {
+    reject("far_pages moves pages past 2^31");
+  }
   for (const auto& entry : tensors) {
     in_context("the placement of " + entry.first, [&] {
       check_layout(layout_of(entry.first, entry.second), entry.second, shift_of(entry.first));

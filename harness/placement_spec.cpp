@@ -35,11 +35,11 @@ Layout aligned_layout(Shape shape, int64_t alignment) {
   return {compact_strides(shape), 0};
 }
 
-void move_pages_far(Placement& placement, const Tensors& tensors, const PlacementSpec::Roles& roles,
-                    int64_t far, int64_t alignment, Noise noise) {
+void move_pages_far(Placement& placement, const Tensors& tensors, const Signature& signature, int64_t far,
+                    int64_t alignment, Noise noise) {
   int64_t least_stride = INT64_MAX;
   int64_t most_stride = 0;
-  for (const std::string& name : roles.caches) {
+  for (const std::string& name : signature.caches) {
     Layout layout = placement.layout_of(name, tensors.at(name));
     Tensor page = tensors.at(name).slice(0, 0, 1);
     page.strides = layout.strides;
@@ -51,9 +51,9 @@ void move_pages_far(Placement& placement, const Tensors& tensors, const Placemen
   }
   // Every cache passes `far`, unless that would take another to more than twice it.
   const int64_t stride = most_stride > 2 * least_stride ? most_stride : least_stride;
-  const int64_t pages = tensors.at(roles.caches[0]).shape[0];
+  const int64_t pages = tensors.at(signature.caches[0]).shape[0];
   const int64_t shift = std::min<int64_t>(ceil_div(far, stride), INT32_MAX - pages);
-  placement.far_pages = {roles.caches, roles.tables, noise.below(pages / 2 + 1), shift};
+  placement.far_pages = {signature.caches, signature.tables, noise.below(pages / 2 + 1), shift};
 }
 
 void move_rows_far(Placement& placement, const Tensors& tensors, const Names& names, int64_t far,
@@ -129,8 +129,8 @@ void PlacementSpec::apply(Case& c, const Signature& signature, const Roles& role
     }
   }
   const bool may_stride = contract.supports.allows("strided", true);
-  if (far > 0 && !roles.caches.empty() && (!may_stride || noise("pages").chance(0.7))) {
-    move_pages_far(placement, tensors, roles, far, contract.alignment, noise("first"));
+  if (far > 0 && !signature.caches.empty() && (!may_stride || noise("pages").chance(0.7))) {
+    move_pages_far(placement, tensors, signature, far, contract.alignment, noise("first"));
   } else if (far > 0 && may_stride) {
     move_rows_far(placement, tensors, roles.far_rows, far, contract.alignment, noise("rows"));
   }

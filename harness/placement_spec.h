@@ -32,8 +32,6 @@ struct PlacementSpec {
   struct Roles {
     Names permutable;  // tensors whose last axis may be strided too
     Names far_rows;    // tensors whose axis 0 may get a far stride
-    Names caches;      // whose pages may be moved far
-    Names tables;
   };
 
   // Gives a finished case its placement.

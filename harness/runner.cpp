@@ -74,16 +74,15 @@ class OperationRun {
   std::mutex mutex_;
 };
 
-// A setting applies to the operations that have it, and at least one must.
-void pin(std::vector<CaseSource>& sources, const std::string& setting) {
+// A setting applies to the operations that have it, and one of those that are asked for must.
+void pin(CaseSource& source, const std::string& setting, const std::vector<const Operation*>& asked) {
   const std::string name = setting.substr(0, setting.find('='));
-  const auto has_it = [&](const CaseSource& source) { return source.domain.has(name); };
-  const bool known = std::any_of(sources.begin(), sources.end(), has_it);
-  for (CaseSource& source : sources) {
-    if (has_it(source) || !known)
-      in_context(fmt::format("--set {} for {}", setting, source.operation->name),
-                 [&] { source.domain.pin(setting); });
-  }
+  const bool known = std::any_of(asked.begin(), asked.end(), [&](const Operation* operation) {
+    return Domain(operation->knobs).has(name);
+  });
+  if (known && !source.domain.has(name)) return;
+  in_context(fmt::format("--set {} for {}", setting, source.operation->name),
+             [&] { source.domain.pin(setting); });
 }
 
 }  // namespace
@@ -113,20 +112,28 @@ std::vector<CaseSource> case_sources(
     const CaseOptions& options,
     const std::function<std::optional<std::string>(const std::string& op)>& contract_of) {
   for (const std::string& op : options.ops) operation_named(op);
-  std::vector<CaseSource> sources;
+  std::vector<const Operation*> asked;
   for (const Operation& operation : operations()) {
-    if (!options.ops.empty() && !contains(options.ops, operation.name)) continue;
-    const std::optional<std::string> own = contract_of(operation.name);
-    if (!own && options.ops.empty()) continue;
-    if (!own) reject("the backend does not have {}", operation.name);
-    const Contract contract = in_context(operation.name, [&] {
-      return operation.contract(options.contract.empty() ? *own : options.contract);
-    });
-    sources.push_back(
-        {&operation, contract, contract.supports, options.size.value_or(Size::quick), options.seed});
+    if (options.ops.empty() ? contract_of(operation.name).has_value() : contains(options.ops, operation.name))
+      asked.push_back(&operation);
   }
-  if (sources.empty()) reject("the backend has none of the operations");
-  for (const std::string& setting : options.settings) pin(sources, setting);
+  if (asked.empty()) reject("the backend has none of the operations");
+  std::vector<CaseSource> sources;
+  for (const Operation* operation : asked) {
+    const std::optional<std::string> own = contract_of(operation->name);
+    if (!own) reject("the backend does not have {}", operation->name);
+    try {
+      const Contract contract = in_context(operation->name, [&] {
+        return operation->contract(options.contract.empty() ? *own : options.contract);
+      });
+      sources.push_back(
+          {operation, contract, contract.supports, options.size.value_or(Size::quick), options.seed});
+      for (const std::string& setting : options.settings) pin(sources.back(), setting, asked);
+    } catch (const BadInput& error) {
+      if (operation == asked.front() || !options.ops.empty()) throw;
+      reject("{}; to check only {}, add --op {}", error.what(), asked.front()->name, asked.front()->name);
+    }
+  }
   return sources;
 }
 

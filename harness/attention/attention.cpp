@@ -53,6 +53,10 @@ Knobs knobs() {
                               kCallsNames);
 }
 
+std::vector<Output> outputs(const Case& c, const Contract& contract) {
+  return in_convention(args_of(c).outputs(), contract);
+}
+
 Signature validate(const Case& c, const Contract& contract) {
   const AttentionArgs args = args_of(c);
   args.check_values();
@@ -165,6 +169,7 @@ Operation attention_operation() {
   return {.name = "attention",
           .knobs = knobs(),
           .inputs = kAttentionInputs,
+          .outputs = outputs,
           .validate = validate,
           .reference = solve,
           .judge = judge,

@@ -34,13 +34,8 @@ class CaseBuilder {
     fill_cache(args.k, requests, &AttentionValues::key);
     fill_cache(args.v, requests, &AttentionValues::value);
 
-    PlacementSpec::Roles roles{{"lse"}, {"q", "out"}, {}, {}};
-    if (s_.form == KeyForm::ragged) {
-      roles.far_rows.insert(roles.far_rows.end(), {"k", "v"});
-    } else if (args.paging.pages > 0) {
-      roles.caches = {"k_cache", "v_cache"};
-      roles.tables = {args.paging.table.name};
-    }
+    PlacementSpec::Roles roles{{"lse"}, {"q", "out"}};
+    if (s_.form == KeyForm::ragged) roles.far_rows.insert(roles.far_rows.end(), {"k", "v"});
     s_.placement.apply(case_, attention_signature(args, contract_), roles, contract_);
     return case_;
   }
@@ -157,9 +152,9 @@ class CaseBuilder {
           n++ != widest && noise_(name).chance(0.3) && contract_.supports.allows("descale", "tensor");
       const double nominal = values_.descale(dtype);
       add_scoped(name,
-                 !is_fp8(dtype) ? Scope::none
-                 : narrower     ? std::min(s_.descale, Scope::tensor)
-                                : s_.descale,
+                 dtype != s_.kv_dtype ? Scope::none
+                 : narrower           ? std::min(s_.descale, Scope::tensor)
+                                      : s_.descale,
                  s_.kv_heads,
                  [nominal](Noise noise, int64_t /*head*/) { return nominal * noise.uniform(0.6, 1.4); });
     }

@@ -64,6 +64,7 @@ class SpecDrawer {
     });
     const auto any_width = [&] {
       if (real_model) return d_.one_of({64, 128, 128, 128, 256});
+      if (d_.chance(0.1)) return d_.between(1, 256);
       return d_.chance(0.3) ? 8 * d_.between(1, 32)
                             : d_.one_of({8, 16, 32, 64, 64, 64, 80, 96, 128, 128, 128, 256});
     };
@@ -103,9 +104,15 @@ class SpecDrawer {
     s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", {{"none", 86}, {"head", 7}, {"request", 7}}),
                                  kScopeNames);
     const Draw::Weighted scopes{{"none", 1}, {"tensor", 3}, {"head", 3}, {"request", 3}};
+    // Most kernels ignore descales on wider types, so those get them only where nothing else is allowed.
+    const auto allows_fp8 = [&](DType type) {
+      return is_fp8(type) && d_.domain().allows("kv_dtype", name_of(type));
+    };
+    const bool scaled =
+        is_fp8(s_.kv_dtype) || (!d_.domain().allows("descale", "none") &&
+                                std::none_of(kInputTypes.begin(), kInputTypes.end(), allows_fp8));
     s_.descale = enum_named<Scope>(
-        "descale", d_.choice("descale", is_fp8(s_.kv_dtype) ? scopes : Draw::Weighted{{"none", 1}}),
-        kScopeNames);
+        "descale", d_.choice("descale", scaled ? scopes : Draw::Weighted{{"none", 1}}), kScopeNames);
     s_.sinks = d_.flag("sinks", 0.16);
     if (d_.flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
     s_.positions = d_.flag("positions", s_.mask == Mask::tree ? 0.8 : 0.04);
@@ -140,14 +147,15 @@ class SpecDrawer {
   }
 
   void draw_requests() {
-    // By index, so that every run has its share.
+    // Long contexts and idle batches go by index, so that every run has its share.
     const int64_t index = settings_.index;
-    const bool is_long = d_.flag("long_context", index % (full_ ? 4 : 25) == 3 ? 1 : 0);
+    const bool due = index % (full_ ? 4 : 25) == 3 && d_.domain().allows("many_tiles", true);
+    const bool is_long = d_.flag("long_context", due ? 1 : 0);
     const bool is_tiled =
         is_long || d_.flag("many_tiles", index % 6 == 1 || (full_ && index % 2 == 0) ? 1 : 0);
     context_ = is_long ? Context::long_context : is_tiled ? Context::many_tiles : Context::brief;
     const int64_t batch = d_.integer("batch", [&] {
-      if (!is_tiled && d_.chance(0.015)) return int64_t{0};
+      if (!is_tiled && index % 200 == 50) return int64_t{0};
       return d_.chance(full_ ? 0.3 : 0.06) ? d_.log_between(8, full_ ? 256 : 70)
                                            : d_.one_of({1, 1, 2, 2, 3, 3, 4, 5, 6});
     });
@@ -157,8 +165,9 @@ class SpecDrawer {
       const Context context = id == 0 || d_.chance(0.3) ? context_ : Context::brief;
       const int64_t keys = d_.integer("lk", [&] { return draw_keys(context); });
       const int64_t queries = d_.integer("lq", [&] {
-        int64_t drawn = std::max<int64_t>(draw_queries(keys, decode_share), id == 0 && is_tiled ? 1 : 0);
-        if (s_.positions || s_.keep_own_key || !d_.domain().allows("lq_above_lk", true))
+        int64_t drawn = std::max<int64_t>(draw_queries(keys, decode_share),
+                                          id == 0 && (is_tiled || index % 200 != 150) ? 1 : 0);
+        if (s_.positions || (s_.keep_own_key && may_hide_keys()) || !d_.domain().allows("lq_above_lk", true))
           drawn = std::min(drawn, keys);
         return top_left && may_depend_on_position() ? keys : drawn;
       });
@@ -170,6 +179,8 @@ class SpecDrawer {
                             s_.keep_own_key || top_left ? 1 : d_.between(0, 1)};  // as a graph pads its batch
     }
   }
+
+  bool may_hide_keys() const { return s_.causal || s_.window_right >= 0 || s_.mask != Mask::none; }
 
   bool may_depend_on_position() const {
     return (s_.causal && s_.mask == Mask::none) || s_.alibi != Scope::none;
@@ -265,7 +276,8 @@ class SpecDrawer {
     const bool empty = any([&](const RequestSpec& r) {
       return r.queries > r.keys && (r.keys == 0 || (masks_ahead && s_.mask == Mask::none));
     });
-    if (s_.keep_own_key ? above : !empty && !d_.domain().allows("empty_rows", false))
+    if (s_.keep_own_key ? empty || (above && may_hide_keys())
+                        : !empty && !d_.domain().allows("empty_rows", false))
       d_.rule_out("empty_rows");
     d_.require("many_tiles", any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kManyTiles; }));
     d_.require("long_context",
@@ -309,7 +321,7 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
   shrinks.set(&S::softcap, 0);
   shrinks.set(&S::scale_factor, 1);
   shrinks.set(&S::index_dtype, DType::i32);
-  shrinks.set(&S::kv_dtype, spec.dtype);
+  if (spec.descale == Scope::none) shrinks.set(&S::kv_dtype, spec.dtype);
   shrinks.change([](S& s) { s.dtype = is_fp8(s.dtype) ? DType::bf16 : s.dtype; });
   shrinks.set(&S::out_dtype, is_fp8(spec.dtype) ? DType::bf16 : spec.dtype);
   shrinks.change([](S& s) {

@@ -133,11 +133,14 @@ std::string describe(const AttentionArgs& a, const std::vector<Request>& request
 Signature attention_signature(const AttentionArgs& args, const Contract& contract) {
   const std::vector<Request> requests = requests_of(args);
   const Traits traits = traits_of(args, requests);
+  const bool paged = args.paging.form != KeyForm::ragged;
   return {args.params,
           in_convention(args.outputs(), contract),
           traits,
           {"q", args.k.name, args.v.name, "out"},
-          describe(args, requests, traits)};
+          describe(args, requests, traits),
+          paged ? Names{args.k.name, args.v.name} : Names{},
+          paged ? Names{args.paging.table.name} : Names{}};
 }
 
 }  // namespace attncheck

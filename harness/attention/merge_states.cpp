@@ -14,6 +14,10 @@ namespace {
 
 MergeStatesArgs args_of(const Case& c) { return MergeStatesArgs::read(c.inputs, c.params); }
 
+std::vector<Output> outputs(const Case& c, const Contract& contract) {
+  return in_convention(args_of(c).outputs(), contract);
+}
+
 Signature validate(const Case& c, const Contract& contract) {
   const MergeStatesArgs a = args_of(c);
   a.check_values();
@@ -31,7 +35,7 @@ Signature validate(const Case& c, const Contract& contract) {
     empty_rows = empty_rows || empty == a.states();
   }
   return {{},
-          in_convention(a.outputs(), contract),
+          outputs(c, contract),
           {{"dtype", name_of(a.outs.dtype)},
            {"states", a.states()},
            {"tokens", a.tokens()},
@@ -92,7 +96,7 @@ struct MergeStatesSpec {
     s.states = d.integer("states", [&] { return d.chance(0.4) ? 2 : d.log_between(1, 70); });
     s.heads = d.integer("heads", [&] { return d.log_between(1, full ? 128 : 9); });
     s.tokens = d.integer("tokens", [&] {
-      return d.chance(0.02) ? 0 : d.log_between(1, full ? 1 + 200000 / (s.states * s.heads) : 40);
+      return settings.index % 100 == 50 ? 0 : d.log_between(1, full ? 1 + 200000 / (s.states * s.heads) : 40);
     });
     s.head_dim_v = d.integer(
         "head_dim_v", [&] { return d.chance(0.3) ? 8 * d.between(1, 32) : d.one_of({8, 64, 128, 512}); });
@@ -142,7 +146,7 @@ struct MergeStatesSpec {
       outs.write_row(outs.at(at[0], at[1], at[2]), values.data());
     }
     Case c{"merge_states", {}, {{"outs", outs}, {"lses", lses}}, {}, {}, {}, {}, {}};
-    placement.apply(c, validate(c, contract), {{"lses", "lse"}, {"outs", "out"}, {}, {}}, contract);
+    placement.apply(c, validate(c, contract), {{"lses", "lse"}, {"outs", "out"}}, contract);
     return c;
   }
 
@@ -164,6 +168,7 @@ Operation merge_states_operation() {
                Knob::flag("empty_states"), Knob::flag("plus_infinity"), Knob::flag("empty_rows")},
               {"once", "twice"}),
           .inputs = {"outs", "lses"},
+          .outputs = outputs,
           .validate = validate,
           .reference = solve,
           .judge = judge,

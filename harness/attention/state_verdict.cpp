@@ -20,7 +20,8 @@ using reference::RowBound;
 constexpr int64_t kBatch = 8;              // rows whose bounds are computed together
 constexpr int64_t kRowsAfterFailure = 64;  // then the count of wrong elements is a lower bound
 
-// One row in this many may be examined just to make the reported share exact.
+// To sharpen the reported share, one row in this many may be examined, and every row that is a close call.
+constexpr double kCloseCall = 0.75;
 constexpr int64_t kSharpening = 16;
 
 // The worst element of some rows. Channel `width` is the LSE.
@@ -52,6 +53,7 @@ class StateJudge {
         out_limit_(largest(format_of(out_.dtype))) {}
 
   Verdict verdict() const {
+    if (e_.rows == 0) return {Outcome::weak, Fault::none, "the case has no rows to judge"};
     std::vector<double> cheap(e_.rows);
     std::vector<double> squared_errors(e_.rows);
     reference::parallel_for(ceil_div(e_.rows, 1024), [&](int64_t block) {
@@ -65,7 +67,7 @@ class StateJudge {
     for (; done < e_.rows; done = std::min(e_.rows, done + kBatch)) {
       const double next = cheap[order[done]];
       const bool decides = next > 1 && (worst.wrong == 0 || done < kRowsAfterFailure);
-      const bool sharpens = next > worst.share && done <= e_.rows / kSharpening;
+      const bool sharpens = next > worst.share && (next > kCloseCall || done <= e_.rows / kSharpening);
       if (!decides && !sharpens) break;
       const std::vector<RowBound> bounds = bounds_of(order, done);
       for (size_t i = 0; i < bounds.size(); ++i)

@@ -80,8 +80,8 @@ Outcome show(const Path& path, const std::string& summary, const Verdict& verdic
 }
 
 // Under --contract, or else the file's own.
-Examination examine(const Case& c, const FileOptions& options) {
-  return {c, operation_named(c.op).contract(options.contract.empty() ? c.contract : options.contract)};
+Contract contract_for(const Case& c, const FileOptions& options) {
+  return operation_named(c.op).contract(options.contract.empty() ? c.contract : options.contract);
 }
 
 // Under the backend's own contract, unless the options name another. The file is checked before the backend
@@ -98,7 +98,7 @@ class BackendRunner {
   }
 
   Examination run(const Case& c) {
-    Examination examination = examine(c, options_);
+    Examination examination(c, contract_for(c, options_));
     const std::optional<std::string> own = backend().contract(c.op);
     if (own && options_.contract.empty() && !options_.saved_contract)
       examination = {c, operation_named(c.op).contract(*own)};
@@ -155,7 +155,9 @@ int eval(const FileOptions& options) {
 int judge(const FileOptions& options) {
   Tally tally;
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
-    const Examination examination = examine(c, options);
+    const Contract contract = contract_for(c, options);
+    expect_outputs(c.actual, operation_named(c.op).outputs(c, contract), "actual.");  // before any long scan
+    const Examination examination(c, contract);
     return show(path, examination.summary(), examination.judge(c.actual));
   });
   return tally.finish(/*weak_is_right=*/true);

@@ -64,6 +64,9 @@ int run(const RunOptions& options, const Path& json, const Path& junit) {
   for (const Path& path : {json, junit}) {
     if (!path.empty()) expect_writable(path);
   }
+  if (!json.empty() && !junit.empty() &&
+      absolute(json).lexically_normal() == absolute(junit).lexically_normal())
+    reject("--json and --junit name the same file");
   Printer printer;
   const RunReport report = run_cases(options, printer);
   if (!json.empty()) write_text_file(json, to_json(report));

@@ -76,7 +76,10 @@ class CommandLine {
   }
 
   static CLI::Option* path(CLI::App* app, const std::string& name, const std::string& help, Path& target) {
-    return option(app, name, "PATH", help, [&target](const std::string& text) { target = text; });
+    return option(app, name, "PATH", help, [name, &target](const std::string& text) {
+      if (text.empty()) reject("{} is empty, but must be a path", name);
+      target = text;
+    });
   }
 
   static CLI::Option* contract(CLI::App* app, const std::string& otherwise, std::string& target) {
@@ -148,10 +151,15 @@ class CommandLine {
   }
 
   void add_kernel_options(CLI::App* app, const std::string& help) {
-    backend(app, help);
-    app->add_flag("--saved-contract", files_.saved_contract,
-                  "Use the file's contract in place of the backend's")
-        ->excludes(contract(app, "the backend's", files_.contract));
+    CLI::Option* chosen = backend(app, help);
+    CLI::Option* given = contract(app, "the backend's", files_.contract);
+    CLI::Option* saved = app->add_flag("--saved-contract", files_.saved_contract,
+                                       "Use the file's contract in place of the backend's")
+                             ->excludes(given);
+    if (app->get_name() != "replay") {  // the others default to the reference, which has no contract
+      given->needs(chosen);
+      saved->needs(chosen);
+    }
     seconds(app, "--timeout", "A longer call is a hang; default 60", files_.timeout);
   }
 

@@ -32,9 +32,11 @@ TEST(Generator, QuickRunsReachTheEdgesAndTheLongContexts) {
   }
   EXPECT_GE(seen["many_tiles=true"], 40);
   EXPECT_GE(seen["long_context=true"], 8);
-  for (const char* edge : {"lq=0", "lk=0", "lk=1", "lq=5", "lq=8", "lk=15", "lk=16", "lk=17", "lk=63",
-                           "lk=65", "group=5", "group=7", "group=17", "head_dim=192", "head_dim=256",
-                           "page_size=1", "lq_above_lk=true", "padding=true", "dtype=f32"}) {
+  for (const char* edge :
+       {"batch=0",      "lq=0",     "lk=0",         "lk=1",         "lq=5",        "lq=8",
+        "lk=15",        "lk=16",    "lk=17",        "lk=63",        "lk=65",       "group=5",
+        "group=7",      "group=17", "head_dim=192", "head_dim=256", "page_size=1", "lq_above_lk=true",
+        "padding=true", "dtype=f32"}) {
     EXPECT_GT(seen[edge], 0) << edge;
   }
 }
@@ -67,6 +69,19 @@ TEST(Generator, SettingsHoldInEveryCase) {
     EXPECT_TRUE(args.positions);
     for (const Request& request : requests_of(args)) EXPECT_EQ(request.queries, 3);
   });
+}
+
+TEST(Generator, UnusualSettingsCanBeMet) {
+  for (const Names& settings : {Names{"many_tiles=false"},
+                                {"kv_dtype=bf16", "descale=request"},
+                                {"lq_above_lk=true", "empty_rows=false"}}) {
+    const CaseSource source = source_of("attention", settings);
+    for_cases(source, 2, [&](const Case& c) {
+      EXPECT_EQ(source.domain.first_outside(Examination(c, source.contract).signature().traits),
+                std::nullopt);
+    });
+    EXPECT_NO_THROW(source.generate(3));  // the index of a long context
+  }
 }
 
 TEST(Generator, ImpossibleSettingsAreNamed) {

@@ -97,7 +97,7 @@ TEST(Validation, BadInputIsNamed) {
       {placement(R"({"tensors": {"q": {"strides": [9000000000000000000, 8, 1]}}})"), "past the limit"},
       {placement(R"({"tensors": {"q": {"strides": [8, 4000000000, 1]}}})"), "only axis 0"},
       {placement(R"({"far_pages": {"caches": ["k"], "tables": [], "first": 0, "shift": 1}})"),
-       "no cache of this case"},
+       "must name this case's paged caches, [k_cache, v_cache]"},
   };
   for (const auto& entry : table) EXPECT_TRUE(rejects([&] { validate(entry.first); }, entry.second));
 }

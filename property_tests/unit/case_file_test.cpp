@@ -96,6 +96,14 @@ TEST(CaseFile, AFailedWriteLeavesTheOldFileAndNothingElse) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder / "."), {}), 1);
 }
 
+TEST(CaseFile, ARewrittenFileKeepsItsPermissions) {
+  const ScratchFolder folder;
+  write_text_file(folder / "private", "old");
+  std::filesystem::permissions(folder / "private", std::filesystem::perms::owner_all);
+  write_text_file(folder / "private", "new");
+  EXPECT_EQ(std::filesystem::status(folder / "private").permissions(), std::filesystem::perms::owner_all);
+}
+
 TEST(CaseFile, MutatedFilesAreReadOrRejected) {
   std::mt19937_64 random(seed());
   int64_t accepted = 0;

@@ -98,6 +98,13 @@ TEST_F(CommandLine, ShardsAddUpToTheWholeRun) {
   EXPECT_EQ(joined, whole);
 }
 
+TEST_F(CommandLine, CasesWithNothingToJudgeAreNoPass) {
+  const Ran ran =
+      attncheck({"run", "--backend", "emu-cuda", "--op", "attention", "--cases", "4", "--set", "lq=0"});
+  EXPECT_EQ(ran.status, 2);
+  EXPECT_TRUE(ran.said("0 passed, 0 failed, 4 weak")) << ran.output;
+}
+
 TEST_F(CommandLine, ATimedRunEnds) {
   const Ran ran = attncheck({"run", "--backend", "emu-cuda", "--op", "merge_states", "--time", "0.2"});
   EXPECT_EQ(ran.status, 0);
@@ -116,6 +123,10 @@ TEST_F(CommandLine, BadUsageGetsOneLineAndStatus2) {
       {{"run", "--cases", "-1"}, "--cases is '-1'"},
       {{"run", "--cases", "3", "--time", "1"}, "excludes"},
       {{"run", "--shard", "3/3"}, "--shard"},
+      {{"run", "--set", "family=needle"}, "add --op attention"},
+      {{"run", "--json", ""}, "--json"},
+      {{"run", "--json", folder_ / "same", "--junit", folder_ / "same"}, "the same file"},
+      {{"golden", "check", "--saved-contract"}, "requires --backend"},
       {{"run", "--set", "head_dim=12"}, "contract rules that out"},
       {{"run", "--json", folder_ / "cases"}, "not a regular file"},
       {{"judge", folder_ / "short.safetensors"}, "truncated"},

@@ -86,7 +86,7 @@ TEST_P(InAPlugin, IsReportedAndTheRunGoesOn) {
   const Names options{"--set",         "head_dim_v=8",    "--timeout", hangs ? "1" : "60",
                       "--shrink-time", hangs ? "0" : "10"};
   const Json failure = expected_failure(
-      run(library("faulty") + ":" + GetParam().fault, "merge_states", hangs ? 5 : 100, options));
+      run(library("faulty") + ":" + GetParam().fault, "merge_states", hangs ? 5 : 400, options));
   if (GetParam().fault == "crash") {
     EXPECT_EQ(failure["case"], "1 state; 3 tokens; 1 head of 8; f32");
   }
