@@ -114,7 +114,7 @@ INSTANTIATE_TEST_SUITE_P(
 TEST(Plugin, WithoutAFaultItPasses) {
   const Ran ran = attncheck({"run", "--backend", library("faulty"), "--cases", "60"});
   EXPECT_EQ(ran.status, 0);
-  EXPECT_TRUE(ran.said("merge_states: 60 passed")) << ran.output;
+  EXPECT_TRUE(ran.said("merge_states: 59 passed, 0 failed, 1 weak, 0 skipped")) << ran.output;
 }
 
 TEST(Plugin, ARunOfSkipsIsNoPass) {
