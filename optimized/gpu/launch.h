@@ -30,13 +30,13 @@ void launch(const Kernel& kernel, Grid grid, [[maybe_unused]] void* stream) {
   if (grid.x > INT32_MAX) throw Error(std::string(Kernel::kName) + " needs more blocks than a grid can hold");
   const dim3 blocks(grid.x, grid.y, grid.z);
 #ifdef GPU_AMD
-  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<hipStream_t>(stream)> > >(kernel);
+  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<hipStream_t>(stream)>>>(kernel);
 #else
   if (Kernel::kSharedBytes > 48 * 1024) {  // more than that must be asked for
     cudaFuncSetAttribute(run_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                          Kernel::kSharedBytes);
   }
-  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<cudaStream_t>(stream)> > >(kernel);
+  run_kernel<<<blocks, Kernel::kThreads, Kernel::kSharedBytes, static_cast<cudaStream_t>(stream)>>>(kernel);
 #endif
   check_launch(Kernel::kName);
 #endif

@@ -105,7 +105,7 @@ GPU_DEVICE Operand load_right_transposed(SharedMatrix<T, kWidth> m, int row, int
 // With its operands swapped, MFMA gives the transposed product, whose layout is that of a left operand.
 template <class T>
 GPU_DEVICE void multiply_add(Accumulator& sum, Operand left, Operand right, Site site = Site::current()) {
-  sum = bit_cast<Accumulator>(mfma_16x16x16<T>(right, left, bit_cast<Vector<float, 4> >(sum), site));
+  sum = bit_cast<Accumulator>(mfma_16x16x16<T>(right, left, bit_cast<Vector<float, 4>>(sum), site));
 }
 
 #endif
