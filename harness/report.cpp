@@ -104,6 +104,15 @@ std::string failure_text(const RunReport& report, const std::string& op, const C
          detail_line("replay", replay_command(report, record));
 }
 
+std::string left_out_text(const RunReport& report) {
+  std::map<std::string, Names> ops_by_reason;
+  for (const auto& [op, reason] : report.left_out) ops_by_reason[reason].push_back(op);
+  std::string text;
+  for (const auto& [reason, ops] : ops_by_reason)
+    text += fmt::format("left out {}: {}\n", join(ops), printable(reason));
+  return text;
+}
+
 std::string operation_text(const OperationReport& operation) {
   double share = 0;
   std::map<std::string, int64_t> skips;
@@ -140,7 +149,10 @@ std::string to_json(const RunReport& report) {
                {"set", options.settings},
                {"shard", fmt::format("{}/{}", options.shard, options.shards)},
                {"counts", counts_of(report)},
+               {"left_out", Json::array()},
                {"operations", Json::array()}};
+  for (const auto& [op, reason] : report.left_out)
+    json["left_out"].push_back({{"op", op}, {"reason", reason}});
   for (const OperationReport& operation : report.operations) {
     Json cases = Json::array();
     for (const CaseRecord& record : operation.cases) cases.push_back(to_json(report, record));
@@ -177,6 +189,13 @@ std::string to_junit(const RunReport& report) {
       text += "</testcase>\n";
     }
     text += "  </testsuite>\n";
+  }
+  for (const auto& [op, reason] : report.left_out) {
+    text += fmt::format(
+        "  <testsuite name=\"{0}\" tests=\"1\" failures=\"0\" errors=\"0\" skipped=\"1\">\n"
+        "    <testcase classname=\"{0}\" name=\"left out\"><skipped message=\"{1}\"/></testcase>\n"
+        "  </testsuite>\n",
+        xml(op + "." + report.options.backend), xml(reason));
   }
   return text + "</testsuites>\n";
 }

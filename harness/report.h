@@ -17,6 +17,7 @@ std::string_view label_of(Fault fault);
 std::string shell_command(const Names& words);
 
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record);
+std::string left_out_text(const RunReport& report);
 std::string operation_text(const OperationReport& operation);
 
 std::string to_json(const RunReport& report);

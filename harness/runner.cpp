@@ -74,17 +74,6 @@ class OperationRun {
   std::mutex mutex_;
 };
 
-// A setting applies to the operations that have it, and one of those that are asked for must.
-void pin(CaseSource& source, const std::string& setting, const std::vector<const Operation*>& asked) {
-  const std::string name = setting.substr(0, setting.find('='));
-  const bool known = std::any_of(asked.begin(), asked.end(), [&](const Operation* operation) {
-    return Domain(operation->knobs).has(name);
-  });
-  if (known && !source.domain.has(name)) return;
-  in_context(fmt::format("--set {} for {}", setting, source.operation->name),
-             [&] { source.domain.pin(setting); });
-}
-
 }  // namespace
 
 int64_t OperationReport::count(Outcome outcome) const {
@@ -108,35 +97,6 @@ int64_t RunReport::count(Outcome outcome) const {
   return total;
 }
 
-std::vector<CaseSource> case_sources(
-    const CaseOptions& options,
-    const std::function<std::optional<std::string>(const std::string& op)>& contract_of) {
-  for (const std::string& op : options.ops) operation_named(op);
-  std::vector<const Operation*> asked;
-  for (const Operation& operation : operations()) {
-    if (options.ops.empty() ? contract_of(operation.name).has_value() : contains(options.ops, operation.name))
-      asked.push_back(&operation);
-  }
-  if (asked.empty()) reject("the backend has none of the operations");
-  std::vector<CaseSource> sources;
-  for (const Operation* operation : asked) {
-    const std::optional<std::string> own = contract_of(operation->name);
-    if (!own) reject("the backend does not have {}", operation->name);
-    try {
-      const Contract contract = in_context(operation->name, [&] {
-        return operation->contract(options.contract.empty() ? *own : options.contract);
-      });
-      sources.push_back(
-          {operation, contract, contract.supports, options.size.value_or(Size::quick), options.seed});
-      for (const std::string& setting : options.settings) pin(sources.back(), setting, asked);
-    } catch (const BadInput& error) {
-      if (operation == asked.front() || !options.ops.empty()) throw;
-      reject("{}; to check only {}, add --op {}", error.what(), asked.front()->name, asked.front()->name);
-    }
-  }
-  return sources;
-}
-
 RunReport run_cases(const RunOptions& options, RunObserver& observer) {
   expect_writable(options.out / "case.safetensors");
   std::vector<std::unique_ptr<Backend>> backends;
@@ -144,8 +104,10 @@ RunReport run_cases(const RunOptions& options, RunObserver& observer) {
   const bool on_host = backends[0]->device() == ATTNCHECK_CPU;
   RunReport report{options, backends[0]->description(), {}};
   report.options.size = options.size.value_or(on_host ? Size::quick : Size::full);
-  const std::vector<CaseSource> sources =
-      case_sources(report.options, [&](const std::string& op) { return backends[0]->contract(op); });
+  const Selection selection =
+      select_operations(report.options, [&](const std::string& op) { return backends[0]->contract(op); });
+  const std::vector<CaseSource>& sources = selection.sources;
+  report.left_out = selection.left_out;
 
   // A case at full size can take gigabytes, and the reference is threaded anyway.
   const bool full = report.options.size == Size::full;

@@ -6,19 +6,9 @@
 #include <optional>
 
 #include "harness/backend.h"
-#include "harness/trial.h"
+#include "harness/selection.h"
 
 namespace attncheck {
-
-// Which cases: these options serve `run` and `gen`.
-struct CaseOptions {
-  Names ops;  // all, if empty
-  uint64_t seed = 1;
-  int64_t cases = 200;
-  std::optional<Size> size;  // by default, full on a device and quick on the host
-  Names settings;            // NAME=VALUE
-  std::string contract;      // JSON, in place of the backend's
-};
 
 struct RunOptions : CaseOptions {
   std::string backend;
@@ -52,24 +42,19 @@ struct RunReport {
   RunOptions options;  // with `size` decided
   std::string device;
   std::vector<OperationReport> operations;
+  std::vector<LeftOut> left_out;
 
   int64_t count(Outcome outcome) const;
 };
 
-// Called one at a time.
+// Called one at a time. A case that is done belongs to the report's last operation.
 class RunObserver {
  public:
   virtual ~RunObserver() = default;
   virtual void started(const RunReport& /*report*/) {}
-  virtual void case_done(const RunReport& /*report*/, const CaseRecord& /*record*/) {
-  }  // of the last operation
+  virtual void case_done(const RunReport& /*report*/, const CaseRecord& /*record*/) {}
   virtual void operation_done(const RunReport& /*report*/) {}
 };
-
-// One source for each operation that is asked for and that `contract_of` gives a contract for.
-std::vector<CaseSource> case_sources(
-    const CaseOptions& options,
-    const std::function<std::optional<std::string>(const std::string& op)>& contract_of);
 
 RunReport run_cases(const RunOptions& options, RunObserver& observer);
 

@@ -21,6 +21,9 @@ rc::Shrinkable<Recipe> draw(const CaseSource& source, int64_t index) {
 
 Case CaseSource::generate(int64_t index) const { return draw(*this, index).value().build(); }
 
+// RapidCheck holds a generator's exception back until the value is asked for.
+void CaseSource::expect_cases() const { draw(*this, 0).value(); }
+
 struct Trial::Search {
   rc::Shrinkable<Recipe> current;  // what is being examined
   rc::Seq<rc::Shrinkable<Recipe>> candidates;

@@ -17,6 +17,7 @@ struct CaseSource {
   uint64_t seed = 0;
 
   Case generate(int64_t index) const;
+  void expect_cases() const;  // rejects a domain whose limits conflict
 };
 
 struct TrialResult {

@@ -35,9 +35,9 @@ uint64_t seed() {
 int64_t cases(int64_t usual) { return is_long_run() ? 25 * usual : usual; }
 
 CaseSource source_of(const std::string& op, const Names& settings, const std::string& contract) {
-  return case_sources({.ops = {op}, .seed = seed(), .settings = settings},
-                      [&](const std::string& /*op*/) { return contract; })
-      .at(0);
+  return select_operations({.ops = {op}, .seed = seed(), .settings = settings},
+                           [&](const std::string& /*op*/) { return contract; })
+      .sources.at(0);
 }
 
 void for_cases(const CaseSource& source, int64_t count, const std::function<void(const Case&)>& property) {
@@ -88,6 +88,8 @@ Ran attncheck(const Names& arguments, const Names& environment) {
   words.insert(words.end(), environment.begin(), environment.end());
   words.push_back((installation() / "bin" / "attncheck").string());
   words.insert(words.end(), arguments.begin(), arguments.end());
+  // NOLINTNEXTLINE(bugprone-command-processor): this also tries the quoting of replay commands on a real
+  // shell
   FILE* pipe = popen((shell_command(words) + " 2>&1").c_str(), "r");
   if (pipe == nullptr) throw std::runtime_error("cannot start attncheck");
   std::string output;

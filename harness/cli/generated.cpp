@@ -18,6 +18,7 @@ class Printer : public RunObserver {
                      report.device.empty() ? "" : ": " + printable(report.device), options.seed,
                      kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))],
                      options.shards == 1 ? "" : fmt::format(", shard {}/{}", options.shard, options.shards)));
+    show(left_out_text(report));
   }
 
   void case_done(const RunReport& report, const CaseRecord& record) override {
@@ -78,7 +79,7 @@ int gen(const CaseOptions& options, const std::string& backend, const Path& fold
   std::optional<Backend> opened;
   if (!backend.empty()) opened.emplace(backend);
   const auto contract_of = [&](const std::string& op) { return opened ? opened->contract(op) : "{}"; };
-  for (const CaseSource& source : case_sources(options, contract_of)) {
+  for (const CaseSource& source : select_operations(options, contract_of).sources) {
     for (int64_t index = 0; index < options.cases; ++index) {
       const Examination examination(source.generate(index), source.contract);
       save_case(examination.record(),

@@ -98,6 +98,29 @@ TEST_F(CommandLine, ShardsAddUpToTheWholeRun) {
   EXPECT_EQ(joined, whole);
 }
 
+TEST_F(CommandLine, WithoutOpARunLeavesOutWhatDoesNotFit) {
+  write_text_file(folder_ / "contract.json",
+                  R"({"supports": {"states": 2, "head_dim_v": 64, "alignment": 8}})");
+  const std::vector<std::pair<Names, std::string>> table{
+      {{"--set", "states=3"}, "a setting that it lacks"},
+      {{"--set", "dtype=f32"}, "contract rules that out"},
+      {{"--contract", folder_ / "contract.json"}, "'states'"},
+  };
+  for (const auto& [options, reason] : table) {
+    Names arguments{"run",    "--backend",          "emu-cuda", "--cases",          "2",
+                    "--json", folder_ / "run.json", "--junit",  folder_ / "run.xml"};
+    arguments.insert(arguments.end(), options.begin(), options.end());
+    const Ran ran = attncheck(arguments);
+    EXPECT_EQ(ran.status, 0) << ran.output;
+    EXPECT_TRUE(ran.said("left out attention") && ran.said(reason) && ran.said("merge_states: 2 passed"))
+        << ran.output;
+    const Json report = Json::parse(read_text_file(folder_ / "run.json"));
+    EXPECT_EQ(report["left_out"][0]["op"], "attention");
+    EXPECT_EQ(report["left_out"].size() + report["operations"].size(), operations().size());
+    EXPECT_NE(read_text_file(folder_ / "run.xml").find("name=\"left out\""), std::string::npos);
+  }
+}
+
 TEST_F(CommandLine, CasesWithNothingToJudgeAreNoPass) {
   const Ran ran =
       attncheck({"run", "--backend", "emu-cuda", "--op", "attention", "--cases", "4", "--set", "lq=0"});
@@ -123,7 +146,11 @@ TEST_F(CommandLine, BadUsageGetsOneLineAndStatus2) {
       {{"run", "--cases", "-1"}, "--cases is '-1'"},
       {{"run", "--cases", "3", "--time", "1"}, "excludes"},
       {{"run", "--shard", "3/3"}, "--shard"},
-      {{"run", "--set", "family=needle"}, "add --op attention"},
+      {{"run", "--op", "attention", "--op", "merge_states", "--set", "family=needle"}, "for merge_states"},
+      {{"run", "--set", "headdim=64"}, "did you mean 'head_dim'"},
+      {{"run", "--set", "states=0"}, "for merge_states"},
+      {{"run", "--op", "merge_states", "--set", "empty_rows=true", "--set", "empty_states=false"},
+       "no case fits"},
       {{"run", "--json", ""}, "--json"},
       {{"run", "--json", folder_ / "same", "--junit", folder_ / "same"}, "the same file"},
       {{"golden", "check", "--saved-contract"}, "requires --backend"},
