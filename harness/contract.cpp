@@ -121,7 +121,8 @@ Rounding rounding_to(const Format& format, bool truncated, bool flushes) {
 
 }  // namespace
 
-Contract Contract::parse(std::string_view text, Knobs knobs, const Names& input_names) {
+Contract Contract::parse(std::string_view text, Knobs knobs, const Names& input_names,
+                         const Names& optional_outputs) {
   Contract contract;
   contract.supports = Domain(std::move(knobs));
   if (text.empty()) return contract;
@@ -138,7 +139,7 @@ Contract Contract::parse(std::string_view text, Knobs knobs, const Names& input_
     if (256 % contract.alignment != 0)
       reject("alignment is {}, but must be a power of two", contract.alignment);
     reader.names("finite_unused", contract.finite_unused, input_names);
-    reader.names("omits", contract.omits, {"lse"});
+    reader.names("omits", contract.omits, optional_outputs);
     const Json supports = json.value("supports", Json::object());
     for (const auto& item : supports.items()) {
       if (contract.supports.has(item.key())) contract.supports.restrict(item.key(), item.value());

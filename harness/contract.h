@@ -48,7 +48,8 @@ struct Contract {
   bool batch_invariant = false;
 
   // Empty text is the default contract.
-  static Contract parse(std::string_view text, Knobs knobs, const Names& input_names);
+  static Contract parse(std::string_view text, Knobs knobs, const Names& input_names,
+                        const Names& optional_outputs);
 
   // With every default filled in.
   std::string to_json() const;

@@ -46,12 +46,13 @@ Examination::Examination(Case c, Contract contract)
       contract_(std::move(contract)),
       signature_(operation_->validate(case_, contract_)),
       placement_(Placement::parse(case_.placement)) {
-  // A layout drawn for an output in another convention does not carry over.
   const Tensors tensors = shapes_of(case_, signature_);
-  if (!case_.contract.empty() &&
-      operation_->contract(case_.contract).conventions.lse_layout != contract_.conventions.lse_layout) {
-    placement_.layouts.erase("lse");
-    case_.placement = placement_.to_json();
+  // A layout drawn for an output does not carry over to a convention that gives it another shape.
+  if (!case_.contract.empty()) {
+    for (const Output& drawn : operation_->outputs(case_, operation_->contract(case_.contract))) {
+      if (drawn.shape != tensors.at(drawn.name).shape && placement_.layouts.erase(drawn.name) > 0)
+        case_.placement = placement_.to_json();
+    }
   }
   const auto& far = placement_.far_pages;
   const auto same = [](const Names& a, const Names& b) {

@@ -53,6 +53,7 @@ struct Operation {
   std::string name;
   Knobs knobs;
   Names inputs;
+  Names optional_outputs;  // which a contract may omit
 
   // Both reject bad input; the first looks at names, types and shapes only, so it is quick on any file.
   std::vector<Output> (*outputs)(const Case&, const Contract&) = nullptr;  // in the contract's conventions
@@ -70,7 +71,9 @@ struct Operation {
   Case (*vary)(Case) = nullptr;                                        // same shapes, other parameters
   std::optional<Isolated> (*isolate)(const Case&, int64_t pick) = nullptr;
 
-  Contract contract(std::string_view json) const { return Contract::parse(json, knobs, inputs); }
+  Contract contract(std::string_view json) const {
+    return Contract::parse(json, knobs, inputs, optional_outputs);
+  }
 };
 
 const std::vector<Operation>& operations();

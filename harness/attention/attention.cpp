@@ -169,6 +169,7 @@ Operation attention_operation() {
   return {.name = "attention",
           .knobs = knobs(),
           .inputs = kAttentionInputs,
+          .optional_outputs = {"lse"},
           .outputs = outputs,
           .validate = validate,
           .reference = solve,

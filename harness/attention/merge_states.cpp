@@ -168,6 +168,7 @@ Operation merge_states_operation() {
                Knob::flag("empty_states"), Knob::flag("plus_infinity"), Knob::flag("empty_rows")},
               {"once", "twice"}),
           .inputs = {"outs", "lses"},
+          .optional_outputs = {"lse"},
           .outputs = outputs,
           .validate = validate,
           .reference = solve,

@@ -92,6 +92,15 @@ TEST(Verdict, ATypicalKernelPassesInEveryTypeAndLayoutOfLse) {
   }
 }
 
+TEST(Verdict, AStridedCaseRunsUnderAnotherLayoutOfLse) {
+  const CaseSource source = source_of("attention", {"strided=true"}, contract_with(""));
+  const Contract other = source.operation->contract(contract_with(R"("conventions": {"lse_layout": "HT"})"));
+  for_cases(source, 30, [&](const Case& c) {
+    Examination examination(Examination(c, source.contract).record(), other);
+    EXPECT_FALSE(examination.run(model_kernel(other)).failed()) << examination.verdict().detail;
+  });
+}
+
 TEST(Verdict, MistakesAreCaughtFromOutAlone) {
   const CaseSource source = source_of("attention", {"dtype=bf16"}, contract_with("", R"("omits": ["lse"])"));
   for (const Mistake mistake :
