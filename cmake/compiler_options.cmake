@@ -22,5 +22,15 @@ endif()
 
 # For sources that are slow to compile and never hot: those that instantiate JSON, CLI11 or GoogleTest.
 function(compile_quickly)
-  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O0)
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+endfunction()
+
+# precompile(TARGET [HEADER...]), for targets that grow with every operation. Most of a small file's time goes on
+# other projects' headers. Ours stay out, so that editing one rebuilds only the files that include it.
+function(precompile target)
+  foreach(header <algorithm> <array> <chrono> <cmath> <filesystem> <functional> <map> <memory> <numeric> <optional>
+                 <span> <string> <variant> <vector> <fmt/core.h> ${ARGN})
+    string(REPLACE ">" "$<ANGLE-R>" header ${header})
+    target_precompile_headers(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${header}>")
+  endforeach()
 endfunction()

@@ -2,6 +2,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/harness/(cli|worker)/")
 add_library(attncheck_harness STATIC ${sources})
 target_link_libraries(attncheck_harness PUBLIC attncheck_reference rapidcheck)
+precompile(attncheck_harness <rapidcheck.h>)
 
 file(GLOB worker_sources CONFIGURE_DEPENDS worker/*.cpp)
 add_executable(attncheck-worker ${worker_sources})

@@ -7,12 +7,16 @@ if(NOT ATTNCHECK_SANITIZE)
 endif()
 
 # A module with hidden symbols: linked together, four builds of one template would collapse into one.
+# Further arguments name the only kernel sources to build.
 function(add_backend backend vendor language)
+  set(kernels "${ARGN}")
   add_subdirectory(${PROJECT_SOURCE_DIR}/optimized/backend ${backend})
 endfunction()
 
 add_backend(emu-cuda NVIDIA CXX)
 add_backend(emu-hip AMD CXX)
+precompile(attncheck-emu-cuda)
+precompile(attncheck-emu-hip)
 add_custom_target(attncheck_backends)
 add_dependencies(attncheck_backends attncheck-emu-cuda attncheck-emu-hip)
 

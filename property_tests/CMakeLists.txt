@@ -10,13 +10,15 @@ include(GoogleTest)
 # *_test.cpp files test the harness on the CPU. The others here are properties of a backend or the reference.
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS *_test.cpp)
 file(GLOB laws CONFIGURE_DEPENDS */laws.cpp)
-compile_quickly(${tests} ${laws} agreement.cpp subject.cpp support.cpp emulator/strictness.cpp emulator/fragment_layouts.cpp)
+compile_quickly(emulator/strictness.cpp emulator/fragment_layouts.cpp)
 
 add_library(attncheck_test_support STATIC support.cpp)
 target_link_libraries(attncheck_test_support PUBLIC attncheck_harness GTest::gtest)
+target_compile_options(attncheck_test_support PUBLIC -O0) # tests are slow to compile and never hot
 
 add_executable(attncheck-properties subject.cpp agreement.cpp ${laws})
 target_link_libraries(attncheck-properties PRIVATE attncheck_test_support)
+precompile(attncheck-properties <gtest/gtest.h>)
 add_dependencies(attncheck-properties attncheck)
 
 add_test(NAME reference.laws COMMAND attncheck-properties reference --gtest_filter=Laws*)
@@ -42,9 +44,13 @@ add_library(attncheck-faulty MODULE planted/faulty_backend.c)
 target_include_directories(attncheck-faulty PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(attncheck-faulty PRIVATE m)
 
-add_executable(attncheck-tests ${tests} attention/model_kernel.cpp)
+add_library(attncheck_model_kernel STATIC attention/model_kernel.cpp)
+target_link_libraries(attncheck_model_kernel PRIVATE attncheck_harness)
+
+add_executable(attncheck-tests ${tests})
+target_precompile_headers(attncheck-tests REUSE_FROM attncheck-properties)
 target_compile_definitions(attncheck-tests PRIVATE ATTNCHECK_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
-target_link_libraries(attncheck-tests PRIVATE attncheck_test_support GTest::gtest_main)
+target_link_libraries(attncheck-tests PRIVATE attncheck_test_support attncheck_model_kernel GTest::gtest_main)
 add_dependencies(attncheck-tests attncheck attncheck-planted attncheck-faulty)
 gtest_discover_tests(attncheck-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS cpu)
 

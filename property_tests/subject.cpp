@@ -65,8 +65,8 @@ RunReport run_subject(const std::string& op, int64_t count, const std::string& o
 
 }  // namespace attncheck::testing
 
-int main(int argc,
-         char** argv) {  // NOLINT(bugprone-exception-escape): any other failure should abort the test
+// NOLINTNEXTLINE(bugprone-exception-escape): any other failure should abort the test
+int main(int argc, char** argv) {
   ::testing::InitGoogleTest(&argc, argv);
   if (argc != 2) {
     fmt::print(stderr, "usage: attncheck-properties reference|BACKEND\n");

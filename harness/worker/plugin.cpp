@@ -105,7 +105,7 @@ attncheck_backend load_plugin(const std::string& path) {
       reinterpret_cast<decltype(&attncheck_get_backend)>(dlsym(library, "attncheck_get_backend"));
   const attncheck_backend* theirs = get == nullptr ? nullptr : get();
   if (theirs == nullptr) reject("{} offers no attncheck_get_backend", path);
-  attncheck_backend backend{};
+  attncheck_backend backend{.device = ATTNCHECK_CPU};
   std::memcpy(&backend, theirs, std::min(theirs->size, sizeof backend));
   if (backend.abi_version != ATTNCHECK_ABI_VERSION) {
     reject("its abi_version is {} and its size {}, but this release loads version {}", backend.abi_version,

@@ -1,7 +1,9 @@
 # Entered once for each backend, because CMake keeps a source file's language by directory.
-# The caller sets `backend`, `vendor` (NVIDIA or AMD) and `language` (CXX for an emulator).
+# The caller sets `backend`, `vendor` (NVIDIA or AMD) and `language` (CXX for an emulator), and may set `kernels`.
 set(target attncheck-${backend})
-file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/optimized/*.cu)
+if(NOT kernels)
+  file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/optimized/*.cu)
+endif()
 if(language STREQUAL "CXX")
   list(FILTER kernels EXCLUDE REGEX "runtime_device")
 endif()

@@ -85,8 +85,8 @@ int check(const Json& layouts) {
 }  // namespace
 }  // namespace attncheck::gpu::emulator
 
-int main(int argc,
-         char** argv) {  // NOLINT(bugprone-exception-escape): an unreadable file should abort the test
+// NOLINTNEXTLINE(bugprone-exception-escape): an unreadable file should abort the test
+int main(int argc, char** argv) {
   if (argc != 2) return 2;
   return attncheck::gpu::emulator::check(
              attncheck::Json::parse(attncheck::read_text_file(argv[1])).at("layouts")) == 0

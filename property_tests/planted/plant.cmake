@@ -23,5 +23,8 @@ plant(optimized/attention/flash.h
 plant(optimized/attention/batch.h
   "-distance > batch_.window_right" "\\0 + planted(\"mask-off-by-one\")")
 
-add_backend(planted NVIDIA CXX)
+# The other operations are left out, to save building them again.
+plant(optimized/launchers.h "return {[^}]*}" "return {attention_launcher()}")
+
+add_backend(planted NVIDIA CXX ${PROJECT_SOURCE_DIR}/optimized/attention/attention.cu)
 target_include_directories(attncheck-planted BEFORE PRIVATE ${patched})
