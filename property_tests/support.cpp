@@ -88,8 +88,7 @@ Ran attncheck(const Names& arguments, const Names& environment) {
   words.insert(words.end(), environment.begin(), environment.end());
   words.push_back((installation() / "bin" / "attncheck").string());
   words.insert(words.end(), arguments.begin(), arguments.end());
-  // NOLINTNEXTLINE(bugprone-command-processor): this also tries the quoting of replay commands on a real
-  // shell
+  // NOLINTNEXTLINE(bugprone-command-processor): the shell also tests how replay commands are quoted
   FILE* pipe = popen((shell_command(words) + " 2>&1").c_str(), "r");
   if (pipe == nullptr) throw std::runtime_error("cannot start attncheck");
   std::string output;
