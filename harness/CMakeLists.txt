@@ -10,8 +10,8 @@ target_link_libraries(attncheck-worker PRIVATE attncheck_harness ${CMAKE_DL_LIBS
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp cli/*.c)
 add_executable(attncheck ${cli_sources})
-target_compile_definitions(attncheck PRIVATE ATTNCHECK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attncheck PRIVATE attncheck_harness CLI11::CLI11)
 add_dependencies(attncheck attncheck-worker attncheck_backends)
 
 compile_quickly(${cli_sources} contract.cpp domain.cpp placement.cpp report.cpp)
+set_source_files_properties(cli/main.cpp report.cpp PROPERTIES COMPILE_DEFINITIONS ATTNCHECK_VERSION="${PROJECT_VERSION}")

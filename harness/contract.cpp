@@ -112,6 +112,24 @@ Names keys_of(const Json& object) {
   return keys;
 }
 
+Json every_field(const Contract& contract) {
+  Writer writer;
+  visit_fields(contract, writer);
+  writer.json["supports"] = contract.supports.to_json();
+  writer.json["supports"]["alignment"] = contract.alignment;
+  writer.json["supports"]["finite_unused"] = contract.finite_unused;
+  writer.json["supports"]["omits"] = contract.omits;
+  return writer.json;
+}
+
+void keep_only(Json& json, const Names& fields) {
+  for (const char* section : {"arithmetic", "conventions"}) {
+    for (const std::string& name : keys_of(json.value(section, Json::object()))) {
+      if (!contains(fields, name)) json[section].erase(name);
+    }
+  }
+}
+
 // bf16, tf32 and fp32 share a range that ends in flushing; the other formats underflow gradually.
 Rounding rounding_to(const Format& format, bool truncated, bool flushes) {
   const double least_normal = std::ldexp(1.0, 1 - format.bias);
@@ -121,16 +139,17 @@ Rounding rounding_to(const Format& format, bool truncated, bool flushes) {
 
 }  // namespace
 
-Contract Contract::parse(std::string_view text, Knobs knobs, const Names& input_names,
-                         const Names& optional_outputs) {
+Contract Contract::parse(std::string_view text, const Schema& schema) {
   Contract contract;
-  contract.supports = Domain(std::move(knobs));
+  contract.fields = schema.fields;
+  contract.supports = Domain(schema.knobs);
   if (text.empty()) return contract;
-  const Json json = parse_json_object(text, "the contract");
-  const Json defaults = Json::parse(contract.to_json());
+  Json json = parse_json_object(text, "the contract");
+  const Json defaults = every_field(contract);
   expect_fields(json, "contract", keys_of(defaults));
   for (const auto& section : json.items())
     expect_fields(section.value(), section.key(), keys_of(defaults[section.key()]));
+  keep_only(json, schema.fields);
   in_context("contract", [&] {
     Reader reader(json);
     visit_fields(contract, reader);
@@ -138,8 +157,8 @@ Contract Contract::parse(std::string_view text, Knobs knobs, const Names& input_
     reader.integer("alignment", contract.alignment, 1, 256);
     if (256 % contract.alignment != 0)
       reject("alignment is {}, but must be a power of two", contract.alignment);
-    reader.names("finite_unused", contract.finite_unused, input_names);
-    reader.names("omits", contract.omits, optional_outputs);
+    reader.names("finite_unused", contract.finite_unused, schema.inputs);
+    reader.names("omits", contract.omits, schema.optional_outputs);
     const Json supports = json.value("supports", Json::object());
     for (const auto& item : supports.items()) {
       if (contract.supports.has(item.key())) contract.supports.restrict(item.key(), item.value());
@@ -149,13 +168,9 @@ Contract Contract::parse(std::string_view text, Knobs knobs, const Names& input_
 }
 
 std::string Contract::to_json() const {
-  Writer writer;
-  visit_fields(*this, writer);
-  writer.json["supports"] = supports.to_json();
-  writer.json["supports"]["alignment"] = alignment;
-  writer.json["supports"]["finite_unused"] = finite_unused;
-  writer.json["supports"]["omits"] = omits;
-  return to_text(writer.json);
+  Json json = every_field(*this);
+  keep_only(json, fields);
+  return to_text(json);
 }
 
 reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const {

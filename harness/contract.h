@@ -38,6 +38,15 @@ struct Contract {
     std::string causal = "bottom_right";
   };
 
+  // What an operation's contracts can speak of.
+  struct Schema {
+    Knobs knobs;
+    Names inputs;
+    Names optional_outputs;
+    Names fields;  // of `arithmetic` and `conventions`. Other operations' fields are accepted and passed over
+  };
+
+  Names fields;  // the schema's
   Domain supports;
   int64_t alignment = 1;  // in elements, of the rows of the large tensors
   Names finite_unused;    // inputs whose unused entries must be finite, or valid indices
@@ -48,8 +57,7 @@ struct Contract {
   bool batch_invariant = false;
 
   // Empty text is the default contract.
-  static Contract parse(std::string_view text, Knobs knobs, const Names& input_names,
-                        const Names& optional_outputs);
+  static Contract parse(std::string_view text, const Schema& schema);
 
   // With every default filled in.
   std::string to_json() const;

@@ -34,6 +34,12 @@ std::string feature_name(const Knob& knob, const Value& value) {
 
 }  // namespace
 
+Domain::Domain(Knobs knobs) : knobs_(std::move(knobs)) {
+  for (const Knob& knob : knobs_) {
+    if (knob.only) limits_[knob.name].values = {*knob.only};
+  }
+}
+
 bool Domain::has(std::string_view name) const {
   return std::any_of(knobs_.begin(), knobs_.end(), [&](const Knob& knob) { return knob.name == name; });
 }
@@ -56,6 +62,7 @@ const Domain::Limit* Domain::limit_of(std::string_view name) const {
 void Domain::restrict(const std::string& name, const Json& allowed) {
   const Knob& target = knob(name);
   Limit limit;
+  limits_.erase(name);
   if (allowed == "any") return;
   if (allowed.is_object() && target.kind == Knob::Kind::integer) {
     expect_fields(allowed, name, {"min", "max", "multiple_of"});

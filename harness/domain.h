@@ -22,8 +22,14 @@ struct Knob {
   Names choices;
   int64_t least = 0;
   int64_t most = 0;
-  std::optional<Value> off;  // if there is such a value, false stands for it and true for any other
+  std::optional<Value> off;   // if there is such a value, false stands for it and true for any other
+  std::optional<Value> only;  // if set, the one value that a contract allows unless it names the knob
 
+  // For legal input that few kernels take, and for every knob that is added to a released operation.
+  static Knob opt_in(Knob knob, Value usual) {
+    knob.only = std::move(usual);
+    return knob;
+  }
   static Knob flag(std::string name) { return {std::move(name), Kind::flag, {}, 0, 0, Value(false)}; }
   static Knob choice(std::string name, Names choices, std::optional<Value> off = {}) {
     return {std::move(name), Kind::choice, std::move(choices), 0, 0, std::move(off)};
@@ -45,7 +51,7 @@ using Traits = std::vector<std::pair<std::string, Value>>;
 class Domain {
  public:
   Domain() = default;
-  explicit Domain(Knobs knobs) : knobs_(std::move(knobs)) {}
+  explicit Domain(Knobs knobs);
 
   // `allowed` is a value, a list of values, or {"min", "max", "multiple_of"}.
   void restrict(const std::string& name, const nlohmann::json& allowed);

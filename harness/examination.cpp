@@ -15,11 +15,21 @@ bool is_aligned(const Layout& layout, const Shape& shape, int64_t alignment) {
   return layout.offset % alignment == 0 && layout.strides.back() == 1;
 }
 
-bool holds_poison(const Tensor& tensor) {
+// A real number as large as the huge poison may be data, in FP8 above all, so only a whole row of them
+// counts.
+bool holds(const Tensor& tensor, Poison poison) {
   const Tensor flat = tensor.reshaped({tensor.numel()});
-  if (is_real(tensor.dtype)) return flat.first_non_finite(flat.data) >= 0;
-  for (int64_t i = 0; i < flat.numel(); ++i) {
-    if (flat.integer(i) < 0 || flat.real(i) == poison_value(tensor.dtype, Poison::huge)) return true;
+  const bool real = is_real(tensor.dtype);
+  if (real && poison == Poison::nan) return flat.first_non_finite(flat.data) >= 0;
+  const int64_t row = real && tensor.rank() > 0 ? tensor.shape.back() : 1;
+  const double value = poison_value(tensor.dtype, poison);
+  const auto is_poison = [&](int64_t i) {
+    return poison == Poison::nan ? flat.integer(i) < 0 : flat.real(i) == value;
+  };
+  for (int64_t first = 0; first < flat.numel(); first += row) {
+    int64_t run = 0;
+    while (run < row && is_poison(first + run)) ++run;
+    if (run == row) return true;
   }
   return false;
 }
@@ -67,13 +77,25 @@ Examination::Examination(Case c, Contract contract)
   case_.params = signature_.params;
   case_.contract = contract_.to_json();
 
-  if (placement_.calls == Calls::after_other && operation_->vary != nullptr) steps_.push_back(Step::other);
-  steps_.push_back(Step::main);
-  if (placement_.calls == Calls::twice) steps_.push_back(Step::again);
-  if (placement_.calls == Calls::alone && operation_->isolate != nullptr)
-    isolated_ = operation_->isolate(case_, placement_.seed);
-  if (isolated_) steps_.push_back(Step::alone);
+  plan_calls();
   if (const std::string reason = unsupported(); !reason.empty()) verdict_ = Verdict::skipped(reason);
+}
+
+// An extra call is made only if the contract covers it too.
+void Examination::plan_calls() {
+  const auto covered = [&](const Case& c) {
+    return !contract_.supports.first_outside(operation_->validate(c, contract_).traits);
+  };
+  steps_ = {Step::main};
+  if (!contract_.supports.allows("calls", kCallsNames[static_cast<size_t>(placement_.calls)])) return;
+  if (placement_.calls == Calls::twice) steps_.push_back(Step::again);
+  if (placement_.calls == Calls::after_other && operation_->vary != nullptr &&
+      covered(operation_->vary(case_)))
+    steps_.insert(steps_.begin(), Step::other);
+  if (placement_.calls == Calls::alone && operation_->isolate != nullptr) {
+    isolated_ = operation_->isolate(case_, placement_.seed);
+    if (isolated_ && covered(isolated_->alone)) steps_.push_back(Step::alone);
+  }
 }
 
 Traits Examination::traits() const {
@@ -86,6 +108,8 @@ Traits Examination::traits() const {
   Traits all = signature_.traits;
   all.emplace_back("strided", strided);
   all.emplace_back("far_offsets", far);
+  all.emplace_back("calls",
+                   kCallsNames[static_cast<size_t>(steps_.size() > 1 ? placement_.calls : Calls::once)]);
   return all;
 }
 
@@ -98,11 +122,17 @@ std::string Examination::summary() const {
   return text;
 }
 
+bool Examination::allows(Poison poison) const {
+  return contract_.supports.allows("poison", kPoisonNames[static_cast<size_t>(poison)]);
+}
+
 std::string Examination::unsupported() const {
   Traits needed = traits();
-  // A contract that asks for strides or far offsets is not broken by a case too small to show them.
+  // A contract that asks for strides, far offsets or more calls is not broken by a case too small to show
+  // them.
   std::erase_if(needed, [](const auto& trait) {
-    return (trait.first == "strided" || trait.first == "far_offsets") && trait.second == Value(false);
+    return trait.first == "calls" ||
+           ((trait.first == "strided" || trait.first == "far_offsets") && trait.second == Value(false));
   });
   if (const auto outside = contract_.supports.first_outside(needed))
     return "the contract does not support " + *outside;
@@ -115,9 +145,12 @@ std::string Examination::unsupported() const {
                          contract_.alignment);
     }
   }
-  for (const std::string& name : contract_.finite_unused) {
-    if (case_.inputs.contains(name) && holds_poison(case_.inputs.at(name))) {
-      return fmt::format("the contract needs ordinary values in the unused parts of {}", name);
+  for (const auto& [name, tensor] : case_.inputs) {
+    const bool has_unused = contains(signature_.row_tensors, name) || contains(signature_.tables, name);
+    for (const Poison poison : {Poison::nan, Poison::huge}) {
+      if ((contains(contract_.finite_unused, name) || (has_unused && !allows(poison))) &&
+          holds(tensor, poison))
+        return fmt::format("the contract needs ordinary values in the unused parts of {}", name);
     }
   }
   return operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
@@ -126,13 +159,14 @@ std::string Examination::unsupported() const {
 Case Examination::call_for(const Case& c, Placement placement) const {
   const Signature signature = &c == &case_ ? signature_ : operation_->validate(c, contract_);
   Case call{c.op, signature.params, c.inputs, {}, {}, {}, {}, {}};
-  if (operation_->kernel_params != nullptr) call.params = operation_->kernel_params(call.params, contract_);
+  if (operation_->to_kernel != nullptr) operation_->to_kernel(call, placement, contract_);
   for (const Output& output : signature.outputs) {
     if (output.optional && contains(contract_.omits, output.name)) continue;
     fill_unwritten(call.actual[output.name] = Tensor::zeros(output.dtype, output.shape));
   }
   placement.seed ^= static_cast<int64_t>(done_);
-  if (!contract_.finite_unused.empty()) placement.poison = Poison::stale;  // also between rows
+  if (!contract_.finite_unused.empty() || !allows(placement.poison))
+    placement.poison = Poison::stale;  // also between rows
   call.placement = placement.to_json();
   return call;
 }

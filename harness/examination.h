@@ -38,6 +38,8 @@ class Examination {
  private:
   enum class Step : uint8_t { other, main, again, alone };
 
+  void plan_calls();
+  bool allows(Poison poison) const;
   Case call_for(const Case& c, Placement placement) const;
   Verdict assess(Step step, const Tensors& outputs);
 

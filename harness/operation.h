@@ -9,6 +9,7 @@
 #include "core/arguments.h"
 #include "core/case_file.h"
 #include "harness/contract.h"
+#include "harness/placement.h"
 #include "harness/verdict.h"
 
 namespace rc {
@@ -51,9 +52,7 @@ struct Isolated {
 
 struct Operation {
   std::string name;
-  Knobs knobs;
-  Names inputs;
-  Names optional_outputs;  // which a contract may omit
+  Contract::Schema schema;
 
   // Both reject bad input; the first looks at names, types and shapes only, so it is quick on any file.
   std::vector<Output> (*outputs)(const Case&, const Contract&) = nullptr;  // in the contract's conventions
@@ -66,14 +65,12 @@ struct Operation {
   Tensors (*specified)(const Case&, const Contract&, const Tensors& actual) = nullptr;
 
   // The rest may be absent.
-  std::string (*unsupported)(const Case&, const Contract&) = nullptr;  // by a convention; else empty
-  Params (*kernel_params)(Params, const Contract&) = nullptr;          // in the kernel's conventions
-  Case (*vary)(Case) = nullptr;                                        // same shapes, other parameters
+  std::string (*unsupported)(const Case&, const Contract&) = nullptr;    // by a convention; else empty
+  void (*to_kernel)(Case& call, Placement&, const Contract&) = nullptr;  // translates inputs and parameters
+  Case (*vary)(Case) = nullptr;                                          // same shapes, other parameters
   std::optional<Isolated> (*isolate)(const Case&, int64_t pick) = nullptr;
 
-  Contract contract(std::string_view json) const {
-    return Contract::parse(json, knobs, inputs, optional_outputs);
-  }
+  Contract contract(std::string_view json) const { return Contract::parse(json, schema); }
 };
 
 const std::vector<Operation>& operations();

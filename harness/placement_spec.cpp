@@ -56,18 +56,19 @@ void move_pages_far(Placement& placement, const Tensors& tensors, const Signatur
   placement.far_pages = {signature.caches, signature.tables, noise.below(pages / 2 + 1), shift};
 }
 
-void move_rows_far(Placement& placement, const Tensors& tensors, const Names& names, int64_t far,
-                   int64_t alignment, Noise noise) {
-  const auto start = static_cast<size_t>(noise.below(std::ssize(names)));
-  for (size_t i = 0; i < names.size(); ++i) {
-    const std::string& name = names[(start + i) % names.size()];
+// False if none of the tensors has a second row.
+bool move_rows_far(Placement& placement, const Tensors& tensors, const Names& names, int64_t far,
+                   int64_t alignment) {
+  bool moved = false;
+  for (const std::string& name : names) {
     const Tensor& tensor = tensors.at(name);
     if (tensor.shape[0] < 2 || tensor.numel() == 0) continue;
     Layout layout = aligned_layout(tensor.shape, alignment);
     layout.strides[0] = std::max(layout.strides[0], round_up(ceil_div(far, (tensor.shape[0] + 1) / 2), 256));
     placement.layouts[name] = layout;
-    return;
+    moved = true;
   }
+  return moved;
 }
 
 }  // namespace
@@ -80,18 +81,23 @@ Knobs with_placement_knobs(Knobs knobs, const Names& calls) {
   return knobs;
 }
 
-PlacementSpec PlacementSpec::draw(Draw& draw, const Contract& contract) {
+PlacementSpec PlacementSpec::draw(Draw& draw, const GeneratorSettings& settings) {
   PlacementSpec spec;
   spec.poison = enum_named<Poison>("poison", draw.choice("poison", {{"nan", 6}, {"huge", 2}, {"stale", 2}}),
                                    kPoisonNames);
   Draw::Weighted calls;
   for (const std::string& name : draw.domain().knob("calls").choices) {
-    const bool promised = name == "alone" && contract.batch_invariant;
+    const bool promised = name == "alone" && settings.contract.batch_invariant;
     calls.emplace_back(name, name == "once" ? 10 : promised ? 8 : 1);
   }
   spec.calls = enum_named<Calls>("calls", draw.choice("calls", calls), kCallsNames);
   spec.strided = draw.flag("strided", 0.5);
-  if (draw.flag("far_offsets", 0.08)) spec.far = int64_t{1} << draw.between(31, 32);
+  // By index, so that every run reaches every tensor. 2^32 wraps unsigned offsets too, but takes twice the
+  // memory.
+  constexpr int64_t kPeriod = 8;
+  if (draw.flag("far_offsets", settings.index % kPeriod == 5 ? 1 : 0))
+    spec.far = int64_t{1} << (draw.chance(0.75) ? 32 : 31);
+  spec.turn = settings.index / kPeriod + settings.index % kPeriod;
   spec.seed = draw.between(0, INT32_MAX);
   return spec;
 }
@@ -105,10 +111,7 @@ std::vector<PlacementSpec> PlacementSpec::shrinks() const {
   return simpler;
 }
 
-Traits PlacementSpec::traits() const {
-  return {{"poison", kPoisonNames[static_cast<size_t>(poison)]},
-          {"calls", kCallsNames[static_cast<size_t>(calls)]}};
-}
+Traits PlacementSpec::traits() const { return {{"poison", kPoisonNames[static_cast<size_t>(poison)]}}; }
 
 Poison PlacementSpec::poison_for(const std::string& name, const Contract& contract) const {
   return contains(contract.finite_unused, name) ? Poison::stale : poison;
@@ -129,10 +132,13 @@ void PlacementSpec::apply(Case& c, const Signature& signature, const Roles& role
     }
   }
   const bool may_stride = contract.supports.allows("strided", true);
-  if (far > 0 && !signature.caches.empty() && (!may_stride || noise("pages").chance(0.7))) {
-    move_pages_far(placement, tensors, signature, far, contract.alignment, noise("first"));
-  } else if (far > 0 && may_stride) {
-    move_rows_far(placement, tensors, roles.far_rows, far, contract.alignment, noise("rows"));
+  for (size_t i = 0; far > 0 && i < roles.far.size(); ++i) {
+    const Names& group = roles.far[(turn + i) % roles.far.size()];
+    if (group == signature.caches) {
+      move_pages_far(placement, tensors, signature, far, contract.alignment, noise("first"));
+      break;
+    }
+    if (may_stride && move_rows_far(placement, tensors, group, far, contract.alignment)) break;
   }
   c.placement = placement.to_json();
 }

@@ -17,12 +17,13 @@ struct PlacementSpec {
   Poison poison = Poison::nan;
   Calls calls = Calls::once;
   bool strided = false;
-  int64_t far = 0;  // some elements lie past this offset, or 0
+  int64_t far = 0;   // some elements lie past this offset, or 0
+  int64_t turn = 0;  // picks the tensors that do
   int64_t seed = 0;
 
   bool operator==(const PlacementSpec&) const = default;
 
-  static PlacementSpec draw(Draw& draw, const Contract& contract);
+  static PlacementSpec draw(Draw& draw, const GeneratorSettings& settings);
   std::vector<PlacementSpec> shrinks() const;
   Traits traits() const;
 
@@ -30,8 +31,8 @@ struct PlacementSpec {
   Poison poison_for(const std::string& name, const Contract& contract) const;
 
   struct Roles {
-    Names permutable;  // tensors whose last axis may be strided too
-    Names far_rows;    // tensors whose axis 0 may get a far stride
+    Names permutable;        // tensors whose last axis may be strided too
+    std::vector<Names> far;  // groups that take turns to go far: the caches by page, others by their stride
   };
 
   // Gives a finished case its placement.

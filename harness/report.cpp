@@ -142,6 +142,7 @@ std::string operation_text(const OperationReport& operation) {
 std::string to_json(const RunReport& report) {
   const RunOptions& options = report.options;
   Json json = {{"attncheck", 1},
+               {"version", ATTNCHECK_VERSION},
                {"backend", options.backend},
                {"device", report.device},
                {"seed", options.seed},

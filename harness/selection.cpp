@@ -8,7 +8,7 @@ namespace attncheck {
 namespace {
 
 bool has_setting(const Operation& operation, const std::string& setting) {
-  return Domain(operation.knobs).has(setting.substr(0, setting.find('=')));
+  return Domain(operation.schema.knobs).has(setting.substr(0, setting.find('=')));
 }
 
 // Rejects a contract or settings that leave no case.

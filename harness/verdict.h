@@ -23,7 +23,7 @@ enum class Fault : uint8_t {
   crash,
   hang
 };
-inline const Names kFaultNames{"none",         "wrong",           "not finite", "unwritten", "memory",
+inline const Names kFaultNames{"none",         "wrong",           "not-finite", "unwritten", "memory",
                                "unrepeatable", "batch-dependent", "error",      "crash",     "hang"};
 
 struct Verdict {

@@ -20,6 +20,12 @@ Knobs knobs() {
                                Knob::choice("kv_dtype", names_of(kInputTypes)),
                                Knob::choice("out_dtype", names_of(kOutputTypes)),
                                Knob::choice("index_dtype", names_of(kIndexTypes)),
+                               Knob::choice("mask_dtype", names_of(kMaskTypes)),
+                               Knob::opt_in(Knob::choice("sink_dtype", names_of(kOutputTypes)), "f32"),
+                               Knob::opt_in(Knob::choice("alibi_dtype", names_of(kOutputTypes)), "f32"),
+                               Knob::opt_in(Knob::flag("mixed_indices"), false),
+                               Knob::opt_in(Knob::flag("wide_descale"), false),
+                               Knob::opt_in(Knob::flag("negative_scale"), false),
                                Knob::choice("form", kKeyFormNames),
                                Knob::choice("layout", {"NHD", "HND"}),
                                Knob::choice("family", kFamilyNames),
@@ -39,6 +45,7 @@ Knobs knobs() {
                                Knob::choice("alibi", {"none", "head", "request"}, "none"),
                                Knob::choice("descale", kScopeNames, "none"),
                                Knob::flag("sinks"),
+                               Knob::flag("infinite_sinks"),
                                Knob::flag("custom_mask"),
                                Knob::flag("positions"),
                                Knob::flag("custom_scale"),
@@ -143,10 +150,14 @@ std::string unsupported(const Case& c, const Contract& contract) {
   return "";
 }
 
-Params kernel_params(Params params, const Contract& contract) {
-  auto& window = std::get<int64_t>(params.at("window_left"));
+void to_kernel(Case& call, Placement& placement, const Contract& contract) {
+  auto& window = std::get<int64_t>(call.params.at("window_left"));
   if (contract.conventions.window == "count" && window >= 0 && window < INT64_MAX) ++window;
-  return params;
+  for (auto& [name, tensor] : call.inputs) {
+    if (tensor.rank() > 0) continue;
+    tensor = tensor.reshaped({1});  // a descale saved as a scalar
+    placement.layouts.erase(name);
+  }
 }
 
 Case vary(Case c) {
@@ -167,9 +178,29 @@ std::optional<Isolated> isolate(const Case& c, int64_t pick) {
 
 Operation attention_operation() {
   return {.name = "attention",
-          .knobs = knobs(),
-          .inputs = kAttentionInputs,
-          .optional_outputs = {"lse"},
+          .schema = {.knobs = knobs(),
+                     .inputs = kAttentionInputs,
+                     .optional_outputs = {"lse"},
+                     .fields = {"query",
+                                "kv",
+                                "weights",
+                                "weight_scale",
+                                "partials",
+                                "alibi",
+                                "merges",
+                                "truncated",
+                                "exp_error",
+                                "tanh_error",
+                                "accumulator_bits",
+                                "accumulator_span",
+                                "flushes_subnormals",
+                                "lse_base",
+                                "lse_layout",
+                                "empty_lse",
+                                "sink_in_lse",
+                                "alibi_lse",
+                                "window",
+                                "causal"}},
           .outputs = outputs,
           .validate = validate,
           .reference = solve,
@@ -177,7 +208,7 @@ Operation attention_operation() {
           .generator = generator_of<AttentionSpec>,
           .specified = specified,
           .unsupported = unsupported,
-          .kernel_params = kernel_params,
+          .to_kernel = to_kernel,
           .vary = vary,
           .isolate = isolate};
 }

@@ -34,8 +34,8 @@ class CaseBuilder {
     fill_cache(args.k, requests, &AttentionValues::key);
     fill_cache(args.v, requests, &AttentionValues::value);
 
-    PlacementSpec::Roles roles{{"lse"}, {"q", "out"}};
-    if (s_.form == KeyForm::ragged) roles.far_rows.insert(roles.far_rows.end(), {"k", "v"});
+    const Names keys{args.k.name, args.v.name};
+    const PlacementSpec::Roles roles{{"lse"}, {{"q"}, keys, {"out"}, keys}};
     s_.placement.apply(case_, attention_signature(args, contract_), roles, contract_);
     return case_;
   }
@@ -48,9 +48,18 @@ class CaseBuilder {
     return tensor;
   }
 
-  void add_indices(const std::string& name, const std::vector<int64_t>& values) {
-    case_.inputs[name] = Tensor::of(s_.index_dtype, values);
+  // In a mix, the queries' offsets have the spec's type, the keys' lengths the other, and the rest either.
+  DType index_type(const std::string& name) const {
+    const bool lengths = name == "cu_seqlens_k" || name == "seq_lens" || name == "kv_last_page_len";
+    const bool other = s_.mixed_indices && name != "cu_seqlens_q" && (lengths || noise_(name).chance(0.5));
+    return (s_.index_dtype == DType::i32) != other ? DType::i32 : DType::i64;
   }
+
+  void add_indices(const std::string& name, const std::vector<int64_t>& values) {
+    case_.inputs[name] = Tensor::of(index_type(name), values);
+  }
+
+  double sign() const { return s_.negative_scale ? -1 : 1; }
 
   template <class Length>
   std::vector<int64_t> offsets(Length length) const {
@@ -60,7 +69,7 @@ class CaseBuilder {
   }
 
   void add_params() {
-    case_.params = {{"scale", s_.scale()},           {"causal", s_.causal},
+    case_.params = {{"scale", sign() * s_.scale()},  {"causal", s_.causal},
                     {"window_left", s_.window_left}, {"window_right", s_.window_right},
                     {"softcap", s_.softcap},         {"layout", s_.heads_first ? "HND" : "NHD"},
                     {"num_splits", s_.num_splits},   {"out_dtype", name_of(s_.out_dtype)}};
@@ -70,7 +79,7 @@ class CaseBuilder {
     first_tokens_ = offsets([](const RequestSpec& request) { return request.queries; });
     add_indices("cu_seqlens_q", first_tokens_);
     const Tensor q = add("q", s_.dtype, {first_tokens_.back() + s_.padding, s_.heads(), s_.head_dim});
-    const double descale = values_.descale(s_.dtype);
+    const double descale = sign() * values_.descale(s_.dtype);
     std::vector<double> row(s_.head_dim);
     for (int64_t b = 0; b < batch_; ++b) {
       for (int64_t n = 0; n < s_.requests[b].queries * s_.heads(); ++n) {
@@ -112,9 +121,9 @@ class CaseBuilder {
                          : Shape{pages, s_.page_size, s_.kv_heads, width});
     }
     const bool csr = s_.form == KeyForm::csr;
-    const Tensor table =
-        csr ? add("kv_indices", s_.index_dtype, {std::ssize(entries) + s_.spare})
-            : add("block_table", s_.index_dtype, {batch_, std::max<int64_t>(widest + s_.spare, 1)});
+    const Tensor table = csr ? add("kv_indices", index_type("kv_indices"), {std::ssize(entries) + s_.spare})
+                             : add("block_table", index_type("block_table"),
+                                   {batch_, std::max<int64_t>(widest + s_.spare, 1)});
     std::vector<int64_t> lengths;
     for (int64_t b = 0; b < batch_; ++b) {
       for (int64_t e = first_entries[b]; e < first_entries[b + 1]; ++e) {
@@ -130,11 +139,11 @@ class CaseBuilder {
 
   // One number for the tensor, each head, or each request and head.
   template <class Make>
-  void add_scoped(const std::string& name, Scope scope, int64_t heads, Make make) {
+  void add_scoped(const std::string& name, DType dtype, Scope scope, int64_t heads, Make make) {
     if (scope == Scope::none) return;
     const int64_t rows = scope == Scope::request ? batch_ : 1;
     const int64_t columns = scope == Scope::tensor ? 1 : heads;
-    const Tensor tensor = Tensor::zeros(DType::f32, {rows, columns});
+    const Tensor tensor = Tensor::zeros(dtype, {rows, columns});
     for (int64_t n = 0; n < rows * columns; ++n) {
       const int64_t id = scope == Scope::request ? s_.requests[n / columns].id : -1;
       tensor.write(tensor.at(n / columns, n % columns), make(noise_(name)[id][n % columns], n % columns));
@@ -151,23 +160,24 @@ class CaseBuilder {
       const bool narrower =
           n++ != widest && noise_(name).chance(0.3) && contract_.supports.allows("descale", "tensor");
       const double nominal = values_.descale(dtype);
-      add_scoped(name,
-                 dtype != s_.kv_dtype ? Scope::none
-                 : narrower           ? std::min(s_.descale, Scope::tensor)
-                                      : s_.descale,
+      add_scoped(name, DType::f32,
+                 !is_fp8(dtype) && !s_.wide_descale ? Scope::none
+                 : narrower                         ? std::min(s_.descale, Scope::tensor)
+                                                    : s_.descale,
                  s_.kv_heads,
                  [nominal](Noise noise, int64_t /*head*/) { return nominal * noise.uniform(0.6, 1.4); });
     }
-    add_scoped("alibi_slopes", s_.alibi, s_.heads(),
+    add_scoped("alibi_slopes", s_.alibi_dtype, s_.alibi, s_.heads(),
                [](Noise noise, int64_t /*head*/) { return std::exp2(noise.uniform(-9, -1)); });
-    add_scoped("sinks", s_.sinks ? Scope::head : Scope::none, s_.heads(),
+    add_scoped("sinks", s_.sink_dtype, s_.sinks ? Scope::head : Scope::none, s_.heads(),
                [&](Noise /*noise*/, int64_t head) { return values_.sink(head); });
   }
 
   void fill_mask_row(const RequestSpec& request, int64_t i, std::byte* row) const {
     const Noise noise = noise_("mask")[request.id][request.queries - i];
     const int64_t prefix = request.keys - request.queries;
-    const auto on = static_cast<std::byte>(noise("code").chance(0.9) ? 1 : 1 + noise("value").below(255));
+    const auto on = static_cast<std::byte>(
+        s_.mask_dtype == DType::boolean || noise("code").chance(0.9) ? 1 : 1 + noise("value").below(255));
     const int64_t block = int64_t{16} << noise_("block").below(3);
     const bool blank = s_.mask != Mask::tree && noise("blank").chance(0.05);
     for (int64_t j = 0; j < request.keys; ++j) {
@@ -187,7 +197,7 @@ class CaseBuilder {
   void add_mask() {
     const std::vector<int64_t> starts =
         offsets([](const RequestSpec& request) { return request.queries * request.keys; });
-    const Tensor mask = case_.inputs["custom_mask"] = Tensor::zeros(DType::u8, {starts.back()});
+    const Tensor mask = case_.inputs["custom_mask"] = Tensor::zeros(s_.mask_dtype, {starts.back()});
     for (int64_t b = 0; b < batch_; ++b) {
       for (int64_t i = 0; i < s_.requests[b].queries; ++i)
         fill_mask_row(s_.requests[b], i, mask.at(starts[b] + i * s_.requests[b].keys));
@@ -196,7 +206,7 @@ class CaseBuilder {
 
   // A node's position is the length of the prefix plus its depth in the tree.
   void add_positions() {
-    const Tensor positions = add("positions", s_.index_dtype, {first_tokens_.back() + s_.padding});
+    const Tensor positions = add("positions", index_type("positions"), {first_tokens_.back() + s_.padding});
     for (int64_t b = 0; b < batch_; ++b) {
       const RequestSpec& request = s_.requests[b];
       for (int64_t i = 0; i < request.queries; ++i) {

@@ -14,6 +14,9 @@ namespace {
 constexpr double kMostWork[] = {1.5e8, 2e10};
 constexpr double kMostNumbers[] = {4e6, 3e8};
 
+// Pins can take a case past those caps, but not past this: 8 GB in 16 bits, in each of several copies.
+constexpr double kMostPinnedNumbers = 4e9;
+
 enum class Context : uint8_t { brief, many_tiles, long_context };
 
 class SpecDrawer {
@@ -27,13 +30,15 @@ class SpecDrawer {
     draw_heads();
     draw_memory();
     draw_features();
+    draw_descales();
+    draw_side_inputs();
     draw_requests();
     draw_windows();
     fit_budget();
     draw_sharing();
     draw_values();
     require_consequences();
-    s_.placement = PlacementSpec::draw(d_, settings_.contract);
+    s_.placement = PlacementSpec::draw(d_, settings_);
     return s_;
   }
 
@@ -52,6 +57,10 @@ class SpecDrawer {
     }
     s_.out_dtype = dtype_named(d_.choice("out_dtype", out_types));
     s_.index_dtype = dtype_named(d_.choice("index_dtype", {{"i32", 85}, {"i64", 15}}));
+    s_.mixed_indices = d_.flag("mixed_indices", 0.1);
+    for (const char* type : {"i32", "i64"}) {
+      if (s_.mixed_indices) d_.require("index_dtype", type);
+    }
   }
 
   void draw_heads() {
@@ -102,22 +111,38 @@ class SpecDrawer {
     s_.num_splits = std::get<int64_t>(
         d_.optional("num_splits", 0.3, [&] { return d_.one_of({1, 2, 2, 3, 4, 7, 16, 64}); }));
     if (d_.flag("custom_scale", 0.3)) s_.scale_factor = d_.chance(0.5) ? d_.real(0.3, 0.9) : d_.real(1.1, 4);
+    s_.negative_scale = d_.flag("negative_scale", 0.06);
+    if (s_.negative_scale) d_.require("custom_scale", true);
     s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", {{"none", 86}, {"head", 7}, {"request", 7}}),
                                  kScopeNames);
-    const Draw::Weighted scopes{{"none", 1}, {"tensor", 3}, {"head", 3}, {"request", 3}};
-    // Most kernels ignore descales on wider types, so those get them only where nothing else is allowed.
-    const auto allows_fp8 = [&](DType type) {
-      return is_fp8(type) && d_.domain().allows("kv_dtype", name_of(type));
-    };
-    const bool scaled =
-        is_fp8(s_.kv_dtype) || (!d_.domain().allows("descale", "none") &&
-                                std::none_of(kInputTypes.begin(), kInputTypes.end(), allows_fp8));
-    s_.descale = enum_named<Scope>(
-        "descale", d_.choice("descale", scaled ? scopes : Draw::Weighted{{"none", 1}}), kScopeNames);
     s_.sinks = d_.flag("sinks", 0.16);
     if (d_.flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
     s_.positions = d_.flag("positions", s_.mask == Mask::tree ? 0.8 : 0.04);
     s_.keep_own_key = !d_.domain().allows("empty_rows", true);
+  }
+
+  void draw_descales() {
+    s_.wide_descale = d_.flag("wide_descale", 0.08);
+    if (s_.wide_descale && is_fp8(s_.dtype)) d_.rule_out("wide_descale");
+    Draw::Weighted scopes;
+    if (!s_.wide_descale) scopes = {{"none", 1}};
+    if (s_.wide_descale || is_fp8(s_.kv_dtype))
+      scopes.insert(scopes.end(), {{"tensor", 3}, {"head", 3}, {"request", 3}});
+    s_.descale = enum_named<Scope>("descale", d_.choice("descale", scopes), kScopeNames);
+  }
+
+  void draw_side_inputs() {
+    const auto type_of = [&](const char* name, bool present, const DTypes& types) {
+      Draw::Weighted options;
+      for (const DType type : types) options.emplace_back(name_of(type), 1);
+      if (!present) d_.leave_out(name);
+      return present ? dtype_named(d_.choice(name, options)) : types[0];
+    };
+    s_.mask_dtype = type_of("mask_dtype", s_.mask != Mask::none, kMaskTypes);
+    s_.sink_dtype = type_of("sink_dtype", s_.sinks, kOutputTypes);
+    s_.alibi_dtype = type_of("alibi_dtype", s_.alibi != Scope::none, kOutputTypes);
+    s_.infinite_sinks = d_.flag("infinite_sinks", s_.sinks ? 0.35 : 0);
+    if (s_.infinite_sinks && !s_.sinks) d_.rule_out("infinite_sinks");
   }
 
   // Half the time, a length is moved to within one of a multiple of a page, a tile or a split.
@@ -201,9 +226,9 @@ class SpecDrawer {
         std::get<int64_t>(d_.optional("window_right", (s_.causal ? 0.04 : 0.3) * weight, window));
   }
 
-  bool over_budget() const {
+  bool exceeds(double most_work, double most_numbers) const {
     double work = 0;
-    double numbers = 0;
+    auto numbers = static_cast<double>(std::max<int64_t>(s_.spare, 1) * s_.page_size);
     for (const RequestSpec& request : s_.requests) {
       work += static_cast<double>(round_up(request.queries * s_.group, 16)) *
               static_cast<double>(round_up(request.keys, 64));
@@ -211,15 +236,15 @@ class SpecDrawer {
     }
     // Masking and softmax cost as much as 64 more channels would.
     const auto width = static_cast<double>(s_.kv_heads * (s_.head_dim + s_.head_dim_v + 64));
-    const auto size = static_cast<size_t>(settings_.size);
-    return work * width > kMostWork[size] || numbers * width > kMostNumbers[size];
+    return work * width > most_work || numbers * width > most_numbers;
   }
 
   // Halves something at random until the case is affordable. The first request keeps its keys, and pins hold.
   void fit_budget() {
     const Domain& domain = d_.domain();
     const bool keep_square = settings_.contract.conventions.causal == "top_left";
-    for (int attempt = 0; attempt < 400 && over_budget(); ++attempt) {
+    const auto size = static_cast<size_t>(settings_.size);
+    for (int attempt = 0; attempt < 400 && exceeds(kMostWork[size], kMostNumbers[size]); ++attempt) {
       const int64_t batch = std::ssize(s_.requests);
       RequestSpec& request = s_.requests[d_.between(0, batch - 1)];
       const auto halve = [&](const char* name, int64_t& value) {
@@ -239,6 +264,7 @@ class SpecDrawer {
         halve("group", s_.group);
       }
     }
+    if (exceeds(kInfinity, kMostPinnedNumbers)) d_.rule_out("at most 4e9 numbers in a case");
     if (!s_.requests.empty())
       std::swap(s_.requests[0], s_.requests[d_.between(0, std::ssize(s_.requests) - 1)]);
   }

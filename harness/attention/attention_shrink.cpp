@@ -24,7 +24,8 @@ void shrink_requests(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
 
 void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks) {
   using S = AttentionSpec;
-  for (const auto flag : {&S::positions, &S::sinks, &S::causal, &S::heads_first, &S::shuffled})
+  for (const auto flag : {&S::positions, &S::sinks, &S::infinite_sinks, &S::negative_scale, &S::wide_descale,
+                          &S::mixed_indices, &S::causal, &S::heads_first, &S::shuffled})
     shrinks.set(flag, false);
   for (const auto count : {&S::shared_pages, &S::padding, &S::spare, &S::num_splits}) shrinks.set(count, 0);
   for (const auto window : {&S::window_left, &S::window_right}) shrinks.set(window, -1);
@@ -33,6 +34,8 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
   shrinks.set(&S::softcap, 0);
   shrinks.set(&S::scale_factor, 1);
   shrinks.set(&S::index_dtype, DType::i32);
+  shrinks.set(&S::mask_dtype, DType::u8);
+  for (const auto type : {&S::sink_dtype, &S::alibi_dtype}) shrinks.set(type, DType::f32);
   if (spec.descale == Scope::none) shrinks.set(&S::kv_dtype, spec.dtype);
   shrinks.change([](S& s) { s.dtype = is_fp8(s.dtype) ? DType::bf16 : s.dtype; });
   shrinks.set(&S::out_dtype, is_fp8(spec.dtype) ? DType::bf16 : spec.dtype);

@@ -45,13 +45,27 @@ bool has_custom_scale(const AttentionArgs& a) {
   return std::abs(a.scale * std::sqrt(static_cast<double>(a.head_dim())) - 1) > 1e-6;
 }
 
+// The types of the small inputs.
+void add_side_types(const AttentionArgs& a, Traits& traits) {
+  bool mixed = false;
+  for (const Tensor& indices :
+       {a.cu_seqlens_q, a.paging.offsets, a.paging.table, a.paging.lengths, a.positions.value_or(Tensor{})}) {
+    if (indices.rank() == 0) continue;  // this form has none
+    traits.emplace_back("index_dtype", name_of(indices.dtype));
+    mixed = mixed || indices.dtype != a.cu_seqlens_q.dtype;
+  }
+  traits.emplace_back("mixed_indices", mixed);
+  if (a.custom_mask) traits.emplace_back("mask_dtype", name_of(a.custom_mask->dtype));
+  if (a.sinks) traits.emplace_back("sink_dtype", name_of(a.sinks->dtype));
+  if (a.alibi_slopes) traits.emplace_back("alibi_dtype", name_of(a.alibi_slopes->dtype));
+}
+
 Traits traits_of(const AttentionArgs& a, const std::vector<Request>& requests) {
   const auto any = [&](auto test) { return std::any_of(requests.begin(), requests.end(), test); };
   Traits traits{
       {"dtype", name_of(a.q.dtype)},
       {"kv_dtype", name_of(a.k.dtype)},
       {"out_dtype", name_of(a.out_dtype)},
-      {"index_dtype", name_of(a.cu_seqlens_q.dtype)},
       {"form", kKeyFormNames[static_cast<size_t>(a.paging.form)]},
       {"batch", a.batch()},
       {"kv_heads", a.kv_heads()},
@@ -69,6 +83,10 @@ Traits traits_of(const AttentionArgs& a, const std::vector<Request>& requests) {
       {"custom_mask", a.custom_mask.has_value()},
       {"positions", a.positions.has_value()},
       {"custom_scale", has_custom_scale(a)},
+      {"negative_scale", a.scale < 0},
+      {"wide_descale",
+       (a.q_descale && !is_fp8(a.q.dtype)) || ((a.k_descale || a.v_descale) && !is_fp8(a.k.dtype))},
+      {"infinite_sinks", a.sinks && a.sinks->first_non_finite(a.sinks->data) >= 0},
       {"unequal_head_dims", a.head_dim() != a.head_dim_v()},
       {"other_out_dtype", a.out_dtype != (is_fp8(a.q.dtype) ? DType::bf16 : a.q.dtype)},
       {"padding", a.cu_seqlens_q.integer(a.batch()) < a.tokens()},
@@ -77,6 +95,7 @@ Traits traits_of(const AttentionArgs& a, const std::vector<Request>& requests) {
       {"empty_rows", any(has_empty_row)},
       {"many_tiles", any([](const Request& r) { return r.queries > 0 && r.keys > kManyTiles; })},
       {"long_context", any([](const Request& r) { return r.queries > 0 && r.keys > kLongContext; })}};
+  add_side_types(a, traits);
   if (a.paging.form != KeyForm::ragged) {
     traits.emplace_back("layout", a.heads_first ? "HND" : "NHD");
     traits.emplace_back("page_size", a.paging.page_size);
@@ -114,7 +133,8 @@ std::string describe(const AttentionArgs& a, const std::vector<Request>& request
   parts.push_back(name_of(a.q.dtype) + (a.k.dtype == a.q.dtype ? "" : ", KV " + name_of(a.k.dtype)) +
                   (a.out_dtype == a.q.dtype ? "" : ", out " + name_of(a.out_dtype)));
   if (has_custom_scale(a)) parts.push_back(fmt::format("scale {:.4g}", a.scale));
-  const Names flags{"causal", "sinks", "custom_mask", "positions", "padding", "shared_pages"};
+  const Names flags{"causal",    "sinks",   "infinite_sinks", "custom_mask",
+                    "positions", "padding", "shared_pages",   "mixed_indices"};
   const Params off{{"window_left", int64_t{-1}},
                    {"window_right", int64_t{-1}},
                    {"softcap", 0.0},

@@ -36,6 +36,10 @@ struct AttentionSpec {
   DType kv_dtype = DType::bf16;
   DType out_dtype = DType::bf16;
   DType index_dtype = DType::i32;
+  DType mask_dtype = DType::u8;
+  DType sink_dtype = DType::f32;
+  DType alibi_dtype = DType::f32;
+  bool mixed_indices = false;
 
   KeyForm form = KeyForm::ragged;
   bool heads_first = false;
@@ -49,11 +53,14 @@ struct AttentionSpec {
   int64_t window_left = -1;
   int64_t window_right = -1;
   double softcap = 0;
-  double scale_factor = 1;  // times the default scale
+  double scale_factor = 1;      // times the default scale
+  bool negative_scale = false;  // and q is negated too, so the logits stay
   int64_t num_splits = 0;
   Scope alibi = Scope::none;
   Scope descale = Scope::none;
+  bool wide_descale = false;  // q, K and V all have one, whatever their types
   bool sinks = false;
+  bool infinite_sinks = false;
   Mask mask = Mask::none;
   bool positions = false;
   bool keep_own_key = false;  // whatever the mask, so that no row is empty
@@ -70,7 +77,7 @@ struct AttentionSpec {
   Traits traits() const;
 
   int64_t heads() const { return kv_heads * group; }
-  double scale() const;
+  double scale() const;  // its magnitude
 };
 
 }  // namespace attncheck

@@ -128,10 +128,21 @@ double AttentionValues::descale(DType dtype) const {
              : 1;
 }
 
-// Near the rest of the row's mass, so that it matters.
+// Most lie near the rest of the row's mass, so that they matter; some so far from it that exp over- or
+// underflows.
 double AttentionValues::sink(int64_t head) const {
+  constexpr double kFar = 100;
+  const Noise noise = noise_("sink")[head];
+  if (spec_.infinite_sinks && (head == 0 || noise("none").chance(0.3))) return -kInfinity;
   const double centre = spec_.softcap > 0 ? spec_.softcap * std::tanh(mass_ / spec_.softcap) : mass_;
-  return centre + noise_("sink")[head].uniform(-4, 1);
+  // Head 0 keeps its keys' weight, or the whole output could be zeros.
+  const double offset = head > 0 && noise("far").chance(0.3) ? (noise("side").chance(0.6) ? kFar : -kFar) : 0;
+  const double most = largest(format_of(spec_.sink_dtype));
+  const double sink = std::clamp(centre + offset + noise.uniform(-4, 1), -most, most);
+  if (sink == 0) return 0;
+  // Rounded down, since a 16-bit step at a large shift is more than any row's mass.
+  const double step = std::ldexp(1.0, std::ilogb(sink) - format_of(spec_.sink_dtype).mantissa_bits);
+  return std::floor(sink / step) * step;
 }
 
 int64_t AttentionValues::parent(const RequestSpec& request, int64_t i) const {

@@ -1,6 +1,7 @@
 #include "harness/attention/merge_states.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "core/limits.h"
 #include "harness/attention/state_verdict.h"
@@ -63,10 +64,25 @@ Verdict judge(const Case& c, const Contract& given, const Tensors& actual) {
   const MergeStatesArgs args = args_of(c);
   Contract contract = given;
   if (contract.arithmetic.weights == "auto") contract.arithmetic.weights = "f32";
-  contract.arithmetic.flushes_subnormals = false;
   const reference::Arithmetic arithmetic = contract.arithmetic_for(args.outs.dtype, args.outs.dtype);
   return judge_state(reference::expect(reference::merge_states_problem(args), arithmetic),
                      specified(c, contract, actual), contract, arithmetic.out);
+}
+
+// A merge reads LSEs in the convention in which it writes them. Changing their base rounds them once: that is
+// the change of base which the bound allows, and which such a kernel does not make itself.
+void to_kernel(Case& call, Placement& placement, const Contract& contract) {
+  Tensor& lses = call.inputs.at("lses");
+  if (contract.conventions.lse_base == "2") {
+    lses = lses.clone();
+    const Tensor flat = lses.reshaped({lses.numel()});
+    for (int64_t i = 0; i < flat.numel(); ++i) flat.write(flat.at(i), flat.real(i) / std::numbers::ln2);
+  }
+  if (contract.conventions.lse_layout == "HT") {
+    lses = lses.transposed(1, 2).compact();
+    if (const auto found = placement.layouts.find("lses"); found != placement.layouts.end())
+      std::swap(found->second.strides[1], found->second.strides[2]);
+  }
 }
 
 // How far apart the LSEs of a row lie, and where.
@@ -106,7 +122,7 @@ struct MergeStatesSpec {
     if (!s.empty_states && (s.plus_infinity || s.empty_rows)) d.rule_out("empty_states");
     s.family = enum_named<Spread>("family", d.choice("family", {{"normal", 2}, {"sharp", 1}, {"shifted", 1}}),
                                   kSpreadNames);
-    s.placement = PlacementSpec::draw(d, settings.contract);
+    s.placement = PlacementSpec::draw(d, settings);
     return s;
   }
 
@@ -146,7 +162,7 @@ struct MergeStatesSpec {
       outs.write_row(outs.at(at[0], at[1], at[2]), values.data());
     }
     Case c{"merge_states", {}, {{"outs", outs}, {"lses", lses}}, {}, {}, {}, {}, {}};
-    placement.apply(c, validate(c, contract), {{"lses", "lse"}, {"outs", "out"}}, contract);
+    placement.apply(c, validate(c, contract), {{"lses", "lse"}, {{"outs"}, {"out"}}}, contract);
     return c;
   }
 
@@ -160,21 +176,26 @@ struct MergeStatesSpec {
 }  // namespace
 
 Operation merge_states_operation() {
-  return {.name = "merge_states",
-          .knobs = with_placement_knobs(
-              {Knob::choice("dtype", names_of(kOutputTypes)), Knob::choice("family", kSpreadNames),
-               Knob::integer("states", 1, limits::kRequests), Knob::integer("tokens", 0, limits::kTokens),
-               Knob::integer("heads", 1, limits::kHeads), Knob::integer("head_dim_v", 1, limits::kHeadDim),
-               Knob::flag("empty_states"), Knob::flag("plus_infinity"), Knob::flag("empty_rows")},
-              {"once", "twice"}),
-          .inputs = {"outs", "lses"},
-          .optional_outputs = {"lse"},
-          .outputs = outputs,
-          .validate = validate,
-          .reference = solve,
-          .judge = judge,
-          .generator = generator_of<MergeStatesSpec>,
-          .specified = specified};
+  return {
+      .name = "merge_states",
+      .schema = {.knobs = with_placement_knobs(
+                     {Knob::choice("dtype", names_of(kOutputTypes)), Knob::choice("family", kSpreadNames),
+                      Knob::integer("states", 1, limits::kRequests),
+                      Knob::integer("tokens", 0, limits::kTokens), Knob::integer("heads", 1, limits::kHeads),
+                      Knob::integer("head_dim_v", 1, limits::kHeadDim), Knob::flag("empty_states"),
+                      Knob::flag("plus_infinity"), Knob::flag("empty_rows")},
+                     {"once", "twice"}),
+                 .inputs = {"outs", "lses"},
+                 .optional_outputs = {"lse"},
+                 .fields = {"weights", "weight_scale", "partials", "merges", "truncated", "exp_error",
+                            "lse_base", "lse_layout", "empty_lse"}},
+      .outputs = outputs,
+      .validate = validate,
+      .reference = solve,
+      .judge = judge,
+      .generator = generator_of<MergeStatesSpec>,
+      .specified = specified,
+      .to_kernel = to_kernel};
 }
 
 }  // namespace attncheck

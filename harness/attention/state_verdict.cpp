@@ -63,6 +63,7 @@ class StateJudge {
     });
     const std::vector<int64_t> order = descending(cheap);
     Finding worst;
+    std::optional<int64_t> excused;  // a row beyond the cheap allowance whose bound would pass even zeros
     int64_t done = 0;
     for (; done < e_.rows; done = std::min(e_.rows, done + kBatch)) {
       const double next = cheap[order[done]];
@@ -70,14 +71,18 @@ class StateJudge {
       const bool sharpens = next > worst.share && (next > kCloseCall || done <= e_.rows / kSharpening);
       if (!decides && !sharpens) break;
       const std::vector<RowBound> bounds = bounds_of(order, done);
-      for (size_t i = 0; i < bounds.size(); ++i)
-        worst.add(examine(order[done + i], bounds[i].out.data(), bounds[i].lse));
+      for (size_t i = 0; i < bounds.size(); ++i) {
+        const int64_t row = order[done + i];
+        worst.add(examine(row, bounds[i].out.data(), bounds[i].lse));
+        if (!excused && cheap[row] > 1 && !is_zero(row) && share_of_zeros(row, bounds[i].out.data()) <= 1)
+          excused = row;
+      }
     }
     const double unexamined = done < e_.rows ? cheap[order[done]] : 0;
     Verdict verdict = worst.wrong > 0 ? failure(worst, unexamined > 1) : Verdict{};
     verdict.share = worst.wrong > 0 ? worst.share : std::max(worst.share, unexamined);
     verdict.rms_error = root_mean(std::accumulate(squared_errors.begin(), squared_errors.end(), 0.0));
-    if (!verdict.failed()) measure_power(verdict);
+    if (!verdict.failed()) measure_power(verdict, excused);
     return verdict;
   }
 
@@ -207,7 +212,12 @@ class StateJudge {
 
   bool rejects_zeros(int64_t row) const { return share_of_zeros(row, e_.bound(row).out.data()) > 1; }
 
-  void measure_power(Verdict& verdict) const {
+  bool is_zero(int64_t row) const {
+    return std::all_of(e_.exact.out_row(row), e_.exact.out_row(row + 1),
+                       [](double value) { return value == 0; });
+  }
+
+  void measure_power(Verdict& verdict, std::optional<int64_t> excused) const {
     const double* exact = e_.exact.out_row(0);
     verdict.magnitude = root_mean(std::inner_product(exact, exact + e_.rows * width_, exact, 0.0));
     if (verdict.magnitude == 0) return;  // zeros are the right answer
@@ -217,9 +227,7 @@ class StateJudge {
     std::vector<int64_t> rows;
     for (int64_t row = 0; row < e_.rows; ++row) {
       cheap[row] = share_of_zeros(row, e_.least.out_row(row));
-      if (std::any_of(e_.exact.out_row(row), e_.exact.out_row(row + 1),
-                      [](double value) { return value != 0; }))
-        rows.push_back(row);
+      if (!is_zero(row)) rows.push_back(row);
     }
     verdict.blind_spot = typical_allowance(rows);
     std::stable_sort(rows.begin(), rows.end(), [&](int64_t a, int64_t b) { return cheap[a] > cheap[b]; });
@@ -228,10 +236,17 @@ class StateJudge {
                      [&](int64_t row) { return cheap[row] > 1 && rejects_zeros(row); })) {
       verdict.outcome = Outcome::weak;
       verdict.detail = "the bound is so wide that an output of zeros would pass";
-    } else if (!rejects_zeros(rows.back())) {
-      verdict.detail = fmt::format("zeros would pass in some rows, such as out[{},{}]", rows.back() / heads_,
-                                   rows.back() % heads_);
+      return;
     }
+    Names notes;
+    if (const int64_t row = excused.value_or(rows.back()); excused || !rejects_zeros(row))
+      notes.push_back(
+          fmt::format("zeros would pass in some rows, such as out[{},{}]", row / heads_, row % heads_));
+    if (verdict.blind_spot > verdict.magnitude)
+      notes.emplace_back(
+          "a typical allowance exceeds the output's RMS: if the kernel's weights are finer than its contract "
+          "says, declare that");
+    verdict.detail = join(notes, "; ");
   }
 
   const Expectation& e_;

@@ -67,7 +67,8 @@ int selftest(const std::string& backend) {
   const std::optional<std::string> contract = device.contract("primitives");
   if (!contract) reject("backend {} is not built on attncheck's portability layer", backend);
   const bool amd = device.device() == ATTNCHECK_ROCM || backend.starts_with("emu-hip");
-  const bool flushes = Contract::parse(*contract, {}, {}, {}).arithmetic.flushes_subnormals;
+  const bool flushes =
+      Contract::parse(*contract, {.fields = {"flushes_subnormals"}}).arithmetic.flushes_subnormals;
   Backend emulator(!amd ? "emu-cuda" : flushes ? "emu-hip:gfx90a" : "emu-hip");
   fmt::print("{}: {}, against {}\n", printable(backend), printable(device.description()), emulator.name());
 

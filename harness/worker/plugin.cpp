@@ -81,6 +81,7 @@ Execution place_and_run(const attncheck_backend& backend, const Case& call) {
   given.workspace = workspace.describe().data;
   given.workspace_bytes = workspace_bytes;
 
+  if (backend.synchronize != nullptr) call_backend(backend.synchronize);  // the uploads, whatever the stream
   call_backend(backend.run, &given);
   if (backend.synchronize != nullptr) call_backend(backend.synchronize);
 

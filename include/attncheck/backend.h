@@ -98,7 +98,9 @@ typedef struct attncheck_backend {
   /* May return before the work is done, if there is a `synchronize`. */
   attncheck_status (*run)(const attncheck_call* call, char* message);
 
-  /* Required unless `device` is ATTNCHECK_CPU. Out of memory is ATTNCHECK_UNSUPPORTED. */
+  /* Required unless `device` is ATTNCHECK_CPU. Out of memory is ATTNCHECK_UNSUPPORTED.
+   * `synchronize` waits for all of the backend's work, and is called before and after each `run`. `upload`
+   * and `download` must be done with the host's memory when they return. */
   attncheck_status (*synchronize)(char* message);
   attncheck_status (*allocate)(size_t bytes, void** memory, char* message);
   void (*release)(void* memory);

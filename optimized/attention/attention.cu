@@ -147,6 +147,8 @@ Launcher attention_launcher() {
     "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "head_dim": {"max": 256, "multiple_of": 8},
     "head_dim_v": {"max": 256, "multiple_of": 8},
+    "sink_dtype": "any", "alibi_dtype": "any", "mixed_indices": "any",
+    "wide_descale": "any", "negative_scale": "any",
     "alignment": 8
   })",
           run, workspace_bytes};

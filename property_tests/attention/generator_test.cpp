@@ -1,6 +1,8 @@
 #include <set>
 
 #include "core/attention/request.h"
+#include "harness/placement_spec.h"
+#include "property_tests/attention/model_kernel.h"
 #include "property_tests/support.h"
 
 namespace attncheck::testing {
@@ -32,11 +34,14 @@ TEST(Generator, QuickRunsReachTheEdgesAndTheLongContexts) {
   }
   EXPECT_GE(seen["many_tiles=true"], 40);
   EXPECT_GE(seen["long_context=true"], 8);
-  for (const char* edge :
-       {"batch=0",      "lq=0",     "lk=0",         "lk=1",         "lq=5",        "lq=8",
-        "lk=15",        "lk=16",    "lk=17",        "lk=63",        "lk=65",       "group=5",
-        "group=7",      "group=17", "head_dim=192", "head_dim=256", "page_size=1", "lq_above_lk=true",
-        "padding=true", "dtype=f32"}) {
+  for (const char* edge : {"batch=0",        "lq=0",        "lk=0",
+                           "lk=1",           "lq=5",        "lq=8",
+                           "lk=15",          "lk=16",       "lk=17",
+                           "lk=63",          "lk=65",       "group=5",
+                           "group=7",        "group=17",    "head_dim=192",
+                           "head_dim=256",   "page_size=1", "lq_above_lk=true",
+                           "padding=true",   "dtype=f32",   "infinite_sinks=true",
+                           "mask_dtype=bool"}) {
     EXPECT_GT(seen[edge], 0) << edge;
   }
 }
@@ -75,7 +80,7 @@ TEST(Generator, UnusualSettingsCanBeMet) {
   for (const Names& settings : {Names{"many_tiles=false"},
                                 {"kv_dtype=bf16", "descale=request"},
                                 {"lq_above_lk=true", "empty_rows=false"}}) {
-    const CaseSource source = source_of("attention", settings);
+    const CaseSource source = source_of("attention", settings, R"({"supports": {"wide_descale": "any"}})");
     for_cases(source, 2, [&](const Case& c) {
       EXPECT_EQ(source.domain.first_outside(Examination(c, source.contract).signature().traits),
                 std::nullopt);
@@ -89,7 +94,66 @@ TEST(Generator, ImpossibleSettingsAreNamed) {
                       "'page_size' conflicts"));
   EXPECT_TRUE(rejects([] { source_of("attention", {"dtype=f32"}, R"({"supports": {"dtype": "f16"}})"); },
                       "contract rules that out"));
+  EXPECT_TRUE(rejects([] { source_of("attention", {"page_size=67108864"}); }, "numbers in a case"));
   EXPECT_TRUE(rejects([] { source_of("attention", {"pagesize=4"}); }, "did you mean 'page_size'"));
+}
+
+TEST(Generator, UnusualInputGoesOnlyToAContractThatNamesIt) {
+  const Contract usual = operation_named("attention").contract("");
+  for (const auto& [name, value] : {std::pair{"sink_dtype", "bf16"},
+                                    {"alibi_dtype", "f16"},
+                                    {"mixed_indices", "true"},
+                                    {"wide_descale", "true"},
+                                    {"negative_scale", "true"}}) {
+    const std::string setting = fmt::format("{}={}", name, value);
+    const CaseSource source =
+        source_of("attention", {setting}, fmt::format(R"({{"supports": {{"{}": "any"}}}})", name));
+    for_cases(source, 3, [&](const Case& c) {
+      EXPECT_EQ(Examination(c, source.contract).unsupported(), "");
+      EXPECT_EQ(Examination(c, usual).unsupported(), "the contract does not support " + setting);
+    });
+  }
+}
+
+TEST(Generator, ADefaultRunTakesEachLargeTensorFar) {
+  const CaseSource source = source_of("attention");
+  std::set<std::string> far;
+  for_cases(source, 200, [&](const Case& c) {
+    const Placement placement = Placement::parse(c.placement);
+    for (const auto& [name, tensor] : shapes_of(c, Examination(c, source.contract).signature())) {
+      if (placement.reach(name, tensor) > UINT32_MAX) far.insert(name);
+    }
+  });
+  EXPECT_EQ(far, (std::set<std::string>{"q", "k", "v", "k_cache", "v_cache", "out"}));
+}
+
+TEST(Generator, ExtraCallsStayInsideTheContract) {
+  for (const char* calls : {"calls=after_other", "calls=alone"}) {
+    const CaseSource source =
+        source_of("attention", {calls}, R"({"supports": {"custom_scale": false, "batch": 4}})");
+    for_cases(source, 5, [&](const Case& c) {
+      Examination examination(c, source.contract);
+      const std::optional<Case> first = examination.next();
+      ASSERT_TRUE(first);
+      EXPECT_EQ(Examination(*first, source.contract).unsupported(), "");
+      examination.submit(model_kernel(source.contract)(*first));
+      EXPECT_FALSE(examination.verdict().failed());
+      EXPECT_FALSE(examination.next());
+    });
+  }
+}
+
+TEST(Generator, ASavedCaseIsSkippedForPoisonThatTheContractRulesOut) {
+  for (const char* poison : {"poison=nan", "poison=huge", "poison=stale"}) {
+    const CaseSource source = source_of("attention", {poison, "padding=true"});
+    for (const char* contract :
+         {R"({"supports": {"poison": "stale"}})", R"({"supports": {"finite_unused": ["q"]}})"}) {
+      for_cases(source, 3, [&](const Case& c) {
+        EXPECT_EQ(Examination(c, source.operation->contract(contract)).unsupported().empty(),
+                  poison == std::string("poison=stale"));
+      });
+    }
+  }
 }
 
 TEST(Generator, KeysThatNoQuerySeesArePoisoned) {

@@ -204,6 +204,15 @@ TEST(Verdict, APassNamesARowThatZerosWouldPass) {
   EXPECT_NE(verdict.detail.find("out[1,0]"), std::string::npos) << verdict.detail;
 }
 
+TEST(Verdict, APassNamesARowWhoseErrorOnlyAUselessBoundExcuses) {
+  Case c = flat_case({0, 2, 4}, {});
+  c.inputs["q"] = tensor(DType::bf16, {2, 1, 1}, {1e6, 0});
+  c.inputs.at("k").fill(1e6);
+  const Verdict verdict = judge_changed(c, "", add_to("out", 60000));
+  EXPECT_NE(verdict.detail.find("out[0,0]"), std::string::npos) << verdict.detail;
+  EXPECT_NE(verdict.detail.find("exceeds the output's RMS"), std::string::npos) << verdict.detail;
+}
+
 TEST(Verdict, AlibiByDistanceIsHeldTighterInALongContext) {
   const Case c = flat_case({0, 100000}, {{"causal", true}, {"window_left", int64_t{8}}},
                            {{"alibi_slopes", tensor(DType::f32, {1}, {0.5})}});

@@ -1,4 +1,5 @@
-/* A backend in plain C: merge_states in fp32 on the host. It is right, unless its option names a fault. */
+/* A backend in plain C: merge_states in fp32 on the host. It is right, unless its option names a fault.
+ * With the option "other-conventions" it is right too, with LSEs in base 2 and heads first. */
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
@@ -19,6 +20,9 @@ static attncheck_status open_backend(const char* options, char* message) {
 
 static const char* contract(const char* op) {
   if (strcmp(op, "merge_states") != 0) return NULL;
+  if (planted("other-conventions")) {
+    return "{\"supports\": {\"dtype\": \"f32\"}, \"conventions\": {\"lse_base\": 2, \"lse_layout\": \"HT\"}}";
+  }
   return "{\"supports\": {\"dtype\": \"f32\"}, \"promises\": {\"repeatable\": true}}";
 }
 
@@ -36,23 +40,27 @@ static float* at(const attncheck_tensor* tensor, int64_t i, int64_t j, int64_t k
 static void merge_row(const attncheck_call* call, int64_t t, int64_t h) {
   const attncheck_tensor* outs = attncheck_find_tensor(call->inputs, "outs");
   const attncheck_tensor* lses = attncheck_find_tensor(call->inputs, "lses");
+  const int other = planted("other-conventions");
+  const double unit = other ? log(2) : 1;
+  const int64_t i = other ? h : t; /* the indices of the row's LSEs */
+  const int64_t j = other ? t : h;
   double top = -INFINITY;
   double total = 0;
   for (int64_t s = 0; s < outs->shape[0]; ++s) {
-    if (isfinite(*at(lses, s, t, h, 0))) top = fmax(top, *at(lses, s, t, h, 0));
+    if (isfinite(*at(lses, s, i, j, 0))) top = fmax(top, *at(lses, s, i, j, 0));
   }
   for (int64_t c = 0; c < outs->shape[3]; ++c) {
     double sum = 0;
     total = 0;
     for (int64_t s = 0; s < outs->shape[0]; ++s) {
-      const double weight = isfinite(*at(lses, s, t, h, 0)) ? exp(*at(lses, s, t, h, 0) - top) : 0;
+      const double weight = isfinite(*at(lses, s, i, j, 0)) ? exp(unit * (*at(lses, s, i, j, 0) - top)) : 0;
       total += weight;
       if (weight > 0 || planted("multiplies-empty-states")) sum += weight * *at(outs, s, t, h, c);
     }
     if (total == 0 && planted("skips-empty-rows")) return;
     *at(attncheck_find_tensor(call->outputs, "out"), t, h, c, 0) = total == 0 ? 0 : (float)(sum / total);
   }
-  *at(attncheck_find_tensor(call->outputs, "lse"), t, h, 0, 0) = (float)(top + log(total));
+  *at(attncheck_find_tensor(call->outputs, "lse"), i, j, 0, 0) = (float)(top + log(total) / unit);
 }
 
 static attncheck_status run(const attncheck_call* call, char* message) {

@@ -18,6 +18,16 @@ TEST(Contract, ASavedContractReadsBackTheSame) {
   }
 }
 
+TEST(Contract, FieldsOfOtherOperationsArePassedOver) {
+  const Operation& merge = operation_named("merge_states");
+  const std::string saved =
+      merge.contract(R"({"arithmetic": {"kv": "e5m2"}, "conventions": {"window": "count"}})").to_json();
+  EXPECT_EQ(saved, merge.contract("").to_json());
+  EXPECT_EQ(saved.find("window"), std::string::npos);
+  EXPECT_EQ(merge.contract(R"({"arithmetic": {"kv": "e5m2"}})").arithmetic.kv, "none");
+  EXPECT_TRUE(rejects([&] { merge.contract(R"({"conventions": {"windo": "count"}})"); }, "did you mean"));
+}
+
 TEST(Contract, MistakesAreNamed) {
   const std::vector<std::pair<std::string, std::string>> table{
       {R"({"support": {}})", "did you mean 'supports'"},

@@ -106,15 +106,17 @@ INSTANTIATE_TEST_SUITE_P(
                       Plant{"writes-input", "memory", "to its input outs"},
                       Plant{"unrepeatable", "unrepeatable", "second call"},
                       Plant{"skips-empty-rows", "unwritten", "never written"},
-                      Plant{"multiplies-empty-states", "not finite", "nan"},
+                      Plant{"multiplies-empty-states", "not-finite", "nan"},
                       Plant{"ignores-strides", "memory", "between the rows"},
                       Plant{"wraps-offsets", "unwritten", "out["}),
     test_name);
 
-TEST(Plugin, WithoutAFaultItPasses) {
-  const Ran ran = attncheck({"run", "--backend", library("faulty"), "--cases", "60"});
-  EXPECT_EQ(ran.status, 0);
-  EXPECT_TRUE(ran.said("merge_states: 59 passed, 0 failed, 1 weak, 0 skipped")) << ran.output;
+TEST(Plugin, WithoutAFaultItPassesInEitherConvention) {
+  for (const char* option : {"", ":other-conventions"}) {
+    const Ran ran = attncheck({"run", "--backend", library("faulty") + option, "--cases", "60"});
+    EXPECT_EQ(ran.status, 0);
+    EXPECT_TRUE(ran.said("merge_states: 59 passed, 0 failed, 1 weak, 0 skipped")) << ran.output;
+  }
 }
 
 TEST(Plugin, ARunOfSkipsIsNoPass) {
