@@ -40,7 +40,12 @@ endif()
 if(ATTNCHECK_HIP)
   set(CMAKE_HIP_ARCHITECTURES "gfx90a;gfx942" CACHE STRING "AMD architectures with MFMA")
   include(cmake/hip_without_rocm.cmake)
+  # All languages share these two settings, and only the host compiler has precompiled headers.
+  set(host_pch_extension "${CMAKE_PCH_EXTENSION}")
+  set(host_pch_prologue "${CMAKE_PCH_PROLOGUE}")
   enable_language(HIP)
+  set(CMAKE_PCH_EXTENSION "${host_pch_extension}")
+  set(CMAKE_PCH_PROLOGUE "${host_pch_prologue}")
 endif()
 
 find_package(Threads REQUIRED)
