@@ -1,6 +1,7 @@
 #include <set>
 
 #include "core/attention/request.h"
+#include "core/error.h"
 #include "harness/placement_spec.h"
 #include "property_tests/attention/model_kernel.h"
 #include "property_tests/support.h"
