@@ -244,7 +244,8 @@ class SpecDrawer {
     const Domain& domain = d_.domain();
     const bool keep_square = settings_.contract.conventions.causal == "top_left";
     const auto size = static_cast<size_t>(settings_.size);
-    for (int attempt = 0; attempt < 400 && exceeds(kMostWork[size], kMostNumbers[size]); ++attempt) {
+    for (int attempt = 0;
+         attempt < 400 && !s_.requests.empty() && exceeds(kMostWork[size], kMostNumbers[size]); ++attempt) {
       const int64_t batch = std::ssize(s_.requests);
       RequestSpec& request = s_.requests[d_.between(0, batch - 1)];
       const auto halve = [&](const char* name, int64_t& value) {

@@ -90,6 +90,15 @@ TEST(Generator, UnusualSettingsCanBeMet) {
   }
 }
 
+TEST(Generator, AnIdleBatchMayHavePagesPastTheBudget) {
+  for_cases(source_of("attention", {"batch=0", "page_size=65536", "kv_heads=1", "head_dim=8"}), 2,
+            [](const Case& c) {
+              const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+              EXPECT_EQ(args.batch(), 0);
+              EXPECT_EQ(args.paging.page_size, 65536);
+            });
+}
+
 TEST(Generator, ImpossibleSettingsAreNamed) {
   EXPECT_TRUE(rejects([] { source_of("attention", {"form=ragged", "page_size=16"}).generate(0); },
                       "'page_size' conflicts"));
