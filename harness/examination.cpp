@@ -83,19 +83,24 @@ Examination::Examination(Case c, Contract contract)
 
 // An extra call is made only if the contract covers it too.
 void Examination::plan_calls() {
-  const auto covered = [&](const Case& c) {
-    return !contract_.supports.first_outside(operation_->validate(c, contract_).traits);
-  };
   steps_ = {Step::main};
-  if (!contract_.supports.allows("calls", kCallsNames[static_cast<size_t>(placement_.calls)])) return;
+  if (!contract_.supports.allows("calls", name_of(placement_.calls))) return;
   if (placement_.calls == Calls::twice) steps_.push_back(Step::again);
   if (placement_.calls == Calls::after_other && operation_->vary != nullptr &&
-      covered(operation_->vary(case_)))
+      adopt_extra(operation_->vary(case_), 0))
     steps_.insert(steps_.begin(), Step::other);
   if (placement_.calls == Calls::alone && operation_->isolate != nullptr) {
-    isolated_ = operation_->isolate(case_, placement_.seed);
-    if (isolated_ && covered(isolated_->alone)) steps_.push_back(Step::alone);
+    const std::optional<Isolated> isolated = operation_->isolate(case_, placement_.seed);
+    if (isolated && adopt_extra(isolated->alone, isolated->first_row)) steps_.push_back(Step::alone);
   }
+}
+
+// False if the contract does not cover the case.
+bool Examination::adopt_extra(Case c, int64_t first_row) {
+  Signature signature = operation_->validate(c, contract_);
+  if (contract_.supports.first_outside(signature.traits)) return false;
+  extra_ = {std::move(c), std::move(signature), first_row};
+  return true;
 }
 
 Traits Examination::traits() const {
@@ -108,8 +113,7 @@ Traits Examination::traits() const {
   Traits all = signature_.traits;
   all.emplace_back("strided", strided);
   all.emplace_back("far_offsets", far);
-  all.emplace_back("calls",
-                   kCallsNames[static_cast<size_t>(steps_.size() > 1 ? placement_.calls : Calls::once)]);
+  all.emplace_back("calls", name_of(steps_.size() > 1 ? placement_.calls : Calls::once));
   return all;
 }
 
@@ -118,13 +122,11 @@ std::string Examination::summary() const {
   for (const auto& [name, value] : traits()) {
     if ((name == "strided" || name == "far_offsets") && value == Value(true)) text += "; " + name;
   }
-  if (steps_.size() > 1) text += "; calls " + kCallsNames[static_cast<size_t>(placement_.calls)];
+  if (steps_.size() > 1) text += "; calls " + name_of(placement_.calls);
   return text;
 }
 
-bool Examination::allows(Poison poison) const {
-  return contract_.supports.allows("poison", kPoisonNames[static_cast<size_t>(poison)]);
-}
+bool Examination::allows(Poison poison) const { return contract_.supports.allows("poison", name_of(poison)); }
 
 std::string Examination::unsupported() const {
   Traits needed = traits();
@@ -153,12 +155,22 @@ std::string Examination::unsupported() const {
         return fmt::format("the contract needs ordinary values in the unused parts of {}", name);
     }
   }
+  return against_conventions();
+}
+
+std::string Examination::against_conventions() const {
   return operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
 }
 
-Case Examination::call_for(const Case& c, Placement placement) const {
-  const Signature signature = &c == &case_ ? signature_ : operation_->validate(c, contract_);
+// An extra case's tensors are no larger than the main one's, so the same strides fit.
+Case Examination::call_for(const Case& c, const Signature& signature) const {
   Case call{c.op, signature.params, c.inputs, {}, {}, {}, {}, {}};
+  Placement placement = placement_;
+  for (auto& [name, tensor] : call.inputs) {  // a kernel is passed [] as [1]
+    if (tensor.rank() > 0) continue;
+    tensor = tensor.reshaped({1});
+    placement.layouts.erase(name);
+  }
   if (operation_->to_kernel != nullptr) operation_->to_kernel(call, placement, contract_);
   for (const Output& output : signature.outputs) {
     if (output.optional && contains(contract_.omits, output.name)) continue;
@@ -173,9 +185,8 @@ Case Examination::call_for(const Case& c, Placement placement) const {
 
 std::optional<Case> Examination::next() const {
   if (done_ == steps_.size() || verdict_.failed() || verdict_.outcome == Outcome::skip) return std::nullopt;
-  if (steps_[done_] == Step::other) return call_for(operation_->vary(case_), placement_);
-  if (steps_[done_] != Step::alone || !isolated_) return call_for(case_, placement_);
-  return call_for(isolated_->alone, placement_);  // its tensors are no larger, so the same strides fit
+  const bool extra = steps_[done_] == Step::other || steps_[done_] == Step::alone;
+  return extra ? call_for(extra_.c, extra_.signature) : call_for(case_, signature_);
 }
 
 void Examination::submit(const Execution& execution) {
@@ -192,10 +203,10 @@ Verdict Examination::assess(Step step, const Tensors& outputs) {
     case_.actual = outputs;
     return operation_->judge(case_, contract_, outputs);
   }
-  const bool alone = step == Step::alone && isolated_;
-  const Case& second = alone ? isolated_->alone : case_;
+  const bool alone = step == Step::alone;
+  const Case& second = alone ? extra_.c : case_;
   const std::string differs =
-      difference(operation_->specified(case_, contract_, case_.actual), alone ? isolated_->first_row : 0,
+      difference(operation_->specified(case_, contract_, case_.actual), alone ? extra_.first_row : 0,
                  operation_->specified(second, contract_, outputs));
   if (differs.empty()) return verdict_;
   if (alone && contract_.batch_invariant) {
@@ -218,13 +229,13 @@ const Verdict& Examination::run(const Executor& execute) {
 }
 
 Verdict Examination::judge(const Tensors& actual) const {
-  expect_outputs(actual, signature_.outputs, "actual.");
-  const std::string reason =
-      operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
+  expect_outputs(actual, signature_.outputs);
+  const std::string reason = against_conventions();
   return reason.empty() ? operation_->judge(case_, contract_, actual) : Verdict::skipped(reason);
 }
 
-void expect_outputs(const Tensors& given, const std::vector<Output>& outputs, const std::string& prefix) {
+void expect_outputs(const Tensors& given, const std::vector<Output>& outputs) {
+  const std::string prefix = "actual.";
   Names names;
   for (const Output& output : outputs) names.push_back(prefix + output.name);
   for (const auto& tensor : given) expect_known("output", prefix + tensor.first, names);

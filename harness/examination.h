@@ -38,9 +38,18 @@ class Examination {
  private:
   enum class Step : uint8_t { other, main, again, alone };
 
+  // The case of the step `other` or `alone`.
+  struct Extra {
+    Case c;
+    Signature signature;
+    int64_t first_row = 0;
+  };
+
   void plan_calls();
+  bool adopt_extra(Case c, int64_t first_row);
   bool allows(Poison poison) const;
-  Case call_for(const Case& c, Placement placement) const;
+  std::string against_conventions() const;
+  Case call_for(const Case& c, const Signature& signature) const;
   Verdict assess(Step step, const Tensors& outputs);
 
   const Operation* operation_;
@@ -48,13 +57,13 @@ class Examination {
   Contract contract_;
   Signature signature_;
   Placement placement_;
-  std::optional<Isolated> isolated_;
+  Extra extra_;
   std::vector<Step> steps_;
   size_t done_ = 0;
   Verdict verdict_;
 };
 
-// Rejects outputs whose names, types or shapes are not those of the signature.
-void expect_outputs(const Tensors& given, const std::vector<Output>& outputs, const std::string& prefix);
+// Rejects `actual.*` tensors whose names, types or shapes are not those of the signature.
+void expect_outputs(const Tensors& given, const std::vector<Output>& outputs);
 
 }  // namespace attncheck

@@ -101,10 +101,8 @@ Placement Placement::parse(std::string_view text) {
 }
 
 std::string Placement::to_json() const {
-  Json json = {{"tensors", Json::object()},
-               {"poison", kPoisonNames[static_cast<size_t>(poison)]},
-               {"calls", kCallsNames[static_cast<size_t>(calls)]},
-               {"seed", seed}};
+  Json json = {
+      {"tensors", Json::object()}, {"poison", name_of(poison)}, {"calls", name_of(calls)}, {"seed", seed}};
   for (const auto& [name, layout] : layouts)
     json["tensors"][name] = {{"strides", layout.strides}, {"offset", layout.offset}};
   if (far_pages) {

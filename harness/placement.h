@@ -17,6 +17,9 @@ inline const Names kPoisonNames{"nan", "huge", "stale"};
 enum class Calls : uint8_t { once, twice, after_other, alone };
 inline const Names kCallsNames{"once", "twice", "after_other", "alone"};
 
+inline const std::string& name_of(Poison poison) { return kPoisonNames[static_cast<size_t>(poison)]; }
+inline const std::string& name_of(Calls calls) { return kCallsNames[static_cast<size_t>(calls)]; }
+
 // What an unused element of this type holds.
 double poison_value(DType dtype, Poison poison);
 

@@ -111,7 +111,7 @@ std::vector<PlacementSpec> PlacementSpec::shrinks() const {
   return simpler;
 }
 
-Traits PlacementSpec::traits() const { return {{"poison", kPoisonNames[static_cast<size_t>(poison)]}}; }
+Traits PlacementSpec::traits() const { return {{"poison", name_of(poison)}}; }
 
 Poison PlacementSpec::poison_for(const std::string& name, const Contract& contract) const {
   return contains(contract.finite_unused, name) ? Poison::stale : poison;

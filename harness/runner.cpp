@@ -48,8 +48,7 @@ class OperationRun {
     if (record.result.verdict.failed()) {
       Case reproducer = std::exchange(record.result.smallest, {});
       reproducer.expected = source_.operation->reference(reproducer);
-      record.saved =
-          options_.out / fmt::format("{}-{}-{}.safetensors", source_.operation->name, options_.seed, index);
+      record.saved = options_.out / source_.file_name(index);
       save_case(reproducer, record.saved);
     }
     record.time = Clock::now() - start;

@@ -2,6 +2,7 @@
 
 #include <rapidcheck.h>
 
+#include "core/error.h"
 #include "harness/noise.h"
 
 namespace attncheck {
@@ -20,6 +21,10 @@ rc::Shrinkable<Recipe> draw(const CaseSource& source, int64_t index) {
 }  // namespace
 
 Case CaseSource::generate(int64_t index) const { return draw(*this, index).value().build(); }
+
+std::string CaseSource::file_name(int64_t index) const {
+  return fmt::format("{}-{}-{}.safetensors", operation->name, seed, index);
+}
 
 // RapidCheck holds a generator's exception back until the value is asked for.
 void CaseSource::expect_cases() const { draw(*this, 0).value(); }

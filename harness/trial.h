@@ -17,7 +17,8 @@ struct CaseSource {
   uint64_t seed = 0;
 
   Case generate(int64_t index) const;
-  void expect_cases() const;  // rejects a domain whose limits conflict
+  std::string file_name(int64_t index) const;  // under which that case is saved
+  void expect_cases() const;                   // rejects a domain whose limits conflict
 };
 
 struct TrialResult {

@@ -125,8 +125,8 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   a.causal = in.flag("causal", false);
   a.window_left = std::clamp<int64_t>(in.integer("window_left", -1), -1, 2 * limits::kPosition);
   a.window_right = std::clamp<int64_t>(in.integer("window_right", -1), -1, 2 * limits::kPosition);
-  a.out_dtype = dtype_named(
-      in.choice("out_dtype", name_of(is_fp8(a.q.dtype) ? DType::bf16 : a.q.dtype), names_of(kOutputTypes)));
+  a.out_dtype =
+      dtype_named(in.choice("out_dtype", name_of(default_out_dtype(a.q.dtype)), names_of(kOutputTypes)));
   a.num_splits = in.integer("num_splits", 0, 0);
   a.params = in.filled();
   return a;

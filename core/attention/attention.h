@@ -14,6 +14,8 @@ inline const Names kAttentionInputs{
     "block_table", "seq_lens",     "kv_indptr", "kv_indices",  "kv_last_page_len", "q_descale", "k_descale",
     "v_descale",   "alibi_slopes", "sinks",     "custom_mask", "positions"};
 
+inline DType default_out_dtype(DType q_dtype) { return is_fp8(q_dtype) ? DType::bf16 : q_dtype; }
+
 struct AttentionArgs {
   Tensor q;             // [T,H,D]
   Tensor cu_seqlens_q;  // [B+1]

@@ -150,14 +150,9 @@ std::string unsupported(const Case& c, const Contract& contract) {
   return "";
 }
 
-void to_kernel(Case& call, Placement& placement, const Contract& contract) {
+void to_kernel(Case& call, Placement& /*placement*/, const Contract& contract) {
   auto& window = std::get<int64_t>(call.params.at("window_left"));
   if (contract.conventions.window == "count" && window >= 0 && window < INT64_MAX) ++window;
-  for (auto& [name, tensor] : call.inputs) {
-    if (tensor.rank() > 0) continue;
-    tensor = tensor.reshaped({1});  // a descale saved as a scalar
-    placement.layouts.erase(name);
-  }
 }
 
 Case vary(Case c) {

@@ -49,7 +49,7 @@ class SpecDrawer {
     Draw::Weighted kv_types{{name_of(s_.dtype), 12}};
     if (!is_fp8(s_.dtype)) kv_types.insert(kv_types.end(), {{"e4m3fn", 1}, {"e4m3fnuz", 1}, {"e5m2", 1}});
     s_.kv_dtype = dtype_named(d_.choice("kv_dtype", kv_types));
-    const DType usual = is_fp8(s_.dtype) ? DType::bf16 : s_.dtype;
+    const DType usual = default_out_dtype(s_.dtype);
     const bool other = d_.flag("other_out_dtype", 0.2);
     Draw::Weighted out_types;
     for (const DType type : kOutputTypes) {

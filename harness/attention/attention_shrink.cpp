@@ -1,6 +1,7 @@
 // The simpler specs that a failing spec of attention is tried against.
 #include <algorithm>
 
+#include "core/attention/attention.h"
 #include "harness/attention/attention_spec.h"
 #include "harness/generator.h"
 
@@ -38,7 +39,7 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
   for (const auto type : {&S::sink_dtype, &S::alibi_dtype}) shrinks.set(type, DType::f32);
   if (spec.descale == Scope::none) shrinks.set(&S::kv_dtype, spec.dtype);
   shrinks.change([](S& s) { s.dtype = is_fp8(s.dtype) ? DType::bf16 : s.dtype; });
-  shrinks.set(&S::out_dtype, is_fp8(spec.dtype) ? DType::bf16 : spec.dtype);
+  shrinks.set(&S::out_dtype, default_out_dtype(spec.dtype));
   shrinks.change([](S& s) {
     s.form = KeyForm::ragged;
     s.page_size = 1;

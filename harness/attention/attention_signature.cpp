@@ -88,7 +88,7 @@ Traits traits_of(const AttentionArgs& a, const std::vector<Request>& requests) {
        (a.q_descale && !is_fp8(a.q.dtype)) || ((a.k_descale || a.v_descale) && !is_fp8(a.k.dtype))},
       {"infinite_sinks", a.sinks && a.sinks->first_non_finite(a.sinks->data) >= 0},
       {"unequal_head_dims", a.head_dim() != a.head_dim_v()},
-      {"other_out_dtype", a.out_dtype != (is_fp8(a.q.dtype) ? DType::bf16 : a.q.dtype)},
+      {"other_out_dtype", a.out_dtype != default_out_dtype(a.q.dtype)},
       {"padding", a.cu_seqlens_q.integer(a.batch()) < a.tokens()},
       {"shared_pages", shares_pages(a.paging)},
       {"lq_above_lk", any([](const Request& r) { return r.queries > r.keys; })},

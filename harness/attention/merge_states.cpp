@@ -155,8 +155,9 @@ struct MergeStatesSpec {
     for (int64_t n = 0; n < lses.numel(); ++n) {
       const Shape at = unravel(n, lses.shape);
       const Noise row = Noise(seed)[at[1]][at[2]];
-      lses.write(lses.at(at[0], at[1], at[2]), lse(row, at[0]));
-      if (std::isinf(lse(row, at[0]))) continue;
+      const double state_lse = lse(row, at[0]);
+      lses.write(lses.at(at[0], at[1], at[2]), state_lse);
+      if (std::isinf(state_lse)) continue;
       const Noise state = row("out")[at[0]];
       for (int64_t c = 0; c < head_dim_v; ++c) values[c] = state[c].normal();
       outs.write_row(outs.at(at[0], at[1], at[2]), values.data());

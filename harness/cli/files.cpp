@@ -159,7 +159,7 @@ int judge(const FileOptions& options) {
   Tally tally;
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
     const Contract contract = contract_for(c, options);
-    expect_outputs(c.actual, operation_named(c.op).outputs(c, contract), "actual.");  // before any long scan
+    expect_outputs(c.actual, operation_named(c.op).outputs(c, contract));  // before any long scan
     const Examination examination(c, contract);
     return show(path, examination.summary(), examination.judge(c.actual));
   });

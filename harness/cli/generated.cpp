@@ -82,8 +82,7 @@ int gen(const CaseOptions& options, const std::string& backend, const Path& fold
   for (const CaseSource& source : select_operations(options, contract_of).sources) {
     for (int64_t index = 0; index < options.cases; ++index) {
       const Examination examination(source.generate(index), source.contract);
-      save_case(examination.record(),
-                folder / fmt::format("{}-{}-{}.safetensors", source.operation->name, options.seed, index));
+      save_case(examination.record(), folder / source.file_name(index));
     }
     fmt::print("wrote {} of {} to {}\n", count_of(options.cases, "case"), source.operation->name,
                printable(folder.string()));

@@ -31,17 +31,16 @@ PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, c
     : backend_(backend),
       name_(std::move(name)),
       logical_(logical),
-      rows_(logical.rank() == 0 ? logical.unsqueezed(0) : logical),
       shape_(logical.shape),
-      strides_(logical.rank() == 0 ? Shape{1} : placement.layout_of(name_, logical).strides),
+      strides_(placement.layout_of(name_, logical).strides),
       first_(kGuardBytes + placement.layout_of(name_, logical).offset * size_of(logical.dtype)),
       end_(kGuardBytes + placement.reach(name_, logical) * size_of(logical.dtype)) {
   const int64_t shift = placement.shift_of(name_);
   if (shift > 0) shape_[0] += shift;
   for (const Run& run : find_runs(placement.far_pages ? placement.far_pages->first : 0, shift)) {
-    Tensor placed = rows_.slice(0, run.begin, run.end);
+    Tensor placed = logical_.slice(0, run.begin, run.end);
     placed.strides = strides_;
-    const int64_t end = run.offset + placed.span() * size_of(rows_.dtype) + kGuardBytes;
+    const int64_t end = run.offset + placed.span() * size_of(logical_.dtype) + kGuardBytes;
     if (segments_.empty() || run.offset - kGuardBytes > segments_.back().offset + segments_.back().bytes) {
       segments_.push_back({run.offset - kGuardBytes, 0, {}, {}});
     }
@@ -52,9 +51,9 @@ PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, c
   allocate(end_ + kGuardBytes);
   for (Segment& segment : segments_) {
     segment.image = allocate_bytes(segment.bytes);
-    fill_guard(segment.image.get(), segment.bytes, rows_.dtype, placement.poison);
+    fill_guard(segment.image.get(), segment.bytes, logical_.dtype, placement.poison);
     for (const Run& run : segment.runs)
-      view(run, segment, segment.image.get()).copy_from(rows_.slice(0, run.begin, run.end));
+      view(run, segment, segment.image.get()).copy_from(logical_.slice(0, run.begin, run.end));
     if (backend_.device == ATTNCHECK_CPU) {
       std::memcpy(memory_.get() + segment.offset, segment.image.get(), segment.bytes);
     } else {
@@ -64,15 +63,15 @@ PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, c
 }
 
 std::vector<PlacedTensor::Run> PlacedTensor::find_runs(int64_t first_moved, int64_t shift) const {
-  if (rows_.numel() == 0) return {{0, 0, first_}};
-  const int64_t size = size_of(rows_.dtype);
-  Tensor row = rows_.slice(0, 0, 1);
+  if (logical_.numel() == 0) return {{0, 0, first_}};
+  const int64_t size = size_of(logical_.dtype);
+  Tensor row = logical_.slice(0, 0, 1);
   row.strides = strides_;
   const bool apart = (strides_[0] - row.span()) * size > 2 * kGuardBytes;
   std::vector<Run> runs;
-  for (int64_t begin = 0; begin < rows_.shape[0]; begin = runs.back().end) {
+  for (int64_t begin = 0; begin < logical_.shape[0]; begin = runs.back().end) {
     const int64_t stop =
-        shift > 0 && begin < first_moved ? std::min(first_moved, rows_.shape[0]) : rows_.shape[0];
+        shift > 0 && begin < first_moved ? std::min(first_moved, logical_.shape[0]) : logical_.shape[0];
     runs.push_back({begin, apart ? begin + 1 : stop,
                     first_ + (begin + (begin >= first_moved ? shift : 0)) * strides_[0] * size});
   }
@@ -80,9 +79,9 @@ std::vector<PlacedTensor::Run> PlacedTensor::find_runs(int64_t first_moved, int6
 }
 
 Tensor PlacedTensor::view(const Run& run, const Segment& segment, std::byte* image) const {
-  Shape shape = rows_.shape;
+  Shape shape = logical_.shape;
   shape[0] = run.end - run.begin;
-  return {rows_.dtype, shape, strides_, image + (run.offset - segment.offset), {}, {}};
+  return {logical_.dtype, shape, strides_, image + (run.offset - segment.offset), {}, {}};
 }
 
 void PlacedTensor::allocate(int64_t bytes) {
@@ -103,7 +102,7 @@ void PlacedTensor::allocate(int64_t bytes) {
 
 attncheck_tensor PlacedTensor::describe() const {
   return {sizeof(attncheck_tensor), name_.c_str(),
-          memory_.get() + first_,   static_cast<attncheck_dtype>(rows_.dtype),
+          memory_.get() + first_,   static_cast<attncheck_dtype>(logical_.dtype),
           backend_.device,          0,
           logical_.rank(),          shape_.data(),
           strides_.data()};
@@ -122,7 +121,7 @@ std::string PlacedTensor::read_back(bool writable) {
     std::byte* before = segment.image.get();
     for (size_t i = 0; writable && i < segment.runs.size(); ++i) {
       const Run& run = segment.runs[i];
-      rows_.slice(0, run.begin, run.end).copy_from(view(run, segment, after));
+      logical_.slice(0, run.begin, run.end).copy_from(view(run, segment, after));
       view(run, segment, before).copy_from(view(run, segment, after));
     }
     if (!damage.empty() || std::memcmp(before, after, segment.bytes) == 0) continue;
@@ -136,7 +135,7 @@ std::string PlacedTensor::read_back(bool writable) {
     } else {
       damage = fmt::format("the kernel wrote {} {}, at element offset {}",
                            writable ? "between the rows of" : "to its input", name_,
-                           (offset - first_) / size_of(rows_.dtype));
+                           (offset - first_) / size_of(logical_.dtype));
     }
   }
   return damage;

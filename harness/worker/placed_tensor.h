@@ -12,6 +12,7 @@ namespace attncheck {
 
 class PlacedTensor {
  public:
+  // `logical` has at least one axis.
   PlacedTensor(const attncheck_backend& backend, std::string name, const Tensor& logical,
                const Placement& placement);
 
@@ -48,9 +49,8 @@ class PlacedTensor {
   const attncheck_backend& backend_;
   std::string name_;
   Tensor logical_;
-  Tensor rows_;    // the same, with at least one axis
   Shape shape_;    // as the kernel sees it
-  Shape strides_;  // of rows_, as placed
+  Shape strides_;  // as placed
   int64_t first_;  // the offset of the first element
   int64_t end_;
   std::vector<Segment> segments_;

@@ -116,6 +116,16 @@ TEST(Validation, UnusedMemoryMayHoldAnything) {
   }));
 }
 
+TEST(Validation, AKernelIsPassedAScalarWithOneAxis) {
+  Case c = paged_case();
+  c.inputs["v_descale"] = tensor(DType::f32, {}, {0.5});
+  c.inputs.at("v_cache").fill(1);
+  Backend backend("emu-cuda");
+  Examination examination(c, operation_named(c.op).contract(backend.contract(c.op).value_or("")));
+  EXPECT_EQ(examination.next().value_or(c).inputs.at("v_descale").shape, Shape{1});
+  EXPECT_EQ(examination.run(backend.executor()).outcome, Outcome::pass) << examination.verdict().detail;
+}
+
 TEST(Validation, OnlyEmptyStatesMayHoldNaN) {
   const auto merge = [](double lse) {
     validate([lse](Case& c) {
