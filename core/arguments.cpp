@@ -8,6 +8,9 @@
 namespace attncheck {
 namespace {
 
+const Names kCommonOutputs{"out",    "lse",     "y",     "codes",   "scales",
+                           "logits", "indices", "probs", "predict", "tokens"};
+
 [[noreturn]] void reject_param(const std::string& name, const Value& value, std::string_view wanted) {
   const char* quote = std::holds_alternative<std::string>(value) ? "\"" : "";
   reject("parameter '{}' is {}{}{}, but must be {}", name, quote, to_string(value).substr(0, 60), quote,
@@ -26,7 +29,7 @@ Arguments::Arguments(const Tensors& inputs, const Params& params, const Names& i
                      const Names& param_names)
     : inputs_(inputs), params_(params) {
   for (const auto& input : inputs) {
-    if (input.first == "out" || input.first == "lse") {
+    if (contains(kCommonOutputs, input.first) && !contains(input_names, input.first)) {
       reject("unknown input '{0}'; a kernel's output is saved as 'actual.{0}'", input.first);
     }
     expect_known("input", input.first, input_names);
@@ -74,6 +77,10 @@ std::optional<Tensor> Arguments::per_head(const std::string& name, const DTypes&
 Value Arguments::given(const std::string& name, const Value& otherwise) const {
   const auto found = params_.find(name);
   return found == params_.end() ? otherwise : found->second;
+}
+
+void Arguments::require(const std::string& name) const {
+  if (!params_.contains(name)) reject("parameter '{}' is missing, and has no default", name);
 }
 
 bool Arguments::flag(const std::string& name, bool otherwise) {

@@ -52,6 +52,7 @@ class Arguments {
   std::optional<Tensor> per_head(const std::string& name, const DTypes& dtypes, int64_t batch, Axis heads,
                                  bool scalar) const;
 
+  void require(const std::string& name) const;  // a parameter that has no default
   bool flag(const std::string& name, bool otherwise);
   int64_t integer(const std::string& name, int64_t otherwise, int64_t least = INT64_MIN);
   double real(const std::string& name, double otherwise, double least = -kInfinity);

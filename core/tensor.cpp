@@ -155,6 +155,12 @@ Tensor Tensor::zeros(DType dtype, const Shape& shape) {
   return {dtype, shape, compact_strides(shape), block.get(), block, {}};
 }
 
+Tensor Tensor::full(DType dtype, const Shape& shape, double value) {
+  Tensor tensor = zeros(dtype, shape);
+  tensor.fill(value);
+  return tensor;
+}
+
 Tensor Tensor::of(DType dtype, const std::vector<int64_t>& values) {
   Tensor tensor = zeros(dtype, {std::ssize(values)});
   for (size_t i = 0; i < values.size(); ++i) tensor.write(tensor.at(i), static_cast<double>(values[i]));

@@ -37,6 +37,7 @@ struct Tensor {
   std::string name;  // for messages
 
   static Tensor zeros(DType dtype, const Shape& shape);
+  static Tensor full(DType dtype, const Shape& shape, double value);
   static Tensor of(DType dtype, const std::vector<int64_t>& values);
 
   int rank() const { return static_cast<int>(shape.size()); }

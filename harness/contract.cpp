@@ -33,6 +33,7 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.integer("accumulator_bits", a.accumulator_bits, 8, 24);
   v.integer("accumulator_span", a.accumulator_span, 0, INT32_MAX);
   v.flag("flushes_subnormals", a.flushes_subnormals);
+  v.choice("scaling", a.scaling, {"divide", "reciprocal"});
   auto& c = contract.conventions;
   v.section("conventions");
   v.choice("lse_base", c.lse_base, {"e", "2"});
@@ -42,6 +43,7 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.choice("alibi_lse", c.alibi_lse, {"distance", "key_position"});
   v.choice("window", c.window, {"radius", "count"});
   v.choice("causal", c.causal, {"bottom_right", "top_left"});
+  v.choice("coins", c.coins, {"given", "own"});
   v.section("promises");
   v.flag("repeatable", contract.repeatable);
   v.flag("batch_invariant", contract.batch_invariant);

@@ -26,6 +26,7 @@ struct Contract {
     int64_t accumulator_bits = 24;
     int64_t accumulator_span = 0;
     bool flushes_subnormals = false;
+    std::string scaling = "divide";
   };
 
   struct Conventions {
@@ -36,6 +37,7 @@ struct Contract {
     std::string alibi_lse = "distance";
     std::string window = "radius";
     std::string causal = "bottom_right";
+    std::string coins = "given";
   };
 
   // What an operation's contracts can speak of.

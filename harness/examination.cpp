@@ -73,6 +73,10 @@ Examination::Examination(Case c, Contract contract)
     reject("far_pages must name this case's paged caches, [{}], and its page tables, [{}]",
            join(signature_.caches), join(signature_.tables));
   }
+  if (far && (!same(far->slots, signature_.slots) || far->page_size != signature_.page_size)) {
+    reject("far_pages must name this case's lists of slots, [{}], and a page_size of {}",
+           join(signature_.slots), signature_.page_size);
+  }
   placement_.check(tensors);
   case_.params = signature_.params;
   case_.contract = contract_.to_json();
@@ -174,7 +178,11 @@ Case Examination::call_for(const Case& c, const Signature& signature) const {
   if (operation_->to_kernel != nullptr) operation_->to_kernel(call, placement, contract_);
   for (const Output& output : signature.outputs) {
     if (output.optional && contains(contract_.omits, output.name)) continue;
-    fill_unwritten(call.actual[output.name] = Tensor::zeros(output.dtype, output.shape));
+    if (const auto input = call.inputs.find(output.name); input != call.inputs.end()) {
+      call.actual[output.name] = input->second.clone();
+    } else {
+      fill_unwritten(call.actual[output.name] = Tensor::zeros(output.dtype, output.shape));
+    }
   }
   placement.seed ^= static_cast<int64_t>(done_);
   if (!contract_.finite_unused.empty() || !allows(placement.poison))

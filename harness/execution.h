@@ -16,7 +16,8 @@ struct Execution {
   Tensors outputs;
 };
 
-// Runs a call: a Case with its parameters filled in, and in `actual` what the outputs hold beforehand.
+// Runs a call: a Case with its parameters filled in, and in `actual` what the outputs hold beforehand. An
+// output with the name of an input is that input, updated in place.
 using Executor = std::function<Execution(const Case& call)>;
 
 }  // namespace attncheck

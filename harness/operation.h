@@ -28,8 +28,10 @@ struct Signature {
   Traits traits;
   Names row_tensors;  // those that a contract's alignment applies to
   std::string summary;
-  Names caches;  // paged along axis 0
-  Names tables;  // that name those pages
+  Names caches;           // paged along axis 0
+  Names tables;           // that name those pages
+  Names slots;            // that name slots of those pages
+  int64_t page_size = 1;  // if there are `slots`
 };
 
 // A case before its tensors are made.
@@ -62,7 +64,8 @@ struct Operation {
   rc::Gen<Recipe> (*generator)(const GeneratorSettings&) = nullptr;
 
   // The parts of the outputs that are specified, with tokens on axis 0: what must repeat bit for bit.
-  Tensors (*specified)(const Case&, const Contract&, const Tensors& actual) = nullptr;
+  Tensors (*specified)(const Case&, const Contract&, const Tensors& actual) =
+      [](const Case&, const Contract&, const Tensors& actual) { return actual; };
 
   // The rest may be absent.
   std::string (*unsupported)(const Case&, const Contract&) = nullptr;    // by a convention; else empty

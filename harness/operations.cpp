@@ -5,10 +5,12 @@
 namespace attncheck {
 
 const std::vector<Operation>& operations() {
+  // clang-format off
   static const std::vector<Operation> table{
       attention_operation(),
       merge_states_operation(),
   };
+  // clang-format on
   return table;
 }
 

@@ -86,11 +86,13 @@ Placement Placement::parse(std::string_view text) {
   }
   if (json.contains("far_pages")) {
     const Json& far = json["far_pages"];
-    expect_fields(far, "far_pages", {"caches", "tables", "first", "shift"});
+    expect_fields(far, "far_pages", {"caches", "tables", "first", "shift", "slots", "page_size"});
     placement.far_pages = {json_names(field(far, "caches", "far_pages"), "caches"),
                            json_names(field(far, "tables", "far_pages"), "tables"),
                            json_integer(field(far, "first", "far_pages"), "first", 0, INT32_MAX),
-                           json_integer(field(far, "shift", "far_pages"), "shift", 0, INT32_MAX)};
+                           json_integer(field(far, "shift", "far_pages"), "shift", 0, INT32_MAX),
+                           json_names(far.value("slots", Json::array()), "slots"),
+                           json_integer(far.value("page_size", Json(1)), "page_size", 1, INT32_MAX)};
   }
   placement.poison =
       enum_named<Poison>("poison", json_text(json.value("poison", Json("nan")), "poison"), kPoisonNames);
@@ -110,6 +112,8 @@ std::string Placement::to_json() const {
                          {"tables", far_pages->tables},
                          {"first", far_pages->first},
                          {"shift", far_pages->shift}};
+    if (!far_pages->slots.empty())
+      json["far_pages"].update({{"slots", far_pages->slots}, {"page_size", far_pages->page_size}});
   }
   return to_text(json);
 }
@@ -118,8 +122,9 @@ void Placement::check(const Tensors& tensors) const {
   Names names;
   for (const auto& tensor : tensors) names.push_back(tensor.first);
   for (const auto& layout : layouts) expect_known("tensor in the placement", layout.first, names);
-  if (far_pages && tensors.at(far_pages->caches.at(0)).shape[0] > INT32_MAX - far_pages->shift) {
-    reject("far_pages moves pages past 2^31");
+  if (far_pages &&
+      tensors.at(far_pages->caches.at(0)).shape[0] > INT32_MAX / far_pages->page_size - far_pages->shift) {
+    reject("far_pages moves {} past 2^31", far_pages->slots.empty() ? "pages" : "slots");
   }
   for (const auto& entry : tensors) {
     in_context("the placement of " + entry.first, [&] {

@@ -38,6 +38,8 @@ struct FarPages {
   Names tables;
   int64_t first = 0;
   int64_t shift = 0;
+  Names slots;  // tables that hold page * page_size + offset
+  int64_t page_size = 1;
 };
 
 struct Placement {

@@ -52,8 +52,9 @@ void move_pages_far(Placement& placement, const Tensors& tensors, const Signatur
   // Every cache passes `far`, unless that would take another to more than twice it.
   const int64_t stride = most_stride > 2 * least_stride ? most_stride : least_stride;
   const int64_t pages = tensors.at(signature.caches[0]).shape[0];
-  const int64_t shift = std::min<int64_t>(ceil_div(far, stride), INT32_MAX - pages);
-  placement.far_pages = {signature.caches, signature.tables, noise.below(pages / 2 + 1), shift};
+  const int64_t shift = std::min<int64_t>(ceil_div(far, stride), INT32_MAX / signature.page_size - pages);
+  placement.far_pages = {signature.caches, signature.tables,   noise.below(pages / 2 + 1), shift,
+                         signature.slots,  signature.page_size};
 }
 
 // False if none of the tensors has a second row.

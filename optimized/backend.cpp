@@ -140,10 +140,10 @@ attncheck_status open(const char* options, char* message) {
     backend.setup.batch_invariant = contains(open_target(options), "batch-invariant");
     for (const Launcher& launcher : launchers()) {
       backend.operations[launcher.op] = {
-          launcher, fmt::format(R"({{"supports": {}, "arithmetic": {{"flushes_subnormals": {}}}, )"
+          launcher, fmt::format(R"({{"supports": {}, "arithmetic": {{{} "flushes_subnormals": {}}}, )"
                                 R"("promises": {{"repeatable": true, "batch_invariant": {}}}}})",
-                                launcher.supports, backend.setup.device.flushes_subnormals,
-                                backend.setup.batch_invariant)};
+                                launcher.supports, launcher.arithmetic,
+                                backend.setup.device.flushes_subnormals, backend.setup.batch_invariant)};
     }
     say(message, backend.setup.device.name);
   });

@@ -29,6 +29,7 @@ struct Launcher {
   const char* supports;  // that section of its contract, as JSON
   void (*run)(const Call&);
   int64_t (*workspace_bytes)(const Call&) = nullptr;
+  const char* arithmetic = "";  // fields of that section, each followed by a comma
 };
 
 }  // namespace attncheck::optimized

@@ -12,7 +12,13 @@ Launcher merge_states_launcher();
 Launcher primitives_launcher();
 
 inline std::vector<Launcher> launchers() {
-  return {attention_launcher(), merge_states_launcher(), primitives_launcher()};
+  // clang-format off
+  return {
+      attention_launcher(),
+      merge_states_launcher(),
+      primitives_launcher(),
+  };
+  // clang-format on
 }
 
 }  // namespace attncheck::optimized

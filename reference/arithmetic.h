@@ -1,6 +1,8 @@
 // A kernel's declared arithmetic, as the numbers that the bounds use. docs/verdict.md derives them.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 
 namespace attncheck::reference {
@@ -14,6 +16,12 @@ struct Rounding {
   double relative = 0;
   double absolute = 0;
   bool biased = false;  // truncation: the errors do not cancel
+
+  // Half a unit in the last place of `value`, or a whole one under truncation.
+  double at(double value) const {
+    const auto power_of_two = std::bit_cast<double>(std::bit_cast<uint64_t>(value) & uint64_t{0x7ff} << 52U);
+    return std::max(relative * power_of_two, absolute);
+  }
 };
 
 struct Arithmetic {

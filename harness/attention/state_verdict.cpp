@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "harness/placement.h"
+#include "harness/element_verdict.h"
 #include "reference/parallel.h"
 
 namespace attncheck {
@@ -104,19 +104,8 @@ class StateJudge {
     return std::sqrt(squares / static_cast<double>(std::max<int64_t>(e_.rows * width_, 1)));
   }
 
-  // Half a unit in the last place of `value`, or a whole one if the kernel truncates.
-  double output_rounding(double value) const {
-    const auto power_of_two = std::bit_cast<double>(std::bit_cast<uint64_t>(value) & uint64_t{0x7ff} << 52U);
-    return std::max(rounding_.relative * power_of_two, rounding_.absolute);
-  }
-
   double out_share(double actual, double expected, double bound) const {
-    if (std::isnan(actual)) return kInfinity;
-    if (std::isinf(actual)) {  // right only if the result can overflow the output's type
-      return std::copysign(1.0, actual) * expected + bound > out_limit_ && bound < kInfinity ? 0 : kInfinity;
-    }
-    const double excess = std::abs(actual - expected) - output_rounding(actual);
-    return excess <= 0 ? 0 : excess / bound;
+    return share_of_bound(actual, expected, bound, rounding_, out_limit_);
   }
 
   double lse_unit() const { return conventions_.lse_base == "2" ? std::numbers::ln2 : 1; }
@@ -139,7 +128,7 @@ class StateJudge {
     Finding found;
     for (int64_t c = 0; c < width_; ++c) {
       const double share = out_share(actual[c], expected[c], out_bound[c]);
-      found.add({share, row, c, out_bound[c] + output_rounding(expected[c]), share > 1 ? 1 : 0});
+      found.add({share, row, c, out_bound[c] + rounding_.at(expected[c]), share > 1 ? 1 : 0});
       if (squared_error != nullptr) *squared_error += (actual[c] - expected[c]) * (actual[c] - expected[c]);
     }
     if (lse_ != nullptr) {
@@ -156,30 +145,20 @@ class StateJudge {
     const bool is_lse = worst.channel == width_;
     const Tensor& tensor = is_lse ? *lse_ : out_;
     Shape index{worst.row / heads_, worst.row % heads_};
-    const std::byte* element =
-        is_lse ? tensor.at(index[0], index[1]) : tensor.at(index[0], index[1], worst.channel);
     if (!is_lse) index.push_back(worst.channel);
-    const double actual = tensor.read_real(element);
     const double unit = is_lse ? lse_unit() : 1;
     const double expected =
         (is_lse ? e_.exact.lse_row(worst.row) : e_.exact.out_row(worst.row)[worst.channel]) / unit;
 
-    const bool unwritten = is_unwritten(element, tensor.dtype);
-    const int digits = static_cast<int>(
-        std::clamp(std::log10(std::abs(expected) / (worst.allowed + 1e-300) + 1) + 2, 4.0, 9.0));
     const std::string wanted =
         expected == -kInfinity
             ? fmt::format("{} for an empty row (the contract's empty_lse)", conventions_.empty_lse)
-            : fmt::format("{:.{}g} ± {:.2g}", expected, digits, worst.allowed / unit);
-    const bool not_finite = std::isnan(actual) || (std::isinf(actual) && std::isfinite(expected));
-    return Verdict::failure(
-        unwritten    ? Fault::unwritten
-        : not_finite ? Fault::not_finite
-                     : Fault::wrong,
-        fmt::format("{}{} {}, expected {}; {}{} of {}", is_lse ? "lse" : "out", to_string(index),
-                    unwritten ? "was never written" : fmt::format("is {:.{}g}", actual, digits), wanted,
-                    incomplete ? "at least " : "", worst.wrong,
-                    count_of(e_.rows * (width_ + (lse_ != nullptr ? 1 : 0)), "element")));
+            : "";
+    Verdict verdict =
+        wrong_element(is_lse ? "lse" : "out", tensor, index, expected, worst.allowed / unit, wanted);
+    verdict.detail += fmt::format("; {}{} of {}", incomplete ? "at least " : "", worst.wrong,
+                                  count_of(e_.rows * (width_ + (lse_ != nullptr ? 1 : 0)), "element"));
+    return verdict;
   }
 
   // The largest share of `bound` that an output of zeros would take.
@@ -203,7 +182,7 @@ class StateJudge {
     const std::vector<RowBound> bounds = bounds_of(sample, 0);
     for (size_t i = 0; i < sample.size(); ++i) {
       for (int64_t c = 0; c < width_; ++c)
-        allowances.push_back(bounds[i].out[c] + output_rounding(e_.exact.out_row(sample[i])[c]));
+        allowances.push_back(bounds[i].out[c] + rounding_.at(e_.exact.out_row(sample[i])[c]));
     }
     const auto median = allowances.begin() + std::ssize(allowances) / 2;
     std::nth_element(allowances.begin(), median, allowances.end());

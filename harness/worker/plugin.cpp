@@ -36,14 +36,23 @@ attncheck_param param_of(const std::string& name, const Value& value) {
   return param;
 }
 
-Tensor with_pages_moved(const Tensor& table, const FarPages& far, int64_t pages) {
+// A page takes up `unit` of the table's values.
+Tensor with_pages_moved(const Tensor& table, const FarPages& far, int64_t pages, int64_t unit) {
   const Tensor moved = table.clone();
   const Tensor flat = moved.reshaped({moved.numel()});
   for (int64_t i = 0; i < flat.numel(); ++i) {
-    const int64_t page = flat.integer(i);
-    if (page >= far.first && page < pages) flat.write(flat.at(i), static_cast<double>(page + far.shift));
+    const int64_t entry = flat.integer(i);
+    if (entry >= far.first * unit && entry < pages * unit)
+      flat.write(flat.at(i), static_cast<double>(entry + far.shift * unit));
   }
   return moved;
+}
+
+Tensor stored_input(const Case& call, const std::string& name, const std::optional<FarPages>& far) {
+  const Tensor& tensor = call.inputs.at(name);
+  if (!far || !(contains(far->tables, name) || contains(far->slots, name))) return tensor;
+  return with_pages_moved(tensor, *far, call.inputs.at(far->caches[0]).shape[0],
+                          contains(far->slots, name) ? far->page_size : 1);
 }
 
 Execution place_and_run(const attncheck_backend& backend, const Case& call) {
@@ -53,15 +62,16 @@ Execution place_and_run(const attncheck_backend& backend, const Case& call) {
   List<attncheck_tensor> input_list;
   List<attncheck_tensor> output_list;
   List<attncheck_param> params;
+  for (const auto& [name, tensor] : call.actual) {
+    const attncheck_tensor placed = outputs.emplace_back(backend, name, tensor, placement).describe();
+    output_list.add(placed);
+    if (call.inputs.contains(name)) input_list.add(placed);
+  }
   for (const auto& [name, tensor] : call.inputs) {
-    const auto& far = placement.far_pages;
-    const bool moved = far && contains(far->tables, name);
-    const Tensor stored =
-        moved ? with_pages_moved(tensor, *far, call.inputs.at(far->caches[0]).shape[0]) : tensor;
+    if (call.actual.contains(name)) continue;
+    const Tensor stored = stored_input(call, name, placement.far_pages);
     input_list.add(inputs.emplace_back(backend, name, stored, placement).describe());
   }
-  for (const auto& [name, tensor] : call.actual)
-    output_list.add(outputs.emplace_back(backend, name, tensor, placement).describe());
   for (const auto& [name, value] : call.params) params.add(param_of(name, value));
 
   attncheck_call given{sizeof given,

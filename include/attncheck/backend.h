@@ -71,10 +71,10 @@ typedef struct attncheck_param {
 typedef struct attncheck_call {
   size_t size;
   const char* op;
-  const attncheck_tensor* const* inputs; /* each list ends with NULL */
-  const attncheck_tensor* const* outputs;
-  const attncheck_param* const* params; /* every default is filled in */
-  void* workspace;                      /* dirty; aligned to 256 bytes */
+  const attncheck_tensor* const* inputs;  /* each list ends with NULL */
+  const attncheck_tensor* const* outputs; /* one that has an input's name is that input, updated in place */
+  const attncheck_param* const* params;   /* every default is filled in */
+  void* workspace;                        /* dirty; aligned to 256 bytes */
   size_t workspace_bytes;
   void* stream;           /* a cudaStream_t or hipStream_t; NULL is the default stream */
   uint64_t schedule_seed; /* fixed by the case, for a backend that randomizes its order of work */
