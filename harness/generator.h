@@ -1,9 +1,7 @@
-// Makes a RapidCheck generator from three functions: draw a spec, list smaller specs, build a case.
+// Makes an operation's generator from three functions: draw a spec, list smaller specs, build a case.
 #pragma once
 
-#include <rapidcheck.h>
-
-#include <functional>
+#include <memory>
 #include <vector>
 
 #include "core/error.h"
@@ -19,7 +17,8 @@ class Shrinks {
  public:
   explicit Shrinks(const Spec& spec) : spec_(spec) {}
 
-  void change(const std::function<void(Spec&)>& step) {
+  template <class Step>
+  void change(const Step& step) {
     Spec smaller = spec_;
     step(smaller);
     if (smaller != spec_) found_.push_back(std::move(smaller));
@@ -31,7 +30,8 @@ class Shrinks {
   }
 
   // Tries `least`, then values ever closer to the present one.
-  void lower(int64_t present, int64_t least, const std::function<void(Spec&, int64_t)>& assign) {
+  template <class Assign>
+  void lower(int64_t present, int64_t least, const Assign& assign) {
     for (int64_t drop = present - least; drop > 0; drop /= 2)
       change([&](Spec& spec) { assign(spec, present - drop); });
   }
@@ -53,28 +53,22 @@ class Shrinks {
   std::vector<Spec> found_;
 };
 
+template <class Spec>
+Recipe recipe_of(const Spec& drawn) {
+  const auto spec = std::make_shared<const Spec>(drawn);
+  const auto shrinks = [spec] {
+    std::vector<Recipe> smaller;
+    for (const Spec& candidate : spec->shrinks()) smaller.push_back(recipe_of(candidate));
+    return smaller;
+  };
+  return {[spec](const Contract& contract) { return spec->build(contract); }, shrinks, spec->traits()};
+}
+
 // Spec has draw(Draw&, settings), shrinks(), build(contract) and traits().
 template <class Spec>
-rc::Gen<Recipe> generator_of(const GeneratorSettings& given) {
-  return [settings = std::make_shared<const GeneratorSettings>(given)](const rc::Random& seeded,
-                                                                       int /*size*/) {
-    constexpr int kAttempts = 2000;
-    rc::Random random = seeded;
-    for (int attempt = 1;; ++attempt) {
-      Draw draw(random.split(), settings->contract.supports);
-      Spec drawn = Spec::draw(draw, *settings);
-      if (draw.conflict().empty()) {
-        const auto shrinks = [](const Spec& spec) { return rc::seq::fromContainer(spec.shrinks()); };
-        return rc::shrinkable::map(
-            rc::shrinkable::shrinkRecur(std::move(drawn), shrinks), [settings](const Spec& spec) {
-              return Recipe{[settings, spec] { return spec.build(settings->contract); }, spec.traits()};
-            });
-      }
-      if (attempt == kAttempts) {
-        reject("no case fits the contract and --set together: '{}' conflicts with the rest", draw.conflict());
-      }
-    }
-  };
+Recipe generator_of(Draw& draw, const GeneratorSettings& settings) {
+  const Spec spec = Spec::draw(draw, settings);
+  return draw.conflict().empty() ? recipe_of(spec) : Recipe{};
 }
 
 }  // namespace attncheck

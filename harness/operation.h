@@ -12,12 +12,9 @@
 #include "harness/placement.h"
 #include "harness/verdict.h"
 
-namespace rc {
-template <class T>
-class Gen;
-}
-
 namespace attncheck {
+
+class Draw;
 
 enum class Size : uint8_t { quick, full };
 inline const Names kSizeNames{"quick", "full"};
@@ -36,7 +33,8 @@ struct Signature {
 
 // A case before its tensors are made.
 struct Recipe {
-  std::function<Case()> build;
+  std::function<Case(const Contract&)> build;
+  std::function<std::vector<Recipe>()> shrinks;
   Traits traits;  // those that the tensors do not show
 };
 
@@ -61,7 +59,7 @@ struct Operation {
   Signature (*validate)(const Case&, const Contract&) = nullptr;
   Tensors (*reference)(const Case&) = nullptr;
   Verdict (*judge)(const Case&, const Contract&, const Tensors& actual) = nullptr;
-  rc::Gen<Recipe> (*generator)(const GeneratorSettings&) = nullptr;
+  Recipe (*generator)(Draw&, const GeneratorSettings&) = nullptr;  // void if the draw has a conflict
 
   // The parts of the outputs that are specified, with tokens on axis 0: what must repeat bit for bit.
   Tensors (*specified)(const Case&, const Contract&, const Tensors& actual) =

@@ -8,8 +8,6 @@
 
 namespace attncheck {
 
-class Draw;
-
 // An operation's knobs, with those of placement added.
 Knobs with_placement_knobs(Knobs knobs, const Names& calls);
 

@@ -3,6 +3,7 @@
 #include <rapidcheck.h>
 
 #include "core/error.h"
+#include "harness/draw.h"
 #include "harness/noise.h"
 
 namespace attncheck {
@@ -10,24 +11,41 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+Contract narrowed_contract(const CaseSource& source) {
+  Contract contract = source.contract;
+  contract.supports = source.domain;
+  return contract;
+}
+
 // The generator is called directly: rc::check would tie a case's size to how many came before it.
 rc::Shrinkable<Recipe> draw(const CaseSource& source, int64_t index) {
-  GeneratorSettings settings{source.contract, source.size, index};
-  settings.contract.supports = source.domain;
-  const rc::Random random(Noise(source.seed)(source.operation->name)[index].bits());
-  return source.operation->generator(settings)(random, rc::kNominalSize);
+  constexpr int kAttempts = 2000;
+  const GeneratorSettings settings{narrowed_contract(source), source.size, index};
+  rc::Random random(Noise(source.seed)(source.operation->name)[index].bits());
+  for (int attempt = 1;; ++attempt) {
+    Draw choices(random.split(), source.domain);
+    Recipe recipe = source.operation->generator(choices, settings);
+    if (choices.conflict().empty()) {
+      return rc::shrinkable::shrinkRecur(
+          std::move(recipe), [](const Recipe& larger) { return rc::seq::fromContainer(larger.shrinks()); });
+    }
+    if (attempt == kAttempts)
+      reject("no case fits the contract and --set together: '{}' conflicts with the rest",
+             choices.conflict());
+  }
 }
 
 }  // namespace
 
-Case CaseSource::generate(int64_t index) const { return draw(*this, index).value().build(); }
+Case CaseSource::generate(int64_t index) const {
+  return draw(*this, index).value().build(narrowed_contract(*this));
+}
 
 std::string CaseSource::file_name(int64_t index) const {
   return fmt::format("{}-{}-{}.safetensors", operation->name, seed, index);
 }
 
-// RapidCheck holds a generator's exception back until the value is asked for.
-void CaseSource::expect_cases() const { draw(*this, 0).value(); }
+void CaseSource::expect_cases() const { draw(*this, 0); }
 
 struct Trial::Search {
   rc::Shrinkable<Recipe> current;  // what is being examined
@@ -40,7 +58,7 @@ Trial::Trial(const CaseSource& source, int64_t index, std::function<Seconds()> s
       shrink_time_(std::move(shrink_time)),
       search_(std::make_unique<Search>(Search{draw(source, index), {}, {}})) {
   const Recipe recipe = search_->current.value();
-  examination_ = std::make_unique<Examination>(recipe.build(), source.contract);
+  examination_ = std::make_unique<Examination>(recipe.build(narrowed_contract(source)), source.contract);
   Traits traits = examination_->traits();
   traits.insert(traits.end(), recipe.traits.begin(), recipe.traits.end());
   result_.features = source.domain.features_of(traits);
@@ -79,7 +97,8 @@ void Trial::conclude() {
   if (Clock::now() >= search_->deadline) return;
   if (auto candidate = search_->candidates.next()) {
     search_->current = *candidate;
-    examination_ = std::make_unique<Examination>(search_->current.value().build(), source_.contract);
+    examination_ = std::make_unique<Examination>(search_->current.value().build(narrowed_contract(source_)),
+                                                 source_.contract);
   }
 }
 
