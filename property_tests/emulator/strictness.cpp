@@ -1,9 +1,11 @@
 // Built once for each vendor.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <functional>
 #include <set>
 
+#include "optimized/gpu/block.h"
 #include "optimized/gpu/launch.h"
 
 namespace attncheck::gpu {
@@ -73,6 +75,39 @@ TEST_F(Emulator, BarriersAtomicsAndNeighbouringBytesAreNoRace) {
             }),
             "");
   EXPECT_EQ(memory_[5], 2 * kLanes);
+}
+
+// Neighbouring ranges join, and any other order or grouping spoils the result for good.
+TEST_F(Emulator, BlockScansAndReductionsCombineInThreadOrder) {
+  using Range = std::array<int, 2>;
+  const auto join = [](Range a, Range b) {
+    if (a[0] == a[1]) return b;
+    return a[1] == b[0] ? Range{a[0], b[1]} : Range{-9, -7};
+  };
+  constexpr int kThreads = 3 * kLanes;
+  using Block = Kernel<kThreads, kBlockScratchBytes<kThreads>>;
+  EXPECT_EQ(error_of<Block>([&] {
+              const int id = thread_id();
+              const auto scan = scan_block<kThreads>(Range{id, id + 1}, Range{}, join, shared());
+              EXPECT_EQ(scan.exclusive, (Range{0, id}));
+              EXPECT_EQ(scan.inclusive, (Range{0, id + 1}));
+              EXPECT_EQ(scan.total, (Range{0, kThreads}));
+              EXPECT_EQ(reduce_block<kThreads>(Range{id, id + 1}, join, shared()), scan.total);
+              EXPECT_EQ(reduce_block<kThreads>(7 - id, Min{}, shared()), 8 - kThreads);
+            }),
+            "");
+}
+
+TEST_F(Emulator, AFloatScanLeavesNoGapBetweenThreads) {
+  constexpr int kThreads = 2 * kLanes;
+  Scan<float> scans[kThreads];
+  EXPECT_EQ(error_of([&] {
+              const float weight = 1 / (3.0F + static_cast<float>(thread_id()));
+              scans[thread_id()] = scan_block<kThreads>(weight, 0.0F, Sum{}, shared_memory<std::byte>());
+            }),
+            "");
+  for (int id = 1; id < kThreads; ++id) EXPECT_EQ(scans[id].exclusive, scans[id - 1].inclusive);
+  EXPECT_EQ(scans[kThreads - 1].inclusive, scans[0].total);
 }
 
 TEST_F(Emulator, SharedMemoryStartsPoisonedInEveryBlock) {
