@@ -1,5 +1,6 @@
 #include "harness/attention/attention.h"
 #include "harness/attention/merge_states.h"
+#include "harness/indexer/topk.h"
 #include "harness/operation.h"
 
 namespace attncheck {
@@ -9,6 +10,7 @@ const std::vector<Operation>& operations() {
   static const std::vector<Operation> table{
       attention_operation(),
       merge_states_operation(),
+      topk_operation(),
   };
   // clang-format on
   return table;

@@ -9,6 +9,7 @@ namespace attncheck::optimized {
 
 Launcher attention_launcher();
 Launcher merge_states_launcher();
+Launcher topk_launcher();
 Launcher primitives_launcher();
 
 inline std::vector<Launcher> launchers() {
@@ -16,6 +17,7 @@ inline std::vector<Launcher> launchers() {
   return {
       attention_launcher(),
       merge_states_launcher(),
+      topk_launcher(),
       primitives_launcher(),
   };
   // clang-format on

@@ -1,0 +1,91 @@
+#include "harness/indexer/topk.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/limits.h"
+#include "harness/indexer/choice_verdict.h"
+#include "harness/indexer/topk_spec.h"
+#include "reference/indexer/topk.h"
+
+namespace attncheck {
+namespace {
+
+TopkArgs args_of(const Case& c) { return TopkArgs::read(c.inputs, c.params); }
+
+Signature validate(const Case& c, const Contract& /*contract*/) {
+  const TopkArgs a = args_of(c);
+  a.check_values();
+  const std::string transform = kTransformNames[a.offsets ? 1 : a.page_table ? 2 : 0];
+  Traits traits{
+      {"k", a.k}, {"tokens", a.tokens()}, {"starts", a.starts.has_value()}, {"transform", transform}};
+  for (const auto& [name, tensor] : c.inputs) {
+    if (name != "logits") traits.emplace_back("index_dtype", name_of(tensor.dtype));
+  }
+  int64_t shortest = INT64_MAX;
+  int64_t longest = 0;
+  bool infinite = false;
+  for (int64_t row = 0; row < a.tokens(); ++row) {
+    const std::vector<double> scores = a.window(row);
+    traits.emplace_back("length", std::ssize(scores));
+    shortest = std::min(shortest, std::ssize(scores));
+    longest = std::max(longest, std::ssize(scores));
+    infinite = infinite || std::ranges::any_of(scores, [](double score) { return std::isinf(score); });
+  }
+  traits.insert(traits.end(), {{"long_rows", longest > kLongRow}, {"infinite_scores", infinite}});
+  return {a.params,
+          a.outputs(),
+          traits,
+          {"logits"},
+          fmt::format("k {}; {} of {}{}{}{}", a.k, count_of(a.tokens(), "row"),
+                      shortest < longest ? fmt::format("{} to ", shortest) : "", count_of(longest, "score"),
+                      a.starts ? "; starts" : "", transform == "none" ? "" : "; " + transform)};
+}
+
+// The same shapes with rows half as long, which leaves a kernel that keeps counts between calls with others.
+Case vary(Case c) {
+  const Tensor lengths = c.inputs["lengths"] = c.inputs.at("lengths").clone();
+  for (int64_t row = 0; row < lengths.numel(); ++row)
+    lengths.write(lengths.at(row), std::floor(lengths.real(row) / 2));
+  return c;
+}
+
+std::optional<Isolated> isolate(const Case& c, int64_t pick) {
+  const TopkArgs a = args_of(c);
+  if (a.tokens() < 2) return std::nullopt;
+  const int64_t row = pick % a.tokens();
+  if (a.page_table && a.request_of(row) == a.page_table->shape[0]) return std::nullopt;
+  Case alone{c.op, c.params, c.inputs, {}, {}, {}, {}, {}};
+  for (auto& [name, tensor] : alone.inputs) {
+    const int64_t first = name == "page_table" ? a.request_of(row) : row;
+    tensor =
+        name == "cu_seqlens_q" ? Tensor::of(tensor.dtype, {0, 1}) : tensor.slice(0, first, first + 1).clone();
+  }
+  return Isolated{alone, row};
+}
+
+}  // namespace
+
+Operation topk_operation() {
+  return {
+      .name = "topk",
+      .schema = {.knobs = with_placement_knobs(
+                     {Knob::integer("k", 1, limits::kRequests), Knob::integer("tokens", 0, limits::kTokens),
+                      Knob::integer("length", 0, limits::kTokens), Knob::flag("long_rows"),
+                      Knob::flag("starts"), Knob::choice("transform", kTransformNames, "none"),
+                      Knob::choice("index_dtype", names_of(kIndexTypes)),
+                      Knob::choice("family", kScoresNames), Knob::flag("infinite_scores")},
+                     kCallsNames),
+                 .inputs = {"logits", "page_table"}},
+      .outputs = [](const Case& c, const Contract& /*contract*/) { return args_of(c).outputs(); },
+      .validate = validate,
+      .reference = [](const Case& c) { return Tensors{{"indices", reference::topk(args_of(c))}}; },
+      .judge = [](const Case& c, const Contract& /*contract*/,
+                  const Tensors& actual) { return judge_choice(args_of(c), nullptr, actual.at("indices")); },
+      .generator = draw_topk,
+      .vary = vary,
+      .isolate = isolate};
+}
+
+}  // namespace attncheck
