@@ -5,9 +5,11 @@
 
 #include <cstdio>
 #include <map>
+#include <optional>
 #include <sstream>
 
 #include "core/text.h"
+#include "optimized/graph.h"
 #include "optimized/launchers.h"
 
 #ifdef GPU_EMULATED
@@ -19,7 +21,7 @@ namespace {
 
 struct Backend {
   Setup setup;
-  bool graph = false;
+  std::optional<GraphRunner> graphs;
   std::map<std::string, std::pair<Launcher, std::string>, std::less<>> operations;  // with their contracts
 };
 
@@ -93,7 +95,7 @@ Names split_options(const char* text, const Names& known) {
 #ifdef GPU_EMULATED
 
 Names open_target(const char* text) {
-  Names known{"batch-invariant", "counters"};
+  Names known{"batch-invariant", "graph", "counters"};
 #ifdef GPU_AMD
   known.emplace_back("gfx90a");
 #endif
@@ -105,39 +107,22 @@ Names open_target(const char* text) {
   return options;
 }
 
-void run_on_target(const attncheck_call& given) {
-  gpu::emulator::settings.seed = given.schedule_seed;
-  launcher_of(given).run(call_of(given));
-  if (gpu::emulator::settings.count) fmt::print(stderr, "{}", to_string(gpu::emulator::take_counters()));
-}
-
 #else
 
 Names open_target(const char* text) {
   Names options = split_options(text, {"batch-invariant", "graph"});
   backend.setup.device = gpu::open_device();
-  backend.graph = contains(options, "graph");
   return options;
-}
-
-void run_on_target(const attncheck_call& given) {
-  Call call = call_of(given);
-  const auto launch_on = [&](void* stream) {
-    call.stream = stream;
-    launcher_of(given).run(call);
-  };
-  if (backend.graph) {
-    gpu::run_as_graph(launch_on);
-  } else {
-    launch_on(given.stream);
-  }
 }
 
 #endif
 
 attncheck_status open(const char* options, char* message) {
   return guarded(message, [&] {
-    backend.setup.batch_invariant = contains(open_target(options), "batch-invariant");
+    const Names chosen = open_target(options);
+    backend.setup.batch_invariant = contains(chosen, "batch-invariant");
+    backend.graphs.reset();
+    if (contains(chosen, "graph")) backend.graphs.emplace();
     for (const Launcher& launcher : launchers()) {
       backend.operations[launcher.op] = {
           launcher, fmt::format(R"({{"supports": {}, "arithmetic": {{{} "flushes_subnormals": {}}}, )"
@@ -162,7 +147,19 @@ attncheck_status workspace_size(const attncheck_call* call, size_t* bytes, char*
 }
 
 attncheck_status run(const attncheck_call* call, char* message) {
-  return guarded(message, [&] { run_on_target(*call); });
+  return guarded(message, [&] {
+#ifdef GPU_EMULATED
+    gpu::emulator::settings.seed = call->schedule_seed;
+#endif
+    if (backend.graphs) {
+      say(message, backend.graphs->run(launcher_of(*call), call_of(*call)) ? "replayed" : "captured");
+    } else {
+      launcher_of(*call).run(call_of(*call));
+    }
+#ifdef GPU_EMULATED
+    if (gpu::emulator::settings.count) fmt::print(stderr, "{}", to_string(gpu::emulator::take_counters()));
+#endif
+  });
 }
 
 attncheck_backend describe() {

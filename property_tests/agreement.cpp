@@ -15,9 +15,9 @@ TEST_P(Agreement, ADefaultRunPassesAndCoversEveryFeature) {
 }
 
 TEST_P(Agreement, EveryOptionOfTheBackendPasses) {
-  Names options{"batch-invariant"};
-  if (subject() == "emu-hip") options.emplace_back("gfx90a");
+  Names options{"batch-invariant,graph"};
   if (!subject().starts_with("emu-")) options.emplace_back("graph");
+  if (subject() == "emu-hip") options.emplace_back("gfx90a");
   for (const std::string& option : options)
     EXPECT_GT(run_subject(GetParam(), 80, option).count(Outcome::pass), 0) << option;
 }

@@ -21,11 +21,11 @@ __global__ void __launch_bounds__(Kernel::kThreads) run_kernel(const GPU_ARGUMEN
 
 // An empty grid launches nothing.
 template <class Kernel>
-void launch(const Kernel& kernel, Grid grid, [[maybe_unused]] void* stream) {
+void launch(const Kernel& kernel, Grid grid, void* stream) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
 #ifdef GPU_EMULATED
   emulator::launch(
-      {Kernel::kName, kVendor, grid, Kernel::kThreads, Kernel::kSharedBytes, [&kernel] { kernel(); }});
+      {Kernel::kName, kVendor, grid, Kernel::kThreads, Kernel::kSharedBytes, [kernel] { kernel(); }}, stream);
 #else
   if (grid.x > INT32_MAX) throw Error(std::string(Kernel::kName) + " needs more blocks than a grid can hold");
   const dim3 blocks(grid.x, grid.y, grid.z);

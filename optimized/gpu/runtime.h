@@ -34,17 +34,17 @@ struct Grid {
   int64_t z = 1;
 };
 
-Device open_device();
+// Captures what `launches` puts on the stream that it is given. Calling the graph runs that, and waits.
+using Graph = std::function<void()>;
+Graph capture(const std::function<void(void* stream)>& launches);
 
 // The emulator has none of the rest: it works on the caller's memory, and at once.
+Device open_device();
 void synchronize();
 void* allocate(size_t bytes);
 void release(void* memory);
 void upload(void* device, const void* host, size_t bytes);
 void download(void* host, const void* device, size_t bytes);
 void check_launch(const char* kernel);
-
-// Captures what `launches` puts on the stream that it is given, then runs the graph.
-void run_as_graph(const std::function<void(void* stream)>& launches);
 
 }  // namespace attncheck::gpu

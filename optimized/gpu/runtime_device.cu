@@ -79,8 +79,7 @@ void check_launch(const char* kernel) {
   if (status != GPU_API(Success)) check(status, std::string("launching ") + kernel);
 }
 
-void run_as_graph(const std::function<void(void* stream)>& launches) {
-  synchronize();
+Graph capture(const std::function<void(void* stream)>& launches) {
   GPU_API(Stream_t) stream{};
   check(GPU_API(StreamCreate)(&stream), "creating a stream");
   const Owned<GPU_API(Stream_t)> stream_owner(stream, GPU_API(StreamDestroy));
@@ -99,9 +98,13 @@ void run_as_graph(const std::function<void(void* stream)>& launches) {
 
   GPU_API(GraphExec_t) runnable{};
   check(GPU_API(GraphInstantiateWithFlags)(&runnable, graph, 0), "instantiating the graph");
-  const Owned<GPU_API(GraphExec_t)> runnable_owner(runnable, GPU_API(GraphExecDestroy));
-  check(GPU_API(GraphLaunch)(runnable, stream), "launching the graph");
-  synchronize();
+  const std::shared_ptr<std::remove_pointer_t<GPU_API(GraphExec_t)>> owner =
+      Owned<GPU_API(GraphExec_t)>(runnable, GPU_API(GraphExecDestroy));
+  return [owner] {
+    synchronize();
+    check(GPU_API(GraphLaunch)(owner.get(), nullptr), "launching the graph");
+    synchronize();
+  };
 }
 
 }  // namespace attncheck::gpu

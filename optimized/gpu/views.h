@@ -22,7 +22,8 @@ class View {
                                 [[maybe_unused]] const char* name = "")
       : data_(static_cast<T*>(data)) {
 #ifdef GPU_EMULATED
-    if constexpr (kSpace == Space::global) buffer_ = {static_cast<const std::byte*>(data), bytes, name};
+    if constexpr (kSpace == Space::global)
+      buffer_ = {static_cast<const std::byte*>(data), bytes, emulator::lasting(name)};
 #endif
   }
 

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <numeric>
 #include <random>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -55,6 +56,8 @@ struct Machine {
 };
 
 Machine machine;
+
+thread_local std::vector<Launch>* recording = nullptr;  // the stream of the capture that is under way
 
 [[noreturn, gnu::cold]] void fail_divergence(const Stop& mine, const Stop& other, int other_thread) {
   const bool at_barrier = mine.kind == Stop::Kind::barrier || other.kind == Stop::Kind::barrier;
@@ -141,10 +144,16 @@ void check_limits(const Launch& launch) {
 
 }  // namespace
 
-void launch(const Launch& launch) {
+void launch(const Launch& launch, void* stream) {
+  check_limits(launch);
+  if (recording != nullptr) {
+    if (stream != recording)
+      throw Error(fmt::format("kernel {}: launched past the stream that is being captured", launch.name));
+    recording->push_back(launch);
+    return;
+  }
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
-  check_limits(launch);
   machine.launch = &launch;
   machine.lanes = launch.vendor.lanes;
   discard_warp_requests();
@@ -159,6 +168,13 @@ void launch(const Launch& launch) {
     position.block[2] = static_cast<int>(block / launch.grid.x / launch.grid.y);
     run_block(launch, random);
   }
+}
+
+const char* lasting(const char* name) {
+  static std::mutex guard;
+  static std::set<std::string, std::less<>> names;
+  const std::lock_guard lock(guard);
+  return names.emplace(name).first->c_str();
 }
 
 std::string to_string(Site site) {
@@ -182,3 +198,22 @@ void converge(Instruction instruction, void* registers, Site site) {
 }
 
 }  // namespace attncheck::gpu::emulator
+
+namespace attncheck::gpu {
+
+Graph capture(const std::function<void(void* stream)>& launches) {
+  std::vector<emulator::Launch> recorded;
+  emulator::recording = &recorded;
+  try {
+    launches(&recorded);
+  } catch (...) {
+    emulator::recording = nullptr;
+    throw;
+  }
+  emulator::recording = nullptr;
+  return [recorded] {
+    for (const emulator::Launch& launch : recorded) emulator::launch(launch, nullptr);
+  };
+}
+
+}  // namespace attncheck::gpu

@@ -51,7 +51,11 @@ struct Launch {
   std::function<void()> body;
 };
 
-void launch(const Launch& launch);
+// Runs the kernel at once, unless a capture is under way.
+void launch(const Launch& launch, void* stream);
+
+// A copy of a buffer's name, for a graph that outlives the call that it captured.
+const char* lasting(const char* name);
 
 // The rest is called from inside a kernel.
 
