@@ -24,6 +24,7 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.choice("kv", a.kv, kFormats);
   v.choice("weights", a.weights, kWeightFormats);
   v.choice("partials", a.partials, kFormats);
+  v.choice("states", a.states, {"auto", "f32", "f16", "bf16"});
   v.choice("alibi", a.alibi, {"position", "distance"});
   v.names("truncated", a.truncated, kTruncatable);
   v.real("weight_scale", a.weight_scale, 0x1p-16, 0x1p16);

@@ -17,6 +17,7 @@ struct Contract {
     std::string kv = "none";
     std::string weights = "auto";
     std::string partials = "f32";
+    std::string states = "auto";
     std::string alibi = "position";
     Names truncated;
     double weight_scale = 1;

@@ -1,6 +1,7 @@
 #include "harness/attention/attention.h"
 #include "harness/attention/merge_states.h"
 #include "harness/indexer/topk.h"
+#include "harness/attention/split_plan.h"
 #include "harness/operation.h"
 
 namespace attncheck {
@@ -11,6 +12,7 @@ const std::vector<Operation>& operations() {
       attention_operation(),
       merge_states_operation(),
       topk_operation(),
+      split_plan_operation(),
   };
   // clang-format on
   return table;

@@ -10,6 +10,7 @@ namespace attncheck::optimized {
 Launcher attention_launcher();
 Launcher merge_states_launcher();
 Launcher topk_launcher();
+Launcher split_plan_launcher();
 Launcher primitives_launcher();
 
 inline std::vector<Launcher> launchers() {
@@ -18,6 +19,7 @@ inline std::vector<Launcher> launchers() {
       attention_launcher(),
       merge_states_launcher(),
       topk_launcher(),
+      split_plan_launcher(),
       primitives_launcher(),
   };
   // clang-format on

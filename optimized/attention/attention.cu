@@ -61,35 +61,6 @@ States partials_in(const Tensor& workspace, const AttentionArgs& args, const Dec
   return partials;
 }
 
-Batch batch_of(const AttentionArgs& args, const Call& call) {
-  const auto window = [](int64_t size) {
-    return size < 0 ? kUnbounded : narrow(std::min<int64_t>(size, kUnbounded));
-  };
-  return {.q = Rows(args.q),
-          .k = Rows(args.k),
-          .v = Rows(args.v),
-          .output = output_states(call),
-          .cu_seqlens_q = Indices(args.cu_seqlens_q),
-          .key_offsets = Indices(args.paging.offsets),
-          .page_table = Indices(args.paging.table),
-          .key_lengths = Indices(args.paging.lengths),
-          .positions = Indices(args.positions),
-          .custom_mask = Table<const uint8_t>(args.custom_mask),
-          .q_descale = Reals(args.q_descale),
-          .k_descale = Reals(args.k_descale),
-          .v_descale = Reals(args.v_descale),
-          .alibi_slopes = Reals(args.alibi_slopes),
-          .sinks = Reals(args.sinks),
-          .form = args.paging.form,
-          .requests = narrow(args.batch()),
-          .page_size = narrow(args.paging.page_size),
-          .group = narrow(args.group()),
-          .window_left = window(args.window_left),
-          .window_right = args.causal && !args.custom_mask ? 0 : window(args.window_right),
-          .scale = static_cast<float>(args.scale),
-          .softcap = static_cast<float>(args.softcap)};
-}
-
 template <class T, int kWidth>
 void launch_kernels(const AttentionArgs& args, const Call& call) {
   const Batch batch = batch_of(args, call);

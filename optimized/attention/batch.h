@@ -1,13 +1,33 @@
 // An attention call as its kernels see it. Every length is read from the device.
 #pragma once
 
-#include "core/attention/paging.h"
+#include "core/attention/attention.h"
 #include "optimized/attention/states.h"
 #include "optimized/stage_rows.h"
 
 namespace attncheck::optimized {
 
 inline constexpr int kUnbounded = 1 << 30;  // a window that no distance exceeds
+
+// Under context parallelism, the keys are one rank's share of the contexts, which the queries follow.
+struct Shard {
+  Indices context_lens;  // [B]; absent otherwise
+  int ranks = 1;
+  int rank = 0;
+  int interleave = 1;
+
+  GPU_DEVICE bool present() const { return context_lens.present; }
+
+  GPU_DEVICE int position_of(int key) const {
+    return (key / interleave * ranks + rank) * interleave + key % interleave;
+  }
+
+  GPU_DEVICE int keys_before(int position) const {
+    const int run = position / interleave;
+    const int owner = run % ranks;
+    return run / ranks * interleave + (owner > rank ? interleave : owner == rank ? position % interleave : 0);
+  }
+};
 
 struct Batch {
   Rows q;  // [T,H,D]
@@ -20,20 +40,59 @@ struct Batch {
   Indices key_lengths;  // seq_lens or kv_last_page_len
   Indices positions;
   Table<const uint8_t> custom_mask;
-  Reals q_descale;  // [B,Hk]
-  Reals k_descale;
-  Reals v_descale;
-  Reals alibi_slopes;  // [B,H]
-  Reals sinks;         // [H]
-  KeyForm form;
-  int requests;
-  int page_size;
-  int group;
-  int window_left;
-  int window_right;  // 0 when causal
-  float scale;
-  float softcap;
+  Reals q_descale{std::nullopt};  // [B,Hk]
+  Reals k_descale{std::nullopt};
+  Reals v_descale{std::nullopt};
+  Reals alibi_slopes{std::nullopt};  // [B,H]
+  Reals sinks{std::nullopt};         // [H]
+  KeyForm form = KeyForm::ragged;
+  int requests = 0;
+  int page_size = 1;
+  int group = 1;
+  int window_left = kUnbounded;
+  int window_right = kUnbounded;  // 0 when causal
+  float scale = 1;
+  float softcap = 0;
+  Shard shard;
+
+  void set_paging(const Paging& paging) {
+    key_offsets = Indices(paging.offsets);
+    page_table = Indices(paging.table);
+    key_lengths = Indices(paging.lengths);
+    form = paging.form;
+    requests = static_cast<int>(paging.batch);
+    page_size = static_cast<int>(paging.page_size);
+  }
 };
+
+inline Batch batch_of(const AttentionArgs& args, const States& output) {
+  const auto window = [](int64_t size) {
+    return size < 0 ? kUnbounded : static_cast<int>(gpu::min<int64_t>(size, kUnbounded));
+  };
+  Batch batch{.q = Rows(args.q),
+              .k = Rows(args.k),
+              .v = Rows(args.v),
+              .output = output,
+              .cu_seqlens_q = Indices(args.cu_seqlens_q),
+              .positions = Indices(args.positions),
+              .custom_mask = Table<const uint8_t>(args.custom_mask),
+              .q_descale = Reals(args.q_descale),
+              .k_descale = Reals(args.k_descale),
+              .v_descale = Reals(args.v_descale),
+              .alibi_slopes = Reals(args.alibi_slopes),
+              .sinks = Reals(args.sinks),
+              .group = static_cast<int>(args.group()),
+              .window_left = window(args.window_left),
+              .window_right = args.causal && !args.custom_mask ? 0 : window(args.window_right),
+              .scale = static_cast<float>(args.scale),
+              .softcap = static_cast<float>(args.softcap)};
+  batch.set_paging(args.paging);
+  return batch;
+}
+
+inline Batch batch_of(const AttentionArgs& args, const Call& call) {
+  return batch_of(args, output_states(call));
+}
 
 struct Span {
   int begin;
@@ -62,6 +121,7 @@ class Sequence {
       if (batch.form == KeyForm::csr && keys > 0)
         keys = (keys - 1) * batch.page_size + batch.key_lengths(request);
     }
+    first_position_ = batch.shard.present() ? batch.shard.context_lens(request) : keys - queries;
   }
 
   // The mask follows those of all earlier requests. Whole warps must call this before any test of visibility.
@@ -78,11 +138,12 @@ class Sequence {
   GPU_DEVICE bool is_irregular() const { return batch_.custom_mask.present || batch_.positions.present; }
 
   GPU_DEVICE int position_of_query(int i) const {
-    return batch_.positions.present ? batch_.positions(first_token + i) : keys - queries + i;
+    return batch_.positions.present ? batch_.positions(first_token + i) : first_position_ + i;
   }
 
   GPU_DEVICE int position_of_key(int j) const {
-    const int query = j - (keys - queries);
+    if (batch_.shard.present()) return batch_.shard.position_of(j);
+    const int query = j - first_position_;
     return batch_.positions.present && query >= 0 ? batch_.positions(first_token + query) : j;
   }
 
@@ -116,8 +177,13 @@ class Sequence {
   }
 
  private:
+  // The keys at these positions.
   GPU_DEVICE Span clamped(int begin, int end) const {
     begin = gpu::max(begin, 0);
+    if (batch_.shard.present()) {
+      begin = batch_.shard.keys_before(begin);
+      end = batch_.shard.keys_before(end);
+    }
     return {begin, gpu::max(begin, gpu::min(end, keys))};
   }
 
@@ -131,6 +197,7 @@ class Sequence {
 
   const Batch& batch_;
   int first_entry_;
+  int first_position_ = 0;  // of the queries
   int64_t mask_start_ = 0;
 };
 
