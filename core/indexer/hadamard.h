@@ -1,0 +1,31 @@
+// The arguments of `hadamard`; docs/operations/indexer-inputs.md defines it.
+#pragma once
+
+#include <bit>
+
+#include "core/error.h"
+#include "core/indexer/quantize.h"
+#include "core/limits.h"
+
+namespace attncheck {
+
+constexpr bool is_power_of_two(int64_t n) { return std::has_single_bit(static_cast<uint64_t>(n)); }
+
+struct HadamardArgs {
+  Tensor x;  // [T,n]
+
+  static HadamardArgs read(const Tensors& inputs, const Params& params) {
+    HadamardArgs a{Arguments(inputs, params, {"x"}, {}).tensor("x", kOutputTypes, {{"T"}, {"n"}})};
+    expect_size("the number of tokens", a.tokens(), 0, limits::kTokens);
+    expect_size("the width of x", a.width(), 1, kWidestRow);
+    if (!is_power_of_two(a.width())) reject("the width of x is {}, but must be a power of two", a.width());
+    return a;
+  }
+  void check_values() const { expect_finite(x); }
+  std::vector<Output> outputs() const { return {{"y", x.dtype, x.shape}}; }
+
+  int64_t tokens() const { return x.shape[0]; }
+  int64_t width() const { return x.shape[1]; }
+};
+
+}  // namespace attncheck
