@@ -3,6 +3,7 @@
 #include "harness/indexer/topk.h"
 #include "harness/attention/split_plan.h"
 #include "harness/operation.h"
+#include "harness/speculative/acceptance.h"
 
 namespace attncheck {
 
@@ -13,6 +14,7 @@ const std::vector<Operation>& operations() {
       merge_states_operation(),
       topk_operation(),
       split_plan_operation(),
+      verify_greedy_operation(),
   };
   // clang-format on
   return table;

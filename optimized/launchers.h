@@ -11,6 +11,7 @@ Launcher attention_launcher();
 Launcher merge_states_launcher();
 Launcher topk_launcher();
 Launcher split_plan_launcher();
+Launcher verify_greedy_launcher();
 Launcher primitives_launcher();
 
 inline std::vector<Launcher> launchers() {
@@ -20,6 +21,7 @@ inline std::vector<Launcher> launchers() {
       merge_states_launcher(),
       topk_launcher(),
       split_plan_launcher(),
+      verify_greedy_launcher(),
       primitives_launcher(),
   };
   // clang-format on

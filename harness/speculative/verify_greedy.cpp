@@ -1,0 +1,115 @@
+#include "reference/speculative/verify_greedy.h"
+
+#include <algorithm>
+
+#include "harness/speculative/acceptance.h"
+#include "harness/speculative/draft_spec.h"
+#include "harness/speculative/path_verdict.h"
+
+namespace attncheck {
+namespace {
+
+VerifyGreedyArgs args_of(const Case& c) { return VerifyGreedyArgs::read(c.inputs, c.params); }
+
+Signature validate(const Case& c, const Contract& /*contract*/) {
+  const VerifyGreedyArgs a = args_of(c);
+  a.check_values();
+  const Traits traits = acceptance_traits(
+      a.target.logits, {TreeSpec::traits_of(a.tree, a.tree.batch()), LogitsSpec::traits_of(a.target)});
+  return {a.params,
+          a.outputs(),
+          traits,
+          {"logits"},
+          acceptance_summary(a.target.logits, TreeSpec::describe(a.tree), traits)};
+}
+
+Verdict judge_step(const VerifyGreedyArgs& a, int64_t request, int64_t depth, const reference::Step& step) {
+  const std::vector<double> scores = a.target.scores(request, step.node);
+  if (!may_be_argmax(scores, step.token, a.target.bias.has_value())) {
+    const int64_t best = reference::argmax(scores);
+    return Verdict::failure(
+        Fault::wrong,
+        fmt::format("node {}: it emits token {}, whose score is {:.9g}; expected token {}, {} {:.9g}",
+                    step.node, step.token, scores[step.token], best,
+                    scores[best] == scores[step.token] ? "the lowest of those with" : "with", scores[best]));
+  }
+  const std::vector<int64_t> children = a.tree.children(request, step.node);
+  const auto first = std::find_if(children.begin(), children.end(), [&](int64_t child) {
+    return a.tree.candidates.integer(request, child) == step.token;
+  });
+  if (depth == a.tree.steps || first == children.end() || *first == step.next) return {};
+  return Verdict::failure(
+      Fault::wrong,
+      fmt::format("node {}: it {}, but node {} is the first child with the argmax, token {}", step.node,
+                  step.next < 0 ? "accepts nothing" : fmt::format("accepts node {}", step.next), *first,
+                  step.token));
+}
+
+Verdict judge(const Case& c, const Contract& /*contract*/, const Tensors& actual) {
+  const VerifyGreedyArgs a = args_of(c);
+  return judge_steps(a.tree.batch(), tree_paths(a.tree, a.target.vocab(), actual),
+                     [&](int64_t request, int64_t depth, const reference::Step& step) {
+                       return judge_step(a, request, depth, step);
+                     });
+}
+
+struct VerifyGreedySpec : RowsSpec {
+  TreeSpec tree;
+  LogitsSpec logits;
+
+  bool operator==(const VerifyGreedySpec&) const = default;
+
+  static VerifyGreedySpec draw(Draw& d, const GeneratorSettings& settings) {
+    VerifyGreedySpec s;
+    const int64_t most_nodes = s.draw_rows(d, settings);
+    s.tree = TreeSpec::draw(d, most_nodes, s.vocab);
+    s.draw_batch(d, settings, s.tree.nodes);
+    s.logits = LogitsSpec::draw(d);
+    return s;
+  }
+
+  std::vector<VerifyGreedySpec> shrinks() const {
+    Shrinks<VerifyGreedySpec> shrinks(*this);
+    shrink_sizes(shrinks);
+    for (const TreeSpec& simpler : tree.shrinks()) shrinks.set(&VerifyGreedySpec::tree, simpler);
+    for (const LogitsSpec& simpler : logits.shrinks()) shrinks.set(&VerifyGreedySpec::logits, simpler);
+    shrink_placement(shrinks);
+    return shrinks.take();
+  }
+
+  // The argmax is mostly a child's token, so that walks go deep.
+  Case build(const Contract& contract) const {
+    Case c{"verify_greedy"};
+    const DraftTree drafts = tree.build(c, *this, contract);
+    const TargetLogits target = logits.build(c, *this, tree.nodes, contract);
+    for (int64_t b = 0; b < batch; ++b) {
+      for (const int64_t node : drafts.linked(b)) {
+        const Noise noise = request_noise(b)("row")[node];
+        const std::vector<int64_t> tokens = drafted_tokens(drafts, b, node);
+        const bool hit = !tokens.empty() && noise("hit").chance(0.85);
+        logits.fill_row(target, b, node, noise,
+                        hit ? tokens[noise("child").below(std::ssize(tokens))] : edge_token(noise, vocab));
+      }
+    }
+    placement.apply(c, validate(c, contract), {{}, {{"logits"}}}, contract);
+    return c;
+  }
+
+  Traits traits() const { return logits.traits(*this); }
+};
+
+}  // namespace
+
+Operation verify_greedy_operation() {
+  return {.name = "verify_greedy",
+          .schema = {.knobs = acceptance_knobs({TreeSpec::knobs(), LogitsSpec::knobs()}),
+                     .inputs = {"candidates", "logits"}},
+          .outputs = [](const Case& c, const Contract&) { return args_of(c).outputs(); },
+          .validate = validate,
+          .reference = [](const Case& c) { return reference::verify_greedy(args_of(c)); },
+          .judge = judge,
+          .generator = generator_of<VerifyGreedySpec>,
+          .specified = [](const Case&, const Contract&, const Tensors& actual) { return on_paths(actual); }};
+}
+
+}  // namespace attncheck

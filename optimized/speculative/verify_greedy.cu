@@ -1,0 +1,35 @@
+// A team for each request. It takes the argmax only of the rows on its path: at most steps + 1 of the n.
+#include "optimized/speculative/scores.h"
+#include "optimized/speculative/team.h"
+#include "optimized/speculative/tree_walk.h"
+
+namespace attncheck::optimized {
+namespace {
+
+struct VerifyGreedy {
+  static constexpr const char* kName = "verify_greedy";
+
+  Scores scores;
+  TreeWalk tree;
+
+  template <class Members>
+  GPU_DEVICE void run(int request) const {
+    tree.run<Members>(request, [&](int node, int first_child) {
+      const int best = scores.argmax<Members>(request, node);
+      return TreeWalk::Move{
+          best, tree.find_sibling(request, first_child, [&](int token) { return token == best; })};
+    });
+  }
+};
+
+void run(const Call& call) {
+  const auto args = VerifyGreedyArgs::read(call.inputs, call.params);
+  launch_teams(VerifyGreedy{Scores(args.target), TreeWalk(args.tree, call)}, args.tree.batch(),
+               args.target.vocab(), call.stream);
+}
+
+}  // namespace
+
+Launcher verify_greedy_launcher() { return {"verify_greedy", R"({"bias_dtype": "any"})", run}; }
+
+}  // namespace attncheck::optimized
