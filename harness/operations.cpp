@@ -1,7 +1,8 @@
 #include "harness/attention/attention.h"
+#include "harness/attention/attention_paths.h"
 #include "harness/attention/merge_states.h"
-#include "harness/indexer/topk.h"
 #include "harness/attention/split_plan.h"
+#include "harness/indexer/topk.h"
 #include "harness/operation.h"
 #include "harness/speculative/acceptance.h"
 
@@ -13,6 +14,8 @@ const std::vector<Operation>& operations() {
       attention_operation(),
       merge_states_operation(),
       topk_operation(),
+      cascade_attention_operation(),
+      dcp_attention_operation(),
       split_plan_operation(),
       verify_greedy_operation(),
   };

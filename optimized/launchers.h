@@ -10,6 +10,8 @@ namespace attncheck::optimized {
 Launcher attention_launcher();
 Launcher merge_states_launcher();
 Launcher topk_launcher();
+Launcher cascade_attention_launcher();
+Launcher dcp_attention_launcher();
 Launcher split_plan_launcher();
 Launcher verify_greedy_launcher();
 Launcher primitives_launcher();
@@ -20,6 +22,8 @@ inline std::vector<Launcher> launchers() {
       attention_launcher(),
       merge_states_launcher(),
       topk_launcher(),
+      cascade_attention_launcher(),
+      dcp_attention_launcher(),
       split_plan_launcher(),
       verify_greedy_launcher(),
       primitives_launcher(),

@@ -132,6 +132,18 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   return a;
 }
 
+AttentionArgs AttentionArgs::read_causal(const Tensors& inputs, Params params, const Params& own,
+                                         const Names& lacking) {
+  std::erase_if(params, [&](const auto& param) { return own.contains(param.first); });
+  params["causal"] = true;
+  AttentionArgs a = read(inputs, params);
+  std::erase_if(a.params, [&](const auto& param) {
+    return param.first == "causal" || param.first == "window_right" || contains(lacking, param.first);
+  });
+  a.params.insert(own.begin(), own.end());
+  return a;
+}
+
 void AttentionArgs::check_values() const {
   expect_offsets(cu_seqlens_q, tokens(), "q");
   paging.check_values(k.name);

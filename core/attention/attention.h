@@ -16,6 +16,13 @@ inline const Names kAttentionInputs{
 
 inline DType default_out_dtype(DType q_dtype) { return is_fp8(q_dtype) ? DType::bf16 : q_dtype; }
 
+// Where a key and its value are stored, in tensors of [pages,P,Hk,.].
+struct KeyPlace {
+  const Tensor* k;
+  const Tensor* v;
+  Slot slot;
+};
+
 struct AttentionArgs {
   Tensor q;             // [T,H,D]
   Tensor cu_seqlens_q;  // [B+1]
@@ -42,6 +49,10 @@ struct AttentionArgs {
 
   // Checks names, types and shapes. Reads no elements.
   static AttentionArgs read(const Tensors& inputs, const Params& params);
+
+  // For an operation that is always causal, has read its `own` parameters, and lacks some of attention's.
+  static AttentionArgs read_causal(const Tensors& inputs, Params params, const Params& own,
+                                   const Names& lacking);
 
   // Checks lengths, tables and every number that the operation uses.
   void check_values() const;

@@ -10,10 +10,10 @@ void check_length(const Paging& paging, int64_t b) {
   if (paging.form == KeyForm::block_table) {
     const int64_t keys = paging.lengths.integer(b);
     const int64_t width = paging.table.shape[1];
-    if (keys < 0) reject("seq_lens[{}] is {}, which is negative", b, keys);
+    if (keys < 0) reject("{}[{}] is {}, which is negative", paging.lengths.name, b, keys);
     if (keys > 0 && (keys - 1) / paging.page_size >= width) {
-      reject("seq_lens[{}] is {}, but block_table holds {} of {}", b, keys, count_of(width, "page"),
-             paging.page_size);
+      reject("{}[{}] is {}, but block_table holds {} of {}", paging.lengths.name, b, keys,
+             count_of(width, "page"), paging.page_size);
     }
   } else if (paging.form == KeyForm::csr && paging.offsets.integer(b + 1) > paging.offsets.integer(b)) {
     const int64_t last = paging.lengths.integer(b);

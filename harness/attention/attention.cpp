@@ -5,7 +5,7 @@
 
 #include "core/attention/request.h"
 #include "core/limits.h"
-#include "harness/attention/attention_spec.h"
+#include "harness/attention/attention_paths.h"
 #include "harness/attention/state_verdict.h"
 #include "harness/generator.h"
 #include "reference/attention/attention.h"
@@ -73,8 +73,7 @@ Signature validate(const Case& c, const Contract& contract) {
 Tensors solve(const Case& c) { return reference::attend(reference::attention_problem(args_of(c))).named(); }
 
 Tensors specified(const Case& c, const Contract& contract, const Tensors& actual) {
-  const AttentionArgs args = args_of(c);
-  return leading_tokens(actual, contract, args.cu_seqlens_q.integer(args.batch()));
+  return specified_state(args_of(c), contract, actual);
 }
 
 // Takes the LSE and its bound from `source`.
@@ -108,30 +107,8 @@ void add_alibi_offsets(reference::Expectation& expectation, const AttentionArgs&
 }
 
 Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
-  AttentionArgs args = args_of(c);
-  const reference::Arithmetic arithmetic = contract.arithmetic_for(args.q.dtype, args.out_dtype);
-  const auto factor = contract.arithmetic.alibi == "distance" ? reference::AlibiFactor::distance
-                                                              : reference::AlibiFactor::position;
-  const auto expect = [&] {
-    return reference::expect(reference::attention_problem(args, factor), arithmetic);
-  };
-  reference::Expectation expectation = expect();
-  if (args.sinks && !contract.conventions.sink_in_lse && actual.contains("lse")) {
-    args.sinks.reset();
-    replace_lse(expectation, expect());
-  }
-  const auto verdict = [&] {
-    return judge_state(expectation, specified(c, contract, actual), contract, arithmetic.out);
-  };
-  if (args.alibi_slopes && args.causal && !args.custom_mask &&
-      contract.conventions.alibi_lse == "key_position") {
-    // FlashAttention 2 leaves its causal path when there is a window, and then has no offset.
-    if (args.window_left >= 0) {
-      if (Verdict plain = verdict(); !plain.failed()) return plain;
-    }
-    add_alibi_offsets(expectation, args, *args.alibi_slopes);
-  }
-  return verdict();
+  const AttentionArgs args = args_of(c);
+  return judge_attention(args, contract, contract.arithmetic_for(args.q.dtype, args.out_dtype), actual);
 }
 
 std::string unsupported(const Case& c, const Contract& contract) {
@@ -150,26 +127,62 @@ std::string unsupported(const Case& c, const Contract& contract) {
   return "";
 }
 
-void to_kernel(Case& call, Placement& /*placement*/, const Contract& contract) {
+}  // namespace
+
+Verdict judge_attention(AttentionArgs args, const Contract& contract, const reference::Arithmetic& arithmetic,
+                        const Tensors& actual, const reference::KeyFinder& find_key) {
+  const auto factor = contract.arithmetic.alibi == "distance" ? reference::AlibiFactor::distance
+                                                              : reference::AlibiFactor::position;
+  const auto expect = [&] {
+    return reference::expect(reference::attention_problem(args, factor, find_key), arithmetic);
+  };
+  reference::Expectation expectation = expect();
+  if (args.sinks && !contract.conventions.sink_in_lse && actual.contains("lse")) {
+    args.sinks.reset();
+    replace_lse(expectation, expect());
+  }
+  const auto verdict = [&] {
+    return judge_state(expectation, specified_state(args, contract, actual), contract, arithmetic.out);
+  };
+  if (args.alibi_slopes && args.causal && !args.custom_mask &&
+      contract.conventions.alibi_lse == "key_position") {
+    // FlashAttention 2 leaves its causal path when there is a window, and then has no offset.
+    if (args.window_left >= 0) {
+      if (Verdict plain = verdict(); !plain.failed()) return plain;
+    }
+    add_alibi_offsets(expectation, args, *args.alibi_slopes);
+  }
+  return verdict();
+}
+
+Tensors specified_state(const AttentionArgs& args, const Contract& contract, const Tensors& actual) {
+  Tensors state = actual;
+  std::erase_if(state, [](const auto& output) { return output.first != "out" && output.first != "lse"; });
+  return leading_tokens(state, contract, args.cu_seqlens_q.integer(args.batch()));
+}
+
+void window_to_kernel(Case& call, Placement& /*placement*/, const Contract& contract) {
   auto& window = std::get<int64_t>(call.params.at("window_left"));
   if (contract.conventions.window == "count" && window >= 0 && window < INT64_MAX) ++window;
 }
 
-Case vary(Case c) {
-  c.params["scale"] = args_of(c).scale * 0.625;
+Case vary_scale(Case c, const AttentionArgs& args) {
+  c.params["scale"] = args.scale * 0.625;
   return c;
 }
 
-std::optional<Isolated> isolate(const Case& c, int64_t pick) {
-  const AttentionArgs args = args_of(c);
+std::optional<Isolated> isolate_request(const Case& c, const AttentionArgs& args, int64_t pick) {
   std::vector<Request> requests = requests_of(args);
   std::erase_if(requests, [](const Request& request) { return request.queries == 0; });
   if (args.batch() < 2 || requests.empty()) return std::nullopt;
   const Request& request = requests[pick % std::ssize(requests)];
-  return Isolated{select_requests(c, {request.index}), request.first_token};
+  return Isolated{select_requests(c, args, {request.index}), request.first_token};
 }
 
-}  // namespace
+Recipe generate_path(Path path, Draw& draw, const GeneratorSettings& settings) {
+  const AttentionSpec spec = AttentionSpec::draw(draw, settings, path);
+  return draw.conflict().empty() ? recipe_of(spec) : Recipe{};
+}
 
 Operation attention_operation() {
   return {.name = "attention",
@@ -203,9 +216,9 @@ Operation attention_operation() {
           .generator = generator_of<AttentionSpec>,
           .specified = specified,
           .unsupported = unsupported,
-          .to_kernel = to_kernel,
-          .vary = vary,
-          .isolate = isolate};
+          .to_kernel = window_to_kernel,
+          .vary = [](Case c) { return vary_scale(c, args_of(c)); },
+          .isolate = [](const Case& c, int64_t pick) { return isolate_request(c, args_of(c), pick); }};
 }
 
 }  // namespace attncheck

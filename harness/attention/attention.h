@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/attention/attention.h"
+#include "core/attention/request.h"
 #include "harness/operation.h"
 
 namespace attncheck {
@@ -14,7 +14,12 @@ inline constexpr int64_t kManyTiles = 192;
 // Reads no element other than lengths, tables and the mask.
 Signature attention_signature(const AttentionArgs& args, const Contract& contract);
 
+// For requests that have more keys than those that `args` pages.
+Signature attention_signature(const AttentionArgs& args, const std::vector<Request>& requests,
+                              const Contract& contract);
+
 // The same case with only these requests, in this order, and no padding rows. Paged caches stay whole.
 Case select_requests(const Case& c, const std::vector<int64_t>& indices);
+Case select_requests(const Case& c, const AttentionArgs& args, const std::vector<int64_t>& indices);
 
 }  // namespace attncheck

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "core/attention/request.h"
-#include "harness/attention/attention.h"
+#include "harness/attention/attention_paths.h"
 #include "harness/attention/attention_values.h"
 #include "reference/parallel.h"
 
@@ -34,6 +34,8 @@ class CaseBuilder {
     fill_cache(args.k, requests, &AttentionValues::key);
     fill_cache(args.v, requests, &AttentionValues::value);
 
+    if (s_.path == Path::cascade) return as_cascade(s_, case_, contract_);
+    if (s_.path == Path::dcp) return as_dcp(s_, case_, contract_);
     const Names keys{args.k.name, args.v.name};
     const PlacementSpec::Roles roles{{"lse"}, {{"q"}, keys, {"out"}, keys}};
     s_.placement.apply(case_, attention_signature(args, contract_), roles, contract_);
@@ -99,12 +101,12 @@ class CaseBuilder {
 
   void add_pages() {
     const std::vector<int64_t> first_entries =
-        offsets([&](const RequestSpec& request) { return ceil_div(request.keys, s_.page_size); });
+        offsets([&](const RequestSpec& request) { return ceil_div(request.keys, s_.page_keys()); });
     std::vector<int64_t> entries;
     int64_t pages = s_.shared_pages;
     int64_t widest = 0;
     for (int64_t b = 0; b < batch_; ++b) {
-      const bool shares = s_.requests[b].keys >= s_.shared_pages * s_.page_size;
+      const bool shares = s_.requests[b].keys >= s_.shared_keys();
       const int64_t count = first_entries[b + 1] - first_entries[b];
       for (int64_t i = 0; i < count; ++i) entries.push_back(shares && i < s_.shared_pages ? i : pages++);
       widest = std::max(widest, count);
@@ -117,8 +119,8 @@ class CaseBuilder {
 
     for (const auto& [name, width] : {std::pair{"k_cache", s_.head_dim}, {"v_cache", s_.head_dim_v}}) {
       add(name, s_.kv_dtype,
-          s_.heads_first ? Shape{pages, s_.kv_heads, s_.page_size, width}
-                         : Shape{pages, s_.page_size, s_.kv_heads, width});
+          s_.heads_first ? Shape{pages, s_.kv_heads, s_.page_keys(), width}
+                         : Shape{pages, s_.page_keys(), s_.kv_heads, width});
     }
     const bool csr = s_.form == KeyForm::csr;
     const Tensor table = csr ? add("kv_indices", index_type("kv_indices"), {std::ssize(entries) + s_.spare})
@@ -131,7 +133,7 @@ class CaseBuilder {
                     static_cast<double>(moved[entries[e]]));
       }
       const int64_t keys = s_.requests[b].keys;
-      lengths.push_back(csr && keys > 0 ? (keys - 1) % s_.page_size + 1 : keys);
+      lengths.push_back(csr && keys > 0 ? (keys - 1) % s_.page_keys() + 1 : keys);
     }
     add_indices(csr ? "kv_last_page_len" : "seq_lens", lengths);
     if (csr) add_indices("kv_indptr", first_entries);

@@ -1,6 +1,7 @@
 // Draws specs of attention.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/arguments.h"
 #include "harness/attention/attention.h"
@@ -14,6 +15,9 @@ namespace {
 constexpr double kMostWork[] = {1.5e8, 2e10};
 constexpr double kMostNumbers[] = {4e6, 3e8};
 
+// A path runs several passes, and a long prefix makes every request long. Its quick cases get this share.
+constexpr double kPathShare = 1.0 / 3;
+
 // Pins can take a case past those caps, but not past this: 8 GB in 16 bits, in each of several copies.
 constexpr double kMostPinnedNumbers = 4e9;
 
@@ -21,8 +25,10 @@ enum class Context : uint8_t { brief, many_tiles, long_context };
 
 class SpecDrawer {
  public:
-  SpecDrawer(Draw& draw, const GeneratorSettings& settings)
-      : d_(draw), settings_(settings), full_(settings.size == Size::full) {}
+  SpecDrawer(Draw& draw, const GeneratorSettings& settings, Path path)
+      : d_(draw), settings_(settings), full_(settings.size == Size::full), plain_(path == Path::plain) {
+    s_.path = path;
+  }
 
   AttentionSpec draw() {
     s_.seed = d_.bits();
@@ -43,6 +49,13 @@ class SpecDrawer {
   }
 
  private:
+  // A path lacks the knobs of features that it never has.
+  bool has(const char* name) const { return plain_ || d_.domain().has(name); }
+  bool flag(const char* name, double probability) { return has(name) && d_.flag(name, probability); }
+  int64_t optional(const char* name, int64_t off, double probability, const std::function<Value()>& propose) {
+    return has(name) ? std::get<int64_t>(d_.optional(name, probability, propose)) : off;
+  }
+
   void draw_types() {
     s_.dtype = dtype_named(d_.choice(
         "dtype", {{"bf16", 42}, {"f16", 40}, {"f32", 20}, {"e4m3fn", 6}, {"e4m3fnuz", 6}, {"e5m2", 6}}));
@@ -88,8 +101,9 @@ class SpecDrawer {
   }
 
   void draw_memory() {
-    s_.form = enum_named<KeyForm>("form", d_.choice("form", {{"ragged", 3}, {"block_table", 4}, {"csr", 3}}),
-                                  kKeyFormNames);
+    const Draw::Weighted forms{{"ragged", 3}, {"block_table", 4}, {"csr", 3}};
+    s_.form =
+        plain_ ? enum_named<KeyForm>("form", d_.choice("form", forms), kKeyFormNames) : KeyForm::block_table;
     s_.spare = d_.between(0, 3);
     s_.padding = d_.flag("padding", 0.15) ? d_.between(1, 9) : 0;
     if (s_.form == KeyForm::ragged) {
@@ -97,37 +111,58 @@ class SpecDrawer {
       d_.leave_out("page_size");
       return;
     }
-    s_.heads_first = d_.choice("layout", {{"NHD", 3}, {"HND", 2}}) == "HND";
+    s_.heads_first = has("layout") && d_.choice("layout", {{"NHD", 3}, {"HND", 2}}) == "HND";
+    s_.shuffled = true;
+    if (s_.path == Path::dcp) {
+      draw_shards();
+      return;
+    }
     s_.page_size = d_.integer("page_size", [&] {
       return d_.chance(0.25) ? d_.log_between(1, 300) : d_.one_of({1, 1, 4, 8, 16, 16, 16, 32, 64, 128, 256});
     });
-    s_.shuffled = true;
+  }
+
+  // Runs are of one token, of a whole page, or of a part of one.
+  void draw_shards() {
+    s_.ranks = d_.integer("ranks", [&] { return d_.one_of({1, 2, 2, 2, 3, 3, 4, 4, 5, 8, full_ ? 16 : 2}); });
+    const auto page = [&] {
+      return d_.chance(0.25) ? d_.log_between(1, 100)
+                             : d_.one_of({1, 4, 8, 16, 16, 16, 32, 64, full_ ? 256 : 4});
+    };
+    const int64_t wanted = d_.integer("page_size", page);
+    s_.interleave = d_.integer("interleave", [&] {
+      return d_.chance(0.3) ? wanted : d_.chance(0.3) ? 1 : std::gcd(wanted, d_.one_of({2, 4, 6, 8, 15, 16}));
+    });
+    s_.page_size = round_up(wanted, s_.interleave);
+    d_.require("page_size", s_.page_size);
   }
 
   void draw_features() {
-    s_.causal = d_.flag("causal", 0.6);
+    s_.causal = !plain_ || d_.flag("causal", 0.6);
     s_.softcap = std::get<double>(
         d_.optional("softcap", 0.14, [&] { return static_cast<double>(d_.one_of({3, 10, 60, 100})) / 2; }));
-    s_.num_splits = std::get<int64_t>(
-        d_.optional("num_splits", 0.3, [&] { return d_.one_of({1, 2, 2, 3, 4, 7, 16, 64}); }));
+    s_.num_splits = optional("num_splits", 0, 0.3, [&] { return d_.one_of({1, 2, 2, 3, 4, 7, 16, 64}); });
     if (d_.flag("custom_scale", 0.3)) s_.scale_factor = d_.chance(0.5) ? d_.real(0.3, 0.9) : d_.real(1.1, 4);
     s_.negative_scale = d_.flag("negative_scale", 0.06);
     if (s_.negative_scale) d_.require("custom_scale", true);
-    s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", {{"none", 86}, {"head", 7}, {"request", 7}}),
-                                 kScopeNames);
-    s_.sinks = d_.flag("sinks", 0.16);
-    if (d_.flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
-    s_.positions = d_.flag("positions", s_.mask == Mask::tree ? 0.8 : 0.04);
+    // Sinks and positions are where the paths go wrong, so they have more of both.
+    const Draw::Weighted slopes{{"none", plain_ ? 86 : 36}, {"head", 7}, {"request", 7}};
+    if (has("alibi")) s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", slopes), kScopeNames);
+    s_.sinks = d_.flag("sinks", plain_ ? 0.16 : 0.35);
+    if (flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
+    s_.positions = flag("positions", s_.mask == Mask::tree ? 0.8 : 0.04);
     s_.keep_own_key = !d_.domain().allows("empty_rows", true);
   }
 
   void draw_descales() {
+    if (!has("descale")) return;
     s_.wide_descale = d_.flag("wide_descale", 0.08);
     if (s_.wide_descale && is_fp8(s_.dtype)) d_.rule_out("wide_descale");
     Draw::Weighted scopes;
     if (!s_.wide_descale) scopes = {{"none", 1}};
     if (s_.wide_descale || is_fp8(s_.kv_dtype))
       scopes.insert(scopes.end(), {{"tensor", 3}, {"head", 3}, {"request", 3}});
+    if (!plain_) std::erase(scopes, Draw::Weighted::value_type{"request", 3});
     s_.descale = enum_named<Scope>("descale", d_.choice("descale", scopes), kScopeNames);
   }
 
@@ -186,6 +221,10 @@ class SpecDrawer {
                                            : d_.one_of({1, 1, 2, 2, 3, 3, 4, 5, 6});
     });
     const double decode_share = static_cast<double>(d_.one_of({0, 1, 1, 2})) / 2;
+    if (!plain_) {
+      draw_path_requests(batch, decode_share);
+      return;
+    }
     const bool top_left = settings_.contract.conventions.causal == "top_left";
     for (int64_t id = 0; id < batch; ++id) {
       const Context context = id == 0 || d_.chance(0.3) ? context_ : Context::brief;
@@ -206,6 +245,36 @@ class SpecDrawer {
     }
   }
 
+  // Every query has a key of its own, after the prefix if there is one. Either of those may be the long part.
+  void draw_path_requests(int64_t batch, double decode_share) {
+    const bool cascade = s_.path == Path::cascade;
+    const bool long_prefix = cascade && d_.chance(0.65);
+    int64_t prefix = !cascade ? 0 : d_.integer("common_prefix_len", [&] {
+      return round_up(std::max<int64_t>(1, draw_keys(long_prefix ? context_ : Context::brief)), s_.page_size);
+    });
+    for (int64_t id = 0; id < batch; ++id) {
+      const Context context = !long_prefix && (id == 0 || d_.chance(0.3)) ? context_ : Context::brief;
+      int64_t keys = d_.integer("lk", [&] { return prefix + draw_keys(context); });
+      const int64_t own = std::max<int64_t>(keys - prefix, 0);
+      const int64_t most = d_.chance(0.25) ? own : (own + 1) / 2;
+      const int64_t queries = d_.integer("lq", [&] {
+        return std::max<int64_t>(std::min(most, draw_queries(most, decode_share)), id == 0 ? 1 : 0);
+      });
+      if (keys < prefix + queries && d_.domain().allows("lk", prefix + queries)) keys = prefix + queries;
+      prefix = std::clamp<int64_t>((keys - queries) / s_.page_size * s_.page_size, 0, prefix);
+      s_.requests.push_back({id, queries, keys});
+    }
+    if (cascade) {
+      s_.shared_pages = prefix / s_.page_size;
+      d_.require("common_prefix_len", s_.shared_keys());
+    } else if (const int64_t length = d_.between(0, 1); s_.padding > 0 && batch > 1 &&
+                                                        d_.domain().allows("lk", length) &&
+                                                        d_.domain().allows("lq", length)) {
+      s_.requests.back() = {batch - 1, length, length};  // as a graph pads its batch
+    }
+    if (!s_.fits_path()) d_.rule_out(cascade ? "common_prefix_len" : "lq");
+  }
+
   bool may_hide_keys() const { return s_.causal || s_.window_right >= 0 || s_.mask != Mask::none; }
 
   bool may_depend_on_position() const {
@@ -221,18 +290,17 @@ class SpecDrawer {
     }
     const double weight = square || settings_.contract.conventions.causal != "top_left" ? 1 : 0;
     const auto window = [&] { return d_.chance(0.2) ? d_.between(0, 2) : near_edge(1, longest + 2); };
-    s_.window_left = std::get<int64_t>(d_.optional("window_left", 0.25 * weight, window));
-    s_.window_right =
-        std::get<int64_t>(d_.optional("window_right", (s_.causal ? 0.04 : 0.3) * weight, window));
+    s_.window_left = optional("window_left", -1, 0.25 * weight, window);
+    s_.window_right = optional("window_right", -1, (s_.causal ? 0.04 : 0.3) * weight, window);
   }
 
   bool exceeds(double most_work, double most_numbers) const {
     double work = 0;
-    auto numbers = static_cast<double>(std::max<int64_t>(s_.spare, 1) * s_.page_size);
+    auto numbers = static_cast<double>(std::max<int64_t>(s_.spare, 1) * s_.page_keys());
     for (const RequestSpec& request : s_.requests) {
       work += static_cast<double>(round_up(request.queries * s_.group, 16)) *
               static_cast<double>(round_up(request.keys, 64));
-      numbers += static_cast<double>(round_up(request.keys, s_.page_size) + request.queries * s_.group);
+      numbers += static_cast<double>(round_up(request.keys, s_.page_keys()) + request.queries * s_.group);
     }
     // Masking and softmax cost as much as 64 more channels would.
     const auto width = static_cast<double>(s_.kv_heads * (s_.head_dim + s_.head_dim_v + 64));
@@ -244,8 +312,9 @@ class SpecDrawer {
     const Domain& domain = d_.domain();
     const bool keep_square = settings_.contract.conventions.causal == "top_left";
     const auto size = static_cast<size_t>(settings_.size);
-    for (int attempt = 0;
-         attempt < 400 && !s_.requests.empty() && exceeds(kMostWork[size], kMostNumbers[size]); ++attempt) {
+    const double most_work = kMostWork[size] * (plain_ || full_ ? 1 : kPathShare);
+    for (int attempt = 0; attempt < 400 && !s_.requests.empty() && exceeds(most_work, kMostNumbers[size]);
+         ++attempt) {
       const int64_t batch = std::ssize(s_.requests);
       RequestSpec& request = s_.requests[d_.between(0, batch - 1)];
       const auto halve = [&](const char* name, int64_t& value) {
@@ -271,8 +340,9 @@ class SpecDrawer {
   }
 
   void draw_sharing() {
+    if (s_.path == Path::cascade) return;
     std::vector<int64_t> whole_pages;
-    for (const RequestSpec& request : s_.requests) whole_pages.push_back(request.keys / s_.page_size);
+    for (const RequestSpec& request : s_.requests) whole_pages.push_back(request.keys / s_.page_keys());
     std::sort(whole_pages.rbegin(), whole_pages.rend());
     const bool possible = s_.form != KeyForm::ragged && whole_pages.size() > 1 && whole_pages[1] > 0;
     if (possible && d_.flag("shared_pages", 0.35)) s_.shared_pages = d_.between(1, whole_pages[1]);
@@ -319,14 +389,23 @@ class SpecDrawer {
   Draw& d_;
   const GeneratorSettings& settings_;
   bool full_;
+  bool plain_;
   Context context_ = Context::brief;
   AttentionSpec s_;
 };
 
 }  // namespace
 
-AttentionSpec AttentionSpec::draw(Draw& draw, const GeneratorSettings& settings) {
-  return SpecDrawer(draw, settings).draw();
+AttentionSpec AttentionSpec::draw(Draw& draw, const GeneratorSettings& settings, Path path) {
+  return SpecDrawer(draw, settings, path).draw();
+}
+
+bool AttentionSpec::fits_path() const {
+  if (path == Path::plain) return true;
+  const int64_t prefix = path == Path::cascade ? shared_keys() : 0;
+  return causal && form == KeyForm::block_table && page_size % interleave == 0 &&
+         (path == Path::dcp || prefix > 0) &&
+         std::ranges::all_of(requests, [&](const RequestSpec& r) { return r.keys - r.queries >= prefix; });
 }
 
 Traits AttentionSpec::traits() const {

@@ -66,13 +66,23 @@ std::vector<AttentionSpec> AttentionSpec::shrinks() const {
     if (width < std::max(head_dim, head_dim_v))
       shrinks.change([width](S& s) { s.head_dim = s.head_dim_v = width; });
   }
+  if (path == Path::cascade) {
+    shrinks.lower(shared_pages, 1, [](S& s, int64_t pages) {
+      for (RequestSpec& request : s.requests) request.keys -= (s.shared_pages - pages) * s.page_size;
+      s.shared_pages = pages;
+    });
+  }
+  shrinks.lower(&S::ranks, 1);
+  shrinks.lower(&S::interleave, 1);
   shrink_requests(*this, shrinks);
   shrink_features(*this, shrinks);
   shrinks.lower(&S::window_left, 0);
   shrinks.lower(&S::window_right, 0);
   shrinks.lower(&S::num_splits, 1);
   shrinks.lower_to(&S::page_size, {1, 4, 16, 64});
-  return shrinks.take();
+  std::vector<S> simpler = shrinks.take();
+  std::erase_if(simpler, [](const S& s) { return !s.fits_path(); });
+  return simpler;
 }
 
 }  // namespace attncheck

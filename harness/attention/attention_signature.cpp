@@ -151,7 +151,11 @@ std::string describe(const AttentionArgs& a, const std::vector<Request>& request
 }  // namespace
 
 Signature attention_signature(const AttentionArgs& args, const Contract& contract) {
-  const std::vector<Request> requests = requests_of(args);
+  return attention_signature(args, requests_of(args), contract);
+}
+
+Signature attention_signature(const AttentionArgs& args, const std::vector<Request>& requests,
+                              const Contract& contract) {
   const Traits traits = traits_of(args, requests);
   const bool paged = args.paging.form != KeyForm::ragged;
   return {args.params,

@@ -17,6 +17,9 @@ inline const Names kScopeNames{"none", "tensor", "head", "request"};
 
 enum class Mask : uint8_t { none, random, tree, blocks };
 
+// The operation that the case is for. Each but the first equals causal attention over a block table.
+enum class Path : uint8_t { plain, cascade, dcp };
+
 struct RequestSpec {
   int64_t id = 0;  // keys its values, and survives shrinking
   int64_t queries = 0;
@@ -27,6 +30,7 @@ struct RequestSpec {
 
 struct AttentionSpec {
   uint64_t seed = 0;
+  Path path = Path::plain;
   std::vector<RequestSpec> requests;
   int64_t kv_heads = 1;
   int64_t group = 1;
@@ -44,10 +48,12 @@ struct AttentionSpec {
   KeyForm form = KeyForm::ragged;
   bool heads_first = false;
   int64_t page_size = 1;
-  int64_t shared_pages = 0;  // requests that have this many whole pages share them
+  int64_t shared_pages = 0;  // requests that have this many whole pages share them; a cascade's prefix
   int64_t spare = 0;         // unused pages or rows, and table entries
   int64_t padding = 0;       // query rows past the last request
   bool shuffled = false;
+  int64_t ranks = 1;  // each holds one page for every entry of the table
+  int64_t interleave = 1;
 
   bool causal = false;
   int64_t window_left = -1;
@@ -71,12 +77,15 @@ struct AttentionSpec {
 
   bool operator==(const AttentionSpec&) const = default;
 
-  static AttentionSpec draw(Draw& draw, const GeneratorSettings& settings);
+  static AttentionSpec draw(Draw& draw, const GeneratorSettings& settings, Path path = Path::plain);
   std::vector<AttentionSpec> shrinks() const;
   Case build(const Contract& contract) const;
   Traits traits() const;
 
   int64_t heads() const { return kv_heads * group; }
+  int64_t page_keys() const { return ranks * page_size; }  // under one entry of the table
+  int64_t shared_keys() const { return shared_pages * page_keys(); }
+  bool fits_path() const;
   double scale() const;  // its magnitude
 };
 

@@ -65,6 +65,12 @@ std::vector<int64_t> AttentionValues::find_needles(const RequestSpec& request) c
     edges.push_back(origin + (first_seen - origin + noise("edge")[unit].below(span)) / unit * unit);
     edges.push_back(origin + (keys - 1 - origin) / unit * unit);
   }
+  if (spec_.path == Path::cascade) edges.push_back(spec_.shared_keys());
+  if (spec_.path == Path::dcp) {  // where the last run, the last round and the last page of the context begin
+    for (const int64_t unit : {spec_.interleave, spec_.ranks * spec_.interleave, spec_.page_keys()})
+      edges.push_back((prefix - 1) / unit * unit);
+    edges.push_back(prefix);
+  }
   std::vector<int64_t> needles;
   for (const int64_t edge : edges) needles.insert(needles.end(), {edge - 1, edge});
   std::sort(needles.begin(), needles.end());
@@ -72,7 +78,7 @@ std::vector<int64_t> AttentionValues::find_needles(const RequestSpec& request) c
 }
 
 bool AttentionValues::is_shared(const RequestSpec& request, int64_t j) const {
-  const int64_t prefix = spec_.shared_pages * spec_.page_size;
+  const int64_t prefix = spec_.shared_keys();
   return j < prefix && request.keys >= prefix;
 }
 

@@ -28,7 +28,10 @@ void gather(Tensors& inputs, const std::string& name, const Ranges& ranges) {
 }  // namespace
 
 Case select_requests(const Case& c, const std::vector<int64_t>& indices) {
-  const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
+  return select_requests(c, AttentionArgs::read(c.inputs, c.params), indices);
+}
+
+Case select_requests(const Case& c, const AttentionArgs& args, const std::vector<int64_t>& indices) {
   const std::vector<Request> requests = requests_of(args);
   const bool has_offsets = args.paging.form != KeyForm::block_table;
   Ranges rows, tokens, masks, entries;
@@ -44,7 +47,8 @@ Case select_requests(const Case& c, const std::vector<int64_t>& indices) {
   Tensors& inputs = selected.inputs;
   for (const char* name : {"q", "positions"}) gather(inputs, name, tokens);
   for (const char* name : {"k", "v", "kv_indices"}) gather(inputs, name, entries);
-  for (const char* name : {"block_table", "seq_lens", "kv_last_page_len"}) gather(inputs, name, rows);
+  for (const char* name : {"block_table", "seq_lens", "context_lens", "kv_last_page_len"})
+    gather(inputs, name, rows);
   for (const char* name : {"q_descale", "k_descale", "v_descale", "alibi_slopes"}) {
     if (inputs.contains(name) && inputs.at(name).rank() == 2) gather(inputs, name, rows);
   }

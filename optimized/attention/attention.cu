@@ -1,8 +1,9 @@
 // Launches attention. It reads shapes only, allocates no device memory and never waits, so a graph can
 // capture it.
-#include "core/attention/attention.h"
+#include "optimized/attention/attention.h"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "optimized/attention/decode.h"
 #include "optimized/attention/prefill.h"
@@ -25,104 +26,117 @@ int64_t key_capacity(const Paging& paging) {
 }
 
 struct DecodeShape {
-  int most_splits;
-  int least_keys;
+  SplitLimits limits;
   int64_t grid_splits;
-  int64_t queries;   // the most in one request
-  int64_t partials;  // tokens
+  int64_t queries;  // the most in one request
+  PartialStates partials;
 
-  DecodeShape(const AttentionArgs& args, const Setup& setup) {
-    const int64_t busy = ceil_div(int64_t{kBlocksPerMultiprocessor} * setup.device.multiprocessors,
-                                  std::max<int64_t>(args.batch() * args.kv_heads(), 1));
-    const int64_t chosen = setup.batch_invariant ? kInvariantSplits : busy;
-    most_splits = narrow(std::min<int64_t>(args.num_splits > 0 ? args.num_splits : chosen, kMostSplits));
-    least_keys = args.num_splits > 0 ? gpu::kTile : kWorthSplitting;
-    grid_splits = std::clamp<int64_t>(ceil_div(key_capacity(args.paging), least_keys), 1, most_splits);
-    queries = decode_queries(narrow(args.group()));
-    partials = grid_splits == 1 ? 0 : std::min(args.tokens(), args.batch() * queries);
-  }
-
-  int64_t workspace_bytes(const AttentionArgs& args) const {
-    return partials * args.heads() * grid_splits * (args.head_dim_v() + 1) * 4;
-  }
+  DecodeShape(const AttentionArgs& args, const Setup& setup, Workspace& workspace)
+      : limits(args.num_splits, setup, args.batch() * args.kv_heads()),
+        grid_splits(std::clamp<int64_t>(ceil_div(key_capacity(args.paging), limits.least_keys), 1,
+                                        limits.most_splits)),
+        queries(decode_queries(narrow(args.group()))),
+        partials(workspace, args, grid_splits == 1 ? 0 : std::min(args.tokens(), args.batch() * queries),
+                 grid_splits) {}
 };
 
-// fp32 partial outputs, then their LSEs.
-States partials_in(const Tensor& workspace, const AttentionArgs& args, const DecodeShape& shape) {
-  if (workspace.bytes() < shape.workspace_bytes(args)) throw gpu::Error("the workspace is too small");
-  const Shape outs_shape{shape.partials, args.heads(), shape.grid_splits, args.head_dim_v()};
-  const Shape lses_shape{shape.partials, args.heads(), shape.grid_splits};
-  const Tensor outs{DType::f32, outs_shape, compact_strides(outs_shape), workspace.data, {}, {}};
-  const Tensor lses{DType::f32, lses_shape, compact_strides(lses_shape), workspace.data + outs.bytes(),
-                    {},         {}};
-  States partials{Rows(outs), Table<float>(lses)};
-  partials.out.data = gpu::Global<std::byte>(outs.data, outs.bytes(), "the partial outputs");
-  partials.lse.data = gpu::Global<float>(lses.data, lses.bytes(), "the partial LSEs");
-  return partials;
-}
-
-template <class T, int kWidth>
-void launch_kernels(const AttentionArgs& args, const Call& call) {
-  const Batch batch = batch_of(args, call);
-  const DecodeShape shape(args, *call.setup);
-  if (args.tokens() > shape.queries) {
-    const int64_t tiles = Prefill<T, kWidth>::tiles_for(args.tokens() * args.group(), args.batch());
-    gpu::launch(Prefill<T, kWidth>{batch, tiles}, {tiles, args.kv_heads()}, call.stream);
-  }
-  const Splitting splitting{shape.most_splits, shape.least_keys, shape.partials == args.tokens(),
-                            partials_in(call.workspace, args, shape)};
-  const int64_t row_tiles = ceil_div(std::min(shape.queries, args.tokens()) * args.group(), gpu::kTile);
-  gpu::launch(Decode<T, kWidth>{batch, splitting, narrow(row_tiles)},
-              {args.batch() * row_tiles, args.kv_heads(), shape.grid_splits}, call.stream);
-  if (shape.grid_splits > 1)
-    gpu::launch(MergeSplits{batch, splitting}, {args.batch(), args.kv_heads()}, call.stream);
-}
-
-template <class T>
-void launch_for_width(const AttentionArgs& args, const Call& call) {
+// Calls `action` with a value of the operands' type and the padded head size. FP8 queries are widened to
+// bf16, like the keys that go with them.
+template <class Action>
+void with_instance(const AttentionArgs& args, Action action) {
   const int64_t width = std::max(args.head_dim(), args.head_dim_v());
+  if (args.q.dtype == DType::f32) throw gpu::Unsupported("q must be 16-bit or FP8");
   if (width > kMostWidth || args.head_dim() % kChunk != 0 || args.head_dim_v() % kChunk != 0) {
     throw gpu::Unsupported("head sizes must be multiples of 8, up to 256");
   }
-  if (width <= 64) {
-    launch_kernels<T, 64>(args, call);
-  } else if (width <= 128) {
-    launch_kernels<T, 128>(args, call);
+  const auto with_type = [&](auto type) {
+    if (width <= 64) {
+      action(type, std::integral_constant<int, 64>());
+    } else if (width <= 128) {
+      action(type, std::integral_constant<int, 128>());
+    } else {
+      action(type, std::integral_constant<int, kMostWidth>());
+    }
+  };
+  if (args.q.dtype == DType::f16) {
+    with_type(gpu::F16{});
   } else {
-    launch_kernels<T, kMostWidth>(args, call);
+    with_type(gpu::BF16{});
   }
 }
 
-// FP8 queries are widened to bf16, like the keys that go with them.
+void launch_prefill(const AttentionArgs& args, const Batch& batch, int least_queries, int parts,
+                    int part_keys, void* stream) {
+  const int64_t tiles = prefill_tiles(args.tokens() * args.group(), args.batch());
+  with_instance(args, [&](auto type, auto width) {
+    gpu::launch(Prefill<decltype(type), decltype(width)::value>{batch, tiles, least_queries, part_keys},
+                {tiles, args.kv_heads(), parts}, stream);
+  });
+}
+
 void run(const Call& call) {
   const auto args = AttentionArgs::read(call.inputs, call.params);
-  if (args.q.dtype == DType::f32) throw gpu::Unsupported("q must be 16-bit or FP8");
-  if (args.batch() == 0 || args.tokens() == 0) return;
-  if (args.q.dtype == DType::f16) {
-    launch_for_width<gpu::F16>(args, call);
-  } else {
-    launch_for_width<gpu::BF16>(args, call);
-  }
+  if (args.batch() > 0 && args.tokens() > 0)
+    launch_attention(args, output_states(call), Workspace(call), call);
 }
 
 int64_t workspace_bytes(const Call& call) {
-  const auto args = AttentionArgs::read(call.inputs, call.params);
-  return DecodeShape(args, *call.setup).workspace_bytes(args);
+  return attention_workspace_bytes(AttentionArgs::read(call.inputs, call.params), *call.setup, {});
 }
 
 }  // namespace
 
-Launcher attention_launcher() {
-  return {"attention", R"({
+SplitLimits::SplitLimits(int64_t num_splits, const Setup& setup, int64_t blocks) {
+  const int64_t busy = ceil_div(int64_t{kBlocksPerMultiprocessor} * setup.device.multiprocessors,
+                                std::max<int64_t>(blocks, 1));
+  const int64_t chosen = setup.batch_invariant ? kInvariantSplits : busy;
+  most_splits = narrow(std::min<int64_t>(num_splits > 0 ? num_splits : chosen, kMostSplits));
+  least_keys = num_splits > 0 ? gpu::kTile : kWorthSplitting;
+}
+
+void launch_attention(const AttentionArgs& args, const States& output, Workspace workspace, const Call& call,
+                      const Shard& shard) {
+  Batch batch = batch_of(args, output);
+  batch.shard = shard;
+  const DecodeShape shape(args, *call.setup, workspace);
+  if (args.tokens() > shape.queries)
+    launch_prefill(args, batch, narrow(shape.queries) + 1, 1, kUnbounded, call.stream);
+
+  const Splitting splitting{shape.limits.most_splits, shape.limits.least_keys,
+                            shape.partials.outs.shape[0] == args.tokens(), shape.partials.from(0)};
+  const int64_t row_tiles = ceil_div(std::min(shape.queries, args.tokens()) * args.group(), gpu::kTile);
+  with_instance(args, [&](auto type, auto width) {
+    gpu::launch(Decode<decltype(type), decltype(width)::value>{batch, splitting, narrow(row_tiles)},
+                {args.batch() * row_tiles, args.kv_heads(), shape.grid_splits}, call.stream);
+  });
+  if (shape.grid_splits > 1)
+    gpu::launch(MergeSplits{batch, splitting}, {args.batch(), args.kv_heads()}, call.stream);
+}
+
+int64_t attention_workspace_bytes(const AttentionArgs& args, const Setup& setup, Workspace workspace) {
+  const DecodeShape shape(args, setup, workspace);
+  return workspace.bytes();
+}
+
+void launch_attention_parts(const AttentionArgs& args, const States& output, int parts, int part_keys,
+                            const Call& call) {
+  launch_prefill(args, batch_of(args, output), 1, parts, part_keys, call.stream);
+}
+
+std::string attention_supports(const std::string& more) {
+  return R"({
     "dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "head_dim": {"max": 256, "multiple_of": 8},
     "head_dim_v": {"max": 256, "multiple_of": 8},
-    "sink_dtype": "any", "alibi_dtype": "any", "mixed_indices": "any",
-    "wide_descale": "any", "negative_scale": "any",
-    "alignment": 8
-  })",
-          run, workspace_bytes};
+    "sink_dtype": "any", "mixed_indices": "any", "negative_scale": "any",
+    "alignment": 8,)" +
+         more + "}";
+}
+
+Launcher attention_launcher() {
+  static const std::string supports = attention_supports(R"("alibi_dtype": "any", "wide_descale": "any")");
+  return {"attention", supports.c_str(), run, workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -1,6 +1,6 @@
 #include "core/attention/merge_states.h"
 
-#include "optimized/attention/states.h"
+#include "optimized/attention/attention.h"
 #include "optimized/gpu/launch.h"
 
 namespace attncheck::optimized {
@@ -17,32 +17,39 @@ struct MergeStates {
   int states;
   int heads;
   int64_t rows;
+  Indices real_tokens;  // [1], if later ones are padding
 
   GPU_DEVICE void operator()() const {
     const int chunks = to.out.width / kChunk;
     const int64_t index = int64_t{gpu::block_x()} * kThreads + gpu::thread_id();
     const int64_t row = index / chunks;
-    if (row >= rows) return;
+    if (row >= rows || (real_tokens.present && row / heads >= real_tokens(0))) return;
     merge_chunk(from, row / heads, states, to, row / heads, static_cast<int>(row % heads),
                 static_cast<int>(index % chunks) * kChunk);
   }
 };
 
+// `lses` is [T,H,S].
+void launch_kernel(const Tensor& outs, const Tensor& lses, const Indices& real_tokens, const Call& call) {
+  const MergeStates kernel{{Rows(outs), Table<float>(lses)}, output_states(call),
+                           static_cast<int>(lses.shape[2]),  static_cast<int>(lses.shape[1]),
+                           lses.shape[0] * lses.shape[1],    real_tokens};
+  gpu::launch(kernel, {ceil_div(kernel.rows * outs.shape[3] / kChunk, MergeStates::kThreads)}, call.stream);
+}
+
 void run(const Call& call) {
   const auto args = MergeStatesArgs::read(call.inputs, call.params);
   if (args.head_dim_v() % kChunk != 0) throw gpu::Unsupported("the head size must be a multiple of 8");
-  const Tensor outs = args.outs.transposed(0, 1).transposed(1, 2);
-  const Tensor lses = args.lses.transposed(0, 1).transposed(1, 2);
-  const MergeStates kernel{{Rows(outs), Table<float>(lses)},
-                           output_states(call),
-                           static_cast<int>(args.states()),
-                           static_cast<int>(args.heads()),
-                           args.tokens() * args.heads()};
-  gpu::launch(kernel, {ceil_div(kernel.rows * args.head_dim_v() / kChunk, MergeStates::kThreads)},
-              call.stream);
+  launch_kernel(args.outs.transposed(0, 1).transposed(1, 2), args.lses.transposed(0, 1).transposed(1, 2), {},
+                call);
 }
 
 }  // namespace
+
+void launch_merge(const PartialStates& states, const Tensor& cu_seqlens_q, const Call& call) {
+  const int64_t batch = cu_seqlens_q.shape[0] - 1;
+  launch_kernel(states.outs, states.lses, Indices(cu_seqlens_q.slice(0, batch, batch + 1)), call);
+}
 
 Launcher merge_states_launcher() {
   return {"merge_states", R"({"head_dim_v": {"multiple_of": 8}, "alignment": 8})", run};

@@ -1,23 +1,27 @@
 // Prefill: a block takes 64 packed rows, 16 to each warp, and visits only the key tiles that they see.
 #pragma once
 
-#include "optimized/attention/decode.h"
+#include "optimized/attention/attention.h"
+#include "optimized/attention/flash.h"
 
 namespace attncheck::optimized {
 
-// Grid: (row tile, KV head). Request b's tiles start at first_tile(b), which leaves room for every request's
-// last, partial tile, so the grid's size follows from T and B alone.
+inline int64_t prefill_tiles(int64_t rows, int64_t requests) { return rows / kPrefillRows + requests; }
+
+// Grid: (row tile, KV head, part of the keys). Request b's tiles start at first_tile(b), which leaves room
+// for every request's last, partial tile, so the grid's size follows from T and B alone.
 template <class T, int kWidth>
 struct Prefill {
   using Block = FlashBlock<T, kWidth, 4, (kWidth > 128 ? 32 : 64)>;
+  static_assert(Block::kRows == kPrefillRows);
   static constexpr const char* kName = "prefill";
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kSharedBytes = Block::kSharedBytes;
 
   Batch batch;
   int64_t tiles;
-
-  static int64_t tiles_for(int64_t rows, int64_t requests) { return rows / Block::kRows + requests; }
+  int least_queries;  // a request with fewer is left to decode
+  int part_keys;
 
   GPU_DEVICE int64_t first_tile(int request) const {
     return int64_t{batch.cu_seqlens_q(request)} * batch.group / Block::kRows + request;
@@ -36,12 +40,13 @@ struct Prefill {
     }
     Sequence sequence(batch, request);
     const int64_t first_row = (tile - first_tile(request)) * Block::kRows;
-    if (sequence.queries <= decode_queries(batch.group) || first_row >= sequence.rows()) return;
+    if (sequence.queries < least_queries || first_row >= sequence.rows()) return;
 
     sequence.find_mask();
     Block block(batch, sequence, gpu::block_y(), first_row);
-    block.attend({0, sequence.keys});
-    block.write(batch.output, sequence.first_token, 0, /*with_sink=*/true);
+    const int part = gpu::block_z();
+    block.attend({part * part_keys, (part + 1) * part_keys});
+    block.write(batch.output, sequence.first_token, part, /*with_sink=*/part == 0);
   }
 };
 

@@ -9,8 +9,9 @@ namespace {
 class AttentionHead : public Head {
  public:
   AttentionHead(std::shared_ptr<const AttentionArgs> args, const Request& request, int64_t kv_head,
-                AlibiFactor factor)
+                AlibiFactor factor, KeyFinder find_key)
       : args_(std::move(args)),
+        find_key_(std::move(find_key)),
         request_(request),
         kv_head_(kv_head),
         group_(args_->group()),
@@ -27,8 +28,8 @@ class AttentionHead : public Head {
   void query(int64_t row, double* values) const override {
     args_->q.read_row(args_->q.at(token_of(row), head_of(row)), values);
   }
-  void key(int64_t j, double* values) const override { read(args_->k, j, values); }
-  void value(int64_t j, double* values) const override { read(args_->v, j, values); }
+  void key(int64_t j, double* values) const override { read(&KeyPlace::k, j, values); }
+  void value(int64_t j, double* values) const override { read(&KeyPlace::v, j, values); }
 
   KeyRange range(int64_t row) const override { return request_.range(row / group_); }
 
@@ -67,12 +68,16 @@ class AttentionHead : public Head {
     return scales ? scales->real(request_.index, kv_head_) : 1;
   }
 
-  void read(const Tensor& cache, int64_t j, double* values) const {
-    const Slot slot = args_->paging.locate(request_.index, j);
-    cache.read_row(cache.at(slot.page, slot.offset, kv_head_), values);
+  void read(const Tensor* KeyPlace::* which, int64_t j, double* values) const {
+    const KeyPlace place = find_key_
+                               ? find_key_(request_.index, j)
+                               : KeyPlace{&args_->k, &args_->v, args_->paging.locate(request_.index, j)};
+    const Tensor& cache = *(place.*which);
+    cache.read_row(cache.at(place.slot.page, place.slot.offset, kv_head_), values);
   }
 
   std::shared_ptr<const AttentionArgs> args_;
+  KeyFinder find_key_;
   Request request_;
   int64_t kv_head_;
   int64_t group_;
@@ -81,12 +86,12 @@ class AttentionHead : public Head {
 
 }  // namespace
 
-Problem attention_problem(const AttentionArgs& args, AlibiFactor factor) {
+Problem attention_problem(const AttentionArgs& args, AlibiFactor factor, const KeyFinder& find_key) {
   const auto shared = std::make_shared<const AttentionArgs>(args);
   Problem problem{args.tokens(), args.heads(), args.head_dim_v(), {}};
   for (const Request& request : requests_of(*shared)) {
     for (int64_t kv_head = 0; request.queries > 0 && kv_head < args.kv_heads(); ++kv_head) {
-      problem.parts.push_back(std::make_shared<AttentionHead>(shared, request, kv_head, factor));
+      problem.parts.push_back(std::make_shared<AttentionHead>(shared, request, kv_head, factor, find_key));
     }
   }
   return problem;

@@ -9,7 +9,11 @@ namespace attncheck::reference {
 // a distance, but its larger product is rounded more coarsely.
 enum class AlibiFactor : uint8_t { position, distance };
 
+// For keys that are not where the arguments' paging puts them.
+using KeyFinder = std::function<KeyPlace(int64_t request, int64_t key)>;
+
 // One Head for each request and KV head, for attend() or expect().
-Problem attention_problem(const AttentionArgs& args, AlibiFactor factor = AlibiFactor::position);
+Problem attention_problem(const AttentionArgs& args, AlibiFactor factor = AlibiFactor::position,
+                          const KeyFinder& find_key = {});
 
 }  // namespace attncheck::reference

@@ -1,0 +1,55 @@
+// The kernels of attention and merge_states, for launchers that are made of several passes. Each is compiled
+// once, in its own source file.
+#pragma once
+
+#include <string>
+
+#include "optimized/attention/batch.h"
+#include "optimized/workspace.h"
+
+namespace attncheck::optimized {
+
+inline constexpr int kPrefillRows = 64;  // packed rows in a block
+
+// How to cut keys into splits, under the hint `num_splits`, if one split would take `blocks` blocks.
+struct SplitLimits {
+  int most_splits;
+  int least_keys;  // in a split; a multiple of 16
+
+  SplitLimits(int64_t num_splits, const Setup& setup, int64_t blocks);
+};
+
+// Several fp32 states for each row.
+struct PartialStates {
+  Tensor outs;  // [T,H,S,Dv]
+  Tensor lses;  // [T,H,S]
+
+  PartialStates(Workspace& workspace, const AttentionArgs& args, int64_t tokens, int64_t states)
+      : outs(workspace.take("the partial outputs", DType::f32,
+                            {tokens, args.heads(), states, args.head_dim_v()})),
+        lses(workspace.take("the partial LSEs", DType::f32, {tokens, args.heads(), states})) {}
+
+  int64_t count() const { return lses.shape[2]; }
+  States from(int64_t first) const {
+    return {Rows(outs.slice(2, first, count())), Table<float>(lses.slice(2, first, count()))};
+  }
+};
+
+// The output has a type of its own, whatever args.out_dtype. What the pass takes of the workspace is free
+// again after it, and attention_workspace_bytes says where that would end.
+void launch_attention(const AttentionArgs& args, const States& output, Workspace workspace, const Call& call,
+                      const Shard& shard = {});
+int64_t attention_workspace_bytes(const AttentionArgs& args, const Setup& setup, Workspace workspace);
+
+// Writes a state for each `part_keys` keys. Every request goes to the prefill kernel, so a row's bits do not
+// depend on how many rows there are.
+void launch_attention_parts(const AttentionArgs& args, const States& output, int parts, int part_keys,
+                            const Call& call);
+
+// Merges into the call's outputs, and leaves the rows past the last request alone.
+void launch_merge(const PartialStates& states, const Tensor& cu_seqlens_q, const Call& call);
+
+// The `supports` of a launcher that runs these kernels, with `more` fields.
+std::string attention_supports(const std::string& more);
+
+}  // namespace attncheck::optimized
