@@ -1,10 +1,16 @@
 #include "harness/attention/attention.h"
 #include "harness/attention/attention_paths.h"
 #include "harness/attention/merge_states.h"
+#include "harness/attention/kv_indices.h"
+#include "harness/attention/merge_states.h"
+#include "harness/attention/pad_sequences.h"
+#include "harness/indexer/topk.h"
 #include "harness/attention/split_plan.h"
 #include "harness/indexer/topk.h"
 #include "harness/operation.h"
 #include "harness/speculative/acceptance.h"
+#include "harness/speculative/build_tree.h"
+#include "harness/speculative/commit.h"
 
 namespace attncheck {
 
@@ -17,6 +23,12 @@ const std::vector<Operation>& operations() {
       cascade_attention_operation(),
       dcp_attention_operation(),
       split_plan_operation(),
+      kv_indices_operation(),
+      draft_kv_indices_operation(),
+      pad_sequences_operation(),
+      build_tree_operation(),
+      commit_operation(),
+      move_kv_operation(),
       verify_greedy_operation(),
   };
   // clang-format on

@@ -13,6 +13,12 @@ Launcher topk_launcher();
 Launcher cascade_attention_launcher();
 Launcher dcp_attention_launcher();
 Launcher split_plan_launcher();
+Launcher kv_indices_launcher();
+Launcher draft_kv_indices_launcher();
+Launcher pad_sequences_launcher();
+Launcher build_tree_launcher();
+Launcher commit_launcher();
+Launcher move_kv_launcher();
 Launcher verify_greedy_launcher();
 Launcher primitives_launcher();
 
@@ -25,6 +31,12 @@ inline std::vector<Launcher> launchers() {
       cascade_attention_launcher(),
       dcp_attention_launcher(),
       split_plan_launcher(),
+      kv_indices_launcher(),
+      draft_kv_indices_launcher(),
+      pad_sequences_launcher(),
+      build_tree_launcher(),
+      commit_launcher(),
+      move_kv_launcher(),
       verify_greedy_launcher(),
       primitives_launcher(),
   };
