@@ -97,7 +97,8 @@ Verdict judge_other_slots(std::string_view name, const Tensor& before, const Ten
     return Verdict::failure(Fault::wrong, fmt::format("{} changed in {}, which no token goes to", name,
                                                       slot_name(at[0] * page_size + at[1], page_size)));
   }
-  return stores.empty() ? Verdict{Outcome::weak, Fault::none, "no token is stored"} : Verdict{};
+  return mapping.slots.numel() == 0 ? Verdict{Outcome::weak, Fault::none, "slot_mapping is empty"}
+                                    : Verdict{};
 }
 
 }  // namespace attncheck

@@ -24,8 +24,8 @@ Verdict located(const std::string& place, Verdict failure);
 std::string place_of(std::string_view cache, int64_t page_size, const SlotMapping::Store& store,
                      std::string_view source);
 
-// The slots that no token goes to must keep their bits. `before` and `after` are [pages,P,...]. If no token
-// is stored, a kernel that does nothing would pass, and the verdict is weak.
+// The slots that no token goes to must keep their bits. `before` and `after` are [pages,P,...]. With an empty
+// mapping, the verdict is weak.
 Verdict judge_other_slots(std::string_view name, const Tensor& before, const Tensor& after,
                           const SlotMapping& mapping);
 

@@ -7,6 +7,10 @@
 #include "harness/indexer/topk.h"
 #include "harness/attention/split_plan.h"
 #include "harness/indexer/topk.h"
+#include "harness/attention/write_cache.h"
+#include "harness/indexer/hadamard.h"
+#include "harness/indexer/index_project.h"
+#include "harness/indexer/quantize.h"
 #include "harness/operation.h"
 #include "harness/speculative/acceptance.h"
 #include "harness/speculative/build_tree.h"
@@ -19,6 +23,12 @@ const std::vector<Operation>& operations() {
   static const std::vector<Operation> table{
       attention_operation(),
       merge_states_operation(),
+      write_kv_cache_operation(),
+      write_mla_cache_operation(),
+      hadamard_operation(),
+      quantize_operation(),
+      index_project_operation(),
+      write_index_cache_operation(),
       topk_operation(),
       cascade_attention_operation(),
       dcp_attention_operation(),

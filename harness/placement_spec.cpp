@@ -124,7 +124,10 @@ void PlacementSpec::apply(Case& c, const Signature& signature, const Roles& role
   const Noise noise(seed);
   Placement placement{{}, {}, poison, calls, seed};
   for (const auto& [name, tensor] : tensors) {
-    const int64_t alignment = contains(signature.row_tensors, name) ? contract.alignment : 1;
+    int64_t alignment = contains(signature.row_tensors, name) ? contract.alignment : 1;
+    // A cache of bytes holds wider numbers too, so its rows stay as aligned as they are when it is compact.
+    if (tensor.dtype == DType::u8 && contains(signature.caches, name))
+      alignment = std::max(alignment, std::gcd(tensor.shape.back(), int64_t{16}));
     if (strided && tensor.rank() > 1) {
       placement.layouts[name] =
           strided_layout(tensor.shape, alignment, contains(roles.permutable, name), noise(name));

@@ -9,6 +9,12 @@ namespace attncheck::optimized {
 
 Launcher attention_launcher();
 Launcher merge_states_launcher();
+Launcher write_kv_cache_launcher();
+Launcher write_mla_cache_launcher();
+Launcher hadamard_launcher();
+Launcher quantize_launcher();
+Launcher index_project_launcher();
+Launcher write_index_cache_launcher();
 Launcher topk_launcher();
 Launcher cascade_attention_launcher();
 Launcher dcp_attention_launcher();
@@ -27,6 +33,12 @@ inline std::vector<Launcher> launchers() {
   return {
       attention_launcher(),
       merge_states_launcher(),
+      write_kv_cache_launcher(),
+      write_mla_cache_launcher(),
+      hadamard_launcher(),
+      quantize_launcher(),
+      index_project_launcher(),
+      write_index_cache_launcher(),
       topk_launcher(),
       cascade_attention_launcher(),
       dcp_attention_launcher(),

@@ -1,0 +1,135 @@
+#include "harness/attention/slot_spec.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "core/limits.h"
+#include "harness/generator.h"
+
+namespace attncheck {
+namespace {
+
+std::vector<int64_t> shuffled(int64_t count, Noise noise) {
+  std::vector<int64_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  for (int64_t i = 1; i < count; ++i) std::swap(order[i], order[noise[i].below(i + 1)]);
+  return order;
+}
+
+bool has_padding(const SlotMapping& mapping) { return std::ssize(mapping.stores()) < mapping.slots.shape[0]; }
+
+}  // namespace
+
+Knobs SlotSpec::knobs(Knobs own, const Knobs& more) {
+  own.insert(own.end(), more.begin(), more.end());
+  own.insert(
+      own.end(),
+      {Knob::integer("tokens", 0, limits::kTokens), Knob::integer("page_size", 1, limits::kTokens),
+       Knob::choice("index_dtype", names_of(kIndexTypes)), Knob::flag("padding"), Knob::flag("extra_rows")});
+  return with_placement_knobs(own, {"once", "twice"});
+}
+
+Traits SlotSpec::traits_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size) {
+  return {{"tokens", tokens},
+          {"page_size", page_size},
+          {"index_dtype", name_of(mapping.slots.dtype)},
+          {"padding", has_padding(mapping)},
+          {"extra_rows", mapping.slots.shape[0] < tokens}};
+}
+
+std::string SlotSpec::summary_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size) {
+  const int64_t extra = tokens - mapping.slots.shape[0];
+  return fmt::format("{}; page {}{}{}", count_of(tokens, "token"), page_size,
+                     has_padding(mapping) ? "; padding" : "",
+                     extra > 0 ? "; " + count_of(extra, "extra row") : "");
+}
+
+SlotSpec SlotSpec::draw(Draw& d, const GeneratorSettings& settings, int64_t width) {
+  const int64_t most = 2 + (settings.size == Size::full ? 4'000'000 : 40'000) / width;
+  SlotSpec s;
+  s.seed = d.bits();
+  s.tokens = d.integer("tokens", [&] {
+    return settings.index % 100 == 50
+               ? 0
+               : d.log_between(1, std::min<int64_t>(most, settings.size == Size::full ? 8192 : 140));
+  });
+  s.page_size = d.integer(
+      "page_size", [&] { return d.chance(0.3) ? d.between(2, 70) : d.one_of({1, 1, 16, 32, 64, 64}); });
+  s.index_dtype = dtype_named(d.choice("index_dtype", {{"i64", 2}, {"i32", 1}}));
+  s.padding = d.flag("padding", s.tokens > 1 ? 0.55 : 0);
+  s.extra_rows = d.flag("extra_rows", s.tokens > 2 ? 0.3 : 0);
+  if (s.tokens < (s.padding ? 1 : 0) + (s.extra_rows ? 1 : 0)) d.rule_out("tokens");
+  s.scattered = d.chance(0.5);
+  return s;
+}
+
+std::vector<SlotSpec> SlotSpec::shrinks() const {
+  Shrinks<SlotSpec> shrinks(*this);
+  shrinks.lower(&SlotSpec::tokens, 1);
+  shrinks.lower_to(&SlotSpec::page_size, {1, 2, 16});
+  for (const auto flag : {&SlotSpec::extra_rows, &SlotSpec::padding, &SlotSpec::scattered})
+    shrinks.set(flag, false);
+  shrinks.set(&SlotSpec::index_dtype, DType::i64);
+  return shrinks.take();
+}
+
+int64_t SlotSpec::mapped() const {
+  return extra_rows ? std::max<int64_t>(0, tokens - 1 - Noise(seed)("extra").below(1 + tokens / 4)) : tokens;
+}
+
+// With padding, the last entry is always negative and the first is not, unless they are the same.
+bool SlotSpec::is_stored(int64_t token) const {
+  if (token >= mapped()) return false;
+  return !padding || (token + 1 < mapped() && (token == 0 || Noise(seed)("stored")[token].chance(0.75)));
+}
+
+Tensor SlotSpec::slot_mapping() const {
+  const Noise noise(seed);
+  const int64_t run = scattered ? 1 : page_size;
+  std::vector<int64_t> order = shuffled(pages() * page_size / run, noise("order"));
+  if (noise("edge").chance(0.5))  // the cache's first or last slot, or page
+    std::swap(order[0],
+              *std::find(order.begin(), order.end(), noise("last").below(2) * (std::ssize(order) - 1)));
+  const int64_t start = noise("start").below(run);
+  std::vector<int64_t> slots(mapped());
+  for (int64_t token = 0; token < mapped(); ++token) {
+    const int64_t at = start + token;
+    const Noise negative = noise("negative")[token];
+    const int64_t nowhere = negative("usual").chance(0.8) ? -1 : -2 - negative.below(2 * page_size);
+    slots[token] = is_stored(token) ? order[at / run] * run + at % run : nowhere;
+  }
+  return Tensor::of(index_dtype, slots);
+}
+
+Tensor SlotSpec::rows(DType dtype, const Shape& token_shape, Poison poison,
+                      const std::function<void(std::span<double>, int64_t, int64_t)>& fill) const {
+  Shape shape{tokens};
+  shape.insert(shape.end(), token_shape.begin(), token_shape.end());
+  Tensor all = Tensor::full(dtype, shape, poison_value(dtype, poison));
+  const Tensor by_head = all.rank() == 2 ? all.unsqueezed(1) : all;
+  std::vector<double> row(shape.back());
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t head = 0; head < by_head.shape[1] && is_stored(token); ++head) {
+      fill(row, token, head);
+      by_head.write_row(by_head.at(token, head), row.data());
+    }
+  }
+  return all;
+}
+
+void SlotSpec::fill_cache(const Tensor& cache, Poison poison) const {
+  const bool bytes = cache.dtype == DType::u8;
+  cache.fill(bytes ? (poison == Poison::nan ? 0xff : 0x7b) : poison_value(cache.dtype, poison));
+  const int64_t row_bytes = cache.shape.back() * size_of(cache.dtype);
+  for (int64_t first = 0; first < cache.bytes(); first += row_bytes) {
+    const Noise row = Noise(seed)("cache")[first / row_bytes];
+    if (poison != Poison::stale && row.chance(0.5)) continue;
+    for (int64_t at = 0; at < row_bytes; at += 8) {
+      const uint64_t bits =
+          (row[at].bits() & 0x0f0f0f0f0f0f0f0f) | 0x3030303030303030;  // ordinary in every type
+      std::memcpy(cache.data + first + at, &bits, std::min<int64_t>(8, row_bytes - at));
+    }
+  }
+}
+
+}  // namespace attncheck

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "harness/operation.h"
+
+namespace attncheck {
+
+Operation hadamard_operation();
+
+}  // namespace attncheck

@@ -1,0 +1,56 @@
+// `write_kv_cache` and `write_mla_cache`. Both write into the caches that their arguments name.
+#pragma once
+
+#include "core/attention/write_cache.h"
+#include "reference/codes.h"
+
+namespace attncheck::reference {
+
+inline float scale_of(const CachePart& part, int64_t head) {
+  return part.scale ? static_cast<float>(part.scale->real(head)) : 1;
+}
+
+inline void write_part(const CachePart& part, const SlotMapping& mapping) {
+  for (const auto [token, slot] : mapping.stores()) {
+    for (int64_t head = 0; head < part.heads(); ++head) {
+      const std::vector<double> x = row_of(part.rows, part.rows.at(token, head));
+      std::byte* target = part.cache.at(slot / part.page_size(), slot % part.page_size(), head);
+      if (is_fp8(part.cache.dtype)) {
+        store_codes(x, scale_of(part, head), part.cache.dtype, target);
+      } else {
+        part.cache.write_row(target, x.data());
+      }
+    }
+  }
+}
+
+inline void write_kv_cache(const WriteKvCacheArgs& a) {
+  write_part(a.k, a.mapping);
+  write_part(a.v, a.mapping);
+}
+
+// The R numbers at the end of the packed entry that starts at `entry`.
+inline Tensor packed_rope(const PackedEntry& layout, std::byte* entry) {
+  return {PackedEntry::kRope, {layout.rope_dim}, {1}, entry + layout.rope_offset(), {}, {}};
+}
+
+inline void write_mla_cache(const WriteMlaCacheArgs& a) {
+  if (!a.packed()) {
+    for (const CachePart& part : a.parts()) write_part(part, a.mapping);
+    return;
+  }
+  constexpr int64_t kBlock = PackedEntry::kBlock;
+  const PackedEntry layout = a.entry();
+  for (const auto [token, slot] : a.mapping.stores()) {
+    std::byte* entry = a.kv_cache.at(slot / a.page_size(), slot % a.page_size());
+    const std::vector<double> latent = row_of(a.latent, a.latent.at(token));
+    for (int64_t b = 0; b < layout.blocks(); ++b) {
+      quantize_block(std::span(latent).subspan(b * kBlock, kBlock), a.scaling, entry + b * kBlock,
+                     entry + layout.scales_offset() + b * size_of(PackedEntry::kScale));
+    }
+    const Tensor rope = packed_rope(layout, entry);
+    rope.write_row(rope.data, row_of(a.k_rope, a.k_rope.at(token)).data());
+  }
+}
+
+}  // namespace attncheck::reference
