@@ -40,6 +40,9 @@ const std::vector<Operation>& operations() {
       commit_operation(),
       move_kv_operation(),
       verify_greedy_operation(),
+      target_probs_operation(),
+      verify_sampling_operation(),
+      verify_chain_operation(),
   };
   // clang-format on
   return table;

@@ -26,6 +26,9 @@ Launcher build_tree_launcher();
 Launcher commit_launcher();
 Launcher move_kv_launcher();
 Launcher verify_greedy_launcher();
+Launcher target_probs_launcher();
+Launcher verify_sampling_launcher();
+Launcher verify_chain_launcher();
 Launcher primitives_launcher();
 
 inline std::vector<Launcher> launchers() {
@@ -50,6 +53,9 @@ inline std::vector<Launcher> launchers() {
       commit_launcher(),
       move_kv_launcher(),
       verify_greedy_launcher(),
+      target_probs_launcher(),
+      verify_sampling_launcher(),
+      verify_chain_launcher(),
       primitives_launcher(),
   };
   // clang-format on

@@ -58,10 +58,11 @@ struct TeamKernel {
 // The team follows from the vocabulary alone, so a request's bits do not depend on its batch.
 template <class Work>
 void launch_teams(const Work& work, int64_t requests, int64_t vocab, void* stream) {
-  constexpr int64_t kTinyVocabulary = 16;
-  if (vocab <= kTinyVocabulary) {
+  if (vocab <= 16) {
     gpu::launch(TeamKernel<Work, Team<1>>{work, requests},
                 {gpu::ceil_div<int64_t>(requests, Team<1>::kThreads)}, stream);
+  } else if (vocab <= 1024) {
+    gpu::launch(TeamKernel<Work, Team<64>>{work, requests}, {requests}, stream);
   } else {
     gpu::launch(TeamKernel<Work, Team<512>>{work, requests}, {requests}, stream);
   }

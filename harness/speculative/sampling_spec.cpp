@@ -1,0 +1,109 @@
+#include "harness/speculative/sampling_spec.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "reference/speculative/emission_law.h"
+
+namespace attncheck {
+namespace {
+
+const Names kFamilyNames{"sparse", "dense", "peaked"};
+constexpr double kLastCoin = 1 - 0x1p-24;
+
+}  // namespace
+
+Knob SamplingSpec::family_knob() { return Knob::choice("family", kFamilyNames); }
+
+int64_t SamplingSpec::draw_sampling(Draw& d, const GeneratorSettings& settings) {
+  family = enum_named<Family>("family", d.choice("family", {{"sparse", 2}, {"dense", 2}, {"peaked", 1}}),
+                              kFamilyNames);
+  return draw_rows(d, settings);
+}
+
+Traits SamplingSpec::traits() const {
+  Traits all = placement.traits();
+  all.emplace_back("family", kFamilyNames[static_cast<size_t>(family)]);
+  return all;
+}
+
+RowsSpec SamplingSpec::distinct() const {
+  RowsSpec rows = *this;
+  if (trials) rows.batch = 1;
+  return rows;
+}
+
+std::vector<double> SamplingSpec::probabilities(Noise noise, const std::vector<int64_t>& favourites) const {
+  std::vector<double> p(vocab);
+  const auto sum = [&] { return std::accumulate(p.begin(), p.end(), 0.0); };
+  if (family == Family::peaked) {  // in quarters, so that sums are exact and meet thresholds exactly
+    for (int64_t i = 0, token = 0; i < 4; ++i) {
+      const Noise quarter = noise("quarter")[i];
+      const bool favoured = !favourites.empty() && quarter("favoured").chance(0.7);
+      if (i == 0 || quarter("moves").chance(0.6))
+        token = favoured ? favourites[quarter.below(std::ssize(favourites))] : edge_token(quarter, vocab);
+      p[token] += 0.25;
+    }
+    return p;
+  }
+  // A long tail would widen the bound on a running sum beyond its tokens, so it is mostly very light.
+  const Noise each = noise("weight");
+  const double spread = vocab > 4096 && noise("steep").chance(0.8) ? 8 : vocab > 16 ? 2 : 0.7;
+  for (int64_t x = 0; family == Family::dense && x < vocab; ++x) p[x] = std::exp(spread * each[x].normal());
+  const double unit = family == Family::dense ? sum() / 8 : 1;
+  for (int64_t i = 0; i <= noise("heads").below(8); ++i)
+    p[edge_token(noise("head")[i], vocab)] += unit * each[i][0].uniform(0.05, 1);
+  const double share = sum() * 3 / static_cast<double>(std::max<size_t>(favourites.size(), 1));
+  for (const int64_t x : favourites) p[x] = each[x][1].chance(0.15) ? 0 : share * each[x][2].uniform(0.1, 1);
+  if (sum() == 0) p[edge_token(noise("only"), vocab)] = 1;
+  const double total = sum();
+  for (double& value : p) value = static_cast<float>(value / total);
+  return p;
+}
+
+void SamplingSpec::make_trials(Case& c) const {
+  c.inputs.erase("coins");
+  c.inputs.erase("final_coins");
+  for (auto& entry : c.inputs) {
+    Tensor repeated = entry.second;
+    repeated.shape[0] = batch;
+    repeated.strides[0] = 0;
+    entry.second = repeated.clone();
+  }
+  c.params["seed"] = Noise(seed)("seed").below(INT32_MAX);
+}
+
+double some_coin(Noise noise, const std::vector<double>& boundaries, double slack) {
+  const int64_t kind = noise("kind").below(10);
+  if (kind == 0) return 0;
+  if (kind == 1) return kLastCoin;
+  double coin = noise.uniform();
+  if (!boundaries.empty() && kind < 6) {
+    const double boundary = boundaries[noise("which").below(std::ssize(boundaries))];
+    const double clear = 1.5 * std::max(slack, 0x1p-20 * boundary);  // just too far to be forgiven
+    const double unit = 0x1p-23 * boundary;
+    coin = boundary + std::array{0.0, unit, -unit, clear, -clear, clear, -clear}[noise("side").below(7)];
+  } else if (!boundaries.empty() && kind < 9) {
+    coin *= std::min(boundaries.back(), 1.0);
+  }
+  return std::clamp(coin, 0.0, kLastCoin);
+}
+
+double some_final_coin(Noise noise, const reference::Lottery& lottery) {
+  const int64_t token = lottery.draw(noise("token").uniform());
+  const double total = lottery.total();
+  if (noise("anywhere").chance(0.3)) return std::min(noise.uniform(), kLastCoin);
+  return some_coin(noise, {lottery.before(token) / total, lottery.through(token) / total},
+                   reference::draw_slack(lottery) / total);
+}
+
+std::string other_coins(const Case& c, const Contract& contract) {
+  const bool own = contract.conventions.coins == "own";
+  if (own == c.params.contains("seed")) return "";
+  return own ? "the kernel draws its own coins, so it needs a case with 'seed'"
+             : R"(a case with 'seed' needs the contract {"conventions": {"coins": "own"}})";
+}
+
+}  // namespace attncheck

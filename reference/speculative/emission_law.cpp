@@ -1,0 +1,132 @@
+#include "reference/speculative/emission_law.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "reference/arithmetic.h"
+
+namespace attncheck::reference {
+namespace {
+
+// Coins may lie on a grid of 2^-23, and an interval has two ends; a decision and a draw make four.
+constexpr double kCoinGrid = 4 * 0x1p-23;
+
+// Calls visit(coin, length) for the intervals into which ascending `boundaries` cut [0,1).
+void integrate(std::vector<double> boundaries, const std::function<void(double, double)>& visit) {
+  boundaries.push_back(1);
+  double from = 0;
+  for (const double boundary : boundaries) {
+    const double to = std::min(boundary, 1.0);
+    if (to <= from) continue;
+    const double middle = (from + to) / 2;
+    visit(middle < to ? middle : from, to - from);
+    from = to;
+  }
+}
+
+StepLaw law_of_target(std::vector<double> p) {
+  const double sum = std::accumulate(p.begin(), p.end(), 0.0);
+  for (double& value : p) value /= sum;
+  std::vector<double> none(p.size());
+  return {std::move(p), {}, std::move(none), kCoinGrid};
+}
+
+void add_final_token(StepLaw& law, const Lottery& lottery, double rejected) {
+  std::vector<double> boundaries(law.drawn.size());
+  for (int64_t x = 0; x < std::ssize(boundaries); ++x) boundaries[x] = lottery.through(x) / lottery.total();
+  integrate(std::move(boundaries),
+            [&](double coin, double length) { law.drawn[lottery.draw(coin)] += rejected * length; });
+  law.rounding += 2 * draw_slack(lottery) / lottery.total();
+}
+
+}  // namespace
+
+std::vector<double> StepLaw::emitted() const {
+  std::vector<double> all = drawn;
+  for (const Acceptance& acceptance : accepted) all[acceptance.token] += acceptance.probability;
+  return all;
+}
+
+Law tree_law(const VerifySamplingArgs& args, int64_t request) {
+  return [&args, request](int64_t node, int64_t depth) {
+    const TreeRule rule(args, request, node,
+                        depth < args.tree.steps ? args.tree.children(request, node) : std::vector<int64_t>{});
+    StepLaw law = law_of_target(rule.p);
+    std::vector<double> boundaries;
+    for (const TreeRule::Child& child : rule.children) {
+      if (child.boundary < 2) law.rounding += 2 * boundary_slack(args, rule, std::ssize(boundaries));
+      boundaries.push_back(child.boundary);
+    }
+    double rejected = 0;
+    integrate(boundaries, [&](double coin, double length) {
+      const TreeRule::Child* child = rule.accepted(coin);
+      if (child == nullptr) {
+        rejected += length;
+      } else if (!law.accepted.empty() && law.accepted.back().next == child->node) {
+        law.accepted.back().probability += length;
+      } else {
+        law.accepted.push_back({child->token, child->node, length});
+      }
+    });
+    add_final_token(law, rule.after_rejection(), rejected);
+    return law;
+  };
+}
+
+Law chain_law(const VerifyChainArgs& args, int64_t request, bool drafting) {
+  return [&args, request, drafting](int64_t position, int64_t /*depth*/) {
+    const ChainRule rule(args, request, position);
+    StepLaw law = law_of_target(rule.p);
+    double rejected = position == args.steps() ? 1 : 0;
+    const auto try_draft = [&](int64_t draft, double chance) {
+      integrate({rule.q[draft] > 0 ? rule.p[draft] / rule.q[draft] : 0}, [&](double coin, double length) {
+        if (rule.accepts(draft, coin)) {
+          law.accepted.push_back({draft, position + 1, chance * length});
+        } else {
+          rejected += chance * length;
+        }
+      });
+    };
+    if (position < args.steps() && drafting) {
+      const Lottery drafts(rule.q);
+      for (int64_t x = 0; x < args.vocab(); ++x) {
+        if (rule.q[x] > 0) try_draft(x, rule.q[x] / drafts.total());
+      }
+      law.rounding += 2 * draw_slack(drafts) / drafts.total() + kCoinGrid;
+    } else if (position < args.steps()) {
+      try_draft(args.draft_tokens->integer(request, position), 1);
+    }
+    law.rounding += 8 * kEps;  // of u * q against p
+    add_final_token(law, rule.after_rejection(), rejected);
+    return law;
+  };
+}
+
+// An addition errs by at most kEps times the total, and by no more than its smaller operand. So a weight
+// costs the lesser of the two; sums of the small ones grow by their own rounding, which the factor covers.
+double summation_error(const std::vector<double>& weights) {
+  const double unit = kEps * std::accumulate(weights.begin(), weights.end(), 0.0);
+  double error = 0;
+  double terms = 0;
+  for (const double weight : weights) {
+    error += std::min(weight, unit) + std::min(weight, kTiniest);
+    terms += weight > 0 ? 1 : 0;
+  }
+  return (1 + 4 * terms * kEps) * error;
+}
+
+// Two sums, and eight roundings for the weights themselves, a normalization, the product with the coin, and a
+// running sum recovered by subtraction.
+double draw_slack(const Lottery& lottery) {
+  return 2 * summation_error(lottery.weights()) + 8 * kEps * lottery.total() + kTiniest;
+}
+
+// The additions so far, and four roundings: the threshold, its reciprocal, the product, and one to spare for
+// second-order terms. Each probability may also be flushed, and so may the coin.
+double boundary_slack(const VerifySamplingArgs& args, const TreeRule& rule, int64_t place) {
+  const auto additions = static_cast<double>(place);
+  return (additions + 4) * kEps * (1 + additions * kEps) * rule.children[place].boundary +
+         (additions + 1) * kTiniest / std::max(args.threshold_acc, 1e-9) + kTiniest;
+}
+
+}  // namespace attncheck::reference

@@ -1,0 +1,47 @@
+// The exact distribution of what a sampled rule emits. A rule's outcome is constant between its boundaries,
+// so the integral over a coin is a sum: the rule is run once in each interval, and weighted by its length.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "reference/speculative/sampling.h"
+
+namespace attncheck::reference {
+
+// What happens at a node or position, given that it is reached.
+struct StepLaw {
+  struct Acceptance {
+    int64_t token;
+    int64_t next;
+    double probability;
+  };
+
+  std::vector<double> target;  // divided by its sum
+  std::vector<Acceptance> accepted;
+  std::vector<double> drawn;  // the probability of ending here with each token
+  double rounding = 0;        // how far fp32 arithmetic and coins can move the probability of an outcome
+
+  std::vector<double> emitted() const;  // of each token, either way
+};
+
+// Of one request. `depth` is the number of drafts accepted before the node.
+using Law = std::function<StepLaw(int64_t node, int64_t depth)>;
+
+// These refer to `args`, and ignore its coins.
+Law tree_law(const VerifySamplingArgs& args, int64_t request);
+
+// With `drafting`, each draft is drawn from q; without, the request's own are taken as fixed.
+Law chain_law(const VerifyChainArgs& args, int64_t request, bool drafting);
+
+// The most that fp32 additions in any order can change a sum of some of these weights, which are not
+// negative.
+double summation_error(const std::vector<double>& weights);
+
+// The most that rounding can move a lottery's running sum against coin * total.
+double draw_slack(const Lottery& lottery);
+
+// Likewise for the boundary of the child at `place` among those tried.
+double boundary_slack(const VerifySamplingArgs& args, const TreeRule& rule, int64_t place);
+
+}  // namespace attncheck::reference

@@ -1,0 +1,66 @@
+// The two sampled acceptance rules, each a pure function of its coins.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/speculative/sampling.h"
+#include "reference/speculative/verify_greedy.h"
+
+namespace attncheck::reference {
+
+std::vector<double> row_of(const Tensor& probs, int64_t request, int64_t row);
+
+// A draw from weights.
+class Lottery {
+ public:
+  // From `fallback` if the weights are all 0.
+  explicit Lottery(std::vector<double> weights, const std::vector<double>& fallback = {});
+
+  // The lowest token whose running sum exceeds coin * total.
+  int64_t draw(double coin) const;
+
+  const std::vector<double>& weights() const { return weights_; }
+  double total() const { return running_.back(); }
+  double before(int64_t token) const { return token == 0 ? 0 : running_[token - 1]; }
+  double through(int64_t token) const { return running_[token]; }
+
+ private:
+  std::vector<double> weights_;
+  std::vector<double> running_;
+};
+
+// The rule at one node of a tree.
+struct TreeRule {
+  struct Child {
+    int64_t node;
+    int64_t token;
+    double boundary;  // a coin below it accepts
+  };
+
+  std::vector<double> p;
+  std::vector<Child> children;
+  double threshold_single;
+
+  TreeRule(const VerifySamplingArgs& args, int64_t request, int64_t node, const std::vector<int64_t>& tried);
+
+  const Child* accepted(double coin) const;  // or null
+  Lottery after_rejection() const;
+};
+
+// The rule at one position of a chain.
+struct ChainRule {
+  std::vector<double> p;
+  std::vector<double> q;  // all 0 at the last position, which has no draft
+
+  ChainRule(const VerifyChainArgs& args, int64_t request, int64_t position);
+
+  bool accepts(int64_t draft, double coin) const { return coin * q[draft] < p[draft]; }
+  Lottery after_rejection() const;
+};
+
+// With a seed, these draw their own coins.
+Tensors verify_sampling(const VerifySamplingArgs& args);
+Tensors verify_chain(const VerifyChainArgs& args);
+
+}  // namespace attncheck::reference
