@@ -2,34 +2,13 @@
 #include "core/attention/request.h"
 #include "core/speculative/build_tree.h"
 #include "core/speculative/commit.h"
-#include "property_tests/support.h"
+#include "property_tests/first_failure.h"
 #include "reference/exact.h"
 
 namespace attncheck::testing {
 namespace {
 
 using reference::put;
-
-// The first failure in a default run, shrunk if there is time for that; or else a pass. `is_affected` spares
-// the cases that a fault leaves alone.
-TrialResult first_failure(const CaseSource& source, const Executor& kernel, Seconds shrink_time = Seconds(20),
-                          const std::function<bool(const Case&)>& is_affected = nullptr) {
-  for (int64_t index = 0; index < RunOptions().cases; ++index) {
-    if (is_affected && !is_affected(source.generate(index))) continue;
-    Trial trial(source, index, [&] { return shrink_time; });
-    if (trial.run(kernel).verdict.failed()) return trial.result();
-  }
-  return {};
-}
-
-// The reference, on a call that `misread` has altered.
-Executor misreading(const std::function<void(Case&)>& misread) {
-  return [misread](Case call) {
-    for (auto& input : call.inputs) input.second = input.second.clone();
-    misread(call);
-    return Execution{{}, operation_named(call.op).reference(call)};
-  };
-}
 
 // Looks for a node's parent in n entries of a row of n - 1, so the last is the next request's first. Only
 // next_token shows here which parent it found.
