@@ -5,6 +5,7 @@
 #include "harness/attention/merge_states.h"
 #include "harness/attention/pad_sequences.h"
 #include "harness/indexer/topk.h"
+#include "harness/attention/mla.h"
 #include "harness/attention/split_plan.h"
 #include "harness/indexer/topk.h"
 #include "harness/attention/write_cache.h"
@@ -43,6 +44,9 @@ const std::vector<Operation>& operations() {
       target_probs_operation(),
       verify_sampling_operation(),
       verify_chain_operation(),
+      mla_decode_operation(),
+      mla_prefill_operation(),
+      sparse_mla_operation(),
   };
   // clang-format on
   return table;

@@ -29,6 +29,9 @@ Launcher verify_greedy_launcher();
 Launcher target_probs_launcher();
 Launcher verify_sampling_launcher();
 Launcher verify_chain_launcher();
+Launcher mla_decode_launcher();
+Launcher mla_prefill_launcher();
+Launcher sparse_mla_launcher();
 Launcher primitives_launcher();
 
 inline std::vector<Launcher> launchers() {
@@ -56,6 +59,9 @@ inline std::vector<Launcher> launchers() {
       target_probs_launcher(),
       verify_sampling_launcher(),
       verify_chain_launcher(),
+      mla_decode_launcher(),
+      mla_prefill_launcher(),
+      sparse_mla_launcher(),
       primitives_launcher(),
   };
   // clang-format on

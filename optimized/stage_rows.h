@@ -7,6 +7,7 @@
 namespace attncheck::optimized {
 
 inline constexpr int64_t kNoRow = -1;
+inline constexpr int kThreadsPerRow = 8;  // so that 128 neighbouring bytes move at a time
 
 // An FP8 code moved under an fp16 exponent is its value times a power of two, subnormals included.
 class Fp8Decoder {
@@ -25,14 +26,14 @@ class Fp8Decoder {
     return gpu::to_float(gpu::F16{static_cast<uint16_t>(half)}) * factor_;
   }
 
-  // Eight codes, exactly: fp16 and bf16 both hold every FP8 value.
+  // Eight codes. Without a scale it is exact: fp16 and bf16 both hold every FP8 value.
   template <class T>
-  GPU_DEVICE gpu::Words<4> widen(gpu::Words<2> codes) const {
+  GPU_DEVICE gpu::Words<4> widen(gpu::Words<2> codes, float scale = 1) const {
     gpu::Words<4> wide;
     GPU_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint32_t pair = codes.at[i / 2] >> (i % 2 * 16);
-      wide.at[i] = gpu::pack<T>((*this)(pair & 0xffU), (*this)(pair >> 8U & 0xffU));
+      wide.at[i] = gpu::pack<T>((*this)(pair & 0xffU) * scale, (*this)(pair >> 8U & 0xffU) * scale);
     }
     return wide;
   }
@@ -57,11 +58,10 @@ GPU_DEVICE gpu::Vector<gpu::Words<2>, 2> load_codes(const Rows& source, int64_t 
 
 // Fills whole tiles that cover the first `count` rows and source.width columns, with zeros wherever there is
 // nothing to load. locate(r) gives row r's offset in `source`, or kNoRow. The copies are committed as one
-// group.
+// group. They start at `first_column` of the target, a multiple of 16.
 template <int kThreads, class T, int kWidth, class Locate>
-GPU_DEVICE void stage_rows(gpu::SharedMatrix<T, kWidth> target, const Rows& source, int count,
-                           Locate locate) {
-  constexpr int kThreadsPerRow = 8;  // 128 neighbouring bytes at a time
+GPU_DEVICE void stage_rows(gpu::SharedMatrix<T, kWidth> target, const Rows& source, int count, Locate locate,
+                           int first_column = 0) {
   const int rows = gpu::ceil_div(count, gpu::kTile) * gpu::kTile;
   const int columns = gpu::ceil_div(source.width, gpu::kTile) * gpu::kTile;
   const int part = gpu::thread_id() % kThreadsPerRow;
@@ -70,14 +70,15 @@ GPU_DEVICE void stage_rows(gpu::SharedMatrix<T, kWidth> target, const Rows& sour
     if (source.dtype == DType::f16 || source.dtype == DType::bf16) {
       for (int column = part * kChunk; column < columns; column += kThreadsPerRow * kChunk) {
         const bool valid = row != kNoRow && column < source.width;
-        gpu::copy_async(target.at(r, column), source.data + (valid ? row + column * 2 : 0), valid);
+        gpu::copy_async(target.at(r, first_column + column), source.data + (valid ? row + column * 2 : 0),
+                        valid);
       }
     } else {
       const Fp8Decoder decoder(source.dtype);
       for (int column = part * 2 * kChunk; column < columns; column += kThreadsPerRow * 2 * kChunk) {
         const auto codes = load_codes(source, row, column);
-        target.at(r, column).store(0, decoder.widen<T>(codes.at[0]));
-        target.at(r, column + kChunk).store(0, decoder.widen<T>(codes.at[1]));
+        target.at(r, first_column + column).store(0, decoder.widen<T>(codes.at[0]));
+        target.at(r, first_column + column + kChunk).store(0, decoder.widen<T>(codes.at[1]));
       }
     }
   }

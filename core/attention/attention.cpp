@@ -65,6 +65,8 @@ void check_cache(const AttentionArgs& a, const Tensor& cache, const std::vector<
       Shape index{slot.page, slot.offset, head, channel};
       if (a.paging.form == KeyForm::ragged) {
         index.erase(index.begin() + 1);
+      } else if (a.headless) {
+        index.erase(index.begin() + 2);
       } else if (a.heads_first) {
         std::swap(index[1], index[2]);
       }

@@ -43,6 +43,7 @@ struct AttentionArgs {
   int64_t window_left = -1;   // -1, or at most limits::kPosition * 2, which no distance exceeds
   int64_t window_right = -1;  // likewise
   bool heads_first = false;   // the caches were given as HND
+  bool headless = false;      // or with no axis of heads
   DType out_dtype = DType::f32;
   int64_t num_splits = 0;
   Params params;  // with defaults filled in

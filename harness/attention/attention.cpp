@@ -76,15 +76,6 @@ Tensors specified(const Case& c, const Contract& contract, const Tensors& actual
   return specified_state(args_of(c), contract, actual);
 }
 
-// Takes the LSE and its bound from `source`.
-void replace_lse(reference::Expectation& expectation, const reference::Expectation& source) {
-  expectation.exact.lse = source.exact.lse;
-  expectation.least.lse = source.least.lse;
-  expectation.bound = [out = expectation.bound, lse = source.bound](int64_t row) {
-    return reference::RowBound{out(row).out, lse(row).lse};
-  };
-}
-
 // A causal kernel may use the bias slope * r in place of -slope * (p - r), which adds slope * p to its LSE.
 void add_alibi_offsets(reference::Expectation& expectation, const AttentionArgs& args, const Tensor& slopes) {
   const reference::State exact = {expectation.exact.out, expectation.exact.lse.clone()};

@@ -45,7 +45,7 @@ Case select_requests(const Case& c, const AttentionArgs& args, const std::vector
 
   Case selected{c.op, c.params, c.inputs, {}, {}, {}, {}, {}};
   Tensors& inputs = selected.inputs;
-  for (const char* name : {"q", "positions"}) gather(inputs, name, tokens);
+  for (const char* name : {"q", "q_nope", "q_rope", "positions"}) gather(inputs, name, tokens);
   for (const char* name : {"k", "v", "kv_indices"}) gather(inputs, name, entries);
   for (const char* name : {"block_table", "seq_lens", "context_lens", "kv_last_page_len"})
     gather(inputs, name, rows);

@@ -18,7 +18,8 @@ endfunction()
 
 plant(optimized/attention/flash.h
   "gpu::barrier... +// for all warps, and they are done with K" "if (!planted(\"missing-barrier\")) \\0"
-  "gpu::wait_copies<0>... +// V has landed" "if (!planted(\"missing-wait\")) \\0"
+  "gpu::wait_copies<0>... +// V has landed" "if (!planted(\"missing-wait\")) \\0")
+plant(optimized/attention/block_rows.h
   "column < target.out.width" "\\0 + 8 * planted(\"overrun\")")
 plant(optimized/attention/batch.h
   "-distance > batch_.window_right" "\\0 + planted(\"mask-off-by-one\")")

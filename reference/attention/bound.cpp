@@ -20,8 +20,12 @@ constexpr double kMergeSteps = 4 * kEps;
 // Rescaling, reduction across lanes, a merge, the descale and the final division.
 constexpr double kExtraAdditions = 16;
 
-// What may be lost from operands that the matrix unit flushes to zero.
-auto flushed(const ArrayXd& magnitudes, double below) { return (magnitudes < below).select(magnitudes, 0.0); }
+// What may be lost from operands that the matrix unit flushes to zero. They lie within `slack` of
+// `magnitudes`.
+template <class Slack>
+ArrayXd flushed(const ArrayXd& magnitudes, const Slack& slack, double below) {
+  return (magnitudes - slack < below).select(magnitudes + slack, 0.0);
+}
 
 RowBound to_bound(const ArrayXd& channels) {
   const ArrayXd safe = channels.isNaN().select(kInfinity, channels);
@@ -64,6 +68,7 @@ std::vector<ErrorModel::Logit> ErrorModel::logits(const Head& head, int64_t row)
   head.bias(row, begin, biases);
   ArrayXd q(head.head_dim);
   ArrayXd k(head.head_dim);
+  ArrayXd k_error = ArrayXd::Zero(head.head_dim);
   head.query(row, q.data());
   const ArrayXd q_size = q.abs();
   const auto terms = static_cast<double>((q != 0).count());  // a zero product is added exactly
@@ -71,7 +76,7 @@ std::vector<ErrorModel::Logit> ErrorModel::logits(const Head& head, int64_t row)
   const double dot_error =
       (1 + kAddition * terms + narrow_error(terms)) * (1 + a.query.relative) * (1 + a.kv.relative) - 1;
   // Per unit of |k|. A rounded query may hold q alone or scale * q, so its underflow counts at either size.
-  const ArrayXd k_weight = scale * (dot_error * q_size + flushed(q_size, a.flush_below)) +
+  const ArrayXd k_weight = scale * (dot_error * q_size + flushed(q_size, 0.0, a.flush_below)) +
                            a.query.absolute * std::max({1.0, scale, std::abs(head.key_scale)});
   const double k_underflow =
       head.key_scale == 0 ? 0 : a.kv.absolute * scale / std::abs(head.key_scale) * q_size.sum();
@@ -84,7 +89,11 @@ std::vector<ErrorModel::Logit> ErrorModel::logits(const Head& head, int64_t row)
     double x = head.scale * (q * k).sum();
     k = k.abs();
     double delta = (k_weight * k).sum() + k_underflow;
-    if (a.flush_below > 0) delta += scale * (q_size * flushed(k, a.flush_below)).sum();
+    if (head.inexact) {
+      head.key_error(j, k_error.data());
+      delta += ((scale * q_size + k_weight) * k_error).sum();
+    }
+    if (a.flush_below > 0) delta += scale * (q_size * flushed(k, k_error, a.flush_below)).sum();
     if (const double cap = head.softcap; cap > 0) {
       delta += kScalarSteps * std::abs(x);
       const double steepest = std::pow(std::cosh(std::max(0.0, std::abs(x) - delta) / cap), -2);
@@ -126,7 +135,7 @@ RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, dou
 
   ArrayXd o = zeros;
   std::copy_n(out, width, o.data());
-  ArrayXd v = zeros, away = zeros, reach = zeros;
+  ArrayXd v = zeros, v_error = zeros, away = zeros, reach = zeros;
   ArrayXd error = zeros, mean_size = zeros, bin = zeros, bin_sum = zeros, bin_squares = zeros;
   double least_total = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
@@ -138,11 +147,22 @@ RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, dou
 
     v = zeros;
     if (keys[i].key >= 0) head.value(keys[i].key, v.data());
-    if (a.flush_below > 0) error += high * std::abs(head.value_scale) * flushed(v.abs(), a.flush_below);
+    if (head.inexact) {
+      v_error = zeros;
+      if (keys[i].key >= 0) head.value_error(keys[i].key, v_error.data());
+    }
+    if (a.flush_below > 0)
+      error += high * std::abs(head.value_scale) * flushed(v.abs(), v_error, a.flush_below);
     v *= head.value_scale;
     v[width] = 1;
     away = (v - o).abs();
     v = v.abs();
+    if (head.inexact) {  // the error counts once itself, and then in all that depends on v
+      v_error *= std::abs(head.value_scale);
+      error += p * v_error;
+      away += v_error;
+      v += v_error;
+    }
     reach = v.max(away);  // the denominator may or may not use the rounded weight
     mean_size += p * v;
     error += (high - p) * away + lost * reach + gamma(count) * high * (v + o.abs());

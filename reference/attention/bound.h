@@ -16,6 +16,9 @@ class ErrorModel {
   // At most bound(), from sums that came with the reference.
   RowBound least(const SolvedRows& solved, int64_t r) const;
 
+  // The error of a sum of products in the matrix unit, relative to the sum of their magnitudes.
+  double gamma(double terms) const;
+
  private:
   struct Logit {
     int64_t key;  // -1 for the sink
@@ -25,7 +28,6 @@ class ErrorModel {
 
   std::vector<Logit> logits(const Head& head, int64_t row) const;
   double narrow_error(double terms) const;
-  double gamma(double terms) const;
   Eigen::ArrayXd weight_rounding(const Eigen::ArrayXd& sum, const Eigen::ArrayXd& squares) const;
   double partial_rounding() const;
 

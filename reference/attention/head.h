@@ -20,6 +20,7 @@ class Head {
   double key_scale = 1;  // the keys' share of that
   double value_scale = 1;
   double softcap = 0;
+  bool inexact = false;  // a kernel computes its keys and values, and so need not hold these very numbers
 
   virtual ~Head() = default;
 
@@ -27,6 +28,10 @@ class Head {
   virtual void query(int64_t row, double* values) const = 0;
   virtual void key(int64_t j, double* values) const = 0;
   virtual void value(int64_t j, double* values) const = 0;
+
+  // If `inexact`: how far each of a kernel's numbers may be from those.
+  virtual void key_error(int64_t /*j*/, double* /*errors*/) const {}
+  virtual void value_error(int64_t /*j*/, double* /*errors*/) const {}
 
   // The row sees no key outside this range.
   virtual KeyRange range(int64_t row) const = 0;

@@ -56,4 +56,12 @@ Expectation expect(const Problem& problem, const Arithmetic& arithmetic) {
   return expectation;
 }
 
+void replace_lse(Expectation& expectation, const Expectation& source) {
+  expectation.exact.lse = source.exact.lse;
+  expectation.least.lse = source.least.lse;
+  expectation.bound = [out = expectation.bound, lse = source.bound](int64_t row) {
+    return RowBound{out(row).out, lse(row).lse};
+  };
+}
+
 }  // namespace attncheck::reference

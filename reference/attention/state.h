@@ -39,4 +39,7 @@ struct Expectation {
 State attend(const Problem& problem);
 Expectation expect(const Problem& problem, const Arithmetic& arithmetic);
 
+// Takes the LSE and its bound from `source`.
+void replace_lse(Expectation& expectation, const Expectation& source);
+
 }  // namespace attncheck::reference

@@ -1,0 +1,154 @@
+// mla_decode and mla_prefill.
+#include "harness/attention/mla.h"
+
+#include <algorithm>
+
+#include "core/limits.h"
+#include "harness/attention/attention_paths.h"
+#include "harness/attention/mla_spec.h"
+#include "harness/attention/state_verdict.h"
+#include "harness/generator.h"
+#include "reference/attention/mla.h"
+
+namespace attncheck {
+namespace {
+
+const Names kDenseKnobs{"wide_descale", "batch",        "lq",          "lk",         "causal",
+                        "padding",      "shared_pages", "lq_above_lk", "many_tiles", "long_context"};
+
+MlaArgs args_of(const Case& c) {
+  return c.op == "mla_prefill" ? MlaArgs::read_prefill(c.inputs, c.params)
+                               : MlaArgs::read_decode(c.inputs, c.params);
+}
+
+std::vector<Output> outputs(const Case& c, const Contract& contract) {
+  return in_convention(args_of(c).outputs(), contract);
+}
+
+// The attention that the case amounts to. Only its shapes mean anything.
+AttentionArgs as_attention(const MlaArgs& args) {
+  AttentionArgs a = args.attention;
+  a.q.shape[2] = args.nope_dim() + args.rope_dim();
+  a.v.shape[3] = args.head_dim_v();
+  if (args.kv_b_proj) a.k.shape[2] = a.heads();
+  return a;
+}
+
+Signature validate(const Case& c, const Contract& contract) {
+  const MlaArgs args = args_of(c);
+  args.check_values();
+  Signature signature = attention_signature(as_attention(args), contract);
+  Traits& traits = signature.traits;
+  traits.insert(traits.end(), {{"heads", args.attention.heads()},
+                               {"latent_dim", args.latent_dim()},
+                               {"rope_dim", args.rope_dim()},
+                               {"nope_dim", args.nope_dim()},
+                               {"chunk_tokens", args.chunk_tokens},
+                               {"split_q", args.q_rope.has_value()},
+                               {"v_descale", c.inputs.contains("v_descale")}});
+  keep_known(traits, contract);
+  signature.caches = {"kv_cache"};
+  signature.row_tensors = {"kv_cache", "out"};
+  for (const char* name : {"q", "q_nope", "q_rope", "kv_b_proj"}) {
+    if (c.inputs.contains(name)) signature.row_tensors.emplace_back(name);
+  }
+  signature.summary += fmt::format("; entries of {}+{}", args.latent_dim(), args.rope_dim());
+  if (args.q_rope) signature.summary += "; split_q";
+  if (c.inputs.contains("v_descale")) signature.summary += "; v_descale";
+  if (args.chunk_tokens > 0) signature.summary += fmt::format("; chunk_tokens {}", args.chunk_tokens);
+  return signature;
+}
+
+reference::Problem problem_of(const MlaArgs& args, const std::optional<reference::Arithmetic>& arithmetic) {
+  return args.kv_b_proj ? reference::mla_prefill_problem(args, arithmetic)
+                        : reference::mla_decode_problem(args);
+}
+
+Tensors solve(const Case& c) { return reference::attend(problem_of(args_of(c), {})).named(); }
+
+Tensors specified(const Case& c, const Contract& contract, const Tensors& actual) {
+  return specified_state(args_of(c).attention, contract, actual);
+}
+
+Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
+  const MlaArgs args = args_of(c);
+  const reference::Arithmetic arithmetic =
+      contract.arithmetic_for(args.attention.q.dtype, args.attention.out_dtype);
+  return judge_state(reference::expect(problem_of(args, arithmetic), arithmetic),
+                     specified(c, contract, actual), contract, arithmetic.out);
+}
+
+std::optional<Isolated> isolate(const Case& c, int64_t pick) {
+  return isolate_request(c, args_of(c).attention, pick);
+}
+
+template <MlaSpec (*kDraw)(Draw&, const GeneratorSettings&)>
+Recipe generate(Draw& draw, const GeneratorSettings& settings) {
+  const MlaSpec spec = kDraw(draw, settings);
+  return draw.conflict().empty() ? recipe_of(spec) : Recipe{};
+}
+
+Operation dense_operation(std::string name, Knobs knobs, const Names& inputs,
+                          decltype(Operation::generator) generator) {
+  knobs.push_back(Knob::choice("form", {"block_table", "csr"}));
+  knobs.push_back(Knob::choice("descale", {"none", "tensor"}, "none"));
+  return {.name = std::move(name),
+          .schema = {with_placement_knobs(std::move(knobs), kCallsNames), inputs, {"lse"}, latent_fields()},
+          .outputs = outputs,
+          .validate = validate,
+          .reference = solve,
+          .judge = judge,
+          .generator = generator,
+          .specified = specified,
+          .vary = with_other_scale,
+          .isolate = isolate};
+}
+
+}  // namespace
+
+Knobs latent_knobs(const Names& shared) {
+  const Names common{"dtype",         "kv_dtype",       "out_dtype", "other_out_dtype", "index_dtype",
+                     "mixed_indices", "negative_scale", "family",    "page_size",       "empty_rows"};
+  Knobs knobs = attention_operation().schema.knobs;
+  std::erase_if(
+      knobs, [&](const Knob& knob) { return !contains(common, knob.name) && !contains(shared, knob.name); });
+  knobs.insert(knobs.end(), {Knob::integer("heads", 1, limits::kHeads),
+                             Knob::integer("latent_dim", 1, limits::kHeadDim / 2),
+                             Knob::integer("rope_dim", 0, limits::kHeadDim / 2)});
+  return knobs;
+}
+
+Names latent_fields() {
+  return {"query",      "kv",        "weights",          "weight_scale",     "partials",           "merges",
+          "truncated",  "exp_error", "accumulator_bits", "accumulator_span", "flushes_subnormals", "lse_base",
+          "lse_layout", "empty_lse"};
+}
+
+Case with_other_scale(Case c) {
+  c.params["scale"] = *as_real(c.params.at("scale")) * 0.625;
+  return c;
+}
+
+Case select_mla_requests(const Case& c, const std::vector<int64_t>& indices) {
+  return select_requests(c, args_of(c).attention, indices);
+}
+
+Operation mla_decode_operation() {
+  Names shared = kDenseKnobs;
+  shared.insert(shared.end(), {"custom_mask", "mask_dtype", "num_splits"});
+  Knobs knobs = latent_knobs(shared);
+  knobs.insert(knobs.end(), {Knob::flag("split_q"), Knob::flag("v_descale")});
+  return dense_operation("mla_decode", knobs, kMlaDecodeInputs, generate<MlaSpec::draw_decode>);
+}
+
+Operation mla_prefill_operation() {
+  Knobs knobs = latent_knobs(kDenseKnobs);
+  std::find_if(knobs.begin(), knobs.end(), [](const Knob& knob) { return knob.name == "dtype"; })->choices =
+      names_of(kOutputTypes);
+  knobs.insert(knobs.end(), {Knob::integer("nope_dim", 1, limits::kHeadDim / 2),
+                             Knob::integer("head_dim_v", 1, limits::kHeadDim),
+                             Knob::integer("chunk_tokens", 0, INT32_MAX, int64_t{0})});
+  return dense_operation("mla_prefill", knobs, kMlaPrefillInputs, generate<MlaSpec::draw_prefill>);
+}
+
+}  // namespace attncheck

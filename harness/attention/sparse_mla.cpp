@@ -1,0 +1,145 @@
+#include <algorithm>
+#include <cmath>
+
+#include "core/limits.h"
+#include "harness/attention/mla.h"
+#include "harness/attention/sparse_mla_spec.h"
+#include "harness/attention/state_verdict.h"
+#include "harness/generator.h"
+#include "reference/attention/mla.h"
+
+namespace attncheck {
+namespace {
+
+SparseMlaArgs args_of(const Case& c) { return SparseMlaArgs::read(c.inputs, c.params); }
+
+std::vector<Output> outputs(const Case& c, const Contract& contract) {
+  return in_convention(args_of(c).outputs(), contract);
+}
+
+bool has_pow2_scales(const SparseMlaArgs& a, int64_t slot) {
+  const Tensor scales = PackedParts(a.layout(), a.entry(slot)).scales;
+  int exponent = 0;
+  for (int64_t b = 0; b < scales.shape[0]; ++b) {
+    if (std::frexp(scales.real(b), &exponent) != 0.5) return false;
+  }
+  return true;
+}
+
+Traits list_traits(const SparseMlaArgs& a) {
+  bool negative = false;
+  bool duplicates = false;
+  bool empty = false;
+  std::vector<int64_t> last_token(a.kv_cache.shape[0] * a.page_size(), -1);  // that lists each slot
+  std::optional<bool> pow2;
+  for (int64_t t = 0; t < a.tokens(); ++t) {
+    int64_t skipped = 0;
+    for (int64_t i = 0; i < a.listed(t); ++i) {
+      const int64_t slot = a.indices.integer(t, i);
+      skipped += slot < 0 ? 1 : 0;
+      if (slot < 0) continue;
+      if (a.is_packed() && last_token[slot] < 0) pow2 = pow2.value_or(true) && has_pow2_scales(a, slot);
+      duplicates = std::exchange(last_token[slot], t) == t || duplicates;
+    }
+    negative = negative || skipped > 0;
+    empty = empty || skipped == a.listed(t);
+  }
+  Traits traits{{"topk_length", a.topk_length.has_value()},
+                {"negative_indices", negative},
+                {"duplicates", duplicates},
+                {"empty_rows", empty},
+                {"sinks", a.sinks.has_value()}};
+  if (pow2) traits.emplace_back("pow2_scale", *pow2);
+  return traits;
+}
+
+Signature validate(const Case& c, const Contract& contract) {
+  const SparseMlaArgs a = args_of(c);
+  a.check_values();
+  const std::string kv_dtype = a.is_packed() ? "packed" : name_of(a.kv_cache.dtype);
+  std::string summary =
+      fmt::format("{}; lists of {}; page {}; {} of {}+{}; {}, KV {}, out {}", count_of(a.tokens(), "token"),
+                  a.topk(), a.page_size(), count_of(a.heads(), "head"), a.latent_dim, a.rope_dim(),
+                  name_of(a.q.dtype), kv_dtype, name_of(a.out_dtype));
+  Traits traits = list_traits(a);
+  for (const auto& [name, value] : traits) summary += value == Value(true) ? "; " + name : "";
+  traits.insert(traits.end(), {{"dtype", name_of(a.q.dtype)},
+                               {"kv_dtype", kv_dtype},
+                               {"out_dtype", name_of(a.out_dtype)},
+                               {"other_out_dtype", a.out_dtype != default_out_dtype(a.q.dtype)},
+                               {"index_dtype", name_of(a.indices.dtype)},
+                               {"mixed_indices", a.topk_length && a.topk_length->dtype != a.indices.dtype},
+                               {"negative_scale", a.scale < 0},
+                               {"infinite_sinks", a.sinks && a.sinks->first_non_finite(a.sinks->data) >= 0},
+                               {"tokens", a.tokens()},
+                               {"topk", a.topk()},
+                               {"heads", a.heads()},
+                               {"latent_dim", a.latent_dim},
+                               {"rope_dim", a.rope_dim()},
+                               {"page_size", a.page_size()}});
+  if (a.topk_length) traits.emplace_back("index_dtype", name_of(a.topk_length->dtype));
+  if (a.sinks) traits.emplace_back("sink_dtype", name_of(a.sinks->dtype));
+  return {.params = a.params,
+          .outputs = outputs(c, contract),
+          .traits = traits,
+          .row_tensors = {"q", "kv_cache", "out"},
+          .summary = summary,
+          .caches = {"kv_cache"},
+          .slots = {"indices"},
+          .page_size = a.page_size()};
+}
+
+Tensors solve(const Case& c) { return reference::attend(reference::sparse_mla_problem(args_of(c))).named(); }
+
+Tensors specified(const Case& c, const Contract& contract, const Tensors& actual) {
+  return leading_tokens(actual, contract, c.inputs.at("q").shape[0]);
+}
+
+Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
+  SparseMlaArgs args = args_of(c);
+  const reference::Arithmetic arithmetic = contract.arithmetic_for(args.q.dtype, args.out_dtype);
+  reference::Expectation expectation = reference::expect(reference::sparse_mla_problem(args), arithmetic);
+  if (args.sinks && !contract.conventions.sink_in_lse && actual.contains("lse")) {
+    args.sinks.reset();
+    replace_lse(expectation, reference::expect(reference::sparse_mla_problem(args), arithmetic));
+  }
+  return judge_state(expectation, specified(c, contract, actual), contract, arithmetic.out);
+}
+
+std::optional<Isolated> isolate(const Case& c, int64_t pick) {
+  const int64_t tokens = c.inputs.at("q").shape[0];
+  if (tokens < 2) return std::nullopt;
+  Isolated isolated{{c.op, c.params, c.inputs}, pick % tokens};
+  for (auto& [name, tensor] : isolated.alone.inputs) {
+    if (name != "kv_cache" && name != "sinks")
+      tensor = tensor.slice(0, isolated.first_row, isolated.first_row + 1).clone();
+  }
+  return isolated;
+}
+
+}  // namespace
+
+Operation sparse_mla_operation() {
+  Knobs knobs = latent_knobs({"sinks", "infinite_sinks", "sink_dtype"});
+  std::find_if(knobs.begin(), knobs.end(), [](const Knob& knob) {
+    return knob.name == "kv_dtype";
+  })->choices.emplace_back("packed");
+  knobs.insert(knobs.end(),
+               {Knob::integer("tokens", 0, limits::kTokens), Knob::integer("topk", 0, limits::kTokens),
+                Knob::flag("topk_length"), Knob::flag("negative_indices"), Knob::flag("duplicates"),
+                Knob::flag("pow2_scale")});
+  Names fields = latent_fields();
+  fields.emplace_back("sink_in_lse");
+  return {.name = "sparse_mla",
+          .schema = {with_placement_knobs(knobs, kCallsNames), kSparseMlaInputs, {"lse"}, fields},
+          .outputs = outputs,
+          .validate = validate,
+          .reference = solve,
+          .judge = judge,
+          .generator = generator_of<SparseMlaSpec>,
+          .specified = specified,
+          .vary = with_other_scale,
+          .isolate = isolate};
+}
+
+}  // namespace attncheck

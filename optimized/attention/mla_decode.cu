@@ -1,0 +1,181 @@
+// Absorbed MLA, as a persistent kernel. The planner cuts the batch into parts and deals them out, each worker
+// runs through its own, and a third kernel merges the tiles that were cut.
+#include <algorithm>
+
+#include "core/attention/mla.h"
+#include "optimized/attention/latent_block.h"
+#include "optimized/attention/split_plan.h"
+#include "optimized/gpu/launch.h"
+#include "optimized/workspace.h"
+
+namespace attncheck::optimized {
+namespace {
+
+constexpr int kMostSplits = 64;
+constexpr int kInvariantSplits = 8;
+constexpr int kInvariantKeys = 256;
+constexpr int kGranule = 2 * kLatentKeys;  // a shorter part would cost more in queries and sums than in keys
+
+// The partial state of a tile's query i, in row r of the plan, is token r * q_tile + i of `partials`.
+struct Parts {
+  SplitPlan plan;
+  States partials;  // a state further on is the same query in the next row
+  int q_tile;
+};
+
+// Grid: (32 of a tile's rows, worker). Neighbouring blocks read the same entries, so they meet in the L2
+// cache.
+template <class T>
+struct MlaDecode {
+  using Block = LatentBlock<T, Sequence>;
+  static constexpr const char* kName = "mla_decode";
+  static constexpr int kThreads = Block::kThreads;
+  static constexpr int kSharedBytes = Block::kSharedBytes;
+
+  Batch batch;
+  Rows q_rope;
+  Parts parts;
+
+  GPU_DEVICE void operator()() const {
+    const int end = parts.plan.work_indptr(gpu::block_y() + 1);
+    for (int row = parts.plan.work_indptr(gpu::block_y()); row < end; ++row)
+      run_part(row, parts.plan.row(row));
+  }
+
+  GPU_DEVICE void run_part(int row, const Work& work) const {
+    const int64_t first_row = int64_t{work.q_begin} * batch.group + gpu::block_x() * kLatentRows;
+    const int64_t end_row = gpu::min(first_row + kLatentRows, int64_t{work.q_end} * batch.group);
+    Sequence sequence(batch, work.request);
+    sequence.find_mask();
+    const BlockRows<Sequence> rows(batch, sequence, 0, first_row, end_row);
+    Block block(batch, q_rope, rows);
+    block.attend({work.kv_begin, gpu::min(work.kv_end, sequence.keys_seen_by_any(rows.tokens()).end)},
+                 [&](typename Block::Entries target, int first, int count) {
+                   stage_rows<kThreads>(target, batch.k, count, [&](int r) {
+                     return sequence.locate(batch.k, first + r, 0, rows.tokens());
+                   });
+                 });
+    const bool whole = parts.plan.tile_rows(sequence.first_token + work.q_begin, 1) == 1;
+    block.write({whole ? batch.output : parts.partials,
+                 whole ? sequence.first_token : int64_t{row} * parts.q_tile - work.q_begin, 0, false});
+  }
+};
+
+// Grid: (row of the plan, 32 of a tile's rows). The first row of a tile that was cut merges it.
+struct MergeParts {
+  static constexpr const char* kName = "mla_merge_parts";
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 0;
+
+  Batch batch;
+  Parts parts;
+  int workers;
+
+  GPU_DEVICE void operator()() const {
+    const int row = gpu::block_x();
+    if (row >= parts.plan.work_indptr(workers)) return;
+    const Work work = parts.plan.row(row);
+    const int token = batch.cu_seqlens_q(work.request) + work.q_begin;
+    const int count = parts.plan.tile_rows(token, 1);
+    if (count == 1 || parts.plan.tile_rows(token, 0) != row) return;
+    const int chunks = batch.output.out.width / kChunk;
+    const int first = gpu::block_y() * kLatentRows;
+    const int end = gpu::min(first + kLatentRows, (work.q_end - work.q_begin) * batch.group);
+    for (int i = first * chunks + gpu::thread_id(); i < end * chunks; i += kThreads) {
+      const int query = i / chunks / batch.group;
+      merge_chunk(parts.partials, int64_t{row} * parts.q_tile + query, count, batch.output, token + query,
+                  i / chunks % batch.group, i % chunks * kChunk);
+    }
+  }
+};
+
+// A tile is as many queries as fit in one block, or one query in several blocks.
+int64_t blocks_per_tile(const AttentionArgs& a) { return ceil_div(a.heads(), kLatentRows); }
+
+// Left to itself the planner balances the batch. Under a hint, or in the batch-invariant mode, it cuts each
+// tile by its own length.
+PlanRules rules_for(const AttentionArgs& a, const Setup& setup) {
+  PlanRules rules{.q_tile = static_cast<int>(std::max<int64_t>(1, kLatentRows / a.heads())),
+                  .kv_granularity = kGranule,
+                  .causal = a.causal && !a.custom_mask};
+  int64_t splits = kMostSplits;
+  if (a.num_splits > 0) {
+    splits = std::min(splits, a.num_splits);
+    rules.kv_granularity = rules.invariant_keys = gpu::kTile;
+  } else if (setup.batch_invariant) {
+    splits = kInvariantSplits;
+    rules.invariant_keys = kInvariantKeys;
+  }
+  const int64_t most_keys = a.paging.table.shape.back() * a.paging.page_size;
+  rules.max_splits =
+      static_cast<int>(std::clamp<int64_t>(ceil_div(most_keys, rules.kv_granularity), 1, splits));
+  const int64_t resident = setup.device.multiprocessors / blocks_per_tile(a);
+  rules.workers = static_cast<int>(std::max<int64_t>(1, std::min(resident, a.tokens() * rules.max_splits)));
+  return rules;
+}
+
+struct Scratch {
+  PlanRules rules;
+  PlanSpace space;
+  Tensor plan;
+  Tensor outs;  // [rows*q_tile,H,C]
+  Tensor lses;  // [rows*q_tile,H]
+
+  Scratch(const AttentionArgs& a, const Setup& setup, Workspace& workspace)
+      : rules(rules_for(a, setup)), space(rules, a.tokens(), a.batch()) {
+    const int64_t tokens = rules.max_splits == 1 ? 0 : space.rows * rules.q_tile;
+    plan = workspace.take("the plan", DType::u8, {space.bytes()});
+    outs = workspace.take("the partial outputs", DType::f32, {tokens, a.heads(), a.head_dim_v()});
+    lses = workspace.take("the partial LSEs", DType::f32, {tokens, a.heads()});
+  }
+
+  Parts parts() const {
+    States partials{Rows(outs), Table<float>(lses)};
+    partials.out.strides[2] = partials.out.strides[0] * rules.q_tile;
+    partials.lse.strides[2] = partials.lse.strides[0] * rules.q_tile;
+    return {space.in(plan.data), partials, rules.q_tile};
+  }
+};
+
+void run(const Call& call) {
+  const auto args = MlaArgs::read_decode(call.inputs, call.params);
+  const AttentionArgs& a = args.attention;
+  expect_latent_sizes(a.q.dtype, args.latent_dim(), args.rope_dim());
+  if (a.batch() == 0 || a.tokens() == 0) return;
+  Workspace workspace(call);
+  const Scratch scratch(a, *call.setup, workspace);
+  const Parts parts = scratch.parts();
+  const Batch batch = batch_of(a, call);
+  const Rows q_rope = args.q_rope ? Rows(*args.q_rope) : Rows();
+
+  launch_planner(a.cu_seqlens_q, a.paging, scratch.rules, parts.plan, call.stream);
+  const gpu::Grid grid{blocks_per_tile(a), scratch.rules.workers};
+  if (a.q.dtype == DType::f16) {
+    gpu::launch(MlaDecode<gpu::F16>{batch, q_rope, parts}, grid, call.stream);
+  } else {
+    gpu::launch(MlaDecode<gpu::BF16>{batch, q_rope, parts}, grid, call.stream);
+  }
+  if (scratch.rules.max_splits > 1)
+    gpu::launch(MergeParts{batch, parts, scratch.rules.workers}, {scratch.space.rows, grid.x}, call.stream);
+}
+
+int64_t workspace_bytes(const Call& call) {
+  Workspace workspace;
+  const Scratch scratch(MlaArgs::read_decode(call.inputs, call.params).attention, *call.setup, workspace);
+  return workspace.bytes();
+}
+
+}  // namespace
+
+Launcher mla_decode_launcher() {
+  return {"mla_decode", R"({
+    "dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
+    "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
+    "latent_dim": {"max": 512, "multiple_of": 16}, "rope_dim": {"max": 64, "multiple_of": 8},
+    "mixed_indices": "any", "wide_descale": "any", "negative_scale": "any",
+    "alignment": 8
+  })",
+          run, workspace_bytes};
+}
+
+}  // namespace attncheck::optimized

@@ -1,0 +1,74 @@
+// A Head whose keys and values take work to find, so that they are made a block at a time and remembered.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "reference/attention/softmax.h"
+
+namespace attncheck::reference {
+
+// A row for each key. The errors are needed only if the head is inexact.
+struct KeyBlock {
+  Matrix keys;
+  Matrix values;
+  Matrix key_errors;
+  Matrix value_errors;
+};
+
+// The blocks of all of a problem's heads. Past a limit on their size, it starts afresh.
+class KeyBlocks {
+ public:
+  template <class Make>
+  std::shared_ptr<const KeyBlock> find(const Head* head, int64_t first, const Make& make) {
+    std::unique_lock lock(mutex_);
+    if (const auto found = blocks_.find({head, first}); found != blocks_.end()) return found->second;
+    lock.unlock();
+    auto block = std::make_shared<const KeyBlock>(make());
+    lock.lock();
+    if (numbers_ > kMostNumbers) {
+      blocks_.clear();
+      numbers_ = 0;
+    }
+    numbers_ +=
+        block->keys.size() + block->values.size() + block->key_errors.size() + block->value_errors.size();
+    return blocks_[{head, first}] = block;
+  }
+
+ private:
+  static constexpr int64_t kMostNumbers = int64_t{1} << 27;  // 1 GiB: one head of 131,072 keys fits
+
+  std::mutex mutex_;
+  std::map<std::pair<const Head*, int64_t>, std::shared_ptr<const KeyBlock>> blocks_;
+  int64_t numbers_ = 0;
+};
+
+class ComputedHead : public Head {
+ public:
+  ComputedHead(std::shared_ptr<KeyBlocks> blocks, int64_t keys) : blocks_(std::move(blocks)), keys_(keys) {}
+
+  void key(int64_t j, double* values) const final { copy(&KeyBlock::keys, j, values); }
+  void value(int64_t j, double* values) const final { copy(&KeyBlock::values, j, values); }
+  void key_error(int64_t j, double* errors) const final { copy(&KeyBlock::key_errors, j, errors); }
+  void value_error(int64_t j, double* errors) const final { copy(&KeyBlock::value_errors, j, errors); }
+  double bias_magnitude(int64_t /*row*/, int64_t /*j*/) const final { return 0; }
+
+ private:
+  static constexpr int64_t kKeys = 256;
+
+  virtual KeyBlock compute(int64_t first, int64_t count) const = 0;
+
+  void copy(Matrix KeyBlock::* part, int64_t j, double* values) const {
+    const int64_t first = j / kKeys * kKeys;
+    const auto block =
+        blocks_->find(this, first, [&] { return compute(first, std::min(kKeys, keys_ - first)); });
+    const Matrix& matrix = (*block).*part;
+    std::copy_n(matrix.row(j - first).data(), matrix.cols(), values);
+  }
+
+  std::shared_ptr<KeyBlocks> blocks_;
+  int64_t keys_;
+};
+
+}  // namespace attncheck::reference
