@@ -180,7 +180,8 @@ void CopiedRowsSpec::fill(const Tensor& rows, int64_t row, Noise noise) const {
 Contract::Schema batch_schema(Knobs knobs, Names inputs, bool has_large_tensors) {
   knobs.insert(knobs.begin(), Knob::integer("batch", 0, limits::kRequests));
   knobs.push_back(Knob::choice("index_dtype", names_of(kIndexTypes)));
-  if (inputs.size() > 2) knobs.push_back(Knob::opt_in(Knob::flag("mixed_indices"), false));  // else one index
+  const bool has_several_indices = inputs.size() > 2;  // at most one input holds anything else
+  if (has_several_indices) knobs.push_back(Knob::opt_in(Knob::flag("mixed_indices"), false));
   knobs = with_placement_knobs(std::move(knobs), {"once", "twice"});
   for (Knob& knob : knobs) {
     if (knob.name == "far_offsets" && !has_large_tensors) knob = Knob::opt_in(knob, false);

@@ -82,7 +82,7 @@ void add_index_types(Signature& signature, const Tensors& inputs);
 // Spec has a generator's four functions, and: the type Args; describe(args), a Signature but for its outputs
 // and index types; solve(args); and, if parts of the outputs are not judged, judged(args, outputs).
 template <class Spec>
-Operation exact_operation(std::string name, Contract::Schema schema) {
+Operation exact_operation(const char* name, const Contract::Schema& schema) {
   static constexpr auto kRead = [](const Case& c) { return Spec::Args::read(c.inputs, c.params); };
   static constexpr auto kJudged = []([[maybe_unused]] const Case& c, const Contract&,
                                      const Tensors& outputs) {
@@ -92,8 +92,8 @@ Operation exact_operation(std::string name, Contract::Schema schema) {
       return outputs;
     }
   };
-  return {.name = std::move(name),
-          .schema = std::move(schema),
+  return {.name = name,
+          .schema = schema,
           .outputs = [](const Case& c, const Contract&) { return kRead(c).outputs(); },
           .validate =
               [](const Case& c, const Contract&) {

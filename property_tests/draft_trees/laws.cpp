@@ -1,4 +1,6 @@
 // Speculative decoding from end to end, with every kernel in it run on the subject.
+#include <utility>
+
 #include "core/error.h"
 #include "harness/speculative/draft_beam.h"
 #include "property_tests/draft_trees/tiny_model.h"
@@ -258,11 +260,12 @@ TEST(LawsOfDraftTrees, TheWholeLoopEmitsWhatPlainGreedyDecodingEmits) {
   constexpr int64_t kRequests = 7;  // one joins at each of the first steps
   Kernels kernels;
   for (int64_t round = 0; round < cases(1); ++round) {
-    const TinyModel model(Noise(seed())[round]);
+    const Noise noise = Noise(seed())[round];
+    const TinyModel model(noise("model"));
     for (const int64_t page_size : {1, 4, 16}) {
       for (const Drafting drafting : {Drafting{1, 4, 5}, Drafting{3, 4, 12}}) {
         SCOPED_TRACE(fmt::format("round {}, page {}, topk {}", round, page_size, drafting.topk));
-        Engine engine(kernels, model, drafting, page_size, Noise(seed())[round][page_size][drafting.topk]);
+        Engine engine(kernels, model, drafting, page_size, noise[page_size][drafting.topk]);
         for (int64_t step = 0; step < kRequests || !engine.is_idle(); ++step) {
           if (step < kRequests) engine.admit();
           engine.step();

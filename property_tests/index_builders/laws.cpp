@@ -1,4 +1,6 @@
 // What the index builders' outputs are for. These hold for the reference and for every backend.
+#include <numeric>
+
 #include "core/attention/kv_indices.h"
 #include "core/attention/pad_sequences.h"
 #include "harness/exact_batch.h"
