@@ -107,13 +107,13 @@ template <class Args>
 Signature signature_of(const Args& a, const Tensor& rows, const Tensor& cache, const Traits& own,
                        const std::string& sizes) {
   a.check_values();
+  const std::string kv_dtype = cache.dtype == DType::u8 ? "packed" : name_of(cache.dtype);
   Signature signature{a.params, a.outputs(), SlotSpec::traits_of(a.mapping, rows.shape[0], cache.shape[1])};
-  signature.traits.insert(signature.traits.end(),
-                          {{"dtype", name_of(rows.dtype)}, {"kv_dtype", name_of(cache.dtype)}});
+  signature.traits.insert(signature.traits.end(), {{"dtype", name_of(rows.dtype)}, {"kv_dtype", kv_dtype}});
   signature.traits.insert(signature.traits.end(), own.begin(), own.end());
   signature.summary =
       fmt::format("{}; {}; {} to {}", SlotSpec::summary_of(a.mapping, rows.shape[0], cache.shape[1]), sizes,
-                  name_of(rows.dtype), cache.dtype == DType::u8 ? "packed" : name_of(cache.dtype));
+                  name_of(rows.dtype), kv_dtype);
   for (const Output& output : signature.outputs) signature.caches.push_back(output.name);
   signature.slots = {"slot_mapping"};
   signature.page_size = cache.shape[1];

@@ -9,8 +9,9 @@ namespace {
 // The cache's type, if it is not the input's.
 std::optional<DType> draw_cache_type(Draw& d, DType input, double packed_weight) {
   Draw::Weighted options{{name_of(input), 3}, {"e4m3fn", 2}, {"e4m3fnuz", 2}, {"e5m2", 1.5}};
-  if (packed_weight > 0) options.emplace_back("u8", packed_weight);
-  const DType type = dtype_named(d.choice("kv_dtype", options));
+  if (packed_weight > 0) options.emplace_back("packed", packed_weight);
+  const std::string name = d.choice("kv_dtype", options);
+  const DType type = name == "packed" ? DType::u8 : dtype_named(name);
   return type == input ? std::nullopt : std::optional(type);
 }
 
@@ -101,7 +102,7 @@ Case KvCacheSpec::build(const Contract& contract) const {
 
 Knobs MlaCacheSpec::knobs() {
   Names types = names_of(kInputTypes);
-  types.emplace_back("u8");
+  types.emplace_back("packed");
   return SlotSpec::knobs(
       BlockValues::knobs(true),
       {Knob::choice("kv_dtype", types), Knob::flag("kv_scale"), Knob::flag("pow2_scale"),

@@ -108,6 +108,7 @@ std::string ProjectionSpec::summary_of(const IndexProjectArgs& a) {
   Names parts{fmt::format("{} of {}", count_of(a.heads(), "head"), a.head_dim()),
               fmt::format("{} hidden of {}", name_of(a.hidden.dtype), a.hidden_dim()),
               fmt::format("latent of {}", a.latent_dim())};
+  if (a.wq.dtype != DType::bf16) parts.push_back(name_of(a.wq.dtype) + " weights");
   if (a.hidden_scale) parts.push_back(count_of(a.hidden_scale->shape[1], "scale"));
   if (a.w_gate.dtype != a.wq.dtype) parts.emplace_back("f32 gate");
   if (a.rope.dim > 0)

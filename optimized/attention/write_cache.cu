@@ -124,9 +124,10 @@ void run_mla(const Call& call) {
     return;
   }
   const PackedEntry entry = args.entry();
+  const Tensor latent = in_blocks(args.latent, PackedEntry::kBlock);
   const WritePacked kernel{LaneGroup(PackedEntry::kBlock),
                            Quantizer(args.scaling),
-                           rows_of(in_blocks(args.latent, PackedEntry::kBlock)),
+                           rows_of(latent),
                            rows_of(args.k_rope),
                            ByteRows(args.kv_cache),
                            Slots(args.mapping, args.page_size()),

@@ -6,6 +6,7 @@
 
 #include "optimized/gemm.h"
 #include "optimized/indexer/index_cache.h"
+#include "optimized/workspace.h"
 
 namespace attncheck::optimized {
 namespace {
@@ -238,22 +239,23 @@ struct FinishRows {
   }
 };
 
-int64_t product_bytes(const IndexProjectArgs& args) {
-  return round_up(args.tokens() * (args.heads() + 1) * args.head_dim() * size_of(DType::f32), 256);
-}
+struct Scratch {
+  Tensor products;  // fp32 [T,(H+1)*d]
+  Tensor hidden;    // bf16 [T,E]; the input itself unless that is FP8
 
-Tensor scratch(const Call& call, int64_t offset, DType dtype, const Shape& shape) {
-  return {dtype, shape, compact_strides(shape), call.workspace.data + offset, {}, "the workspace"};
-}
+  Scratch(const IndexProjectArgs& args, Workspace& workspace)
+      : products(workspace.take("the products", DType::f32,
+                                {args.tokens(), (args.heads() + 1) * args.head_dim()})),
+        hidden(is_fp8(args.hidden.dtype)
+                   ? workspace.take("the dequantized hidden", DType::bf16, args.hidden.shape)
+                   : args.hidden) {}
+};
 
-Tensor wide_hidden(const IndexProjectArgs& args, const Call& call) {
-  if (!is_fp8(args.hidden.dtype)) return args.hidden;
-  Tensor wide = scratch(call, product_bytes(args), DType::bf16, args.hidden.shape);
+void launch_dequantize(const IndexProjectArgs& args, const Tensor& wide, void* stream) {
   const int64_t groups = args.hidden_scale ? args.hidden_scale->shape[1] : 1;
   const Dequantize kernel{Rows(args.hidden), Reals(args.hidden_scale), Rows(wide), args.tokens(),
                           static_cast<int>(args.hidden_dim() / groups)};
-  gpu::launch(kernel, {ceil_div(wide.numel() / kChunk, Dequantize::kThreads)}, call.stream);
-  return wide;
+  gpu::launch(kernel, {ceil_div(wide.numel() / kChunk, Dequantize::kThreads)}, stream);
 }
 
 float inverse_root(int64_t n) { return static_cast<float>(1 / std::sqrt(static_cast<double>(n))); }
@@ -287,8 +289,9 @@ int64_t workspace_bytes(const Call& call) {
 }  // namespace
 
 int64_t projection_workspace_bytes(const IndexProjectArgs& args) {
-  return product_bytes(args) +
-         (is_fp8(args.hidden.dtype) ? round_up(args.hidden.numel() * size_of(DType::bf16), 256) : 0);
+  Workspace counted;
+  const Scratch scratch(args, counted);
+  return counted.bytes();
 }
 
 void launch_projection(const IndexProjectArgs& args, const ProjectionTargets& targets, const Call& call) {
@@ -300,18 +303,21 @@ void launch_projection(const IndexProjectArgs& args, const ProjectionTargets& ta
   if (args.tokens() == 0) return;
 
   const int64_t q_width = args.heads() * d;
-  const Tensor products = scratch(call, 0, DType::f32, {args.tokens(), q_width + d});
-  const Tensor hidden = wide_hidden(args, call);
+  Workspace workspace(call);
+  const auto [products, hidden] = Scratch(args, workspace);
+  if (is_fp8(args.hidden.dtype)) launch_dequantize(args, hidden, call.stream);
   launch_gemm<gpu::BF16>(args.q_latent, args.wq, products.slice(1, 0, q_width), 1, call.stream);
   launch_gemm<gpu::BF16>(hidden, args.wk, products.slice(1, q_width, q_width + d), 1, call.stream);
   launch_gate(args, hidden, targets.gate, call.stream);
 
   const LaneGroup group(d);
+  const Tensor by_head = in_blocks(products, d);
+  const std::optional<Tensor> norm[] = {args.k_norm_weight, args.k_norm_bias};  // views point to their names
   const FinishRows kernel{group,
-                          Rows(in_blocks(products, d)),
+                          Rows(by_head),
                           Indices(args.positions),
-                          Reals(args.k_norm_weight),
-                          Reals(args.k_norm_bias),
+                          Reals(norm[0]),
+                          Reals(norm[1]),
                           Rotary(args.rope),
                           args.hadamard ? inverse_root(d) : 0,
                           Stores(targets, d),

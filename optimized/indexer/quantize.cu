@@ -48,9 +48,10 @@ struct WriteIndexCache {
 
 void run_quantize(const Call& call) {
   const auto args = QuantizeArgs::read(call.inputs, call.params);
+  const Tensor x = in_blocks(args.x, args.block);
   const Quantize kernel{LaneGroup(args.block),
                         Quantizer(args.scaling),
-                        rows_of(in_blocks(args.x, args.block)),
+                        rows_of(x),
                         ByteRows(call.outputs.at("codes")),
                         Table<float>(call.outputs.at("scales")),
                         args.tokens(),

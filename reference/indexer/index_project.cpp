@@ -126,19 +126,21 @@ class Projector {
       finish(product.row(t - first), t, q, (t * args_.heads() + head) * d, false);
   }
 
-  // A kernel may round the dequantized `hidden` to the weights' type first. That result is computed too.
-  void keys_and_gates(const Projections& out, int64_t first, int64_t last, bool rounded) const {
+  // A kernel may round the dequantized `hidden` to the type `rounded` first. That result is as right.
+  void keys_and_gates(const Projections& out, int64_t first, int64_t last,
+                      std::optional<DType> rounded) const {
     const Matrix hidden = hidden_rows(first, last, rounded);
     const Product keys = multiply(hidden, args_.wk);
     const Product gates = multiply(hidden, args_.w_gate);
     const double factor = 1 / std::sqrt(static_cast<double>(args_.heads() * args_.head_dim()));
     for (int64_t t = first; t < last; ++t) {
-      finish(normalized(keys.row(t - first)), t, out.k, t * args_.head_dim(), rounded);
+      finish(normalized(keys.row(t - first)), t, out.k, t * args_.head_dim(), rounded.has_value());
       // The product is one step, and H^-1/2 and d^-1/2 may be one each.
       const Row gate = gates.row(t - first);
       const ArrayXd radius = gate.steps[0].radius;
       store(out.gate, t * args_.heads(), factor * gate.value,
-            factor * radius + 2 * step_rounding((1 + kStep) * factor * (gate.value.abs() + radius)), rounded);
+            factor * radius + 2 * step_rounding((1 + kStep) * factor * (gate.value.abs() + radius)),
+            rounded.has_value());
     }
   }
 
@@ -154,7 +156,7 @@ class Projector {
     }
   };
 
-  Matrix hidden_rows(int64_t first, int64_t last, bool rounded) const {
+  Matrix hidden_rows(int64_t first, int64_t last, std::optional<DType> rounded) const {
     Matrix hidden = matrix_of(args_.hidden.slice(0, first, last));
     if (!args_.hidden_scale) return hidden;
     const Matrix scales = matrix_of(args_.hidden_scale->slice(0, first, last));
@@ -162,7 +164,7 @@ class Projector {
     for (int64_t g = 0; g < scales.cols(); ++g)
       hidden.middleCols(g * run, run).array().colwise() *= scales.col(g).array();
     if (!rounded) return hidden;
-    const Format format = format_of(args_.wk.dtype);
+    const Format format = format_of(*rounded);
     return hidden.unaryExpr([&](double x) { return decode(format, encode(format, static_cast<float>(x))); });
   }
 
@@ -287,8 +289,10 @@ Projections index_project(const IndexProjectArgs& args, const Rounding& operands
     if (const int64_t head = task % (heads + 1) - 1; head >= 0) {
       projector.queries(out.q, first, last, head);
     } else {
-      projector.keys_and_gates(out, first, last, false);
-      if (args.hidden_scale) projector.keys_and_gates(out, first, last, true);
+      projector.keys_and_gates(out, first, last, std::nullopt);
+      if (!args.hidden_scale) return;
+      projector.keys_and_gates(out, first, last, DType::bf16);
+      if (args.wk.dtype == DType::f16) projector.keys_and_gates(out, first, last, DType::f16);
     }
   });
   return out;
