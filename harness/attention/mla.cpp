@@ -50,7 +50,8 @@ Signature validate(const Case& c, const Contract& contract) {
   signature.caches = {"kv_cache"};
   signature.row_tensors = {"kv_cache", "out"};
   for (const char* name : {"q", "q_nope", "q_rope", "kv_b_proj"}) {
-    if (c.inputs.contains(name)) signature.row_tensors.emplace_back(name);
+    if (c.inputs.contains(name) && c.inputs.at(name).shape.back() > 0)
+      signature.row_tensors.emplace_back(name);
   }
   signature.summary += fmt::format("; entries of {}+{}", args.latent_dim(), args.rope_dim());
   if (args.q_rope) signature.summary += "; split_q";

@@ -15,6 +15,9 @@ inline constexpr int kMostEntry = 576;
 inline constexpr int kLatentRows = 32;
 inline constexpr int kLatentKeys = 32;
 
+template <class T>
+using EntryTile = gpu::SharedMatrix<T, kMostEntry>;
+
 inline void expect_latent_sizes(DType q_dtype, int64_t latent_dim, int64_t rope_dim) {
   if (q_dtype == DType::f32) throw gpu::Unsupported("q must be 16-bit or FP8");
   if (latent_dim % gpu::kTile != 0 || rope_dim % kChunk != 0 || latent_dim > kMostLatent ||
@@ -38,11 +41,11 @@ class LatentBlock {
 #else
   static constexpr int kBuffers = 2;
 #endif
+  using Entries = EntryTile<T>;
   using Scores = gpu::Accumulator[kKeyTiles];
   using Four = gpu::Vector<float, gpu::kTileColumns>;
 
  public:
-  using Entries = gpu::SharedMatrix<T, kMostEntry>;
   static constexpr int kThreads = kWarps * gpu::kLanes;
   static constexpr int kSharedBytes =
       kBuffers * kBufferSize * static_cast<int>(sizeof(T)) + kWarps * kScoreFloats * 4;
@@ -94,6 +97,10 @@ class LatentBlock {
 
   static GPU_DEVICE Entries entries(int buffer) { return {gpu::shared_memory<T>() + buffer * kBufferSize}; }
 
+  // The matrix from a warp's d-th tile of channels on. The swizzle repeats at that distance, and written so,
+  // the compiler keeps one address for all of the tiles.
+  static GPU_DEVICE Entries shifted(Entries tile, int d) { return {tile.base + d * kSlices * kTile}; }
+
   // Where this lane's counterpart in `warp` leaves row r of its n-th tile of partial dot products.
   static GPU_DEVICE gpu::Shared<float> partial_scores(int warp, int n, int r) {
     return gpu::shared_memory<float>() +
@@ -109,7 +116,8 @@ class LatentBlock {
     gpu::barrier();
     GPU_UNROLL
     for (int d = 0; d < kDepthTiles; ++d) {
-      if (has_rows() && column_of(d) < depth()) q_[d] = gpu::load_left(entries(0), warp_row(), column_of(d));
+      if (has_rows() && column_of(d) < depth())
+        q_[d] = gpu::load_left(shifted(entries(0), d), warp_row(), column_of(0));
     }
     gpu::barrier();
   }
@@ -121,7 +129,8 @@ class LatentBlock {
       GPU_UNROLL
       for (int d = 0; d < kDepthTiles; ++d) {
         if (column_of(d) < depth() && n * kTile < count)
-          gpu::multiply_add<T>(sum, q_[d], gpu::load_right_transposed(tile, n * kTile, column_of(d)));
+          gpu::multiply_add<T>(sum, q_[d],
+                               gpu::load_right_transposed(shifted(tile, d), n * kTile, column_of(0)));
       }
       GPU_UNROLL
       for (int r = 0; r < gpu::kTileRows; ++r)
@@ -152,7 +161,8 @@ class LatentBlock {
       GPU_UNROLL
       for (int d = 0; d < kValueTiles; ++d) {
         if (column_of(d) < batch_.output.out.width && n * kTile < count)
-          gpu::multiply_add<T>(softmax_.out[d], p, gpu::load_right(tile, n * kTile, column_of(d)));
+          gpu::multiply_add<T>(softmax_.out[d], p,
+                               gpu::load_right(shifted(tile, d), n * kTile, column_of(0)));
       }
     }
   }

@@ -50,7 +50,7 @@ struct MlaDecode {
     const BlockRows<Sequence> rows(batch, sequence, 0, first_row, end_row);
     Block block(batch, q_rope, rows);
     block.attend({work.kv_begin, gpu::min(work.kv_end, sequence.keys_seen_by_any(rows.tokens()).end)},
-                 [&](typename Block::Entries target, int first, int count) {
+                 [&](EntryTile<T> target, int first, int count) {
                    stage_rows<kThreads>(target, batch.k, count, [&](int r) {
                      return sequence.locate(batch.k, first + r, 0, rows.tokens());
                    });

@@ -52,8 +52,8 @@ struct Packing {
 
 // As stage_rows, for packed entries. `codes` has the width of the codes and the memory of whole entries.
 template <int kThreads, class T, class Locate>
-GPU_DEVICE void stage_packed(gpu::SharedMatrix<T, kMostEntry> target, const Rows& codes,
-                             const Packing& packing, int count, Locate locate) {
+GPU_DEVICE void stage_packed(EntryTile<T> target, const Rows& codes, const Packing& packing, int count,
+                             Locate locate) {
   constexpr int kBlock = kThreadsPerRow * 2 * kChunk;
   static_assert(kBlock == PackedEntry::kBlock, "a row's threads take the codes of one scale at a time");
   const Fp8Decoder decoder(DType::e4m3fn);
@@ -102,14 +102,13 @@ struct SparseMla {
     const Rows no_rope;
     Block block(batch, no_rope, rows);
     const int begin = gpu::block_y() * split_size;
-    block.attend(
-        {begin, gpu::min(begin + split_size, list.length())},
-        [&](typename Block::Entries target, int first, int count) { gather(target, list, first, count); });
+    block.attend({begin, gpu::min(begin + split_size, list.length())},
+                 [&](EntryTile<T> target, int first, int count) { gather(target, list, first, count); });
     block.write({batch.output, token, gpu::block_y(), /*with_sink=*/gpu::block_y() == 0});
   }
 
   // A skipped entry is staged as zeros: any slot read in its place could hold NaN.
-  GPU_DEVICE void gather(typename Block::Entries target, const List& list, int first, int count) const {
+  GPU_DEVICE void gather(EntryTile<T> target, const List& list, int first, int count) const {
     const auto locate = [&](int r) {
       const int slot = list.slot(first + r);
       return slot < 0 ? kNoRow : batch.k.offset(slot / batch.page_size, slot % batch.page_size);
