@@ -91,7 +91,7 @@ Case as_dcp(const AttentionSpec& spec, Case c, const Contract& contract) {
         Tensor::full(source.dtype, {plain.tokens(), spec.kv_heads, width}, poison(name, source.dtype));
     deal(spec, plain, source, shards, c.inputs[name]);
   }
-  const Tensor& table = plain.paging.table;
+  const Tensor table = c.inputs["block_table"] = plain.paging.table.clone();
   std::vector<int64_t> contexts;
   for (const RequestSpec& request : spec.requests) {
     const Tensor row = table.select(0, std::ssize(contexts));

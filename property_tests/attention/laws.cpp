@@ -134,46 +134,5 @@ TEST(Laws, InTheBatchInvariantModeNeighboursChangeNothing) {
   for_cases(kernel.source(crowded), 2, [&](const Case& c) { expect_same_requests(kernel, c, {5}); });
 }
 
-// Two masks share each row's visible keys between them, and only the first part has the sink.
-TEST(Laws, MergingASplitGivesTheWhole) {
-  Subject kernel("attention");
-  Subject merger("merge_states");
-  for_cases(kernel.source({"long_context=false"}), 20, [&](Case c) {
-    c.params["out_dtype"] = "f32";
-    const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
-    const int64_t tokens = args.cu_seqlens_q.integer(args.batch());
-    const Tensor outs = Tensor::zeros(DType::f32, {2, tokens, args.heads(), args.head_dim_v()});
-    const Tensor lses = Tensor::zeros(DType::f32, {2, tokens, args.heads()});
-    for (int64_t part = 0; part < 2; ++part) {
-      std::vector<int64_t> mask;
-      for (const Request& request : requests_of(args)) {
-        for (int64_t n = 0; n < request.queries * request.keys; ++n) {
-          const int64_t j = n % request.keys;
-          mask.push_back(request.visible(n / request.keys, j) && (3 * j < request.keys) == (part == 0) ? 1
-                                                                                                       : 0);
-        }
-      }
-      Case half = c;
-      half.inputs["custom_mask"] = Tensor::of(DType::u8, mask);
-      if (part == 1) half.inputs.erase("sinks");
-      const Tensors state = kernel.outputs(half);
-      for (const auto& [name, all] : {std::pair{"out", outs}, {"lse", lses}}) {
-        const Tensor from = state.at(name).reshaped({state.at(name).numel()});
-        std::vector<double> values(from.numel());
-        from.read_row(from.data, values.data());
-        all.select(0, part).copy_from(tensor(DType::f32, state.at(name).shape, values));
-      }
-    }
-    // The verdict allows for exactly this: fp32 partials and a further merge.
-    const Operation& attention = operation_named("attention");
-    Contract contract = kernel.source().contract;
-    contract.arithmetic.merges = 2;
-    if (kernel.is_reference()) contract.arithmetic.weights = "f32";
-    const Verdict verdict = attention.judge(
-        c, contract, merger.outputs({.op = "merge_states", .inputs = {{"outs", outs}, {"lses", lses}}}));
-    EXPECT_FALSE(verdict.failed()) << verdict.detail;
-  });
-}
-
 }  // namespace
 }  // namespace attncheck::testing

@@ -222,5 +222,18 @@ TEST_F(Emulator, CountersFollowTheVendorsRules) {
 #endif
 }
 
+TEST_F(Emulator, ACaptureRecordsTheLaunchesOfItsOwnStream) {
+  int threads = 0;
+  const auto launch_on = [&](void* stream) { launch(Kernel<>{[&] { ++threads; }}, {}, stream); };
+  const Graph graph = capture(launch_on);
+  EXPECT_EQ(threads, 0);
+  graph();
+  graph();
+  EXPECT_EQ(threads, 2 * Kernel<>::kThreads);
+  EXPECT_THROW(capture([&](void* /*stream*/) { launch_on(nullptr); }), Error);
+  launch_on(nullptr);
+  EXPECT_EQ(threads, 3 * Kernel<>::kThreads);
+}
+
 }  // namespace
 }  // namespace attncheck::gpu
