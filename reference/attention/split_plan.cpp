@@ -1,5 +1,5 @@
-// Each tile is cut into equal parts of at most a worker's mean area, where max_splits allows. Then, largest
-// first, each part goes to the worker that has least.
+// Each tile is cut into equal parts that are small against a worker's mean area, where max_splits allows.
+// Then, largest first, each part goes to the worker that has least.
 #include "reference/attention/split_plan.h"
 
 #include <algorithm>
@@ -9,6 +9,9 @@
 
 namespace attncheck::reference {
 namespace {
+
+// The last part that a worker gets is all that can take it past the mean.
+constexpr int64_t kPartsPerWorker = 4;
 
 struct Part {
   std::array<int64_t, kWorkColumns> row;
@@ -26,12 +29,12 @@ std::vector<Part> cut(const SplitPlanArgs& args) {
       total += (tile.q_end - tile.q_begin) * tile.keys;
     }
   }
-  const int64_t mean = std::max<int64_t>(1, ceil_div(total, args.workers));
+  const int64_t small = std::max<int64_t>(1, ceil_div(total, kPartsPerWorker * args.workers));
   std::vector<Part> parts;
   for (const auto [request, q_begin, q_end, keys] : tiles) {
     const int64_t granules = ceil_div(keys, args.kv_granularity);
-    const int64_t count =
-        std::max<int64_t>(1, std::min({ceil_div((q_end - q_begin) * keys, mean), granules, args.max_splits}));
+    const int64_t count = std::max<int64_t>(
+        1, std::min({ceil_div((q_end - q_begin) * keys, small), granules, args.max_splits}));
     const auto edge = [&, end = args.seq_lens.integer(request)](int64_t i) {
       return std::min(end, i * granules / count * args.kv_granularity);
     };
