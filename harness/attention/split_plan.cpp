@@ -146,6 +146,10 @@ struct SplitPlanSpec {
     d.require("lq_above_lk", above);
     if (tokens > limits::kTokens || tiles > limits::kTokens / s.max_splits)
       d.rule_out("at most 2^26 queries and rows of work");
+    if (s.placement.far > 0 && tiles * s.max_splits > kMostRows[0]) {  // pins have taken it there
+      s.placement.far = 0;
+      d.require("far_offsets", false);
+    }
     return s;
   }
 
