@@ -201,7 +201,7 @@ class LawsOfPagedBatches : public ::testing::TestWithParam<std::string> {
     const Domain domain = kernel.source().domain;
     settings.insert(settings.end(),
                     {"form=block_table", "custom_mask=false", "positions=false", "long_context=false",
-                     "split_query=false", "padding=false", "poison=stale"});
+                     "latent_dim=32", "heads=4", "padding=false", "poison=stale"});
     std::erase_if(settings, [&](const std::string& setting) {
       return !domain.has(setting.substr(0, setting.find('=')));
     });
@@ -292,9 +292,9 @@ TEST_P(LawsOfPagedBatches, AGraphCapturedOnceIsReplayedWithNewLengths) {
   });
 }
 
-Names paged_operations() { return {"attention", "cascade_attention", "dcp_attention"}; }
-
-INSTANTIATE_TEST_SUITE_P(Laws, LawsOfPagedBatches, ::testing::ValuesIn(paged_operations()),
+INSTANTIATE_TEST_SUITE_P(Laws, LawsOfPagedBatches,
+                         ::testing::Values("attention", "cascade_attention", "dcp_attention", "mla_decode",
+                                           "mla_prefill"),
                          [](const auto& test) { return test.param; });
 
 // Requests change places, in every form of keys and with their masks.

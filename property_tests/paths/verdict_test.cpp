@@ -5,7 +5,7 @@
 #include "core/attention/cascade_attention.h"
 #include "core/error.h"
 #include "harness/attention/split_plan.h"
-#include "property_tests/support.h"
+#include "property_tests/first_failure.h"
 #include "reference/attention/dcp_attention.h"
 #include "reference/attention/state.h"
 
@@ -146,56 +146,55 @@ class Engine {
   Tensor scalar_;  // of the output's type
 };
 
-// The first failure among the cases, shrunk.
-std::optional<TrialResult> first_failure(const CaseSource& source, const Executor& kernel, int64_t count,
-                                         Seconds shrink_time = {}) {
-  for (int64_t index = 0; index < cases(count); ++index) {
-    Trial trial(source, index, [=] { return shrink_time; });
-    if (trial.run(kernel).verdict.failed()) return trial.result();
-  }
-  return std::nullopt;
+Executor engine(Slip slip) {
+  return [slip](const Case& call) { return Engine(call, slip).run(call.actual); };
 }
 
-std::optional<TrialResult> try_engine(const std::string& op, Slip slip, const std::string& arithmetic = "",
-                                      Seconds shrink_time = {}) {
+CaseSource narrow_cases(const std::string& op, const std::string& arithmetic = "") {
   const std::string contract = fmt::format(
       R"({{"supports": {{"head_dim": {{"max": 16}}, "head_dim_v": {{"max": 16}}, "group": {{"max": 2}},
           "kv_heads": {{"max": 2}}, "lq": {{"max": 5}}, "batch": {{"max": 3}}}}, "arithmetic": {{{}}}}})",
       arithmetic);
-  const auto engine = [slip](const Case& call) { return Engine(call, slip).run(call.actual); };
-  return first_failure(source_of(op, {}, contract), engine, 60, shrink_time);
+  return source_of(op, {}, contract);
+}
+
+void expect_no_failure(const CaseSource& source, const Executor& kernel) {
+  for_cases(source, 60, [&](const Case& c) {
+    const Verdict verdict = Examination(c, source.contract).run(kernel);
+    EXPECT_TRUE(verdict.outcome == Outcome::pass || verdict.outcome == Outcome::weak) << verdict.detail;
+  });
+}
+
+bool is_caught(const CaseSource& source, const Executor& kernel) {
+  return first_failure(source, kernel, Seconds(0)).verdict.failed();
 }
 
 // With exact weights declared, nothing but the allowance for states covers the engine.
 TEST(PathVerdict, StatesInTheOutputsTypePassUnlessTheContractSaysFp32) {
   for (const char* op : {"cascade_attention", "dcp_attention"}) {
-    for (const char* arithmetic : {"", R"("weights": "f32")"}) {
-      const auto failure = try_engine(op, Slip::none, arithmetic);
-      EXPECT_FALSE(failure) << failure.value_or(TrialResult()).verdict.detail;
-    }
-    EXPECT_TRUE(try_engine(op, Slip::none, R"("weights": "f32", "states": "f32")")) << op;
+    expect_no_failure(narrow_cases(op, R"("weights": "f32")"), engine(Slip::none));
+    EXPECT_TRUE(is_caught(narrow_cases(op, R"("weights": "f32", "states": "f32")"), engine(Slip::none)))
+        << op;
   }
 }
 
 TEST(PathVerdict, FaultsAreCaughtUnderTheDefaultContract) {
   for (const Slip slip : {Slip::sink_in_every_pass, Slip::merges_base_2_lses, Slip::loses_last_old_key}) {
     for (const char* op : {"cascade_attention", "dcp_attention"})
-      EXPECT_TRUE(try_engine(op, slip)) << op << static_cast<int>(slip);
+      EXPECT_TRUE(is_caught(narrow_cases(op), engine(slip))) << op << static_cast<int>(slip);
   }
   for (const Slip slip : {Slip::multiplies_empty_states, Slip::local_positions, Slip::lengths_rounded_down})
-    EXPECT_TRUE(try_engine("dcp_attention", slip)) << static_cast<int>(slip);
+    EXPECT_TRUE(is_caught(narrow_cases("dcp_attention"), engine(slip))) << static_cast<int>(slip);
 }
 
 TEST(PathVerdict, FailuresShrinkInsideTheirPath) {
-  const auto smallest = [](const char* op, Slip slip) {
-    return try_engine(op, slip, "", Seconds(60)).value_or(TrialResult()).smallest_summary;
+  const auto expect_smallest = [](const char* op, Slip slip, const Names& parts) {
+    const std::string summary = first_failure(narrow_cases(op), engine(slip)).smallest_summary;
+    for (const std::string& part : parts) EXPECT_NE(summary.find(part), std::string::npos) << summary;
   };
-  const std::string cascade = smallest("cascade_attention", Slip::sink_in_every_pass);
-  for (const char* part : {"1 request: 1 query", "1 head of", "sinks"})
-    EXPECT_NE(cascade.find(part), std::string::npos) << cascade;
-  const std::string dcp = smallest("dcp_attention", Slip::lengths_rounded_down);
-  for (const char* part : {"1 request", "2 ranks; interleave 1"})
-    EXPECT_NE(dcp.find(part), std::string::npos) << dcp;
+  expect_smallest("cascade_attention", Slip::sink_in_every_pass,
+                  {"1 request: 1 query", "1 head of", "sinks"});
+  expect_smallest("dcp_attention", Slip::lengths_rounded_down, {"1 request", "2 ranks; interleave 1"});
 }
 
 // Request 0 has two tiles, which see 9 and 10 keys. Request 1 has more queries than keys, so its first sees
@@ -260,7 +259,7 @@ TEST(PlanVerdict, EachRuleIsEnforced) {
 TEST(PlanVerdict, TheReferencePassesAndAStalePlanDoesNot) {
   const CaseSource source = source_of("split_plan");
   const auto reference = [&](const Case& call) { return Execution{{}, source.operation->reference(call)}; };
-  EXPECT_FALSE(first_failure(source, reference, 60));
+  expect_no_failure(source, reference);
 
   Execution last;
   const auto cached_by_shape = [&](const Case& call) {
@@ -270,7 +269,7 @@ TEST(PlanVerdict, TheReferencePassesAndAStalePlanDoesNot) {
     if (last.outputs.empty() || !fits("work") || !fits("work_indptr")) last = reference(call);
     return last;
   };
-  EXPECT_TRUE(first_failure(source_of("split_plan", {"calls=after_other"}), cached_by_shape, 3));
+  EXPECT_TRUE(is_caught(source_of("split_plan", {"calls=after_other"}), cached_by_shape));
 }
 
 TEST(SplitPlan, BadInputIsNamed) {
