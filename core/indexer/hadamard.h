@@ -3,7 +3,6 @@
 
 #include <bit>
 
-#include "core/error.h"
 #include "core/indexer/quantize.h"
 #include "core/limits.h"
 
@@ -14,13 +13,7 @@ constexpr bool is_power_of_two(int64_t n) { return std::has_single_bit(static_ca
 struct HadamardArgs {
   Tensor x;  // [T,n]
 
-  static HadamardArgs read(const Tensors& inputs, const Params& params) {
-    HadamardArgs a{Arguments(inputs, params, {"x"}, {}).tensor("x", kOutputTypes, {{"T"}, {"n"}})};
-    expect_size("the number of tokens", a.tokens(), 0, limits::kTokens);
-    expect_size("the width of x", a.width(), 1, kWidestRow);
-    if (!is_power_of_two(a.width())) reject("the width of x is {}, but must be a power of two", a.width());
-    return a;
-  }
+  static HadamardArgs read(const Tensors& inputs, const Params& params);
   void check_values() const { expect_finite(x); }
   std::vector<Output> outputs() const { return {{"y", x.dtype, x.shape}}; }
 

@@ -1,5 +1,6 @@
 #include "core/indexer/index_project.h"
 
+#include "core/error.h"
 #include "core/indexer/hadamard.h"
 
 namespace attncheck {

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/error.h"
 #include "core/indexer/hadamard.h"
 #include "harness/generator.h"
 #include "harness/noise.h"
