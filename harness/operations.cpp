@@ -7,6 +7,8 @@
 #include "harness/indexer/topk.h"
 #include "harness/attention/mla.h"
 #include "harness/attention/split_plan.h"
+#include "harness/attention/split_plan.h"
+#include "harness/indexer/index_logits.h"
 #include "harness/indexer/topk.h"
 #include "harness/attention/write_cache.h"
 #include "harness/indexer/hadamard.h"
@@ -47,6 +49,7 @@ const std::vector<Operation>& operations() {
       mla_decode_operation(),
       mla_prefill_operation(),
       sparse_mla_operation(),
+      index_logits_operation(),
   };
   // clang-format on
   return table;

@@ -32,6 +32,7 @@ Launcher verify_chain_launcher();
 Launcher mla_decode_launcher();
 Launcher mla_prefill_launcher();
 Launcher sparse_mla_launcher();
+Launcher index_logits_launcher();
 Launcher primitives_launcher();
 
 inline std::vector<Launcher> launchers() {
@@ -62,6 +63,7 @@ inline std::vector<Launcher> launchers() {
       mla_decode_launcher(),
       mla_prefill_launcher(),
       sparse_mla_launcher(),
+      index_logits_launcher(),
       primitives_launcher(),
   };
   // clang-format on

@@ -1,0 +1,73 @@
+// The arguments of `index_logits`; docs/operations/indexer.md defines it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/attention/paging.h"
+#include "core/indexer/quantize.h"
+
+namespace attncheck {
+
+// The indexer's keys, as views. Ragged keys are pages of one.
+struct KeyPages {
+  Tensor codes;                       // [pages,P,d]
+  std::optional<Tensor> scale_bytes;  // u8 [pages,P,4], since a cache's scales need not be aligned
+
+  static KeyPages of(const IndexCache& cache, DType format);
+  static KeyPages ragged(const Tensor& k, const std::optional<Tensor>& k_scale);
+
+  // These read elements.
+  float scale(Slot slot) const;
+  bool is_finite(Slot slot) const;
+};
+
+// The keys that one row scores, which are also its valid columns.
+struct KeyWindow {
+  int64_t request = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+// Requests whose keys are paged, and whose queries each see the keys up to their own position.
+struct PagedRequests {
+  Tensor cu_seqlens_q;  // [B+1]
+  Paging paging;
+
+  static PagedRequests read(const Arguments& in, int64_t pages, int64_t page_size);
+  int64_t columns() const { return paging.table.shape[1] * paging.page_size; }
+
+  // The rest read elements.
+  void check_values(int64_t tokens, std::string_view holder) const;
+  int64_t queries(int64_t b) const { return cu_seqlens_q.integer(b + 1) - cu_seqlens_q.integer(b); }
+  std::vector<KeyWindow> windows(int64_t tokens) const;  // empty in padding, and at a negative position
+
+  // Rejects NaN and infinity in the keys that some query sees, but for the slots in the sorted `replaced`.
+  void check_keys(const KeyPages& keys, const std::vector<int64_t>& replaced = {}) const;
+};
+
+struct IndexLogitsArgs {
+  Tensor q;        // [T,H,d]
+  Tensor weights;  // [T,H]
+  KeyPages keys;
+  std::optional<PagedRequests> paged;
+  Tensor ks;  // [T], if ragged
+  Tensor ke;
+
+  static IndexLogitsArgs read(const Tensors& inputs, const Params& params);
+  void check_values() const;
+  std::vector<Output> outputs() const { return {{"logits", DType::f32, {tokens(), columns()}}}; }
+
+  int64_t tokens() const { return q.shape[0]; }
+  int64_t heads() const { return q.shape[1]; }
+  int64_t head_dim() const { return q.shape[2]; }
+  int64_t columns() const { return paged ? paged->columns() : keys.codes.shape[0]; }
+
+  // These read elements.
+  std::vector<KeyWindow> windows() const;
+  Slot locate(int64_t request, int64_t key) const {
+    return paged ? paged->paging.locate(request, key) : Slot{key, 0};
+  }
+};
+
+}  // namespace attncheck

@@ -1,0 +1,246 @@
+#include "reference/indexer/topk.h"
+
+#include <algorithm>
+#include <map>
+#include <random>
+#include <set>
+
+#include "property_tests/indexer/runs.h"
+
+namespace attncheck::testing {
+namespace {
+
+using reference::top_places;
+using Places = std::vector<int64_t>;
+using Scores = std::vector<double>;
+using Choose = std::function<Places(Scores, int64_t k)>;
+
+// A kernel that chooses each row's places in its own way. A place of -1 is written as -1.
+Executor kernel_of(const Choose& choose) {
+  return [choose](const Case& call) {
+    const TopkArgs args = TopkArgs::read(call.inputs, call.params);
+    const Tensor indices = Tensor::full(DType::i32, {args.tokens(), args.k}, -1);
+    for (int64_t row = 0; row < args.tokens(); ++row) {
+      const Places names = reference::index_names(args, row);
+      int64_t column = 0;
+      for (const int64_t j : choose(args.window(row), args.k))
+        indices.write(indices.at(row, column++), j < 0 ? -1 : static_cast<double>(names[j]));
+    }
+    return Execution{{}, {{"indices", indices}}};
+  };
+}
+
+Choose after(double (*change)(double)) {
+  return [change](Scores scores, int64_t k) {
+    std::ranges::transform(scores, scores.begin(), change);
+    return top_places(scores, k);
+  };
+}
+
+double cut_of(const Scores& scores, const Places& chosen) {
+  double cut = kInfinity;
+  for (const int64_t j : chosen) cut = std::min(cut, scores[j]);
+  return cut;
+}
+
+// A first pass over the top bits of fp16, after which the threshold bin's candidates go to a buffer.
+Choose radix_with_buffer(int64_t capacity, int bits) {
+  return [=](Scores scores, int64_t k) {
+    if (std::ssize(scores) <= std::max(k, capacity)) return top_places(scores, k);
+    const uint32_t threshold = encode(kF16, cut_of(scores, top_places(scores, k))) >> (16 - bits);
+    int64_t arrived = 0;
+    for (double& score : scores) {
+      if (encode(kF16, score) >> (16 - bits) == threshold && ++arrived > capacity) score = -kInfinity;
+    }
+    return top_places(scores, k);
+  };
+}
+
+// Of equal scores, others are chosen on each call, and they come in any order.
+Choose any_tie_break() {
+  return [random = std::make_shared<std::mt19937_64>()](Scores scores, int64_t k) {
+    const int64_t size = std::ssize(scores);
+    const auto turn = static_cast<int64_t>((*random)() % (size + 1));
+    std::rotate(scores.begin(), scores.begin() + turn, scores.end());
+    Places places = top_places(scores, k);
+    for (int64_t& j : places) j = (j + turn) % size;
+    std::ranges::shuffle(places, *random);
+    return places;
+  };
+}
+
+TEST(TopkVerdict, AcceptsAnyOrderAndAnyTieBreak) {
+  const Choose best_first = [](const Scores& scores, int64_t k) {  // as torch.topk sorts
+    Places places = top_places(Scores(scores.rbegin(), scores.rend()), k);
+    for (int64_t& j : places) j = std::ssize(scores) - 1 - j;
+    std::ranges::stable_sort(places, std::greater<>(), [&](int64_t j) { return scores[j]; });
+    return places;
+  };
+  const Choose by_bits = after([](double x) { return x == 0 && std::signbit(x) ? -1e-300 : x; });
+  for (const Choose& choose : {best_first, any_tie_break(), by_bits}) {
+    const RunResult run = run_until_failure(source_of("topk"), kernel_of(choose), cases(50));
+    EXPECT_EQ(run.failure, "");
+    EXPECT_GE(run.passed, cases(49));
+  }
+}
+
+TEST(TopkVerdict, CatchesABinOverflowInAnyFiftyCases) {
+  CaseSource source = source_of("topk");
+  for (int64_t run = 0; run < cases(4); ++run, ++source.seed) {
+    for (const auto& [capacity, bits] : {std::pair{4096, 8}, {16384, 8}, {16384, 12}}) {
+      const std::string failure =
+          run_until_failure(source, kernel_of(radix_with_buffer(capacity, bits)), 50).failure;
+      EXPECT_NE(failure.find("is left out with"), std::string::npos) << capacity << ", seed " << source.seed;
+    }
+  }
+}
+
+TEST(TopkVerdict, CatchesTheOtherFaultsThatShipped) {
+  const std::map<std::string, Choose> faults{
+      {"at most 1,024 ties are kept",
+       [](const Scores& scores, int64_t k) {
+         Places places = top_places(scores, k);
+         const double cut = cut_of(scores, places);
+         int64_t ties = 0;
+         if (std::ssize(scores) > k)
+           std::erase_if(places, [&](int64_t j) { return scores[j] == cut && ++ties > 1024; });
+         return places;
+       }},
+      {"a short row leaves the last long row's counts",
+       [left = Scores(), stale = false](const Scores& scores, int64_t k) mutable {
+         if (std::ssize(scores) <= k) {
+           stale = !left.empty();
+           return top_places(scores, k);
+         }
+         Scores counted = scores;
+         if (std::exchange(stale, false)) counted.insert(counted.end(), left.begin(), left.end());
+         left = scores;
+         Places places = top_places(counted, k);
+         std::erase_if(places, [&](int64_t j) { return j >= std::ssize(scores); });
+         return places;
+       }},
+      {"half of each 64-lane wave is missing",
+       [](Scores scores, int64_t k) {
+         for (size_t j = 0; j < scores.size(); ++j) scores[j] = j % 64 < 32 ? scores[j] : -kInfinity;
+         return top_places(scores, k);
+       }},
+      {"one entry in 2,048 is wrong",
+       [](Scores scores, int64_t k) {
+         if (k != 2048 || std::ssize(scores) <= k) return top_places(scores, k);
+         const double cut = cut_of(scores, top_places(scores, k));
+         *std::ranges::find(scores, cut) = -kInfinity;
+         return top_places(scores, k);
+       }},
+      {"-inf is never chosen",
+       [](const Scores& scores, int64_t k) {
+         Places places = top_places(scores, k);
+         std::erase_if(places, [&](int64_t j) { return scores[j] == -kInfinity; });
+         return places;
+       }},
+      {"scores are compared in fp16", after([](double x) { return decode(kF16, encode(kF16, x)); })},
+      {"negative scores order backwards", after([](double x) { return x < 0 ? 1 / x : x; })}};
+  for (const auto& [name, choose] : faults)
+    EXPECT_NE(run_until_failure(source_of("topk"), kernel_of(choose), RunOptions().cases).failure, "")
+        << name;
+}
+
+TEST(TopkVerdict, CatchesFaultsAtTheEdgesOfTheWindowAndInTheTransforms) {
+  const Executor right = kernel_of(top_places);
+  for (const char* ignored : {"starts", "offsets"}) {
+    const Executor kernel = [&](Case call) {
+      if (call.inputs.contains(ignored))
+        call.inputs[ignored] = Tensor::zeros(DType::i32, call.inputs[ignored].shape);
+      return right(call);
+    };
+    EXPECT_NE(run_until_failure(source_of("topk", {"poison=stale"}), kernel, 50).failure, "") << ignored;
+  }
+  const Executor pads_with_slot_zero = [&](const Case& call) {
+    Execution execution = right(call);
+    const Tensor flat = execution.outputs["indices"].reshaped({call.actual.at("indices").numel()});
+    for (int64_t i = 0; call.inputs.contains("page_table") && i < flat.numel(); ++i)
+      flat.write(flat.at(i), std::max(flat.real(i), 0.0));
+    return execution;
+  };
+  EXPECT_NE(run_until_failure(source_of("topk"), pads_with_slot_zero, RunOptions().cases)
+                .failure.find("the padding -1"),
+            std::string::npos);
+}
+
+TEST(TopkVerdict, HoldsAKernelToItsPromiseOfTheSameChoice) {
+  const Choose sorted = [choose = any_tie_break()](const Scores& scores, int64_t k) {
+    Places places = choose(scores, k);
+    std::ranges::sort(places);
+    return places;
+  };
+  const CaseSource source = source_of("topk", {}, R"({"promises": {"repeatable": true}})");
+  EXPECT_EQ(run_until_failure(source, kernel_of(sorted), 50).fault, Fault::unrepeatable);
+}
+
+Case small_case() {
+  return {
+      "topk",
+      {{"k", int64_t{3}}},
+      {{"logits", tensor(DType::f32, {2, 6}, {kNaN, 5, 1, 9, 1, 0, 7, -kInfinity, kNaN, kNaN, kNaN, kNaN})},
+       {"lengths", ints({5, 2})},
+       {"starts", ints({1, 0})}}};
+}
+
+TEST(TopkVerdict, SaysWhatIsWrong) {
+  const auto detail = [](const Places& indices) {
+    return verdict_on(small_case(), {{"indices", ints(indices).reshaped({2, 3})}}).detail;
+  };
+  EXPECT_EQ(detail({3, 2, 0, 1, 0, -1}), "");
+  EXPECT_EQ(detail({3, 2, 1, 1, 0, -1}),
+            "indices[0,2] is 1, with a score of 1, but 0 is left out with 5; the row misses 1 of its best 3; "
+            "1 of 2 rows");
+  EXPECT_EQ(detail({0, 2, 2, 1, 0, -1}),
+            "indices[0,2] is 2, expected another key than indices[0,1]; 1 of 2 rows");
+  EXPECT_EQ(detail({0, 2, 5, 1, 0, 2}),
+            "indices[0,2] is 5, expected a key of the row, from 0 to 4; 2 of 2 rows");
+  EXPECT_EQ(detail({0, 2, 1, 1, -1, 0}),
+            "indices[1,1] is -1, expected a key, since the row must choose 2 of its 2; 1 of 2 rows");
+}
+
+TEST(TopkValidation, SaysWhatAndWhere) {
+  Case c = small_case();
+  EXPECT_TRUE(refuses(c, "lengths", ints({5, 3}), "logits[1,2] is NaN"));
+  EXPECT_TRUE(
+      refuses(c, "lengths", ints({6, 2}), "lengths[0] is 6, but logits has 5 columns from starts[0] on"));
+  EXPECT_TRUE(refuses(c, "lengths", ints({5, -4}), "lengths[1] is -4, which is negative"));
+  EXPECT_TRUE(refuses(c, "starts", ints({-1, 0}), "starts[0] is -1"));
+  EXPECT_TRUE(refuses(c, "offsets", ints({INT32_MAX - 3, 0}), "offsets[0] is 2147483644"));
+  EXPECT_TRUE(refuses(c, "cu_seqlens_q", ints({0, 2}), "input 'page_table' is missing"));
+  c.inputs["cu_seqlens_q"] = ints({0, 2});
+  const auto table = [](const Places& slots) { return ints(slots).reshaped({1, std::ssize(slots)}); };
+  EXPECT_TRUE(
+      refuses(c, "page_table", table({4, 8, 6, 8, 1}), "page_table[0][1] and page_table[0][3] are both 8"));
+  EXPECT_TRUE(refuses(c, "page_table", table({4, 8, 6, 7, -1}), "page_table[0][4] is -1"));
+  EXPECT_TRUE(refuses(c, "page_table", table({4, 8, 6, 7}), "lengths[0] is 5, but page_table has 4 columns"));
+  c.inputs["page_table"] = table({4, 8, 6, 7, 1, -1});
+  EXPECT_TRUE(refuses(c, "cu_seqlens_q", ints({0, 1}), "gives that row no request"));
+  EXPECT_TRUE(refuses(c, "offsets", ints({0, 0}), "give at most one"));
+  c.params.clear();
+  EXPECT_TRUE(refuses(c, "lengths", ints({5, 2}), "parameter 'k' is missing"));
+}
+
+TEST(TopkGenerator, ReachesTheHardRowsInFiftyCases) {
+  std::set<std::string> seen;
+  for_cases(source_of("topk"), 50, [&](const Case& c) {
+    const TopkArgs args = TopkArgs::read(c.inputs, c.params);
+    for (int64_t row = 0; row < args.tokens(); ++row) {
+      const Scores scores = args.window(row);
+      const int64_t beyond = std::ssize(scores) - args.k;
+      if (std::abs(beyond) <= 1) seen.insert(fmt::format("k{:+}", beyond));
+      if (scores.empty()) seen.insert("empty");
+      if (args.k != 2048 || beyond <= 0) continue;
+      if (scores.size() == 262144) seen.insert("256k");
+      if (std::ranges::count_if(scores, [](double x) { return x >= 1 && x < 1.245; }) > 16384)
+        seen.insert("crowded");
+      if (std::ranges::count(scores, cut_of(scores, top_places(scores, args.k))) > 2000) seen.insert("ties");
+    }
+  });
+  EXPECT_EQ(seen, (std::set<std::string>{"k-1", "k+0", "k+1", "empty", "256k", "crowded", "ties"}));
+}
+
+}  // namespace
+}  // namespace attncheck::testing
