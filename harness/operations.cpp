@@ -1,6 +1,5 @@
 #include "harness/attention/attention.h"
 #include "harness/attention/attention_paths.h"
-#include "harness/attention/merge_states.h"
 #include "harness/attention/kv_indices.h"
 #include "harness/attention/merge_states.h"
 #include "harness/attention/pad_sequences.h"
@@ -9,6 +8,7 @@
 #include "harness/attention/split_plan.h"
 #include "harness/attention/split_plan.h"
 #include "harness/indexer/index_logits.h"
+#include "harness/indexer/indexer.h"
 #include "harness/indexer/topk.h"
 #include "harness/attention/write_cache.h"
 #include "harness/indexer/hadamard.h"
@@ -50,6 +50,7 @@ const std::vector<Operation>& operations() {
       mla_prefill_operation(),
       sparse_mla_operation(),
       index_logits_operation(),
+      indexer_operation(),
   };
   // clang-format on
   return table;

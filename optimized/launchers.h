@@ -33,6 +33,7 @@ Launcher mla_decode_launcher();
 Launcher mla_prefill_launcher();
 Launcher sparse_mla_launcher();
 Launcher index_logits_launcher();
+Launcher indexer_launcher();
 Launcher primitives_launcher();
 
 inline std::vector<Launcher> launchers() {
@@ -64,6 +65,7 @@ inline std::vector<Launcher> launchers() {
       mla_prefill_launcher(),
       sparse_mla_launcher(),
       index_logits_launcher(),
+      indexer_launcher(),
       primitives_launcher(),
   };
   // clang-format on

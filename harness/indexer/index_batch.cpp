@@ -124,14 +124,15 @@ IndexBatch IndexBatch::draw(Draw& d, const GeneratorSettings& settings, Sizes si
       if (stub) return d.between(0, 2);
       const int64_t keys =
           propose_keys(d, sizes, s.page_size, std::clamp<int64_t>(pairs / 2, 1, full ? kLongContext : 1200));
-      const int64_t least = std::max(id == lead ? sizes.edge + 1 : 0, prefix > 0 ? prefix + 3 : 0);
+      const int64_t least = std::max(id == lead ? std::max(sizes.edge + 1, sizes.least_queries) : 0,
+                                     prefix > 0 ? prefix + 3 : 0);
       return std::min(std::max(std::min(keys, kLongContext), least), sizes.most_keys);
     });
     request.queries = d.integer("lq", [&] {
       if (stub) return request.keys + d.between(2, 5);
       const int64_t most = std::min(pairs / (request.keys + 1), sizes.tokens / batch);
       const int64_t queries = propose_queries(d, std::max<int64_t>(request.keys - prefix, 0), most);
-      return std::max<int64_t>(queries, id == lead && request.keys > 0 ? 1 : 0);
+      return std::max(queries, id == lead ? std::min(sizes.least_queries, request.keys) : 0);
     });
   }
   d.require("lq_above_lk",
@@ -220,20 +221,6 @@ void store_key(const KeyPages& keys, Slot slot, std::span<double> codes, double 
     for (double& code : codes) code *= scale;
   }
   keys.codes.write_row(keys.codes.at(slot.page, slot.offset), codes.data());
-}
-
-void place_with_cache(Case& c, const PlacementSpec& spec, const PlacementSpec::Roles& roles,
-                      const Contract& contract) {
-  spec.apply(c, operation_named(c.op).validate(c, contract), roles, contract);
-  Placement placement = Placement::parse(c.placement);
-  const auto found = placement.layouts.find("cache");
-  if (found == placement.layouts.end() || c.inputs.at("cache").dtype != DType::u8) return;
-  // A stride is never lowered, so pages that were far stay far.
-  const int64_t unit =
-      std::gcd(c.inputs.at("cache").shape[1], std::max(contract.alignment, IndexCache::kScaleBytes));
-  Layout& layout = found->second;
-  layout = {{round_up(layout.strides[0], unit), 1}, round_up(layout.offset, unit)};
-  c.placement = placement.to_json();
 }
 
 }  // namespace attncheck

@@ -35,6 +35,7 @@ struct IndexBatch {
     int64_t edge = 0;               // a length to cluster at, besides those of pages and tiles
     int64_t most_keys = INT64_MAX;  // of a request
     int64_t long_keys = 0;          // of one request, or 0
+    int64_t least_queries = 1;      // of one request, whatever the cost
     bool paged = true;
   };
 
@@ -64,10 +65,5 @@ IndexCache unused_cache(const Paging& paging, int64_t head_dim, DType format, Po
 
 // Without scales, the key's numbers are multiplied by `scale`.
 void store_key(const KeyPages& keys, Slot slot, std::span<double> codes, double scale);
-
-// As PlacementSpec::apply. A page whose size is no multiple of the contract's alignment, such as one key's
-// 132 bytes, is aligned as far as its size allows.
-void place_with_cache(Case& c, const PlacementSpec& spec, const PlacementSpec::Roles& roles,
-                      const Contract& contract);
 
 }  // namespace attncheck

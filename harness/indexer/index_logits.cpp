@@ -223,7 +223,8 @@ struct IndexLogitsSpec {
     } else {
       add_ragged_keys(c, contract);
     }
-    place_with_cache(c, placement, {{}, {{"logits"}, {paged ? "cache" : "q"}, {"logits"}, {"q"}}}, contract);
+    placement.apply(c, validate(c, contract), {{}, {{"logits"}, {paged ? "cache" : "q"}, {"logits"}, {"q"}}},
+                    contract);
     return c;
   }
 

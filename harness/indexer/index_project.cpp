@@ -10,8 +10,6 @@
 namespace attncheck {
 namespace {
 
-constexpr int64_t kLongPosition = 100'000;
-
 IndexProjectArgs args_of(const Case& c) { return IndexProjectArgs::read(c.inputs, c.params); }
 
 Signature validate(const Case& c, const Contract& /*contract*/) {

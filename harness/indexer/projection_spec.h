@@ -6,6 +6,8 @@
 
 namespace attncheck {
 
+inline constexpr int64_t kLongPosition = 100'000;
+
 enum class Activations : uint8_t { normal, sparse, offset, tiny };
 inline const Names kActivationsNames{"normal", "sparse", "offset", "tiny"};
 

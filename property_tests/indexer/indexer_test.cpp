@@ -1,0 +1,289 @@
+// The verdicts, validation and generators of `index_logits` and `indexer`.
+#include "reference/indexer/indexer.h"
+
+#include <algorithm>
+#include <map>
+
+#include "property_tests/indexer/runs.h"
+#include "reference/indexer/index_logits.h"
+#include "reference/indexer/topk.h"
+
+namespace attncheck::testing {
+namespace {
+
+using Change = std::function<void(Case&)>;
+
+// A copy in `dtype`, with each element changed.
+Tensor mapped(const Tensor& given, DType dtype, const std::function<double(double)>& change) {
+  const Tensor flat = given.reshaped({given.numel()});
+  std::vector<double> values(flat.numel());
+  flat.read_row(flat.data, values.data());
+  std::ranges::transform(values, values.begin(), change);
+  return tensor(dtype, given.shape, values);
+}
+
+Change on_input(const std::string& name, double (*change)(double)) {
+  return [=](Case& call) {
+    if (call.inputs.contains(name))
+      call.inputs[name] = mapped(call.inputs[name], call.inputs[name].dtype, change);
+  };
+}
+
+double to_bf16(double x) { return decode(kBF16, encode(kBF16, x)); }
+
+// The reference, on a changed call, and with each logit changed.
+Executor logits_kernel(const Change& before, const std::function<double(double)>& after = std::identity()) {
+  return [=](Case call) {
+    before(call);
+    const Tensor exact = reference::index_logits(IndexLogitsArgs::read(call.inputs, call.params));
+    return Execution{{}, {{"logits", mapped(exact, DType::f32, after)}}};
+  };
+}
+
+TEST(LogitsVerdict, CatchesFaults) {
+  const std::map<std::string, Change> faults{
+      {"the gates lose their sign", on_input("weights", [](double x) { return std::abs(x); })},
+      {"the weights are rounded to bf16", on_input("weights", to_bf16)},
+      {"k_scale is ignored", [](Case& call) { call.inputs.erase("k_scale"); }},
+      {"a query misses its own key", on_input("seq_lens", [](double x) { return std::max(x - 1, 0.0); })},
+      {"e4m3fnuz is read as e4m3fn",
+       [](Case& call) {
+         for (auto& [name, input] : call.inputs)
+           input.dtype = input.dtype == DType::e4m3fnuz ? DType::e4m3fn : input.dtype;
+       }},
+      {"heads under 128 bytes are read with the wrong swizzle", [](Case& call) {
+         const Tensor q = call.inputs["q"];
+         if (q.shape[2] != 32 && q.shape[2] != 64) return;
+         const Tensor read = call.inputs["q"] = q.clone();
+         for (int64_t h = 1; h < q.shape[1]; h += 2)
+           read.select(1, h).slice(1, 0, 16).copy_from(q.select(1, h - 1).slice(1, 16, 32));
+       }}};
+  for (const auto& [name, fault] : faults)
+    EXPECT_NE(run_until_failure(source_of("index_logits"), logits_kernel(fault), RunOptions().cases).failure,
+              "")
+        << name;
+}
+
+TEST(LogitsVerdict, CatchesStoresThatAreLostPast2GiB) {
+  const Executor kernel = [right = logits_kernel([](Case&) {})](const Case& call) {
+    Execution execution = right(call);
+    const Tensor& logits = execution.outputs["logits"];
+    const int64_t stride = Placement::parse(call.placement).layout_of("logits", logits).strides[0];
+    for (int64_t t = 0; t < logits.shape[0]; ++t) {
+      if (4 * t * stride > INT32_MAX) fill_unwritten(logits.select(0, t));
+    }
+    return execution;
+  };
+  EXPECT_EQ(run_until_failure(source_of("index_logits"), kernel, RunOptions().cases).fault, Fault::unwritten);
+}
+
+TEST(LogitsVerdict, AllowsProductsIn16BitsOnlyIfDeclared) {
+  const Names one_head{"heads=1", "form=ragged", "k_scale=false", "long_context=false"};
+  const Executor kernel = [](Case call) {
+    const Tensor weights =
+        std::exchange(call.inputs["weights"], Tensor::full(DType::f32, call.inputs["weights"].shape, 1));
+    const Tensor logits = logits_kernel([](Case&) {}, to_bf16)(call).outputs.at("logits");
+    for (int64_t t = 0; t < logits.shape[0]; ++t) {
+      const Tensor row = logits.select(0, t);
+      row.copy_from(mapped(row, DType::f32, [&](double x) { return x * weights.real(t, 0); }));
+    }
+    return Execution{{}, {{"logits", logits}}};
+  };
+  const CaseSource declared = source_of("index_logits", one_head, R"({"arithmetic": {"partials": "bf16"}})");
+  EXPECT_EQ(run_until_failure(declared, kernel, cases(20)).failure, "");
+  EXPECT_NE(run_until_failure(source_of("index_logits", one_head), kernel, 20).failure, "");
+}
+
+TEST(LogitsValidation, SaysWhatAndWhere) {
+  const Case ragged{"index_logits",
+                    {},
+                    {{"q", Tensor::full(DType::bf16, {2, 1, 2}, 1)},
+                     {"weights", Tensor::full(DType::f32, {2, 1}, 1)},
+                     {"k", tensor(DType::bf16, {3, 2}, {1, 2, 3, 4, 5, kNaN})},
+                     {"ks", ints({0, 1})},
+                     {"ke", ints({1, 2})}}};
+  EXPECT_TRUE(refuses(ragged, "ke", ints({1, 3}), "k[2,1] is NaN"));
+  EXPECT_TRUE(refuses(ragged, "ke", ints({1, 4}), "ke[1] is 4, but k has 3 rows"));
+  EXPECT_TRUE(refuses(ragged, "ke", ints({1, 0}), "ke[1] is 0, which is below ks[1], 1"));
+  EXPECT_TRUE(
+      refuses(ragged, "k_scale", tensor(DType::f32, {3}, {1, kInfinity, 1}), "k_scale[1] is infinite"));
+  EXPECT_TRUE(refuses(ragged, "weights", tensor(DType::f32, {2, 1}, {1, kNaN}), "weights[1,0] is NaN"));
+  EXPECT_TRUE(refuses(ragged, "seq_lens", ints({1}), "belong to different forms of keys"));
+
+  const Case paged =
+      source_of("index_logits", {"form=paged", "dtype=e4m3fn", "batch=1", "lk=5", "page_size=4"}).generate(0);
+  const Shape& bytes = paged.inputs.at("cache").shape;
+  EXPECT_TRUE(refuses(paged, "cache", Tensor::full(DType::u8, bytes, 0x7f), "key 0 of request 0"));
+  EXPECT_TRUE(
+      refuses(paged, "cache", Tensor::zeros(DType::u8, {bytes[0], bytes[1] + 1}), "multiple of d + 4"));
+  EXPECT_TRUE(refuses(paged, "block_table", ints({0, 99}).reshaped({1, 2}), "block_table[0][1] is 99"));
+  EXPECT_TRUE(
+      refuses(paged, "q", Tensor::zeros(DType::bf16, paged.inputs.at("q").shape), "to go with a cache"));
+}
+
+// The reference as a kernel, on a changed call. It gives the outputs that the call asks for.
+Executor indexer_kernel(const Change& before, const std::function<void(const Case&, Tensors&)>& after = {}) {
+  return [=](const Case& call) {
+    Case changed = call;
+    before(changed);
+    Tensors all = reference::indexer(IndexerArgs::read(changed.inputs, changed.params));
+    if (after) after(call, all);
+    Execution execution;
+    for (const auto& [name, wanted] : call.actual) {
+      const Tensor& made = all.at(name);
+      execution.outputs[name] =
+          made.dtype == wanted.dtype ? made : mapped(made, wanted.dtype, std::identity());
+    }
+    return execution;
+  };
+}
+
+std::string omitting(const std::string& names) {
+  return fmt::format(R"({{"supports": {{"omits": [{}]}}}})", names);
+}
+const std::string kOnlyResults = omitting(R"("q_codes", "q_scales", "weights", "logits")");
+
+TEST(IndexerVerdict, AcceptsOurKernelWithAnyOfItsIntermediates) {
+  Backend backend("emu-cuda");
+  const CaseSource source =
+      source_of("indexer", {"long_context=false"}, backend.contract("indexer").value_or(""));
+  const Names& optional = IndexerArgs::kIntermediates;
+  for (int64_t index = 0; index < cases(32); ++index) {
+    Contract contract = source.contract;
+    for (size_t i = 0; i < optional.size(); ++i) {
+      if ((index >> i & 1) != 0) contract.omits.push_back(optional[i]);
+    }
+    Examination examination(source.generate(index), contract);
+    const Verdict& verdict = examination.run(backend.executor());
+    EXPECT_FALSE(verdict.failed() || verdict.outcome == Outcome::skip)
+        << examination.summary() << ", without " << join(contract.omits) << ": " << verdict.detail;
+  }
+}
+
+TEST(IndexerVerdict, CatchesFaultsWithAndWithoutIntermediates) {
+  const Change none = [](Case&) {};
+  const std::map<std::string, Executor> faults{
+      {"the other style of RoPE", indexer_kernel([](Case& call) {
+         call.params["rope_style"] = call.params["rope_style"] == Value("neox") ? "interleaved" : "neox";
+       })},
+      {"positions wrap at 65,536",
+       indexer_kernel(on_input("positions", [](double x) { return std::fmod(x, 65536); }))},
+      {"the gates have the wrong sign", indexer_kernel(on_input("w_gate", [](double x) { return -x; }))},
+      {"pow2_scale is ignored", indexer_kernel([](Case& call) { call.params["pow2_scale"] = false; })},
+      {"keys are stored after scoring",
+       indexer_kernel(
+           [](Case& call) {
+             on_input("slot_mapping", [](double) { return -1.0; })(call);
+             const Tensor& cache = call.inputs["cache"];  // no poison, which a model could not sort
+             call.inputs["cache"] = mapped(cache, cache.dtype, [](double x) {
+               return std::isnan(x) || x == 0x7f || x == 0x80 ? 0 : x;
+             });
+           },
+           [](const Case& call, Tensors& out) {
+             out["cache"] = reference::indexer(IndexerArgs::read(call.inputs, call.params)).at("cache");
+           })},
+      {"a padding row's negative length is read as unsigned",
+       indexer_kernel(none,
+                      [](const Case& call, Tensors& out) {
+                        const IndexerArgs args = IndexerArgs::read(call.inputs, call.params);
+                        for (int64_t b = 0; b < args.requests.paging.batch; ++b) {
+                          if (args.requests.queries(b) > args.requests.paging.keys(b) + 1)
+                            out["indices"].select(0, args.requests.cu_seqlens_q.integer(b)).fill(0);
+                        }
+                      })},
+      {"ranks leave their rows in rank order",
+       indexer_kernel(none,
+                      [](const Case& call, Tensors& out) {
+                        const IndexerArgs args = IndexerArgs::read(call.inputs, call.params);
+                        const Tensor right = out["indices"].clone();
+                        for (int64_t rank = 0, row = 0;
+                             args.form == IndexerForm::round_robin && rank < args.ranks; ++rank) {
+                          for (int64_t t = rank; t < args.tokens(); t += args.ranks)
+                            out["indices"].select(0, row++).copy_from(right.select(0, t));
+                        }
+                      })},
+      {"the top-k sees only 4,096 keys", indexer_kernel(none, [](const Case& call, Tensors& out) {
+         const Tensor seen = out["logits"].clone();
+         if (seen.shape[1] > 4096) seen.slice(1, 4096, seen.shape[1]).fill(-kInfinity);
+         const TopkArgs stage = reference::topk_stage(IndexerArgs::read(call.inputs, call.params), seen);
+         out["indices"].slice(0, 0, stage.tokens()).copy_from(reference::topk(stage));
+       })}};
+  for (const auto& [name, kernel] : faults) {
+    for (const std::string& contract : {std::string("{}"), kOnlyResults})
+      EXPECT_NE(run_until_failure(source_of("indexer", {}, contract), kernel, RunOptions().cases).failure, "")
+          << name << contract;
+  }
+}
+
+Case contested_case() {
+  return source_of("indexer", {"form=paged", "family=normal", "cached_keys=normal", "k=16", "batch=1", "lq=2",
+                               "lk=200", "heads=4", "padding=false"})
+      .generate(0);
+}
+
+Tensors right_outputs(const Case& c) {
+  Case call = c;
+  for (const Output& output : IndexerArgs::read(c.inputs, c.params).outputs())
+    call.actual[output.name].dtype = output.dtype;
+  return indexer_kernel([](Case&) {})(call).outputs;
+}
+
+TEST(IndexerVerdict, NamesTheFirstStageThatIsWrong) {
+  const Case c = contested_case();
+  const Tensors right = right_outputs(c);
+  EXPECT_EQ(verdict_on(c, right).outcome, Outcome::pass);
+  for (const std::string& name : IndexerArgs::kIntermediates) {
+    Tensors actual = right;
+    const double factor = name == "logits" ? 1.01 : -0.5;
+    actual[name] = mapped(right.at(name), right.at(name).dtype, [&](double x) { return factor * x; });
+    EXPECT_TRUE(verdict_on(c, actual).detail.starts_with(name + "[")) << verdict_on(c, actual).detail;
+  }
+  Tensors actual = right;
+  actual["cache"] = right.at("cache").clone();
+  const IndexerArgs args = IndexerArgs::read(c.inputs, c.params);
+  const Slot cached = args.requests.paging.locate(0, 0);
+  *args.keys_in(actual["cache"]).scale_bytes.value_or(Tensor{}).at(cached.page, cached.offset) ^=
+      std::byte{1};
+  EXPECT_NE(verdict_on(c, actual).detail.find("which no token goes to"), std::string::npos);
+}
+
+TEST(IndexerVerdict, CountsFewerUndecidedKeysTheMoreItIsGiven) {
+  const Case c = contested_case();
+  Tensors actual = right_outputs(c);
+  actual.erase("logits");
+  EXPECT_EQ(verdict_on(c, actual).detail, "0 of 399 keys were undecided");
+  for (const std::string& name : IndexerArgs::kIntermediates) actual.erase(name);
+  const Verdict verdict = verdict_on(c, actual);
+  EXPECT_FALSE(verdict.failed()) << verdict.detail;
+  EXPECT_GT(std::stoi(verdict.detail), 0);
+}
+
+TEST(IndexerValidation, SaysWhatAndWhere) {
+  Case c = contested_case();
+  EXPECT_TRUE(refuses(c, "slot_mapping", ints({3, 3}), "slot_mapping"));
+  EXPECT_TRUE(refuses(c, "seq_lens", ints({100000}), "seq_lens[0] is 100000"));
+  EXPECT_TRUE(refuses(c, "cu_seqlens_q", ints({0, 3}), "cu_seqlens_q[1] is 3, but hidden has 2 rows"));
+  EXPECT_TRUE(
+      refuses(c, "cache", Tensor::full(DType::u8, c.inputs["cache"].shape, 0xff), "key 0 of request 0"));
+  c.params["form"] = "unquantized";
+  EXPECT_TRUE(refuses(c, "cache", c.inputs["cache"], "cache is u8, but must be bf16"));
+  c.params["ranks"] = int64_t{0};
+  EXPECT_TRUE(refuses(c, "cache", c.inputs["cache"], "'ranks' is 0"));
+}
+
+TEST(IndexerChunks, FollowTheEnginesRule) {
+  constexpr int64_t kGiB = int64_t{1} << 30;
+  EXPECT_EQ(engine_chunk_rows(1000, 7999, 0, kGiB), 0);  // too small to chunk, even with no memory
+  EXPECT_EQ(engine_chunk_rows(1000, 8000, 0, kGiB), 1);
+  EXPECT_EQ(engine_chunk_rows(1000, 8000, 64'000'000, kGiB), 0);
+  EXPECT_EQ(engine_chunk_rows(1000, 8000, 63'999'999, kGiB), 999);
+  EXPECT_EQ(engine_chunk_rows(1000, 9000, 72'000'000, 120'000'000), 0);  // exactly 0.3 of the total
+  EXPECT_EQ(engine_chunk_rows(1000, 9000, 72'000'000, 119'999'999), 1000);
+  EXPECT_EQ(engine_chunk_rows(16384, 131072, 8 * kGiB, 80 * kGiB), 8192);
+  EXPECT_EQ(engine_chunk_rows(kGiB << 10, kGiB << 10, kGiB, kGiB), 1);
+  EXPECT_EQ(engine_chunk_rows(5, 0, 0, 0), 0);
+  EXPECT_TRUE(rejects([] { engine_chunk_rows(1, 1, 2, 1); }, "the free memory is 2"));
+}
+
+}  // namespace
+}  // namespace attncheck::testing
