@@ -15,6 +15,7 @@ namespace {
 using Request = IndexBatch::Request;
 
 constexpr int64_t kLongestContext = 262144;
+constexpr int64_t kMostLogits = int64_t{1} << 24;
 constexpr int64_t kMostNumbers = 4'000'000'000;
 
 int64_t propose_keys(Draw& d, const IndexBatch::Sizes& sizes, int64_t page_size, int64_t most) {
@@ -95,6 +96,7 @@ int64_t IndexBatch::propose_long_keys(Draw& d, const GeneratorSettings& settings
 
 IndexBatch IndexBatch::draw(Draw& d, const GeneratorSettings& settings, Sizes sizes) {
   const bool full = settings.size == Size::full;
+  sizes.tokens = std::min(sizes.tokens, kMostLogits / (sizes.long_keys + 1));  // every row has its columns
   IndexBatch s;
   s.index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 4}, {"i64", 1}}));
   s.spare = d.one_of({0, 1, 1, 3});

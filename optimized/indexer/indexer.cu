@@ -27,7 +27,7 @@ class Indexer {
         capacity_(rank_capacity()),
         chunk_(chunk_rows()),
         tensors_(call.outputs) {
-    if (gathered_ && batch_ * columns_ > INT32_MAX)
+    if (gathered_ && batch_ * columns_ > INT32_MAX / 2)
       throw gpu::Unsupported("the block table is too large for its keys to be gathered");
     const auto take = [&](const std::string& name, DType dtype, const Shape& shape) {
       if (!tensors_.contains(name)) tensors_[name] = workspace.take(name.c_str(), dtype, shape);
@@ -41,6 +41,8 @@ class Indexer {
     take("lists", DType::i32, {dealt_ ? ranks_ * capacity_ : 0});
     take("k", args_.code_type(), {gathered_ ? batch_ * columns_ : 0, args_.project.head_dim()});
     take("k_scale", DType::f32, {at("k").shape[0]});
+    paged_ = args_.keys_in(at("cache"));
+    ragged_ = KeyPages::ragged(at("k"), at("k_scale"));
   }
 
   void run() const {
@@ -73,7 +75,7 @@ class Indexer {
   }
 
   const Tensor& at(const char* name) const { return tensors_.at(name); }
-  IndexKeys paged_keys() const { return {args_.keys_in(at("cache")), Indices(args_.requests.paging.table)}; }
+  IndexKeys paged_keys() const { return {paged_, Indices(args_.requests.paging.table)}; }
 
   void project() const {
     ProjectionTargets targets{.gate = at("weights"), .mapping = args_.mapping, .cache = at("cache")};
@@ -107,7 +109,7 @@ class Indexer {
     gpu::launch(GatherKeys{paged_keys(), Indices(at("first_keys")), global_view<uint32_t>(at("k")),
                            global_view<float>(at("k_scale")), static_cast<int>(blocks)},
                 {batch_ * blocks}, call_.stream);
-    return {KeyPages::ragged(at("k"), at("k_scale")), Indices()};
+    return {ragged_, Indices()};
   }
 
   void choose(const TokenList& list, const IndexKeys& keys) const {
@@ -133,6 +135,8 @@ class Indexer {
   int64_t capacity_;  // tokens of a rank, at most
   int64_t chunk_;
   Tensors tensors_;
+  KeyPages paged_;
+  KeyPages ragged_;
 };
 
 void run(const Call& call) {

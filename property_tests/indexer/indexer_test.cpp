@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 
+#include "harness/indexer/index_batch.h"
 #include "property_tests/indexer/runs.h"
 #include "reference/indexer/index_logits.h"
 #include "reference/indexer/topk.h"
@@ -58,6 +59,7 @@ TEST(LogitsVerdict, CatchesFaults) {
          for (int64_t h = 1; h < q.shape[1]; h += 2)
            read.select(1, h).slice(1, 0, 16).copy_from(q.select(1, h - 1).slice(1, 16, 32));
        }}};
+  EXPECT_EQ(run_until_failure(source_of("index_logits"), logits_kernel([](Case&) {}), cases(15)).failure, "");
   for (const auto& [name, fault] : faults)
     EXPECT_NE(run_until_failure(source_of("index_logits"), logits_kernel(fault), RunOptions().cases).failure,
               "")
@@ -138,10 +140,7 @@ Executor indexer_kernel(const Change& before, const std::function<void(const Cas
   };
 }
 
-std::string omitting(const std::string& names) {
-  return fmt::format(R"({{"supports": {{"omits": [{}]}}}})", names);
-}
-const std::string kOnlyResults = omitting(R"("q_codes", "q_scales", "weights", "logits")");
+const std::string kOnlyResults = R"({"supports": {"omits": ["q_codes", "q_scales", "weights", "logits"]}})";
 
 TEST(IndexerVerdict, AcceptsOurKernelWithAnyOfItsIntermediates) {
   Backend backend("emu-cuda");
@@ -173,11 +172,12 @@ TEST(IndexerVerdict, CatchesFaultsWithAndWithoutIntermediates) {
       {"keys are stored after scoring",
        indexer_kernel(
            [](Case& call) {
-             on_input("slot_mapping", [](double) { return -1.0; })(call);
-             const Tensor& cache = call.inputs["cache"];  // no poison, which a model could not sort
-             call.inputs["cache"] = mapped(cache, cache.dtype, [](double x) {
-               return std::isnan(x) || x == 0x7f || x == 0x80 ? 0 : x;
-             });
+             const IndexerArgs args = IndexerArgs::read(call.inputs, call.params);
+             const KeyPages keys = args.keys_in(call.inputs["cache"] = args.cache.clone());
+             std::vector<double> zeros(args.project.head_dim());
+             for (const auto [token, slot] : args.mapping.stores())
+               store_key(keys, {slot / args.page_size(), slot % args.page_size()}, zeros, 1);
+             call.inputs["slot_mapping"] = Tensor::full(DType::i32, {args.tokens()}, -1);
            },
            [](const Case& call, Tensors& out) {
              out["cache"] = reference::indexer(IndexerArgs::read(call.inputs, call.params)).at("cache");
@@ -208,10 +208,12 @@ TEST(IndexerVerdict, CatchesFaultsWithAndWithoutIntermediates) {
          const TopkArgs stage = reference::topk_stage(IndexerArgs::read(call.inputs, call.params), seen);
          out["indices"].slice(0, 0, stage.tokens()).copy_from(reference::topk(stage));
        })}};
-  for (const auto& [name, kernel] : faults) {
-    for (const std::string& contract : {std::string("{}"), kOnlyResults})
-      EXPECT_NE(run_until_failure(source_of("indexer", {}, contract), kernel, RunOptions().cases).failure, "")
-          << name << contract;
+  for (const std::string& contract : {std::string("{}"), kOnlyResults}) {
+    const CaseSource source =
+        source_of("indexer", {"hidden_dim=64", "latent_dim=32"}, contract);  // to save time
+    EXPECT_EQ(run_until_failure(source, indexer_kernel(none), cases(15)).failure, "") << contract;
+    for (const auto& [name, kernel] : faults)
+      EXPECT_NE(run_until_failure(source, kernel, RunOptions().cases).failure, "") << name << contract;
   }
 }
 

@@ -68,15 +68,17 @@ TEST(LawsOfIndexLogits, PagedAndRaggedKeysGiveTheSameLogits) {
 TEST(LawsOfIndexer, AllFormsChooseTheSameKeys) {
   Subject subject("indexer");
   int64_t turn = 0;
-  for_cases(subject.source({"form=paged", "chunk_rows=0", "long_context=false"}), 10, [&](Case c) {
-    const Tensors paged = subject.outputs(c);
-    for (const char* form : {"paged", "ragged", "zigzag", "round_robin"}) {
-      c.params["form"] = form;
-      c.params["ranks"] = 1 + ++turn % 5;
-      c.params["chunk_rows"] = form == std::string("paged") ? 3 : turn % 3 * 2;
-      EXPECT_TRUE(subject.same(paged, subject.outputs(c))) << form;
-    }
-  });
+  for_cases(
+      subject.source({"form=paged", "chunk_rows=0", "long_context=false", "hidden_dim=64", "latent_dim=32"}),
+      10, [&](Case c) {
+        const Tensors paged = subject.outputs(c);
+        for (const char* form : {"paged", "ragged", "zigzag", "round_robin"}) {
+          c.params["form"] = form;
+          c.params["ranks"] = 1 + ++turn % 5;
+          c.params["chunk_rows"] = form == std::string("paged") ? 3 : turn % 3 * 2;
+          EXPECT_TRUE(subject.same(paged, subject.outputs(c))) << form;
+        }
+      });
 }
 
 TEST(LawsOfIndexer, ThenSparseMlaEqualsDenseMlaWhenKCoversTheContext) {
@@ -85,34 +87,36 @@ TEST(LawsOfIndexer, ThenSparseMlaEqualsDenseMlaWhenKCoversTheContext) {
   Subject indexer("indexer");
   Subject sparse("sparse_mla");
   Subject dense("mla_decode");
-  for_cases(indexer.source({"keys_only=true", "k=96", "padding=false"}), 8, [&](const Case& c) {
-    const IndexerArgs args = IndexerArgs::read(c.inputs, c.params);
-    const Paging& paging = args.requests.paging;
-    const Tensor slots = indexer.outputs(c).at("indices").clone();
-    const std::vector<KeyWindow> windows = args.windows();
-    for (int64_t t = 0; t < args.tokens(); ++t) {
-      for (int64_t i = 0; i < args.k && slots.integer(t, i) >= 0; ++i) {
-        const Slot slot = paging.locate(windows[t].request, slots.integer(t, i));
-        slots.write(slots.at(t, i), static_cast<double>(slot.page * paging.page_size + slot.offset));
-      }
-    }
-    Case listed{"sparse_mla",
-                {{"scale", 0.2}, {"latent_dim", kLatent}},
-                {{"q", normal(DType::bf16, {args.tokens(), 2, kWidth}, Noise(1))},
-                 {"kv_cache", normal(DType::bf16, {paging.pages, paging.page_size, kWidth}, Noise(2))}}};
-    Case whole = listed;
-    whole.op = "mla_decode";
-    for (const char* name : {"cu_seqlens_q", "block_table", "seq_lens"})
-      whole.inputs[name] = c.inputs.at(name);
-    listed.inputs["indices"] = slots;
-    const Tensors result = sparse.outputs(listed);
-    if (dense.is_reference()) {
-      EXPECT_TRUE(close(dense.outputs(whole), result));
-    } else {  // a kernel's result is held to the dense operation's bound
-      const Verdict verdict = Examination(whole, dense.source().contract).judge(result);
-      EXPECT_FALSE(verdict.failed()) << verdict.detail;
-    }
-  });
+  for_cases(
+      indexer.source({"keys_only=true", "k=96", "padding=false", "hidden_dim=64", "latent_dim=32"}), 8,
+      [&](const Case& c) {
+        const IndexerArgs args = IndexerArgs::read(c.inputs, c.params);
+        const Paging& paging = args.requests.paging;
+        const Tensor slots = indexer.outputs(c).at("indices").clone();
+        const std::vector<KeyWindow> windows = args.windows();
+        for (int64_t t = 0; t < args.tokens(); ++t) {
+          for (int64_t i = 0; i < args.k && slots.integer(t, i) >= 0; ++i) {
+            const Slot slot = paging.locate(windows[t].request, slots.integer(t, i));
+            slots.write(slots.at(t, i), static_cast<double>(slot.page * paging.page_size + slot.offset));
+          }
+        }
+        Case listed{"sparse_mla",
+                    {{"scale", 0.2}, {"latent_dim", kLatent}},
+                    {{"q", normal(DType::bf16, {args.tokens(), 2, kWidth}, Noise(1))},
+                     {"kv_cache", normal(DType::bf16, {paging.pages, paging.page_size, kWidth}, Noise(2))}}};
+        Case whole = listed;
+        whole.op = "mla_decode";
+        for (const char* name : {"cu_seqlens_q", "block_table", "seq_lens"})
+          whole.inputs[name] = c.inputs.at(name);
+        listed.inputs["indices"] = slots;
+        const Tensors result = sparse.outputs(listed);
+        if (dense.is_reference()) {
+          EXPECT_TRUE(close(dense.outputs(whole), result));
+        } else {  // a kernel's result is held to the dense operation's bound
+          const Verdict verdict = Examination(whole, dense.source().contract).judge(result);
+          EXPECT_FALSE(verdict.failed()) << verdict.detail;
+        }
+      });
 }
 
 }  // namespace
