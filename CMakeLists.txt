@@ -23,11 +23,12 @@ foreach(language C CXX CUDA HIP)
 endforeach()
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
-# The program finds its worker, backends and golden cases relative to itself, so this tree can be copied.
+# The program finds its worker, backends, contracts and golden cases relative to itself, so this tree can be copied.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/golden/cases ${PROJECT_BINARY_DIR}/share/golden SYMBOLIC)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/contracts ${PROJECT_BINARY_DIR}/share/contracts SYMBOLIC)
 
 include(cmake/compiler_options.cmake)
 
@@ -62,6 +63,7 @@ add_subdirectory(core)
 add_subdirectory(reference)
 add_subdirectory(optimized)
 add_subdirectory(harness)
+include(cmake/install.cmake)
 
 if(ATTNCHECK_TESTS)
   enable_testing()

@@ -1,11 +1,14 @@
 #include "harness/backend.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstring>
@@ -25,23 +28,55 @@ Deadline after(Seconds time) {
   return std::chrono::steady_clock::now() + std::chrono::duration_cast<Deadline::duration>(time);
 }
 
-// The library, and its options.
-std::pair<std::string, std::string> resolve(const std::string& name) {
+// The worker's command line.
+Names worker_command(const std::string& name) {
   const size_t slash = name.rfind('/');
   const size_t colon = name.find(':', slash == std::string::npos ? 0 : slash);
   const std::string base = name.substr(0, colon);
   const std::string options = colon == std::string::npos ? "" : name.substr(colon + 1);
-  if (slash != std::string::npos || base.ends_with(".so")) return {fs::absolute(base).string(), options};
+  const bool is_library = base.ends_with(".so") || (slash != std::string::npos && !base.ends_with(".py"));
+  const std::string worker = (installation() / "bin" / "attncheck-worker").string();
+  if (is_library) return {worker, fs::absolute(base).string(), options};
+  if (base.find('.') != std::string::npos) {
+    const char* python = std::getenv("ATTNCHECK_PYTHON");
+    return {python == nullptr || *python == '\0' ? "python3" : python, "-m", "attncheck._worker", base,
+            options};
+  }
   expect_known("backend", base, kOwnBackends);
   const fs::path library = installation() / "lib" / fmt::format("libattncheck-{}.so", base);
   if (!fs::exists(library))
     throw MissingDevice(fmt::format("the {0} backend is not built here; build the '{0}' preset", base));
-  return {library.string(), options};
+  return {worker, library.string(), options};
 }
 
 }  // namespace
 
-fs::path installation() { return fs::read_symlink("/proc/self/exe").parent_path().parent_path(); }
+// This code is part of a program in bin/, whose name in the link map is empty, or of a library in lib/.
+fs::path installation() {
+  Dl_info symbol{};
+  link_map* object = nullptr;
+  dladdr1(&kStartTime, &symbol, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
+  const bool in_library = object != nullptr && object->l_name[0] != '\0';
+  return (in_library ? fs::path(object->l_name) : fs::read_symlink("/proc/self/exe"))
+      .parent_path()
+      .parent_path();
+}
+
+std::string read_contract(const std::string& file_or_name) {
+  fs::path file = file_or_name;
+  if (file_or_name.find_first_of("./") == std::string::npos && !fs::is_regular_file(file)) {
+    const fs::path folder = installation() / "share" / "contracts";
+    Names names;
+    std::error_code absent;
+    for (const auto& entry : fs::directory_iterator(folder, absent)) names.push_back(entry.path().stem());
+    std::sort(names.begin(), names.end());
+    expect_known("contract", file_or_name, names);
+    file = folder / (file_or_name + ".json");
+  }
+  std::string text = read_text_file(file);
+  if (text.empty()) reject("{} is empty; the default contract is {{}}", file_or_name);
+  return text;
+}
 
 bool device_is_required() {
   const char* setting = std::getenv("ATTNCHECK_REQUIRE_DEVICE");
@@ -71,23 +106,24 @@ std::string Backend::best_available() {
 }
 
 void Backend::start() {
-  auto [library, options] = resolve(name_);
+  Names command = worker_command(name_);
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
     reject("cannot make a socket: {}", std::strerror(errno));
   socket_ = FileDescriptor(ends[0]);
   {
     const FileDescriptor theirs(ends[1]);
-    std::string program = (installation() / "bin" / "attncheck-worker").string();
-    std::array<char*, 4> arguments{program.data(), library.data(), options.data(), nullptr};
+    std::vector<char*> arguments;
+    for (std::string& word : command) arguments.push_back(word.data());
+    arguments.push_back(nullptr);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, theirs.get(), kWorkerSocket);
     posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO,
                                      STDOUT_FILENO);  // a kernel's printf stays out of reports
-    const int error = posix_spawn(&worker_, program.c_str(), &actions, nullptr, arguments.data(), environ);
+    const int error = posix_spawnp(&worker_, arguments[0], &actions, nullptr, arguments.data(), environ);
     posix_spawn_file_actions_destroy(&actions);
-    if (error != 0) reject("cannot start {}: {}", program, std::strerror(error));
+    if (error != 0) reject("cannot start {}: {}", command[0], std::strerror(error));
   }
   Case hello;
   try {
@@ -104,6 +140,7 @@ void Backend::start() {
     throw MissingDevice(fmt::format("backend {}: {}", name_, description_));
   if (hello.op != "open") reject("backend {}: {}", name_, description_);
   device_ = static_cast<attncheck_device>(std::stoi(hello.notes["device"]));
+  names_its_operations_ = !hello.notes.contains("any operation");
 }
 
 // Closing the socket asks the worker to end, which lets tools such as sanitizers write their reports.
@@ -141,7 +178,9 @@ Execution Backend::execute(const Case& call) {
     const Verdict verdict{enum_named<Outcome>("outcome", reply.op, kOutcomeNames),
                           enum_named<Fault>("fault", reply.notes["fault"], kFaultNames),
                           reply.notes["message"]};
-    if (verdict.failed()) stop();  // its memory, or the device's context, may be damaged
+    kernel_time_ = std::chrono::nanoseconds(std::stoll(reply.notes["nanoseconds"]));
+    // Its memory, or the device's context, may be damaged.
+    if (verdict.failed() && !reply.notes.contains("unharmed")) stop();
     return {verdict, reply.actual};
   } catch (const ChannelClosed&) {
     return {Verdict::failure(Fault::crash, "the kernel's process " + stop()), {}};

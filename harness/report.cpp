@@ -35,6 +35,14 @@ std::string xml(std::string_view text) {
   return escaped;
 }
 
+std::string power_text(const Verdict& verdict) {
+  if (verdict.blind_spot == kInfinity) return "any finite error in a typical element could be missed";
+  const double percent = 100 * verdict.blind_spot / verdict.magnitude;
+  return fmt::format(
+      "an error under {:.2g} in a typical element, {:.{}g}% of the output's RMS, could be missed",
+      verdict.blind_spot, percent, percent < 99 ? 2 : 4);
+}
+
 std::string replay_command(const RunReport& report, const CaseRecord& record) {
   Names words{"attncheck", "replay", record.saved.string(), "--backend", report.options.backend};
   if (!report.options.contract.empty()) words.emplace_back("--saved-contract");
@@ -92,6 +100,20 @@ std::string shell_command(const Names& words) {
     quoted.push_back(plain ? word : "'" + inner + "'");
   }
   return join(quoted, " ");
+}
+
+std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict) {
+  const Names headings{"pass", "WEAK", "skip", "FAIL"};
+  std::string text = fmt::format("{}  {}\n{}", headings[static_cast<size_t>(verdict.outcome)],
+                                 printable(title), detail_line("case", summary));
+  if (!verdict.detail.empty())
+    text += detail_line(verdict.failed() ? label_of(verdict.fault) : "note", verdict.detail);
+  if (verdict.magnitude > 0) {
+    text += detail_line(
+        "error", fmt::format("at most {:.2f} of the bound; RMS {:.2g}", verdict.share, verdict.rms_error));
+    text += detail_line("power", power_text(verdict));
+  }
+  return text;
 }
 
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record) {

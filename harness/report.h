@@ -16,6 +16,9 @@ std::string_view label_of(Fault fault);
 // A command that a shell reads back unchanged.
 std::string shell_command(const Names& words);
 
+// The verdict on a single case.
+std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict);
+
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record);
 std::string left_out_text(const RunReport& report);
 std::string operation_text(const OperationReport& operation);

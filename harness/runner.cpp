@@ -12,7 +12,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kShrunkFailures = 5;  // of each operation; later ones are saved as they are
 constexpr Seconds kFullSizeTimeout{600};
 
 class OperationRun {
@@ -44,13 +43,7 @@ class OperationRun {
     const auto start = Clock::now();
     Trial trial(source_, index,
                 [this] { return failures_++ < kShrunkFailures ? options_.shrink_time : Seconds(0); });
-    CaseRecord record{index, trial.run(backend.executor()), {}, {}};
-    if (record.result.verdict.failed()) {
-      Case reproducer = std::exchange(record.result.smallest, {});
-      reproducer.expected = source_.operation->reference(reproducer);
-      record.saved = options_.out / source_.file_name(index);
-      save_case(reproducer, record.saved);
-    }
+    CaseRecord record = record_trial(source_, index, trial.run(backend.executor()), options_.out);
     record.time = Clock::now() - start;
     return record;
   }
@@ -75,6 +68,18 @@ class OperationRun {
 
 }  // namespace
 
+CaseRecord record_trial(const CaseSource& source, int64_t index, const TrialResult& result,
+                        const std::filesystem::path& out) {
+  CaseRecord record{index, result, {}, {}};
+  if (result.verdict.failed()) {
+    Case reproducer = std::exchange(record.result.smallest, {});
+    reproducer.expected = source.operation->reference(reproducer);
+    record.saved = out / source.file_name(index);
+    save_case(reproducer, record.saved);
+  }
+  return record;
+}
+
 int64_t OperationReport::count(Outcome outcome) const {
   return std::count_if(cases.begin(), cases.end(),
                        [&](const CaseRecord& record) { return record.result.verdict.outcome == outcome; });
@@ -96,10 +101,17 @@ int64_t RunReport::count(Outcome outcome) const {
   return total;
 }
 
+Seconds usual_timeout(const Backend& backend, Size size) {
+  return size == Size::full && backend.device() == ATTNCHECK_CPU ? kFullSizeTimeout
+                                                                 : Backend::kDefaultTimeout;
+}
+
 RunReport run_cases(const RunOptions& options, RunObserver& observer) {
   expect_writable(options.out / "case.safetensors");
   std::vector<std::unique_ptr<Backend>> backends;
   backends.push_back(std::make_unique<Backend>(options.backend));
+  if (options.ops.empty() && !backends[0]->names_its_operations())
+    reject("{} does not say what it computes: give --op, or mark it with @attncheck.kernel", options.backend);
   const bool on_host = backends[0]->device() == ATTNCHECK_CPU;
   RunReport report{options, backends[0]->description(), {}};
   report.options.size = options.size.value_or(on_host ? Size::quick : Size::full);
@@ -112,14 +124,13 @@ RunReport run_cases(const RunOptions& options, RunObserver& observer) {
   const bool full = report.options.size == Size::full;
   const int jobs = options.jobs.value_or(on_host ? std::min(reference::thread_count(), full ? 2 : 16) : 1);
   while (std::ssize(backends) < jobs) backends.push_back(std::make_unique<Backend>(options.backend));
-  for (const auto& backend : backends) {
-    backend->set_timeout(
-        options.timeout.value_or(full && on_host ? kFullSizeTimeout : Backend::kDefaultTimeout));
-  }
+  for (const auto& backend : backends)
+    backend->set_timeout(options.timeout.value_or(usual_timeout(*backend, *report.options.size)));
 
   observer.started(report);
   for (const CaseSource& source : sources) {
     report.operations.push_back({source.operation->name, {}, source.domain.features(), {}});
+    observer.operation_started(source);
     OperationRun run(source, report, observer,
                      options.time ? std::optional(*options.time / sources.size()) : std::nullopt);
     reference::parallel_for(jobs, [&](int64_t job) { run.work(*backends[job]); }, jobs);

@@ -10,6 +10,8 @@
 
 namespace attncheck {
 
+inline constexpr int kShrunkFailures = 5;  // of each operation; later ones are saved as they are
+
 struct RunOptions : CaseOptions {
   std::string backend;
   std::optional<Seconds> time;  // for the whole run, in place of `cases`
@@ -27,6 +29,10 @@ struct CaseRecord {
   std::filesystem::path saved;
   Seconds time{};
 };
+
+// Saves a failure's smallest case in the folder `out`.
+CaseRecord record_trial(const CaseSource& source, int64_t index, const TrialResult& result,
+                        const std::filesystem::path& out);
 
 struct OperationReport {
   std::string op;
@@ -52,9 +58,12 @@ class RunObserver {
  public:
   virtual ~RunObserver() = default;
   virtual void started(const RunReport& /*report*/) {}
+  virtual void operation_started(const CaseSource& /*source*/) {}  // which lasts as long as the run
   virtual void case_done(const RunReport& /*report*/, const CaseRecord& /*record*/) {}
   virtual void operation_done(const RunReport& /*report*/) {}
 };
+
+Seconds usual_timeout(const Backend& backend, Size size);
 
 RunReport run_cases(const RunOptions& options, RunObserver& observer);
 

@@ -44,6 +44,9 @@ class Trial {
   void submit(const Execution& execution);
   const TrialResult& result() const { return result_; }
 
+  // The case that the call from next() belongs to.
+  const Case& current() const { return examination_->record(); }
+
   // That loop.
   const TrialResult& run(const Executor& execute);
 

@@ -27,6 +27,7 @@ struct FileOptions {
 };
 
 int run(const RunOptions& options, const Path& json, const Path& junit);
+int compare(const std::string& old_backend, RunOptions options, const Path& json, const Path& junit);
 int gen(const CaseOptions& options, const std::string& backend, const Path& folder);
 
 int eval(const FileOptions& options);

@@ -58,26 +58,8 @@ class Tally {
   bool rejected_ = false;
 };
 
-std::string power_text(const Verdict& verdict) {
-  if (verdict.blind_spot == kInfinity) return "any finite error in a typical element could be missed";
-  const double percent = 100 * verdict.blind_spot / verdict.magnitude;
-  return fmt::format(
-      "an error under {:.2g} in a typical element, {:.{}g}% of the output's RMS, could be missed",
-      verdict.blind_spot, percent, percent < 99 ? 2 : 4);
-}
-
 Outcome show(const Path& path, const std::string& summary, const Verdict& verdict) {
-  const Names headings{"pass", "WEAK", "skip", "FAIL"};
-  fmt::print("{}  {}\n{}", headings[static_cast<size_t>(verdict.outcome)], printable(path.string()),
-             detail_line("case", summary));
-  if (!verdict.detail.empty())
-    fmt::print("{}", detail_line(verdict.failed() ? label_of(verdict.fault) : "note", verdict.detail));
-  if (verdict.magnitude > 0) {
-    fmt::print("{}{}",
-               detail_line("error", fmt::format("at most {:.2f} of the bound; RMS {:.2g}", verdict.share,
-                                                verdict.rms_error)),
-               detail_line("power", power_text(verdict)));
-  }
+  fmt::print("{}", verdict_text(path.string(), summary, verdict));
   std::fflush(stdout);
   return verdict.outcome;
 }

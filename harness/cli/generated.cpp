@@ -1,10 +1,11 @@
-// `run` and `gen`: the commands that generate cases.
+// `run`, `compare` and `gen`: the commands that generate cases.
 #include <unistd.h>
 
 #include <cstdio>
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
+#include "harness/comparison.h"
 #include "harness/report.h"
 
 namespace attncheck::cli {
@@ -45,34 +46,78 @@ class Printer : public RunObserver {
     show(operation_text(report.operations.back()));
   }
 
- private:
-  static constexpr int64_t kShownUnshrunk = 3;
+  virtual std::string json_of(const RunReport& report) const { return to_json(report); }
 
+ protected:
   void show(const std::string& text) const {
     if (terminal_) fmt::print(stderr, "\r\x1b[K");
     fmt::print("{}", text);
     std::fflush(stdout);
   }
 
+ private:
+  static constexpr int64_t kShownUnshrunk = 3;
+
   bool terminal_ = isatty(STDERR_FILENO) != 0;
   int64_t unshrunk_ = 0;
   int64_t hidden_ = 0;
 };
 
-}  // namespace
+// As the run on the new backend finishes each case, compares the two on it.
+class ComparingPrinter : public Printer {
+ public:
+  ComparingPrinter(const std::string& old_backend, const RunOptions& options)
+      : comparison_(old_backend, options) {}
 
-int run(const RunOptions& options, const Path& json, const Path& junit) {
+  void operation_started(const CaseSource& source) override { comparison_.start(source); }
+
+  void case_done(const RunReport& report, const CaseRecord& record) override {
+    comparison_.add(record.index);
+    Printer::case_done(report, record);
+  }
+
+  void operation_done(const RunReport& report) override {
+    Printer::operation_done(report);
+    show(comparison_.text());
+  }
+
+  std::string json_of(const RunReport& report) const override {
+    return comparison_.added_to(to_json(report));
+  }
+
+  bool compared_any() const { return comparison_.compared_any(); }
+
+ private:
+  Comparison comparison_;
+};
+
+int run_with(Printer& printer, const RunOptions& options, const Path& json, const Path& junit) {
   for (const Path& path : {json, junit}) {
     if (!path.empty()) expect_writable(path);
   }
   if (!json.empty() && !junit.empty() &&
       absolute(json).lexically_normal() == absolute(junit).lexically_normal())
     reject("--json and --junit name the same file");
-  Printer printer;
   const RunReport report = run_cases(options, printer);
-  if (!json.empty()) write_text_file(json, to_json(report));
+  if (!json.empty()) write_text_file(json, printer.json_of(report));
   if (!junit.empty()) write_text_file(junit, to_junit(report));
   return exit_status(report.count(Outcome::pass), report.count(Outcome::fail));
+}
+
+}  // namespace
+
+int run(const RunOptions& options, const Path& json, const Path& junit) {
+  Printer printer;
+  return run_with(printer, options, json, junit);
+}
+
+int compare(const std::string& old_backend, RunOptions options, const Path& json, const Path& junit) {
+  options.jobs = options.jobs.value_or(1);  // others would disturb the times
+  ComparingPrinter printer(old_backend, options);
+  const int status = run_with(printer, options, json, junit);
+  if (status == kRight && !printer.compared_any())
+    reject("nothing was compared: {} ran none of the cases", old_backend);
+  return status;
 }
 
 int gen(const CaseOptions& options, const std::string& backend, const Path& folder) {

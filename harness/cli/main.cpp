@@ -83,16 +83,13 @@ class CommandLine {
   }
 
   static CLI::Option* contract(CLI::App* app, const std::string& otherwise, std::string& target) {
-    return option(app, "--contract", "FILE", "A contract, in place of " + otherwise,
-                  [&target](const std::string& file) {
-                    target = read_text_file(file);
-                    if (target.empty()) reject("{} is empty; the default contract is {{}}", file);
-                  });
+    return option(app, "--contract", "FILE|NAME", "A contract, in place of " + otherwise,
+                  [&target](const std::string& given) { target = read_contract(given); });
   }
 
   CLI::Option* backend(CLI::App* app, const std::string& help) {
     return option(app, "--backend", "NAME[:OPTIONS]",
-                  "cuda, hip, emu-cuda, emu-hip or a library's path; " + help,
+                  "cuda, hip, emu-cuda, emu-hip, a library's path or FILE.py:FUNCTION; " + help,
                   [this](const std::string& name) { run_.backend = files_.backend = name; });
   }
 
@@ -123,6 +120,18 @@ class CommandLine {
       return run(run_, json_, junit_);
     });
     backend(app, "default: the best here");
+    add_run_options(app, "1 on a device, else the cores");
+
+    app = command(app_, "compare", "Run two backends on the same cases: changed bits, errors and times",
+                  [this] { return compare(old_backend_, run_, json_, junit_); });
+    app->add_option("OLD", old_backend_, "The backend before a change")->type_name("")->required();
+    app->add_option("NEW", run_.backend, "The backend after it, which is checked as by run")
+        ->type_name("")
+        ->required();
+    add_run_options(app, "1");
+  }
+
+  void add_run_options(CLI::App* app, const std::string& usual_jobs) {
     add_case_options(app);
     seconds(app, "--time", "Start new cases for this long", run_.time)->excludes("--cases");
     option(app, "--shard", "I/N", "Only the cases whose index is I modulo N; I counts from 0",
@@ -138,7 +147,7 @@ class CommandLine {
     seconds(app, "--timeout", "A longer call is a hang; default 60, or 600 at full size on the host",
             run_.timeout);
     seconds(app, "--shrink-time", "For each failure; default 10", run_.shrink_time, 0);
-    number(app, "--jobs", "Cases at once; default 1 on a device, else the cores", run_.jobs, 1, 256);
+    number(app, "--jobs", "Cases at once; default " + usual_jobs, run_.jobs, 1, 256);
   }
 
   void add_gen() {
@@ -211,6 +220,7 @@ class CommandLine {
   Path json_;
   Path junit_;
   std::string op_;
+  std::string old_backend_;
 };
 
 }  // namespace

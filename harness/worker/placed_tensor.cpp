@@ -108,6 +108,14 @@ attncheck_tensor PlacedTensor::describe() const {
           strides_.data()};
 }
 
+Bytes PlacedTensor::memory() const { return {memory_, end_ + kGuardBytes}; }
+
+std::vector<std::pair<int64_t, int64_t>> PlacedTensor::ranges() const {
+  std::vector<std::pair<int64_t, int64_t>> all;
+  for (const Segment& segment : segments_) all.emplace_back(segment.offset, segment.offset + segment.bytes);
+  return all;
+}
+
 std::string PlacedTensor::read_back(bool writable) {
   std::string damage;
   for (const Segment& segment : segments_) {

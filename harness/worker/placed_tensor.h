@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attncheck/backend.h"
+#include "core/files.h"
 #include "harness/placement.h"
 
 namespace attncheck {
@@ -24,6 +25,10 @@ class PlacedTensor {
 
   const std::string& name() const { return name_; }
   const Tensor& logical() const { return logical_; }
+
+  // The allocation, and the ranges of its bytes that hold anything.
+  Bytes memory() const;
+  std::vector<std::pair<int64_t, int64_t>> ranges() const;
 
  private:
   // Rows of axis 0 that lie together, from `offset` bytes into the allocation.

@@ -7,7 +7,7 @@
 #include <deque>
 
 #include "core/error.h"
-#include "harness/worker/placed_tensor.h"
+#include "harness/worker/placed_call.h"
 
 namespace attncheck {
 namespace {
@@ -36,75 +36,32 @@ attncheck_param param_of(const std::string& name, const Value& value) {
   return param;
 }
 
-// A page takes up `unit` of the table's values.
-Tensor with_pages_moved(const Tensor& table, const FarPages& far, int64_t pages, int64_t unit) {
-  const Tensor moved = table.clone();
-  const Tensor flat = moved.reshaped({moved.numel()});
-  for (int64_t i = 0; i < flat.numel(); ++i) {
-    const int64_t entry = flat.integer(i);
-    if (entry >= far.first * unit && entry < pages * unit)
-      flat.write(flat.at(i), static_cast<double>(entry + far.shift * unit));
-  }
-  return moved;
-}
-
-Tensor stored_input(const Case& call, const std::string& name, const std::optional<FarPages>& far) {
-  const Tensor& tensor = call.inputs.at(name);
-  if (!far || !(contains(far->tables, name) || contains(far->slots, name))) return tensor;
-  return with_pages_moved(tensor, *far, call.inputs.at(far->caches[0]).shape[0],
-                          contains(far->slots, name) ? far->page_size : 1);
-}
-
-Execution place_and_run(const attncheck_backend& backend, const Case& call) {
-  const Placement placement = Placement::parse(call.placement);
-  std::deque<PlacedTensor> inputs;
-  std::deque<PlacedTensor> outputs;
-  List<attncheck_tensor> input_list;
-  List<attncheck_tensor> output_list;
+Execution place_and_run(const attncheck_backend& backend, const Case& call, Seconds& time) {
+  PlacedCall placed(backend, call);
+  List<attncheck_tensor> inputs;
+  List<attncheck_tensor> outputs;
   List<attncheck_param> params;
-  for (const auto& [name, tensor] : call.actual) {
-    const attncheck_tensor placed = outputs.emplace_back(backend, name, tensor, placement).describe();
-    output_list.add(placed);
-    if (call.inputs.contains(name)) input_list.add(placed);
-  }
-  for (const auto& [name, tensor] : call.inputs) {
-    if (call.actual.contains(name)) continue;
-    const Tensor stored = stored_input(call, name, placement.far_pages);
-    input_list.add(inputs.emplace_back(backend, name, stored, placement).describe());
+  for (const PlacedTensor& tensor : placed.tensors()) {
+    if (call.inputs.contains(tensor.name())) inputs.add(tensor.describe());
+    if (call.actual.contains(tensor.name())) outputs.add(tensor.describe());
   }
   for (const auto& [name, value] : call.params) params.add(param_of(name, value));
 
-  attncheck_call given{sizeof given,
-                       call.op.c_str(),
-                       input_list.get(),
-                       output_list.get(),
-                       params.get(),
-                       nullptr,
-                       0,
-                       nullptr,
-                       static_cast<uint64_t>(placement.seed)};
-  size_t workspace_bytes = 0;
-  if (backend.workspace_size != nullptr) call_backend(backend.workspace_size, &given, &workspace_bytes);
-  const Tensor dirt = Tensor::zeros(DType::u8, {static_cast<int64_t>(workspace_bytes)});
-  dirt.fill(placement.poison == Poison::nan ? 0xff : 0x7b);  // NaN, or huge, in every real type
-  PlacedTensor workspace(backend, "the workspace", dirt, placement);
-  given.workspace = workspace.describe().data;
-  given.workspace_bytes = workspace_bytes;
+  attncheck_call given{.size = sizeof given,
+                       .op = call.op.c_str(),
+                       .inputs = inputs.get(),
+                       .outputs = outputs.get(),
+                       .params = params.get(),
+                       .schedule_seed = static_cast<uint64_t>(placed.placement().seed)};
+  if (backend.workspace_size != nullptr) call_backend(backend.workspace_size, &given, &given.workspace_bytes);
+  given.workspace = placed.add_workspace(static_cast<int64_t>(given.workspace_bytes));
 
   if (backend.synchronize != nullptr) call_backend(backend.synchronize);  // the uploads, whatever the stream
+  const auto start = std::chrono::steady_clock::now();
   call_backend(backend.run, &given);
   if (backend.synchronize != nullptr) call_backend(backend.synchronize);
-
-  Execution execution;
-  Names damage{workspace.read_back(/*writable=*/true)};
-  for (PlacedTensor& output : outputs) {
-    damage.push_back(output.read_back(/*writable=*/true));
-    execution.outputs[output.name()] = output.logical();
-  }
-  for (PlacedTensor& input : inputs) damage.push_back(input.read_back(/*writable=*/false));
-  std::erase(damage, "");
-  if (!damage.empty()) execution.verdict = Verdict::failure(Fault::memory, join(damage, "; "));
-  return execution;
+  time = std::chrono::steady_clock::now() - start;
+  return placed.read_back();
 }
 
 }  // namespace
@@ -134,9 +91,9 @@ attncheck_backend load_plugin(const std::string& path) {
   return backend;
 }
 
-Execution execute(const attncheck_backend& backend, const Case& call) {
+Execution execute(const attncheck_backend& backend, const Case& call, Seconds& time) {
   try {
-    return place_and_run(backend, call);
+    return place_and_run(backend, call, time);
   } catch (const BackendFailure& failure) {
     if (failure.status == ATTNCHECK_UNSUPPORTED) return {Verdict::skipped(failure.what()), {}};
     return {Verdict::failure(Fault::error, failure.what()), {}};

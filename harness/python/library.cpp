@@ -1,0 +1,150 @@
+// The library behind the Python package, which calls it through ctypes. The two are released together, and
+// nothing else may rely on this interface. A request names an action; its reply holds a result or an error.
+#include "core/error.h"
+#include "harness/backend.h"
+#include "harness/examination.h"
+#include "harness/python/session.h"
+#include "harness/worker/serving.h"
+
+namespace attncheck::python {
+namespace {
+
+struct Reply {
+  std::string text;
+  Owners owners;
+  std::unique_ptr<Session> session;  // what the request opened, if anything
+  std::unique_ptr<Backend> backend;
+};
+
+struct Exchange {
+  const Json& request;
+  Reply* opened;  // the earlier reply whose session or backend the request is about
+  Reply& reply;
+};
+
+Examination examination_of(const Json& request) {
+  const Case c = case_from(request);
+  return {c, operation_named(c.op).contract(c.contract)};
+}
+
+Json solve(const Exchange& x) {
+  const Case c = examination_of(x.request).record();
+  return to_message(operation_named(c.op).reference(c), x.reply.owners);
+}
+
+Json list_outputs(const Exchange& x) {
+  const Case c = case_from(x.request);
+  const Operation& operation = operation_named(c.op);
+  Json json = Json::object();
+  for (const Output& output : operation.outputs(c, operation.contract(c.contract)))
+    json[output.name] = {
+        {"dtype", name_of(output.dtype)}, {"shape", output.shape}, {"optional", output.optional}};
+  return json;
+}
+
+Json judge(const Exchange& x) {
+  const Examination examination = examination_of(x.request);
+  const Case& c = examination.record();
+  return to_message(c.op, examination.summary(), examination.judge(c.actual));
+}
+
+// Elements are not read, so that a case can be saved whatever is wrong with them.
+Json save(const Exchange& x) {
+  list_outputs(x);
+  save_case(case_from(x.request), x.request.at("path").get<std::string>());
+  return {};
+}
+
+Json open_backend(const Exchange& x) {
+  const std::string name = x.request.at("name");
+  expect_known("backend", name.substr(0, name.find(':')), kOwnBackends);
+  const std::string& op = operation_named(x.request.at("op").get<std::string>()).name;
+  x.reply.backend = std::make_unique<Backend>(name);
+  const std::optional<std::string> contract = x.reply.backend->contract(op);
+  if (!contract) reject("backend {} does not have {}", name, op);
+  return *contract;
+}
+
+Json call_backend(const Exchange& x) {
+  const Examination examination = examination_of(x.request);
+  const std::optional<Case> call = examination.next();
+  const Execution execution = call ? x.opened->backend->execute(*call) : Execution{examination.verdict(), {}};
+  return {{"outcome", name_of(execution.verdict.outcome)},
+          {"detail", execution.verdict.detail},
+          {"outputs", to_message(execution.outputs, x.reply.owners)}};
+}
+
+template <std::unique_ptr<Session> (*Open)(const Json&)>
+Json open_session(const Exchange& x) {
+  x.reply.session = Open(x.request);
+  return {};
+}
+
+const std::map<std::string, Json (*)(const Exchange&), std::less<>> kActions{
+    {"reference", solve},
+    {"outputs", list_outputs},
+    {"judge", judge},
+    {"save", save},
+    {"load",
+     [](const Exchange& x) {
+       return to_message(load_case(x.request.at("path").get<std::string>()), x.reply.owners);
+     }},
+    {"read_contract",
+     [](const Exchange& x) {
+       return Json(parse_json_object(read_contract(x.request.at("name")), "the contract"));
+     }},
+    {"open_backend", open_backend},
+    {"call_backend", call_backend},
+    {"open_generated", open_session<generated_session>},
+    {"open_saved", open_session<saved_session>},
+    {"open_worker", open_session<worker_session>},
+    {"refuse_worker",
+     [](const Exchange& x) {
+       greet(x.request.at("state"), {{"message", x.request.at("message")}});
+       return Json();
+     }},
+    {"next", [](const Exchange& x) { return x.opened->session->next(x.reply.owners); }},
+    {"submit",
+     [](const Exchange& x) {
+       x.opened->session->submit(x.request);
+       return Json();
+     }},
+    {"report", [](const Exchange& x) { return x.opened->session->report(); }}};
+
+Json answer(const char* action, const char* request, Reply* opened, Reply& reply) {
+  const auto error = [](const char* kind, const char* message) {
+    return Json{{"error", kind}, {"message", message}};
+  };
+  try {
+    return {{"result", kActions.at(action)({Json::parse(request), opened, reply})}};
+  } catch (const BadInput& bad) {
+    return error("bad input", bad.what());
+  } catch (const MissingDevice& missing) {
+    return error(device_is_required() ? "other" : "no device", missing.what());
+  } catch (const std::bad_alloc&) {
+    return error("memory", "out of memory");
+  } catch (const std::exception& other) {
+    return error("other", other.what());
+  }
+}
+
+}  // namespace
+}  // namespace attncheck::python
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void* attncheck_ask(const char* action, const char* request, void* opened) {
+  using attncheck::python::Reply;
+  auto reply = std::make_unique<Reply>();
+  reply->text = attncheck::to_text(answer(action, request, static_cast<Reply*>(opened), *reply));
+  return reply.release();
+}
+
+const char* attncheck_reply_text(void* reply) {
+  return static_cast<attncheck::python::Reply*>(reply)->text.c_str();
+}
+
+void attncheck_reply_free(void* reply) { delete static_cast<attncheck::python::Reply*>(reply); }
+}
+#pragma GCC visibility pop

@@ -1,0 +1,23 @@
+"""Checks LLM-inference kernels against a float64 reference, within derived error bounds."""
+
+from attncheck._cases import Case, assert_correct, backend, load, reference, save
+from attncheck._check import Failure, Report, check, replay
+from attncheck._contracts import contract
+from attncheck._kernel import kernel
+from attncheck._native import Unsupported
+
+__all__ = [
+    "Case",
+    "Failure",
+    "Report",
+    "Unsupported",
+    "assert_correct",
+    "backend",
+    "check",
+    "contract",
+    "kernel",
+    "load",
+    "reference",
+    "replay",
+    "save",
+]

@@ -1,0 +1,186 @@
+"""A Python function as a kernel, and the loop that runs it on a session's calls."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from attncheck._contracts import ContractLike
+from attncheck._native import Reply, Unsupported
+from attncheck._tensors import Bits, Framework, Tensor, View, bits_in, framework_named, memory_of
+
+Function = Callable[..., Any]
+_LONGEST_MESSAGE = 1000
+
+
+class Kernel:
+    """A function, with what it says of itself. Calling this calls the function."""
+
+    def __init__(
+        self,
+        function: Function,
+        op: str | None = None,
+        contract: ContractLike | None = None,
+        framework: str | None = None,
+        device: Any = None,
+        address: str | None = None,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"a kernel must be a function, but this is a {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.op = op
+        self.contract = contract
+        self.framework = framework
+        self.device = device
+        self.address = address or _address_of(function)  # its name on the command line, if it has one
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", type(self.function).__name__))
+
+    def takes_outputs(self) -> bool:
+        kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        named = [p for p in inspect.signature(self.function).parameters.values() if p.kind in kinds]
+        return len(named) > 2 and (named[2].default is named[2].empty or named[2].name == "outputs")
+
+    def open_framework(self, framework: str | None, device: Any) -> Framework:
+        return framework_named(framework or self.framework, self.device if device is None else device)
+
+
+def kernel(
+    op: str, *, contract: ContractLike | None = None, framework: str | None = None, device: Any = None
+) -> Callable[[Function], Kernel]:
+    """Marks a function with its operation and its defaults, for `check` and for `--backend FILE.py:NAME`."""
+    if not isinstance(op, str):
+        raise TypeError('name the operation, as in @attncheck.kernel("attention")')
+    return lambda function: Kernel(function, op, contract, framework, device)
+
+
+def as_kernel(function: Function) -> Kernel:
+    return function if isinstance(function, Kernel) else Kernel(function)
+
+
+def _address_of(function: Function) -> str | None:
+    name = getattr(function, "__qualname__", "")
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    if not name.isidentifier() or module is None or not file or not file.endswith(".py"):
+        return None
+    return f"{module.__name__ if '.' in module.__name__ else os.path.relpath(file)}:{name}"
+
+
+def describe(error: Exception, file: str | None) -> str:
+    """One line: the exception, and the last place in `file` that it passed, or else where it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if frame.filename == file), frames[-1])
+    text = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_MESSAGE].removesuffix(":")
+    return f"{text} ({os.path.basename(frame.filename)}, line {frame.lineno})"
+
+
+class _Placed:
+    """One tensor of a call, between its guard bands."""
+
+    def __init__(self, view: View, reply: Reply, framework: Framework) -> None:
+        self.view = view
+        self.host = memory_of(view, reply)
+        self.memory = framework.upload(self.host, view["ranges"])
+        self.tensor = framework.tensor_in(self.memory, view)
+
+
+class _Call:
+    def __init__(self, reply: Reply, framework: Framework) -> None:
+        self._framework = framework
+        self._params = reply.result["params"]
+        self._optional = reply.result["optional"]
+        self._placed = {
+            name: _Placed(view, reply, framework) for name, view in reply.result["tensors"].items()
+        }
+        self._outputs = self._tensors("output")
+        self._inputs = self._tensors("input")
+
+    def _tensors(self, role: str) -> dict[str, Tensor]:
+        return {name: placed.tensor for name, placed in self._placed.items() if placed.view[role]}
+
+    def run(self, kernel: Kernel, takes_outputs: bool) -> dict[str, Any]:
+        """Returns how the call ended, for the library."""
+        arguments = [dict(self._inputs), self._params, dict(self._outputs)]
+        self._framework.synchronize()
+        start = time.perf_counter()
+        returned = kernel.function(*arguments[: 3 if takes_outputs else 2])
+        self._framework.synchronize()
+        seconds = time.perf_counter() - start
+        for placed in self._placed.values():
+            self._framework.download(placed.memory, placed.host, placed.view["ranges"])
+        try:
+            return {"seconds": seconds, "omitted": self._keep(returned, takes_outputs)}
+        except (AssertionError, ValueError) as error:
+            return {"error": f"of what the kernel returned, {error}"}
+
+    def _keep(self, returned: Any, takes_outputs: bool) -> list[str]:
+        """Copies what the kernel returned to the outputs, and lists the optional ones that it left out."""
+        fresh = [name for name in self._outputs if name not in self._inputs]
+        required = [name for name in fresh if name not in self._optional]
+        if takes_outputs and not isinstance(returned, Mapping):
+            return []
+        given = named_outputs(returned, list(self._outputs), [] if takes_outputs else required)
+        for name, tensor in given.items():
+            if tensor is not self._outputs[name]:
+                view, host = self._placed[name].view, self._placed[name].host
+                bits = Bits.of(name, tensor).as_output(name, view["dtype"], view["shape"])
+                bits_in(host, view)[...] = bits.array
+        return [] if takes_outputs else [name for name in fresh if name not in given]
+
+
+def named_outputs(returned: Any, known: list[str], required: list[str]) -> dict[str, Tensor]:
+    """Where an operation needs only one output, a bare tensor is that one."""
+    if not isinstance(returned, Mapping):
+        if returned is not None and (len(required) != 1 or not hasattr(returned, "dtype")):
+            raise ValueError(
+                f"the outputs must be a dict with {required or known}, not a {type(returned).__name__}"
+            )
+        returned = {} if returned is None else {required[0]: returned}
+    given = {name: tensor for name, tensor in returned.items() if tensor is not None}
+    for name in given:
+        if name not in known:
+            raise ValueError(f"{name!r} is not among the outputs, {known}")
+    for name in required:
+        if name not in given:
+            raise ValueError(f"the output {name!r} is missing")
+    return given
+
+
+def _is_lost(framework: Framework) -> bool:
+    """After an illegal address, a GPU fails every call that the process makes."""
+    try:
+        framework.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def serve(session: Reply, kernel: Kernel, framework: Framework) -> Any:
+    """Runs the kernel on each call of the session, closes that, and returns its report."""
+    takes_outputs = kernel.takes_outputs()
+    file = getattr(getattr(inspect.unwrap(kernel.function), "__code__", None), "co_filename", None)
+    try:
+        while (reply := session.ask("next")).result is not None:
+            try:
+                ending = _Call(reply, framework).run(kernel, takes_outputs)
+            except Unsupported as reason:
+                ending = {"unsupported": str(reason) or "the kernel gave no reason"}
+            except Exception as error:
+                ending = {"error": describe(error, file), "device_lost": _is_lost(framework)}
+            session.ask("submit", **ending)
+        return session.ask("report").result
+    finally:
+        session.close()

@@ -1,0 +1,115 @@
+"""attncheck's pytest plug-in: the `check_kernel` fixture and its options.
+
+pytest loads this in every project of the environment, so attncheck and NumPy are imported only on use.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    import attncheck
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("attncheck").addoption
+    add("--attncheck-seed", type=int, metavar="N", help="the seed, in place of each test's own")
+    add("--attncheck-cases", type=int, metavar="N", help="the number of cases, in place of each test's own")
+    add("--attncheck-replay", metavar="FILE", help="run this saved case, and no generated ones")
+    add(
+        "--attncheck-shards",
+        type=int,
+        metavar="N",
+        help="cut each test in N; default: one for each xdist worker",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, least in (("seed", 0), ("cases", 1), ("shards", 1)):
+        value = config.getoption(f"attncheck_{name}")
+        if value is not None and value < least:
+            raise pytest.UsageError(f"--attncheck-{name} is {value}, but must be at least {least}")
+    path = config.getoption("attncheck_replay")
+    if path is not None and not (config.invocation_params.dir / path).is_file():
+        raise pytest.UsageError(f"--attncheck-replay: there is no file {path}")
+
+
+@pytest.hookimpl(trylast=True)  # so that the shard ends the test's id
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    config = metafunc.config
+    shards = config.getoption("attncheck_shards") or getattr(config, "workerinput", {}).get("workercount", 1)
+    if "check_kernel" in metafunc.fixturenames and shards > 1 and not config.getoption("attncheck_replay"):
+        parts = [pytest.param((i, shards), id=f"shard{i}") for i in range(shards)]
+        metafunc.parametrize("check_kernel", parts, indirect=True)
+
+
+def _run(
+    request: pytest.FixtureRequest, op: str, kernel: Callable[..., Any], options: dict[str, Any]
+) -> attncheck.Report:
+    import attncheck
+    from attncheck._check import folder_name
+
+    config = request.config
+    if path := config.getoption("attncheck_replay"):
+        path = config.invocation_params.dir / path
+        if (saved := attncheck.load(path, framework=options.get("framework")).op) != op:
+            pytest.skip(f"the saved case is of {saved}")
+        kept = {name: options[name] for name in ("contract", "framework", "device") if name in options}
+        return attncheck.replay(path, kernel, **kept)
+    for name in ("seed", "cases"):
+        if (value := config.getoption(f"attncheck_{name}")) is not None:
+            options[name] = value
+    options.setdefault("out", Path("failures", folder_name(_whole_test(request))))
+    return attncheck.check(op, kernel, shard=getattr(request, "param", (0, 1)), **options)
+
+
+def _whole_test(request: pytest.FixtureRequest) -> str:
+    """The test's id without its shard, as it is typed where pytest was started."""
+    name = re.sub(r"\[shard\d+\]$|-shard\d+(?=\]$)", "", request.node.nodeid.partition("::")[2])
+    return f"{os.path.relpath(request.path, request.config.invocation_params.dir)}::{name}"
+
+
+@pytest.fixture
+def check_kernel(request: pytest.FixtureRequest) -> Callable[..., attncheck.Report]:
+    """`attncheck.check` as an assertion: it fails the test on a failure, and skips it if nothing passed."""
+
+    def check(op: str, kernel: Callable[..., Any], **options: Any) -> attncheck.Report:
+        __tracebackhide__ = True
+        from attncheck import Unsupported
+
+        try:
+            report = _run(request, op, kernel, options)
+        except Unsupported as no_device:
+            if os.environ.get("ATTNCHECK_REQUIRE_DEVICE") == "1":
+                raise
+            pytest.skip(str(no_device))
+        request.node.user_properties.append(("attncheck", report.counts))
+        if report.failures:
+            again = ["pytest", _whole_test(request), f"--attncheck-replay={report.failures[0].path}"]
+            pytest.fail(f"{report}\nrun the first failure again with: {shlex.join(again)}", pytrace=False)
+        if not report.passed:
+            pytest.skip(f"no case passed or failed\n{report}")
+        return report
+
+    return check
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    total: Counter[str] = Counter()
+    for reports in terminalreporter.stats.values():
+        for report in (report for report in reports if getattr(report, "when", None) == "call"):
+            for name, counts in getattr(report, "user_properties", ()):
+                if name == "attncheck":
+                    total.update(counts)
+    if total:
+        terminalreporter.write_line(
+            f"attncheck cases: {total['pass']} passed, {total['fail']} failed, {total['weak']} weak, {total['skip']} skipped"
+        )
