@@ -25,6 +25,22 @@ best_preset() {
   fi
 }
 
+# Builds build/dist/*.whl from the objects in build/, whose settings stay as they were, and installs it in the
+# environment of the Python checks.
+install_wheel() {
+  [[ -f build/CMakeCache.txt ]] || build cpu attncheck-python
+  step "Building the wheel"
+  local status=0
+  rm -rf build/dist
+  cp build/CMakeCache.txt build/CMakeCache.before-wheel
+  "$tools/python/bin/uv" build --quiet --wheel --no-build-isolation --python "$tools/checks/bin/python" \
+    --config-setting build-dir=build --out-dir build/dist || status=$?
+  mv build/CMakeCache.before-wheel build/CMakeCache.txt
+  cmake --log-level=WARNING build >/dev/null
+  ((status == 0)) || die "the wheel did not build"
+  "$tools/python/bin/uv" pip install --quiet --python "$tools/checks/bin/python" --no-deps --reinstall build/dist/*.whl
+}
+
 # build PRESET [TARGET...]
 build() {
   local preset=$1 werror=OFF

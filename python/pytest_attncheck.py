@@ -110,6 +110,5 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
                 if name == "attncheck":
                     total.update(counts)
     if total:
-        terminalreporter.write_line(
-            f"attncheck cases: {total['pass']} passed, {total['fail']} failed, {total['weak']} weak, {total['skip']} skipped"
-        )
+        line = "attncheck cases: {pass} passed, {fail} failed, {weak} weak, {skip} skipped"
+        terminalreporter.write_line(line.format_map(total))

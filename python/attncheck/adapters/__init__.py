@@ -1,0 +1,1 @@
+"""Other projects' kernels, each with its contract: `pytorch`, `vllm` and `sglang`. See docs/adapters.md."""

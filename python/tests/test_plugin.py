@@ -1,0 +1,46 @@
+import shlex
+import shutil
+
+import merges
+import pytest
+
+
+@pytest.fixture
+def project(pytester):
+    shutil.copy(merges.__file__, pytester.path)
+    pytester.makepyfile(
+        test_mine="""
+        import attncheck, merges, pytest
+
+        @pytest.mark.parametrize("name", ["right", "wrong"])
+        def test_merge(check_kernel, name):
+            check_kernel("merge_states", getattr(merges, name), cases=12)
+
+        def test_declines(check_kernel):
+            def declines(inputs, params):
+                raise attncheck.Unsupported("not today")
+            check_kernel("merge_states", declines, cases=2, framework="numpy")
+        """
+    )
+    return pytester
+
+
+def test_outcomes_options_and_replay(project):
+    result = project.runpytest_subprocess("--attncheck-seed=7", "--attncheck-cases=9", "--attncheck-shards=2")
+    result.assert_outcomes(passed=2, failed=2, skipped=2)
+    result.stdout.fnmatch_lines(["*of seed 7*", "attncheck cases: * 9 skipped"])
+    again = next(line for line in result.outlines if line.startswith("run the first")).split(": pytest ")[1]
+    test, option = shlex.split(again)
+    project.runpytest_subprocess(test, option).assert_outcomes(failed=1)
+    project.runpytest_subprocess("test_mine.py::test_merge[right]", option).assert_outcomes(passed=1)
+
+
+def test_cases_are_spread_over_xdist(project):
+    result = project.runpytest_subprocess("-n", "2", "-k", "right")
+    result.assert_outcomes(passed=2)
+    result.stdout.fnmatch_lines(["attncheck cases: 12 passed, 0 failed, 0 weak, 0 skipped"])
+
+
+def test_other_projects_import_nothing_of_ours(pytester):
+    pytester.makepyfile("import sys\ndef test_it(): assert not {'attncheck', 'numpy'} & sys.modules.keys()")
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
