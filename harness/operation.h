@@ -15,6 +15,7 @@
 namespace attncheck {
 
 class Draw;
+class Inquiry;
 
 enum class Size : uint8_t { quick, full };
 inline const Names kSizeNames{"quick", "full"};
@@ -54,7 +55,7 @@ struct Operation {
   std::string name;
   Contract::Schema schema;
 
-  // Both reject bad input; the first looks at names, types and shapes only, so it is quick on any file.
+  // Both reject bad input. The first reads no values but lengths that decide a shape, so it is quick.
   std::vector<Output> (*outputs)(const Case&, const Contract&) = nullptr;  // in the contract's conventions
   Signature (*validate)(const Case&, const Contract&) = nullptr;
   Tensors (*reference)(const Case&) = nullptr;
@@ -70,6 +71,7 @@ struct Operation {
   void (*to_kernel)(Case& call, Placement&, const Contract&) = nullptr;  // translates inputs and parameters
   Case (*vary)(Case) = nullptr;                                          // same shapes, other parameters
   std::optional<Isolated> (*isolate)(const Case&, int64_t pick) = nullptr;
+  void (*hypotheses)(Inquiry&) = nullptr;  // proposes what a wrong kernel may have computed
 
   Contract contract(std::string_view json) const { return Contract::parse(json, schema); }
 };

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <memory>
 
+#include "harness/diagnosis/diagnosis.h"
 #include "harness/examination.h"
 
 namespace attncheck {
@@ -31,6 +32,7 @@ struct TrialResult {
   Verdict smallest_verdict;
   std::string smallest_summary;
   int64_t shrink_steps = 0;
+  Diagnosis diagnosis;
 };
 
 // Pulled, so that any language can own the loop: while next() gives a call, run it and submit the result.

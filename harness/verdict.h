@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "core/text.h"
@@ -26,6 +27,8 @@ enum class Fault : uint8_t {
 inline const Names kFaultNames{"none",         "wrong",           "not-finite", "unwritten", "memory",
                                "unrepeatable", "batch-dependent", "error",      "crash",     "hang"};
 
+struct ErrorMap;
+
 struct Verdict {
   Outcome outcome = Outcome::pass;
   Fault fault = Fault::none;
@@ -34,6 +37,7 @@ struct Verdict {
   double blind_spot = 0;  // a typical element's allowance: an error that small could have been missed
   double magnitude = 0;   // the RMS of the expected output
   double rms_error = 0;
+  std::shared_ptr<const ErrorMap> map;  // of a failure, where the judge can say which rows are wrong
 
   static Verdict failure(Fault fault, std::string detail) {
     return {Outcome::fail, fault, std::move(detail)};
