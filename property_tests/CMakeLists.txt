@@ -49,7 +49,8 @@ target_link_libraries(attncheck_model_kernel PRIVATE attncheck_harness)
 
 add_executable(attncheck-tests ${tests})
 target_precompile_headers(attncheck-tests REUSE_FROM attncheck-properties)
-target_compile_definitions(attncheck-tests PRIVATE ATTNCHECK_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+set_source_files_properties(unit/formats_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS ATTNCHECK_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(attncheck-tests PRIVATE attncheck_test_support attncheck_model_kernel GTest::gtest_main)
 add_dependencies(attncheck-tests attncheck attncheck-planted attncheck-faulty)
 gtest_discover_tests(attncheck-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS cpu)
