@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "harness/speculative/distribution_verdict.h"
 
 namespace attncheck {
 namespace {
@@ -138,10 +139,13 @@ std::string left_out_text(const RunReport& report) {
 std::string operation_text(const OperationReport& operation) {
   double share = 0;
   std::map<std::string, int64_t> skips;
+  std::map<double, std::string> powers;  // of the passes by distribution, the sharpest first
   for (const CaseRecord& record : operation.cases) {
     const Verdict& verdict = record.result.verdict;
     if (verdict.outcome == Outcome::pass) share = std::max(share, verdict.share);
     if (verdict.outcome == Outcome::skip) ++skips[verdict.detail];
+    if (verdict.outcome == Outcome::pass && is_by_distribution(verdict))
+      powers[verdict.blind_spot] = verdict.detail;
   }
   std::string text =
       fmt::format("{}: {} passed, {} failed, {} weak, {} skipped in {:.1f} s\n", operation.op,
@@ -149,6 +153,7 @@ std::string operation_text(const OperationReport& operation) {
                   operation.count(Outcome::weak), operation.count(Outcome::skip), operation.time.count());
   if (operation.count(Outcome::pass) > 0)
     text += detail_line("error", fmt::format("passes used at most {:.2f} of their bound", share));
+  if (!powers.empty()) text += detail_line("power", powers.begin()->second);
   for (const auto& [reason, count] : skips)
     text += detail_line("skipped", fmt::format("{}: {}", count, reason));
   const std::map<std::string, int64_t> coverage = operation.coverage();

@@ -59,7 +59,7 @@ DraftTree DraftTree::read(Arguments& in, int64_t batch, int64_t nodes) {
   DraftTree tree{table("candidates"), table("retrieve_index"), table("next_token"), table("next_sibling")};
   in.require("steps");
   tree.steps = in.integer("steps", 0);
-  expect_size("parameter 'steps'", tree.steps, 0, limits::kDraftNodes);
+  expect_size("parameter 'steps'", tree.steps, 0, limits::kTreeSteps);
   expect_size("B * (steps + 1)", batch * (tree.steps + 1), 0, limits::kTokens);
   return tree;
 }

@@ -11,7 +11,7 @@ namespace attncheck {
 void expect_rows_of_tokens(const Tensor& rows) {
   expect_size("the number of requests", rows.shape[0], 0, limits::kRequests);
   expect_size(fmt::format("a request's number of rows in {}", rows.name), rows.shape[1], 1,
-              limits::kDraftNodes);
+              limits::kTreeNodes);
   expect_size("the number of rows in the batch", rows.shape[0] * rows.shape[1], 0, limits::kTokens);
   expect_size("the vocabulary", rows.shape[2], 1, limits::kVocabulary);
 }

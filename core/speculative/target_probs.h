@@ -5,13 +5,9 @@
 #include <vector>
 
 #include "core/arguments.h"
+#include "core/speculative/tree_limits.h"
 
 namespace attncheck {
-
-namespace limits {
-inline constexpr int64_t kVocabulary = int64_t{1} << 20;
-inline constexpr int64_t kDraftNodes = int64_t{1} << 16;  // of a request; also its steps
-}  // namespace limits
 
 // Rejects the sizes of a tensor [B,n,V] that are past the limits.
 void expect_rows_of_tokens(const Tensor& rows);

@@ -35,6 +35,7 @@ int judge(const FileOptions& options);
 int replay(const FileOptions& options);
 int golden_check(const FileOptions& options);
 int golden_update(const FileOptions& options);
+int bias(const Path& path, const Params& replaced);
 
 int list(const std::string& backend, const std::string& op);
 int selftest(const std::string& backend);

@@ -32,6 +32,7 @@ class CommandLine {
     add_gen();
     add_file_commands();
     add_golden();
+    add_bias();
     add_backend_commands();
   }
 
@@ -200,6 +201,18 @@ class CommandLine {
           "DIR", "Default: attncheck's own");
   }
 
+  void add_bias() {
+    CLI::App* app = command(app_, "bias", "The exact bias of a sampled acceptance rule, without its coins",
+                            [this] { return bias(files_.files.at(0), thresholds_); });
+    cases(app, "CASE", "A case file")->required()->expected(1)->allow_extra_args(false);
+    for (const std::string kind : {"single", "acc"}) {
+      const std::string name = "--threshold-" + kind;
+      option(app, name, "X", "In place of the case's own", [this, name, kind](const std::string& text) {
+        thresholds_["threshold_" + kind] = number_from(text, name, 0.0, 1.0);
+      });
+    }
+  }
+
   void add_backend_commands() {
     CLI::App* app = command(app_, "list", "Operations, backends and what each supports",
                             [this] { return list(run_.backend, op_); });
@@ -217,6 +230,7 @@ class CommandLine {
   std::function<int()> action_;
   RunOptions run_;
   FileOptions files_;
+  Params thresholds_;
   Path json_;
   Path junit_;
   std::string op_;

@@ -4,6 +4,7 @@
 #include "harness/backend.h"
 #include "harness/examination.h"
 #include "harness/python/session.h"
+#include "harness/speculative/bias.h"
 #include "harness/worker/serving.h"
 
 namespace attncheck::python {
@@ -48,6 +49,14 @@ Json judge(const Exchange& x) {
   return to_message(c.op, examination.summary(), examination.judge(c.actual));
 }
 
+Json list_biases(const Exchange& x) {
+  Json json = Json::array();
+  for (const SamplingBias& one : sampling_bias(case_from(x.request)))
+    json.push_back(
+        {{"bias", one.bias}, {"first_token", one.first_token}, {"accept_length", one.accept_length}});
+  return json;
+}
+
 // Elements are not read, so that a case can be saved whatever is wrong with them.
 Json save(const Exchange& x) {
   list_outputs(x);
@@ -84,6 +93,7 @@ const std::map<std::string, Json (*)(const Exchange&), std::less<>> kActions{
     {"reference", solve},
     {"outputs", list_outputs},
     {"judge", judge},
+    {"sampling_bias", list_biases},
     {"save", save},
     {"load",
      [](const Exchange& x) {

@@ -11,7 +11,7 @@ namespace {
 
 SamplingBias bias_of(const reference::Law& law) {
   SamplingBias result;
-  double furthest = -1;
+  double widest_gap = -1;
   std::map<int64_t, double> level{{0, 1.0}};  // the nodes at this depth, and the chance of reaching each
   for (int64_t depth = 0; !level.empty(); ++depth) {
     std::map<int64_t, double> deeper;
@@ -21,9 +21,9 @@ SamplingBias bias_of(const reference::Law& law) {
       for (int64_t x = 0; x < std::ssize(emitted); ++x) {
         const double gap = reach * std::abs(emitted[x] - here.target[x]);
         result.bias += gap / 2;
-        if (gap <= furthest) continue;
-        furthest = gap;
-        result = {result.bias, result.first_token, result.accept_length, node, x, emitted[x], here.target[x]};
+        if (gap <= widest_gap) continue;
+        widest_gap = gap;
+        result.furthest = {node, x, emitted[x], here.target[x]};
       }
       for (const auto& accepted : here.accepted) {
         deeper[accepted.next] += reach * accepted.probability;

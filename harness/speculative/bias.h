@@ -13,11 +13,13 @@ struct SamplingBias {
   double first_token = 0;
   double accept_length = 0;  // the mean
 
-  // The token whose probability is furthest off, by that same weight.
-  int64_t node = 0;
-  int64_t token = 0;
-  double emitted = 0;
-  double target = 0;
+  // The token that adds most to `bias`.
+  struct Furthest {
+    int64_t node = 0;
+    int64_t token = 0;
+    double emitted = 0;
+    double target = 0;
+  } furthest;
 };
 
 // For a case of `verify_sampling` or `verify_chain`, whose coins are ignored and may be absent. A chain's

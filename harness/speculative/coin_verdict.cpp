@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "harness/element_verdict.h"
 #include "harness/speculative/path_verdict.h"
-#include "reference/speculative/emission_law.h"
+#include "reference/speculative/slack.h"
 
 namespace attncheck {
 namespace {

@@ -1,10 +1,10 @@
 // Rows of logits. The scores are chosen first and the bias is then taken off, so that a kernel which skips it
 // ranks other tokens first. Masked tokens outscore all the rest.
+#include "harness/speculative/logits_spec.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
-
-#include "harness/speculative/draft_spec.h"
 
 namespace attncheck {
 namespace {

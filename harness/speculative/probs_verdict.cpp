@@ -9,7 +9,7 @@
 #include "harness/element_verdict.h"
 #include "harness/speculative/path_verdict.h"
 #include "reference/parallel.h"
-#include "reference/speculative/emission_law.h"
+#include "reference/speculative/slack.h"
 #include "reference/speculative/target_probs.h"
 
 namespace attncheck {

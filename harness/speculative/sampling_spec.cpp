@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "reference/speculative/emission_law.h"
+#include "reference/speculative/slack.h"
 
 namespace attncheck {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "harness/speculative/draft_spec.h"
+#include "harness/speculative/rows_spec.h"
 #include "reference/speculative/sampling.h"
 
 namespace attncheck {

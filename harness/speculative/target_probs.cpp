@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "harness/speculative/acceptance.h"
-#include "harness/speculative/draft_spec.h"
+#include "harness/speculative/logits_spec.h"
 #include "harness/speculative/probs_verdict.h"
 
 namespace attncheck {
@@ -125,7 +125,7 @@ struct TargetProbsSpec : RowsSpec {
 }  // namespace
 
 Operation target_probs_operation() {
-  const Knobs own{Knob::integer("nodes", 1, limits::kDraftNodes), Knob::flag("greedy"), Knob::flag("top_k"),
+  const Knobs own{Knob::integer("nodes", 1, limits::kTreeNodes), Knob::flag("greedy"), Knob::flag("top_k"),
                   Knob::flag("top_p")};
   return {.name = "target_probs",
           .schema = {.knobs = acceptance_knobs({LogitsSpec::knobs(), own}, {"once", "twice", "alone"}),

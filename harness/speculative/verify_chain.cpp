@@ -161,7 +161,7 @@ struct VerifyChainSpec : SamplingSpec {
 }  // namespace
 
 Operation verify_chain_operation() {
-  const Knobs own{SamplingSpec::family_knob(), Knob::integer("steps", 0, limits::kDraftNodes - 1),
+  const Knobs own{SamplingSpec::family_knob(), Knob::integer("steps", 0, limits::kTreeNodes - 1),
                   Knob::flag("draft_probs"), Knob::opt_in(Knob::flag("own_drafts"), false),
                   Knob::opt_in(Knob::flag("impossible_drafts"), false)};
   return {.name = "verify_chain",

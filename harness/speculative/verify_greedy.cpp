@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "harness/speculative/acceptance.h"
-#include "harness/speculative/draft_spec.h"
+#include "harness/speculative/logits_spec.h"
 #include "harness/speculative/path_verdict.h"
+#include "harness/speculative/tree_spec.h"
 
 namespace attncheck {
 namespace {

@@ -4,6 +4,7 @@
 #include "harness/speculative/coin_verdict.h"
 #include "harness/speculative/distribution_verdict.h"
 #include "harness/speculative/sampling_spec.h"
+#include "harness/speculative/tree_spec.h"
 
 namespace attncheck {
 namespace {

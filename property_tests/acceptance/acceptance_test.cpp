@@ -197,7 +197,7 @@ TEST(AcceptanceBias, ThresholdsAndDuplicatesHaveTheBiasWorkedOutByHand) {
                           "threshold_single", 0.5))[0];
   EXPECT_EQ(deep.first_token, 0);
   EXPECT_EQ(deep.bias, 0.25 * 0.5);
-  EXPECT_EQ(deep.node, 1);
+  EXPECT_EQ(deep.furthest.node, 1);
 }
 
 TEST(AcceptanceBias, TheCommandPrintsItForACaseWithoutCoins) {

@@ -1,6 +1,6 @@
 """Checks LLM-inference kernels against a float64 reference, within derived error bounds."""
 
-from attncheck._cases import Case, assert_correct, backend, load, reference, save
+from attncheck._cases import Case, assert_correct, backend, load, reference, sampling_bias, save
 from attncheck._check import Failure, Report, check, replay
 from attncheck._contracts import contract
 from attncheck._kernel import kernel
@@ -19,5 +19,6 @@ __all__ = [
     "load",
     "reference",
     "replay",
+    "sampling_bias",
     "save",
 ]

@@ -89,6 +89,15 @@ def reference(op: str, inputs: Tensors, params: Params | None = None) -> dict[st
     return framework_of(inputs, on_host=True).tensors_of(reply.result, reply)
 
 
+def sampling_bias(op: str, inputs: Tensors, params: Params | None = None) -> list[dict[str, float]]:
+    """How far `verify_sampling` or `verify_chain` departs from the target, exactly. It needs no coins.
+
+    For each request: `bias` and `first_token`, which are total variations, and the mean `accept_length`.
+    """
+    request = _Request(op, inputs, params, None)
+    return list(ask("sampling_bias", **request.fields).result)
+
+
 def _same_memory(a: Tensor, b: Tensor) -> bool:
     if hasattr(a, "data_ptr") and hasattr(b, "data_ptr"):
         return bool(a.numel() > 0 and a.data_ptr() == b.data_ptr())

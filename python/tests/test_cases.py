@@ -28,6 +28,21 @@ def test_the_reference_is_the_formula_in_float64():
     torch.testing.assert_close((solved["out"], solved["lse"]), by_hand(inputs), atol=1e-12, rtol=0)
 
 
+def test_the_bias_of_a_threshold_is_exact():
+    fork = {
+        "candidates": [[0, 0, 2]],
+        "retrieve_index": [[0, 1, 2]],
+        "next_token": [[1, -1, -1]],
+        "next_sibling": [[-1, 2, -1]],
+        "target_probs": np.float32([[[0.25, 0.5, 0.25], [1, 0, 0], [0, 0, 1]]]),
+    }
+    for threshold, bias, accepted in [(1, 0, 0.5), (0.8, 0.125, 0.625)]:
+        found = attncheck.sampling_bias("verify_sampling", fork, {"steps": 1, "threshold_acc": threshold})
+        assert found == [pytest.approx({"bias": bias, "first_token": bias, "accept_length": accepted})]
+    with pytest.raises(ValueError, match="closes a cycle"):
+        attncheck.sampling_bias("verify_sampling", {**fork, "next_sibling": [[-1, 2, 1]]}, {"steps": 1})
+
+
 def test_assert_correct_tells_right_from_wrong():
     inputs = attention_inputs()
     out = by_hand(inputs)[0].bfloat16()

@@ -34,14 +34,4 @@ Law tree_law(const VerifySamplingArgs& args, int64_t request);
 // With `drafting`, each draft is drawn from q; without, the request's own are taken as fixed.
 Law chain_law(const VerifyChainArgs& args, int64_t request, bool drafting);
 
-// The most that fp32 additions in any order can change a sum of some of these weights, which are not
-// negative.
-double summation_error(const std::vector<double>& weights);
-
-// The most that rounding can move a lottery's running sum against coin * total.
-double draw_slack(const Lottery& lottery);
-
-// Likewise for the boundary of the child at `place` among those tried.
-double boundary_slack(const VerifySamplingArgs& args, const TreeRule& rule, int64_t place);
-
 }  // namespace attncheck::reference

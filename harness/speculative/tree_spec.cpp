@@ -1,42 +1,12 @@
-#include "harness/speculative/draft_spec.h"
+#include "harness/speculative/tree_spec.h"
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
-#include "core/limits.h"
+#include "harness/exact_batch.h"
 
 namespace attncheck {
 namespace {
-
-constexpr int64_t kLargeVocabulary = 30000;  // real models start here
-constexpr int64_t kFewestTrials = 1024;
-
-// Probabilities or logits in a case, unless pins or the fewest trials need more.
-int64_t budget(const GeneratorSettings& settings, bool trials, bool large) {
-  if (settings.size == Size::full) return int64_t{1} << (trials ? 26 : 24);
-  return int64_t{1} << (trials ? 21 : large ? 19 : 16);
-}
-
-// Every fourth batch of trials is long and narrow, so that any few cases in a row see a small bias.
-bool is_long(const GeneratorSettings& settings) { return settings.index % 4 == 0; }
-
-int64_t propose_vocab(Draw& d, const GeneratorSettings& settings, bool trials, bool large) {
-  if (large) return trials ? 32000 : d.one_of({32000, 50257, 128256, 151936, 201088, 262143, 262144});
-  if (trials && is_long(settings)) return d.between(3, 4);
-  if (d.chance(trials ? 0.6 : 0.25)) return d.between(trials ? 2 : 1, 16);
-  const int64_t octaves = trials && settings.size == Size::quick ? 10 : 13;
-  if (d.chance(0.5)) return d.log_between(17, int64_t{1} << octaves);
-  return (int64_t{1} << d.between(4, octaves)) + d.between(-1, 1);
-}
-
-// A shuffle of `count` numbers from `first` on.
-std::vector<int64_t> shuffled(int64_t first, int64_t count, Noise noise) {
-  std::vector<int64_t> order(count);
-  std::iota(order.begin(), order.end(), first);
-  for (int64_t i = 1; i < count; ++i) std::swap(order[i], order[noise[i].below(i + 1)]);
-  return order;
-}
 
 using Children = std::vector<std::vector<int64_t>>;
 
@@ -71,7 +41,8 @@ bool links_descend(const Children& children, const std::vector<int64_t>& labels)
 void build_request(const TreeSpec& spec, const DraftTree& tree, int64_t b, int64_t vocab, Noise noise) {
   const int64_t padded = spec.padding ? 1 + noise("padded").below(std::max<int64_t>(spec.nodes - 3, 1)) : 0;
   const Children children = grow_tree(spec, std::max<int64_t>(spec.nodes - padded, 1), vocab, noise("shape"));
-  std::vector<int64_t> labels = shuffled(1, spec.nodes - 1, noise("labels"));
+  std::vector<int64_t> labels = random_order(spec.nodes - 1, noise("labels"));
+  for (int64_t& label : labels) ++label;
   if (!spec.unordered_links) std::sort(labels.begin(), labels.end());
   labels.insert(labels.begin(), 0);
   if (spec.unordered_links && !links_descend(children, labels)) std::sort(labels.rbegin(), labels.rend() - 1);
@@ -98,99 +69,9 @@ void build_request(const TreeSpec& spec, const DraftTree& tree, int64_t b, int64
 
 }  // namespace
 
-int64_t edge_token(Noise noise, int64_t vocab) {
-  const int64_t anywhere = noise("anywhere").below(vocab);
-  const int64_t unit = int64_t{32} << noise("unit").below(8);
-  switch (noise("kind").below(8)) {
-    case 0: return 0;
-    case 1: return vocab - 1;
-    case 2: return anywhere / unit * unit;
-    case 3: return std::min(anywhere | (unit - 1), vocab - 1);
-    default: return anywhere;
-  }
-}
-
-Knobs acceptance_knobs(const std::vector<Knobs>& more, const Names& calls) {
-  Knobs knobs{Knob::integer("batch", 0, limits::kRequests), Knob::integer("vocab", 1, limits::kVocabulary),
-              Knob::flag("large_vocab"), Knob::choice("index_dtype", names_of(kIndexTypes))};
-  for (const Knobs& part : more) knobs.insert(knobs.end(), part.begin(), part.end());
-  return with_placement_knobs(knobs, calls);
-}
-
-Traits acceptance_traits(const Tensor& rows, const std::vector<Traits>& more) {
-  Traits traits{
-      {"batch", rows.shape[0]}, {"vocab", rows.shape[2]}, {"large_vocab", rows.shape[2] >= kLargeVocabulary}};
-  for (const Traits& part : more) traits.insert(traits.end(), part.begin(), part.end());
-  return traits;
-}
-
-std::string acceptance_summary(const Tensor& rows, const std::string& size, const Traits& traits) {
-  Names parts{fmt::format("{} of {}", count_of(rows.shape[0], "request"), size),
-              fmt::format("vocabulary {}", rows.shape[2]), name_of(rows.dtype)};
-  for (const auto& [name, value] : traits) {
-    if (value == Value(true) && name != "large_vocab") parts.push_back(name);
-    if (std::holds_alternative<double>(value) && value != Value(1.0))
-      parts.push_back(fmt::format("{} {:g}", name, std::get<double>(value)));
-  }
-  return join(parts, "; ");
-}
-
-Traits index_traits(const std::vector<std::optional<Tensor>>& indices) {
-  Traits traits;
-  for (const std::optional<Tensor>& tensor : indices) {
-    if (tensor) traits.emplace_back("index_dtype", name_of(tensor->dtype));
-  }
-  return traits;
-}
-
-int64_t RowsSpec::draw_rows(Draw& d, const GeneratorSettings& settings) {
-  seed = d.bits();
-  trials = settings.contract.conventions.coins == "own";
-  const bool full = settings.size == Size::full;
-  const int64_t period = trials ? 20 : full ? 2 : 25;
-  const bool wanted = d.flag("large_vocab", settings.index % period == 1 && (full || !trials) ? 1 : 0);
-  vocab = d.integer("vocab", [&] { return propose_vocab(d, settings, trials, wanted); });
-  const bool large = vocab >= kLargeVocabulary;
-  d.require("large_vocab", large);
-  index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 2}, {"i64", 1}}));
-  placement = PlacementSpec::draw(d, settings);
-  const int64_t affordable = budget(settings, trials, large) / vocab / (trials ? kFewestTrials : 1);
-  const int64_t most = trials ? (is_long(settings) ? 3 : 8) : full ? 256 : 70;
-  return std::clamp<int64_t>(affordable, trials ? 2 : 3, most);
-}
-
-void RowsSpec::draw_batch(Draw& d, const GeneratorSettings& settings, int64_t rows, int64_t most) {
-  const bool full = settings.size == Size::full;
-  const int64_t affordable = budget(settings, trials, vocab >= kLargeVocabulary) / vocab / rows;
-  batch = d.integer("batch", [&]() -> int64_t {
-    if (trials) {
-      const int64_t enough = (is_long(settings) ? 65536
-                              : vocab <= 16     ? 8192
-                                                : kFewestTrials) *
-                             (full ? 8 : 1);
-      return std::clamp(affordable, vocab > 2 * kLargeVocabulary ? 1 : kFewestTrials, enough);
-    }
-    if (settings.index % 100 == 50) return 0;
-    const int64_t usual = full ? 256 : vocab <= 16 ? 140 : 9;
-    return d.log_between(1, std::clamp<int64_t>(affordable, 1, std::min(most, usual)));
-  });
-  constexpr double kMostNumbers = 0x1p30;
-  if (static_cast<double>(batch * rows) * static_cast<double>(vocab) > kMostNumbers ||
-      batch * rows > limits::kTokens / 2) {
-    d.rule_out("batch");
-  }
-}
-
-Tensor RowsSpec::unused(const std::string& name, DType dtype, const Shape& shape,
-                        const Contract& contract) const {
-  const Poison poison = placement.poison_for(name, contract);
-  return Tensor::full(dtype, shape,
-                      poison == Poison::stale && is_real(dtype) ? 0.5 : poison_value(dtype, poison));
-}
-
 Knobs TreeSpec::knobs() {
-  return {Knob::integer("nodes", 1, limits::kDraftNodes),
-          Knob::integer("steps", 0, limits::kDraftNodes),
+  return {Knob::integer("nodes", 1, limits::kTreeNodes),
+          Knob::integer("steps", 0, limits::kTreeSteps),
           Knob::flag("branching"),
           Knob::flag("duplicate_siblings"),
           Knob::flag("unordered_links"),
@@ -265,10 +146,10 @@ Tensor TreeSpec::retrieve_index(const RowsSpec& rows) const {
   const int64_t span = noise.chance(0.5) ? nodes : count;
   std::vector<int64_t> indices;
   for (int64_t first = 0; first < count; first += span) {
-    std::vector<int64_t> part = shuffled(first, span, noise[first]);
+    std::vector<int64_t> part = random_order(span, noise[first]);
     if (!shuffled_index) std::sort(part.begin(), part.end());
     if (shuffled_index && std::is_sorted(part.begin(), part.end())) std::reverse(part.begin(), part.end());
-    indices.insert(indices.end(), part.begin(), part.end());
+    for (const int64_t index : part) indices.push_back(first + index);
   }
   return Tensor::of(rows.index_dtype, indices).reshaped({rows.batch, nodes});
 }

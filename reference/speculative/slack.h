@@ -1,0 +1,22 @@
+// How far fp32 arithmetic can move the boundaries of a sampled rule; see
+// docs/operations/sampling-verdicts.md.
+#pragma once
+
+#include <vector>
+
+#include "reference/arithmetic.h"
+#include "reference/speculative/sampling.h"
+
+namespace attncheck::reference {
+
+// The most that fp32 additions in any order can change a sum of some of these weights, which are not
+// negative.
+double summation_error(const std::vector<double>& weights);
+
+// The most that rounding can move a lottery's running sum against coin * total.
+double draw_slack(const Lottery& lottery);
+
+// Likewise for the boundary of the child at `place` among those tried.
+double boundary_slack(const VerifySamplingArgs& args, const TreeRule& rule, int64_t place);
+
+}  // namespace attncheck::reference
