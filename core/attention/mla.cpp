@@ -140,11 +140,6 @@ std::vector<Output> MlaArgs::outputs() const {
   return all;
 }
 
-PackedParts::PackedParts(const PackedEntry& layout, std::byte* entry)
-    : codes{PackedEntry::kCode, {layout.latent_dim}, {1}, entry, {}, "codes"},
-      scales{PackedEntry::kScale, {layout.blocks()}, {1}, entry + layout.scales_offset(), {}, "scales"},
-      rope{PackedEntry::kRope, {layout.rope_dim}, {1}, entry + layout.rope_offset(), {}, "rope"} {}
-
 SparseMlaArgs SparseMlaArgs::read(const Tensors& inputs, const Params& params) {
   Arguments in(inputs, params, kSparseMlaInputs, {"scale", "latent_dim", "out_dtype"});
   SparseMlaArgs a;

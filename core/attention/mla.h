@@ -40,15 +40,6 @@ struct MlaArgs {
   }
 };
 
-// The three parts of one packed entry, as views.
-struct PackedParts {
-  Tensor codes;   // [C]
-  Tensor scales;  // [C/128]
-  Tensor rope;    // [R]
-
-  PackedParts(const PackedEntry& layout, std::byte* entry);
-};
-
 struct SparseMlaArgs {
   Tensor q;                           // [T,H,C+R]
   Tensor kv_cache;                    // [pages,P,C+R], or [pages,P,bytes] if packed

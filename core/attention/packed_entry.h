@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/dtype.h"
+#include "core/tensor.h"
 
 namespace attncheck {
 
@@ -26,5 +26,17 @@ struct PackedEntry {
 };
 
 static_assert(PackedEntry{512, 64}.bytes() == 656);
+
+// The three parts of one packed entry, as views.
+struct PackedParts {
+  Tensor codes;   // [C]
+  Tensor scales;  // [C/128]
+  Tensor rope;    // [R]
+
+  PackedParts(const PackedEntry& layout, std::byte* entry)
+      : codes{PackedEntry::kCode, {layout.latent_dim}, {1}, entry, {}, "codes"},
+        scales{PackedEntry::kScale, {layout.blocks()}, {1}, entry + layout.scales_offset(), {}, "scales"},
+        rope{PackedEntry::kRope, {layout.rope_dim}, {1}, entry + layout.rope_offset(), {}, "rope"} {}
+};
 
 }  // namespace attncheck

@@ -1,7 +1,6 @@
 #include "core/attention/split_plan.h"
 
-#include "core/error.h"
-#include "core/limits.h"
+#include "core/indices.h"
 
 namespace attncheck {
 
@@ -12,16 +11,10 @@ SplitPlanArgs SplitPlanArgs::read(const Tensors& inputs, const Params& params) {
   a.cu_seqlens_q = in.tensor("cu_seqlens_q", kIndexTypes, {{"B+1"}});
   expect_size("the length of cu_seqlens_q", a.cu_seqlens_q.shape[0], 1, limits::kRequests + 1);
   a.seq_lens = in.tensor("seq_lens", kIndexTypes, {{"B", a.cu_seqlens_q.shape[0] - 1}});
-  const auto count = [&](const std::string& name, int64_t most) {
-    in.require(name);
-    const int64_t value = in.integer(name, 0);
-    expect_size("parameter '" + name + "'", value, 1, most);
-    return value;
-  };
-  a.workers = count("workers", kMostWorkers);
-  a.q_tile = count("q_tile", limits::kTokens);
-  a.kv_granularity = count("kv_granularity", limits::kTokens);
-  a.max_splits = count("max_splits", kMostWorkers);
+  a.workers = required_size(in, "workers", 1, kMostWorkers);
+  a.q_tile = required_size(in, "q_tile", 1, limits::kTokens);
+  a.kv_granularity = required_size(in, "kv_granularity", 1, limits::kTokens);
+  a.max_splits = required_size(in, "max_splits", 1, kMostWorkers);
   a.causal = in.flag("causal", false);
   a.params = in.filled();
   return a;
@@ -31,7 +24,7 @@ void SplitPlanArgs::check_values() const {
   expect_offsets(cu_seqlens_q, limits::kTokens, "the largest batch");
   for (int64_t b = 0; b < batch(); ++b)
     expect_size(fmt::format("seq_lens[{}]", b), seq_lens.integer(b), 0, limits::kTokens);
-  expect_size("max_splits times the number of query tiles", max_splits * tiles(), 0, limits::kTokens);
+  expect_size("max_splits times the number of query tiles", max_splits * tiles(), 0, kMostWorkRows);
 }
 
 int64_t SplitPlanArgs::tiles() const {

@@ -8,6 +8,7 @@
 namespace attncheck {
 
 inline constexpr int64_t kMostWorkers = int64_t{1} << 20;
+inline constexpr int64_t kMostWorkRows = int64_t{1} << 24;  // two small tensors can ask for them all
 
 // The columns of `work`: request, q_begin, q_end, kv_begin and kv_end.
 inline constexpr int64_t kWorkColumns = 5;

@@ -71,10 +71,23 @@ Tensors specified(const Case& c, const Contract& contract, const Tensors& actual
   return specified_state(args_of(c).attention, contract, actual);
 }
 
+// Engines merge the chunks of a prefix one after another, and store the state before each merge.
+reference::Arithmetic arithmetic_of(const MlaArgs& args, const Contract& contract) {
+  const AttentionArgs& a = args.attention;
+  if (!args.kv_b_proj) return contract.arithmetic_for(a.q.dtype, a.out_dtype);
+  int64_t prefix = 0;
+  for (const Request& request : requests_of(a)) {
+    if (request.queries > 0) prefix = std::max(prefix, request.keys - request.queries);
+  }
+  const int64_t chunk =
+      args.chunk_tokens > 0 ? std::min(args.chunk_tokens, limits::kTokens) : limits::kTokens;
+  const int64_t chunks = ceil_div(prefix, chunk);
+  return path_arithmetic(a, contract, /*merges=*/chunks, /*stores=*/chunks);
+}
+
 Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
   const MlaArgs args = args_of(c);
-  const reference::Arithmetic arithmetic =
-      contract.arithmetic_for(args.attention.q.dtype, args.attention.out_dtype);
+  const reference::Arithmetic arithmetic = arithmetic_of(args, contract);
   return judge_state(reference::expect(problem_of(args, arithmetic), arithmetic),
                      specified(c, contract, actual), contract, arithmetic.out);
 }
@@ -149,7 +162,10 @@ Operation mla_prefill_operation() {
   knobs.insert(knobs.end(), {Knob::integer("nope_dim", 1, limits::kHeadDim / 2),
                              Knob::integer("head_dim_v", 1, limits::kHeadDim),
                              Knob::integer("chunk_tokens", 0, INT32_MAX, int64_t{0})});
-  return dense_operation("mla_prefill", knobs, kMlaPrefillInputs, generate<MlaSpec::draw_prefill>);
+  Operation operation =
+      dense_operation("mla_prefill", knobs, kMlaPrefillInputs, generate<MlaSpec::draw_prefill>);
+  operation.schema.fields.emplace_back("states");
+  return operation;
 }
 
 }  // namespace attncheck

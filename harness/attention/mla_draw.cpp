@@ -120,6 +120,8 @@ MlaSpec MlaSpec::draw_prefill(Draw& d, const GeneratorSettings& settings) {
   for (int64_t& heads = s.attention.group; heads > 1 && d.domain().allows("heads", heads / 2) &&
                                            work * static_cast<double>(heads) > kMostProjected[full ? 1 : 0];)
     heads /= 2;
+  if (s.attention.group * (s.nope_dim + s.head_dim_v) * s.latent_dim > 1'000'000'000)
+    d.rule_out("at most 1e9 numbers in kv_b_proj");
   s.chunk_tokens = std::get<int64_t>(d.optional("chunk_tokens", 0.5, [&] {
     return d.chance(0.5) ? round_up(ceil_div(prefix, d.between(2, 4)), 16) : d.between(1, prefix + 1);
   }));

@@ -1,20 +1,13 @@
 #include "harness/attention/slot_spec.h"
 
 #include <cstring>
-#include <numeric>
 
 #include "core/limits.h"
+#include "harness/exact_batch.h"
 #include "harness/generator.h"
 
 namespace attncheck {
 namespace {
-
-std::vector<int64_t> shuffled(int64_t count, Noise noise) {
-  std::vector<int64_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  for (int64_t i = 1; i < count; ++i) std::swap(order[i], order[noise[i].below(i + 1)]);
-  return order;
-}
 
 bool has_padding(const SlotMapping& mapping) { return std::ssize(mapping.stores()) < mapping.slots.shape[0]; }
 
@@ -59,6 +52,7 @@ SlotSpec SlotSpec::draw(Draw& d, const GeneratorSettings& settings, int64_t widt
   s.padding = d.flag("padding", s.tokens > 1 ? 0.55 : 0);
   s.extra_rows = d.flag("extra_rows", s.tokens > 2 ? 0.3 : 0);
   if (s.tokens < (s.padding ? 1 : 0) + (s.extra_rows ? 1 : 0)) d.rule_out("tokens");
+  if (s.pages() * s.page_size * width > 1'000'000'000) d.rule_out("at most 1e9 numbers in a case");
   s.scattered = d.chance(0.5);
   return s;
 }
@@ -86,7 +80,7 @@ bool SlotSpec::is_stored(int64_t token) const {
 Tensor SlotSpec::slot_mapping() const {
   const Noise noise(seed);
   const int64_t run = scattered ? 1 : page_size;
-  std::vector<int64_t> order = shuffled(pages() * page_size / run, noise("order"));
+  std::vector<int64_t> order = random_order(pages() * page_size / run, noise("order"));
   if (noise("edge").chance(0.5))  // the cache's first or last slot, or page
     std::swap(order[0],
               *std::find(order.begin(), order.end(), noise("last").below(2) * (std::ssize(order) - 1)));

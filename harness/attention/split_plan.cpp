@@ -144,8 +144,8 @@ struct SplitPlanSpec {
       tiles += ceil_div(queries, s.q_tile);
     }
     d.require("lq_above_lk", above);
-    if (tokens > limits::kTokens || tiles > limits::kTokens / s.max_splits)
-      d.rule_out("at most 2^26 queries and rows of work");
+    if (tokens > limits::kTokens || tiles > kMostWorkRows / s.max_splits)
+      d.rule_out("at most 2^26 queries and 2^24 rows of work");
     if (s.placement.far > 0 && tiles * s.max_splits > kMostRows[0]) {  // pins have taken it there
       s.placement.far = 0;
       d.require("far_offsets", false);

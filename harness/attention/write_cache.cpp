@@ -67,16 +67,16 @@ Verdict judge_packed(const WriteMlaCacheArgs& after, const Contract& contract) {
     const auto place = [&](const char* source) {
       return place_of("kv_cache", after.page_size(), store, source);
     };
-    std::byte* entry = after.kv_cache.at(store.slot / after.page_size(), store.slot % after.page_size());
+    const PackedParts entry(
+        layout, after.kv_cache.at(store.slot / after.page_size(), store.slot % after.page_size()));
     const std::vector<double> latent = reference::row_of(after.latent, after.latent.at(store.token));
     for (int64_t b = 0; b < layout.blocks(); ++b) {
-      const Verdict verdict =
-          judge_block(std::span(latent).subspan(b * kBlock, kBlock), after.scaling, entry + b * kBlock,
-                      entry + layout.scales_offset() + b * size_of(PackedEntry::kScale), contract);
+      const Verdict verdict = judge_block(std::span(latent).subspan(b * kBlock, kBlock), after.scaling,
+                                          entry.codes.at(b * kBlock), entry.scales.at(b), contract);
       if (verdict.failed()) return located(fmt::format("{}, block {}", place("latent"), b), verdict);
     }
-    const Verdict verdict = judge_copy(reference::row_of(after.k_rope, after.k_rope.at(store.token)),
-                                       reference::packed_rope(layout, entry));
+    const Verdict verdict =
+        judge_copy(reference::row_of(after.k_rope, after.k_rope.at(store.token)), entry.rope);
     if (verdict.failed()) return located(place("k_rope"), verdict);
   }
   return {};

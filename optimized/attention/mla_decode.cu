@@ -14,6 +14,7 @@ namespace {
 constexpr int kMostSplits = 64;
 constexpr int kInvariantSplits = 8;
 constexpr int kInvariantKeys = 256;
+constexpr int64_t kHintedFloats = int64_t{1} << 26;  // the most partial outputs that num_splits can ask for
 constexpr int kGranule = 2 * kLatentKeys;  // a shorter part would cost more in queries and sums than in keys
 
 // The partial state of a tile's query i, in row r of the plan, is token r * q_tile + i of `partials`.
@@ -98,12 +99,13 @@ PlanRules rules_for(const AttentionArgs& a, const Setup& setup) {
   PlanRules rules{.q_tile = static_cast<int>(std::max<int64_t>(1, kLatentRows / a.heads())),
                   .kv_granularity = kGranule,
                   .causal = a.causal && !a.custom_mask};
-  int64_t splits = kMostSplits;
+  int64_t splits = setup.batch_invariant ? kInvariantSplits : kMostSplits;
   if (a.num_splits > 0) {
     splits = std::min(splits, a.num_splits);
+    const int64_t floats = std::max<int64_t>(a.tokens(), 1) * rules.q_tile * a.heads() * a.head_dim_v();
+    if (!setup.batch_invariant) splits = std::clamp<int64_t>(kHintedFloats / floats, 1, splits);
     rules.kv_granularity = rules.invariant_keys = gpu::kTile;
   } else if (setup.batch_invariant) {
-    splits = kInvariantSplits;
     rules.invariant_keys = kInvariantKeys;
   }
   const int64_t most_keys = a.paging.table.shape.back() * a.paging.page_size;
@@ -117,14 +119,12 @@ PlanRules rules_for(const AttentionArgs& a, const Setup& setup) {
 struct Scratch {
   PlanRules rules;
   PlanSpace space;
-  Tensor plan;
   Tensor outs;  // [rows*q_tile,H,C]
   Tensor lses;  // [rows*q_tile,H]
 
   Scratch(const AttentionArgs& a, const Setup& setup, Workspace& workspace)
-      : rules(rules_for(a, setup)), space(rules, a.tokens(), a.batch()) {
-    const int64_t tokens = rules.max_splits == 1 ? 0 : space.rows * rules.q_tile;
-    plan = workspace.take("the plan", DType::u8, {space.bytes()});
+      : rules(rules_for(a, setup)), space(workspace, rules, a.tokens(), a.batch()) {
+    const int64_t tokens = rules.max_splits == 1 ? 0 : space.rows() * rules.q_tile;
     outs = workspace.take("the partial outputs", DType::f32, {tokens, a.heads(), a.head_dim_v()});
     lses = workspace.take("the partial LSEs", DType::f32, {tokens, a.heads()});
   }
@@ -133,7 +133,7 @@ struct Scratch {
     States partials{Rows(outs), Table<float>(lses)};
     partials.out.strides[2] = partials.out.strides[0] * rules.q_tile;
     partials.lse.strides[2] = partials.lse.strides[0] * rules.q_tile;
-    return {space.in(plan.data), partials, rules.q_tile};
+    return {space.plan(), partials, rules.q_tile};
   }
 };
 
@@ -156,7 +156,7 @@ void run(const Call& call) {
     gpu::launch(MlaDecode<gpu::BF16>{batch, q_rope, parts}, grid, call.stream);
   }
   if (scratch.rules.max_splits > 1)
-    gpu::launch(MergeParts{batch, parts, scratch.rules.workers}, {scratch.space.rows, grid.x}, call.stream);
+    gpu::launch(MergeParts{batch, parts, scratch.rules.workers}, {scratch.space.rows(), grid.x}, call.stream);
 }
 
 int64_t workspace_bytes(const Call& call) {

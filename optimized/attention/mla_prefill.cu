@@ -218,7 +218,7 @@ Launcher mla_prefill_launcher() {
     "mixed_indices": "any", "wide_descale": "any", "negative_scale": "any",
     "alignment": 8
   })",
-          run, workspace_bytes};
+          run, workspace_bytes, R"("states": "f32",)"};
 }
 
 }  // namespace attncheck::optimized

@@ -161,26 +161,14 @@ void run(const Call& call) {
 
 }  // namespace
 
-// Each cut between two shares adds at most one row.
-PlanSpace::PlanSpace(const PlanRules& rules, int64_t query_tokens, int64_t requests)
-    : workers(rules.workers), tokens(query_tokens) {
+PlanSpace::PlanSpace(Workspace& workspace, const PlanRules& rules, int64_t tokens, int64_t requests) {
   const int64_t tiles = std::min(tokens, tokens / rules.q_tile + requests);
-  rows = tiles * rules.max_splits;
-  if (rules.invariant_keys == 0) rows = std::min(rows, tiles + workers - 1);
-}
-
-int64_t PlanSpace::bytes() const {
-  return round_up((workers + 1 + rows * kWorkColumns + tokens * 2) * 4, 256);
-}
-
-SplitPlan PlanSpace::in(std::byte* memory) const {
-  const auto take = [&](const char* name, const Shape& shape) {
-    const Tensor tensor{DType::i32, shape, compact_strides(shape), memory, {}, name};
-    memory += tensor.bytes();
-    return Table<int32_t>(tensor);
-  };
-  return {take("work_indptr", {workers + 1}), take("work", {rows, kWorkColumns}),
-          take("tile_rows", {tokens, 2})};
+  int64_t most = tiles * rules.max_splits;
+  if (rules.invariant_keys == 0)  // each cut between two shares adds at most one row
+    most = std::min(most, tiles + rules.workers - 1);
+  work_indptr = workspace.take("work_indptr", DType::i32, {rules.workers + 1});
+  work = workspace.take("work", DType::i32, {most, kWorkColumns});
+  tile_rows = workspace.take("tile_rows", DType::i32, {tokens, 2});
 }
 
 void launch_planner(const Tensor& cu_seqlens_q, const Paging& paging, const PlanRules& rules,

@@ -3,6 +3,7 @@
 
 #include "core/attention/paging.h"
 #include "optimized/tensors.h"
+#include "optimized/workspace.h"
 
 namespace attncheck::optimized {
 
@@ -39,13 +40,16 @@ struct SplitPlan {
 
 // Room for a plan, from shapes alone.
 struct PlanSpace {
-  int64_t workers;
-  int64_t tokens;
-  int64_t rows;  // the most that the planner writes
+  Tensor work_indptr;
+  Tensor work;  // as many rows as the planner may write
+  Tensor tile_rows;
 
-  PlanSpace(const PlanRules& rules, int64_t query_tokens, int64_t requests);
-  int64_t bytes() const;  // a multiple of 256
-  SplitPlan in(std::byte* memory) const;
+  PlanSpace(Workspace& workspace, const PlanRules& rules, int64_t tokens, int64_t requests);
+
+  int64_t rows() const { return work.shape[0]; }
+  SplitPlan plan() const {
+    return {Table<int32_t>(work_indptr), Table<int32_t>(work), Table<int32_t>(tile_rows)};
+  }
 };
 
 // Only the lengths in `paging` are read, and only on the device.

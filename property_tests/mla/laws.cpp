@@ -128,6 +128,29 @@ TEST(LawsOfMla, SparseOverAllKeysEqualsDense) {
             [&](const Case& c) { EXPECT_TRUE(solves(dense, c, sparse.outputs(listing_all_keys(c)))); });
 }
 
+// Four nodes follow 62 tokens, so they cross the end of a page. Node 3 is a child of node 1.
+TEST(LawsOfMla, AtRealSizesATreeEqualsTheListsOfItsPaths) {
+  Subject dense("mla_decode");
+  Subject sparse("sparse_mla");
+  std::vector<int64_t> mask;
+  for (const std::vector<int64_t>& nodes :
+       {std::vector<int64_t>{1, 0, 0, 0}, {1, 1, 0, 0}, {1, 0, 1, 0}, {1, 1, 0, 1}}) {
+    mask.insert(mask.end(), 62, 1);
+    mask.insert(mask.end(), nodes.begin(), nodes.end());
+  }
+  for (Names settings : {Names{"page_size=1", "dtype=bf16", "kv_dtype=e4m3fnuz"},
+                         {"page_size=32", "dtype=f16", "kv_dtype=f16"},
+                         {"page_size=64", "dtype=e4m3fn"}}) {
+    settings.insert(settings.end(), {"latent_dim=512", "rope_dim=64", "heads=128", "batch=1", "lq=4", "lk=66",
+                                     "custom_mask=false", "descale=false", "split_q=false", "padding=false"});
+    for_cases(dense.source(settings), 1, [&](Case c) {
+      c.inputs["custom_mask"] = Tensor::of(DType::u8, mask);
+      dense.outputs(c);
+      EXPECT_TRUE(solves(dense, c, sparse.outputs(listing_all_keys(c))));
+    });
+  }
+}
+
 // With scales that are powers of two, bf16 holds every dequantized number.
 TEST(LawsOfMla, APackedCacheEqualsItsValues) {
   Subject kernel("sparse_mla");

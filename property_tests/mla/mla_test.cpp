@@ -108,6 +108,12 @@ TEST(Mla, BadInputIsNamed) {
   }
 }
 
+TEST(Mla, PinsThatNoMemoryHoldsAreRefused) {
+  const Names sizes{"heads=2048", "latent_dim=2048", "nope_dim=128", "head_dim_v=256", "lk=1",
+                    "lq=1",       "page_size=1"};
+  EXPECT_TRUE(rejects([&] { source_of("mla_prefill", sizes).generate(0); }, "numbers in kv_b_proj"));
+}
+
 TEST(Mla, RealSizesAreAmongAnyTenCases) {
   for (const char* op : {"mla_decode", "mla_prefill", "sparse_mla"}) {
     const CaseSource source = source_of(op);
@@ -146,12 +152,13 @@ Executor executor_of(const std::function<Tensors(Case)>& model) {
 
 // The outcomes of the first 30 cases, or of those up to a failure.
 std::vector<Verdict> verdicts(const std::string& op, const Names& settings,
-                              const std::function<Tensors(Case)>& model) {
+                              const std::function<Tensors(Case)>& model, const std::string& arithmetic = "") {
   const std::string widths =
       op == "sparse_mla" ? R"("topk": {"max": 70})" : R"("lk": {"max": 70}, "lq": {"max": 5})";
   const CaseSource source =
       source_of(op, settings,
-                R"({"supports": {"heads": [2], "latent_dim": [32, 128], "calls": "once", )" + widths + "}}");
+                R"({"supports": {"heads": [2], "latent_dim": [32, 128], "calls": "once", )" + widths +
+                    R"(}, "arithmetic": {)" + arithmetic + "}}");
   std::vector<Verdict> found;
   for (int64_t index = 0; index < cases(30) && (found.empty() || !found.back().failed()); ++index) {
     found.push_back(Examination(source.generate(index), source.contract).run(executor_of(model)));
@@ -227,35 +234,53 @@ TEST(Mla, ProjectingAsAnEngineDoesPasses) {
   }
 }
 
-// The prefix and the new tokens are merged by LSEs in the given base, weighted by the natural exponential.
-Tensors merged_in_base(const Case& c, double base) {
+// As engines do: each chunk of the prefix is merged into the new tokens' state, which is kept in the output's
+// type. The LSEs are in the given base, and are weighted by the natural exponential.
+Tensors merged_by_chunks(const Case& c, double base = std::numbers::e) {
   Case part = as_an_engine_projects(c);
   const AttentionArgs a = AttentionArgs::read(part.inputs, part.params);
-  const Tensor outs = Tensor::zeros(DType::f32, {2, a.tokens(), a.heads(), a.head_dim_v()});
-  const Tensor lses = Tensor::zeros(DType::f32, {2, a.tokens(), a.heads()});
-  for (const bool is_new : {false, true}) {
-    std::vector<int64_t> mask;
-    for (const Request& r : requests_of(a)) {
-      for (int64_t n = 0; n < r.queries * r.keys; ++n)
-        mask.push_back(r.visible(n / r.keys, n % r.keys) && (n % r.keys >= r.keys - r.queries) == is_new ? 1
-                                                                                                         : 0);
+  const DType stored = dtype_named(std::get<std::string>(c.params.at("out_dtype")));
+  const auto hint = std::get<int64_t>(c.params.at("chunk_tokens"));
+  std::vector<int64_t> passes;  // of each entry of the mask: 0 for a new token, and -1 if it is hidden
+  for (const Request& r : requests_of(a)) {
+    for (int64_t n = 0; n < r.queries * r.keys; ++n) {
+      const int64_t j = n % r.keys;
+      const int64_t chunk = hint > 0 ? j / hint : 0;
+      passes.push_back(!r.visible(n / r.keys, j) ? -1 : j >= r.keys - r.queries ? 0 : 1 + chunk);
     }
+  }
+  const Tensor outs = Tensor::zeros(stored, {2, a.tokens(), a.heads(), a.head_dim_v()});
+  const Tensor lses = Tensor::full(DType::f32, {2, a.tokens(), a.heads()}, -kInfinity);
+  const auto store = [&](int64_t place, const Tensors& state) {
+    outs.select(0, place).copy_from(converted(state.at("out"), stored));
+    lses.select(0, place).copy_from(converted(state.at("lse"), DType::f32));
+  };
+  for (const int64_t pass : std::set(passes.begin(), passes.end())) {
+    if (pass < 0) continue;
+    std::vector<int64_t> mask = passes;
+    for (int64_t& entry : mask) entry = entry == pass ? 1 : 0;
     part.inputs["custom_mask"] = Tensor::of(DType::u8, mask);
     const Tensors state = solve(part);
     const Tensor lse = state.at("lse").reshaped({a.tokens() * a.heads()});
     for (int64_t i = 0; i < lse.numel(); ++i) lse.write(lse.at(i), lse.real(i) / std::log(base));
-    outs.select(0, is_new ? 1 : 0).copy_from(converted(state.at("out"), DType::f32));
-    lses.select(0, is_new ? 1 : 0).copy_from(converted(state.at("lse"), DType::f32));
+    store(1, state);
+    store(0, solve({"merge_states", {}, {{"outs", outs}, {"lses", lses}}}));
   }
-  return {{"out", solve({"merge_states", {}, {{"outs", outs}, {"lses", lses}}}).at("out")}};
+  return {{"out", outs.select(0, 0)}};
+}
+
+TEST(Mla, MergingChunksInTheOutputsTypePassesUnlessTheContractSaysFp32) {
+  const auto engine = [](const Case& c) { return merged_by_chunks(c); };
+  expect_passes(verdicts("mla_prefill", kSmallPrefill, engine));
+  Names many = kSmallPrefill;
+  many.insert(many.end(), {"chunk_tokens=2", "lk=70", "out_dtype=bf16"});
+  EXPECT_FALSE(verdicts("mla_prefill", many, engine).back().failed());
+  EXPECT_TRUE(verdicts("mla_prefill", many, engine, R"("states": "f32")").back().failed());
 }
 
 TEST(Mla, MergingChunksInTheWrongBaseIsCaughtFromOutAlone) {
-  expect_passes(verdicts("mla_prefill", kSmallPrefill,
-                         [](const Case& c) { return merged_in_base(c, std::numbers::e); }));
-  EXPECT_TRUE(verdicts("mla_prefill", kSmallPrefill, [](const Case& c) { return merged_in_base(c, 2); })
-                  .back()
-                  .failed());
+  const auto engine = [](const Case& c) { return merged_by_chunks(c, 2); };
+  EXPECT_TRUE(verdicts("mla_prefill", kSmallPrefill, engine).back().failed());
 }
 
 void for_indices(const Case& c, const std::function<int64_t(int64_t token, int64_t slot)>& change) {

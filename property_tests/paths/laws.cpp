@@ -309,6 +309,39 @@ TEST(Laws, AGraphCapturedOnceIsReplayedOnAnotherBatch) {
             [&](const Case& c) { expect_one_capture(plans.contract, {c, plans.operation->vary(c)}); });
 }
 
+// The graph is captured on a batch that does nothing, as engines capture theirs.
+TEST(Laws, AGraphCapturedOnceIsReplayedWithNewSlots) {
+  if (subject() == "reference") GTEST_SKIP() << "the reference launches nothing";
+  for (const auto& [op, name, idle] : {std::tuple{"sparse_mla", "indices", -1},
+                                       {"write_kv_cache", "slot_mapping", -1},
+                                       {"write_mla_cache", "slot_mapping", -1},
+                                       {"pad_sequences", "cu_seqlens", 0}}) {
+    const CaseSource source = Subject(op).source();
+    for (int64_t index = 0; index < cases(2); ++index) {
+      const Case c = source.generate(index);
+      Case first = c;
+      first.inputs[name] = Tensor::full(c.inputs.at(name).dtype, c.inputs.at(name).shape, idle);
+      expect_one_capture(source.contract, {first, c, first});
+    }
+  }
+}
+
+// The outputs' shapes follow from the sum of the lengths, so requests change places.
+TEST(Laws, AGraphCapturedOnceListsAnotherBatchsSlots) {
+  if (subject() == "reference") GTEST_SKIP() << "the reference launches nothing";
+  for (const char* op : {"kv_indices", "draft_kv_indices"}) {
+    const CaseSource source = Subject(op).source({"batch=3"});
+    for_cases(source, 3, [&](const Case& c) {
+      Case turned = c;
+      for (auto& [name, tensor] : turned.inputs) {
+        if (name == "req_to_token") continue;
+        tensor = Tensor::of(tensor.dtype, {tensor.integer(2), tensor.integer(0), tensor.integer(1)});
+      }
+      expect_one_capture(source.contract, {c, turned});
+    });
+  }
+}
+
 // With this many KV heads and keys, the usual mode would cut a lone request's keys differently.
 TEST(Laws, OnEveryPathNeighboursChangeNothingInTheBatchInvariantMode) {
   for (const auto& [op, setting] :

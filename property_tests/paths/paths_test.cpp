@@ -1,4 +1,4 @@
-// Cascade and context parallelism: their validation, the choice of cascade, and what it saves.
+// Cascade and context parallelism: their validation, the choice of cascade, and what it and MLA save.
 #include <sstream>
 
 #include "core/attention/cascade_attention.h"
@@ -150,6 +150,16 @@ TEST(Cascade, TheWholeBatchReadsThePrefixOnce) {
     EXPECT_EQ(staged_bytes(c, backend), kRowBytes * (2 * (512 + 16 * 3) + 2 * 64));
     EXPECT_EQ(staged_bytes(plain, backend), kRowBytes * (2 * 16 * 515 + 64));
   }
+}
+
+TEST(MlaDecode, AnEntryIsReadOnceForBothKeyAndValue) {
+  Case c = source_of("mla_decode",
+                     {"batch=1", "lq=2", "lk=100", "heads=16", "latent_dim=512", "rope_dim=64", "dtype=bf16",
+                      "kv_dtype=bf16", "num_splits=1", "padding=false", "custom_mask=false"})
+               .generate(0);
+  c.placement.clear();
+  for (const char* backend : {"emu-cuda", "emu-hip"})
+    EXPECT_EQ(staged_bytes(c, backend), 2 * 576 * (100 + 2 * 16));
 }
 
 }  // namespace

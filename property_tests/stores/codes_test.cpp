@@ -1,6 +1,7 @@
 // Validation of the exact stores, and their verdict on models of right and faulty kernels.
 #include "reference/codes.h"
 #include "core/attention/write_cache.h"
+#include "core/files.h"
 #include "core/indexer/quantize.h"
 #include "property_tests/first_failure.h"
 
@@ -216,6 +217,30 @@ TEST(StoreValidation, BadSlotsAreNamed) {
     EXPECT_TRUE(with_slots({int64_t{1} << 62}, "cache has 8 slots (2 pages of 4)"));
     EXPECT_TRUE(with_slots({0, 1, 2, 3}, "slot_mapping has 4 entries, but the case has only 3 tokens"));
   }
+}
+
+// The file is its own output, so its cache is the one at stake. Token 0 has a good slot.
+TEST(StoreValidation, ABadSlotLeavesTheCacheAsItWas) {
+  const ScratchFolder folder;
+  const std::string path = folder / "case.safetensors";
+  for (const std::string& op : kCacheWrites) {
+    Case c = small(op);
+    c.inputs["slot_mapping"] = Tensor::of(DType::i64, {1, 5, 5});
+    save_case(c, path);
+    const std::string before = read_text_file(path);
+    for (const Ran& ran : {attncheck({"eval", path, "-o", path}),
+                           attncheck({"eval", path, "-o", path, "--backend", "emu-hip"})}) {
+      EXPECT_EQ(ran.status, 2);
+      EXPECT_TRUE(ran.said("repeats slot 5")) << ran.output;
+    }
+    EXPECT_EQ(read_text_file(path), before);
+  }
+}
+
+TEST(StoreValidation, PinsThatNoMemoryHoldsAreRefused) {
+  for (const std::string& op : kCacheWrites)
+    EXPECT_TRUE(rejects([&] { source_of(op, {"tokens=60000000", "page_size=60000000"}).generate(0); },
+                        "1e9 numbers"));
 }
 
 TEST(StoreValidation, OnlyStoredRowsMustBeFinite) {

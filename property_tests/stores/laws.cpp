@@ -177,6 +177,39 @@ TEST(Laws, WriteThenAttendIsRaggedAttentionOnTheStoredValues) {
   });
 }
 
+TEST(Laws, WriteThenMlaDecodeIsRaggedAttentionOnTheStoredValues) {
+  Subject writer("write_mla_cache");
+  Subject reader("mla_decode");
+  const CaseSource attention = Subject("attention").source();
+  for_cases(writer.source({"dtype=bf16", "family=normal", "latent_dim=32", "rope_dim=8"}), 10, [&](Case c) {
+    const Shape cache = c.inputs.at("kv_cache").shape;
+    Case paged{
+        "mla_decode", {{"scale", 0.125}, {"latent_dim", int64_t{32}}}, as_one_request(c, cache[0], cache[1])};
+    const auto a = WriteMlaCacheArgs::read(c.inputs, c.params);
+    const Tensor v = stored_values(a.parts()[0], a.mapping);
+    const Tensor k = Tensor::zeros(v.dtype, {v.shape[0], 1, 40});
+    k.slice(2, 0, 32).copy_from(v);
+    k.slice(2, 32, 40).copy_from(stored_values(a.parts()[1], a.mapping));
+    Case ragged{"attention",
+                {{"scale", 0.125}, {"causal", true}},
+                {{"k", k}, {"v", v}, {"cu_seqlens_k", Tensor::of(DType::i32, {0, v.shape[0]})}}};
+    for (Case* call : {&paged, &ragged})
+      call->inputs.insert(
+          {{"q", normal(DType::bf16, {3, 2, 40})}, {"cu_seqlens_q", Tensor::of(DType::i32, {0, 3})}});
+    if (a.kv_scale)
+      paged.inputs["kv_descale"] = ragged.inputs["k_descale"] = ragged.inputs["v_descale"] =
+          c.inputs.at("kv_scale");
+    paged.inputs.merge(writer.outputs(c));
+    const Tensors state = reader.outputs(paged);
+    if (reader.is_reference()) {
+      EXPECT_TRUE(close(attention.operation->reference(ragged), state));
+    } else {
+      const Verdict verdict = attention.operation->judge(ragged, attention.contract, state);
+      EXPECT_FALSE(verdict.failed()) << verdict.detail;
+    }
+  });
+}
+
 // The entries [N,1,C+R] that a cache with no scale, or a packed one with scales that are powers of two,
 // should hold. fp32 has all of them exactly.
 Tensor stored_entries(const WriteMlaCacheArgs& a) {

@@ -29,11 +29,6 @@ inline void write_kv_cache(const WriteKvCacheArgs& a) {
   write_part(a.v, a.mapping);
 }
 
-// The R numbers at the end of the packed entry that starts at `entry`.
-inline Tensor packed_rope(const PackedEntry& layout, std::byte* entry) {
-  return {PackedEntry::kRope, {layout.rope_dim}, {1}, entry + layout.rope_offset(), {}, {}};
-}
-
 inline void write_mla_cache(const WriteMlaCacheArgs& a) {
   if (!a.packed()) {
     for (const CachePart& part : a.parts()) write_part(part, a.mapping);
@@ -42,14 +37,13 @@ inline void write_mla_cache(const WriteMlaCacheArgs& a) {
   constexpr int64_t kBlock = PackedEntry::kBlock;
   const PackedEntry layout = a.entry();
   for (const auto [token, slot] : a.mapping.stores()) {
-    std::byte* entry = a.kv_cache.at(slot / a.page_size(), slot % a.page_size());
+    const PackedParts entry(layout, a.kv_cache.at(slot / a.page_size(), slot % a.page_size()));
     const std::vector<double> latent = row_of(a.latent, a.latent.at(token));
     for (int64_t b = 0; b < layout.blocks(); ++b) {
-      quantize_block(std::span(latent).subspan(b * kBlock, kBlock), a.scaling, entry + b * kBlock,
-                     entry + layout.scales_offset() + b * size_of(PackedEntry::kScale));
+      quantize_block(std::span(latent).subspan(b * kBlock, kBlock), a.scaling, entry.codes.at(b * kBlock),
+                     entry.scales.at(b));
     }
-    const Tensor rope = packed_rope(layout, entry);
-    rope.write_row(rope.data, row_of(a.k_rope, a.k_rope.at(token)).data());
+    entry.rope.write_row(entry.rope.data, row_of(a.k_rope, a.k_rope.at(token)).data());
   }
 }
 

@@ -110,7 +110,7 @@ void discard_warp_requests() {
 Counters take_counters() { return std::exchange(totals, {}); }
 
 std::string to_string(const Counters& counters) {
-  constexpr std::string_view kRow = "{:<16}{:<22}{:>12}{:>14}{:>10}{:>16}{:>15}{:>10}\n";
+  constexpr std::string_view kRow = "{:<23} {:<28}{:>12}{:>14}{:>10}{:>16}{:>15}{:>10}\n";
   std::string table = fmt::format(kRow, "kernel", "site", "bytes read", "bytes written", "sectors",
                                   "shared requests", "bank conflicts", "MMAs");
   for (const auto& [where, c] : counters) {
