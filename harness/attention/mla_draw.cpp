@@ -97,11 +97,15 @@ MlaSpec MlaSpec::draw_prefill(Draw& d, const GeneratorSettings& settings) {
   s.draw_entry(d, real);
   s.nope_dim = d.integer("nope_dim", [&] { return real ? 128 : d.one_of({8, 16, 16, 24, 32, 64}); });
   s.head_dim_v = d.integer("head_dim_v", [&] { return real ? 128 : d.one_of({8, 16, 16, 32, 40, 64}); });
+  const int64_t most_heads =
+      d.integer("heads", [&] { return real ? d.one_of({16, 16, 128}) : d.one_of({1, 2, 2, 3, 4}); });
+  if (most_heads * (s.nope_dim + s.head_dim_v) * s.latent_dim > 1'000'000'000) {
+    d.rule_out("at most 1e9 numbers in kv_b_proj");
+    return s;
+  }
   AttentionDraw attention(d);
   attention.limit("group", 1);
-  attention.limit("kv_heads", d.integer("heads", [&] {
-    return real ? d.one_of({16, 16, 128}) : d.one_of({1, 2, 2, 3, 4});
-  }));
+  attention.limit("kv_heads", most_heads);
   limit_widths(attention, s.nope_dim + s.rope_dim, s.head_dim_v);
   if (real) attention.prefer("page_size", {1, 32, 64});
   if (real && !full) attention.prefer("batch", {{"max", 2}});
@@ -120,8 +124,6 @@ MlaSpec MlaSpec::draw_prefill(Draw& d, const GeneratorSettings& settings) {
   for (int64_t& heads = s.attention.group; heads > 1 && d.domain().allows("heads", heads / 2) &&
                                            work * static_cast<double>(heads) > kMostProjected[full ? 1 : 0];)
     heads /= 2;
-  if (s.attention.group * (s.nope_dim + s.head_dim_v) * s.latent_dim > 1'000'000'000)
-    d.rule_out("at most 1e9 numbers in kv_b_proj");
   s.chunk_tokens = std::get<int64_t>(d.optional("chunk_tokens", 0.5, [&] {
     return d.chance(0.5) ? round_up(ceil_div(prefix, d.between(2, 4)), 16) : d.between(1, prefix + 1);
   }));

@@ -82,7 +82,7 @@ Signature validate(const Case& c, const Contract& contract) {
   return {.params = a.params,
           .outputs = outputs(c, contract),
           .traits = traits,
-          .row_tensors = {"q", "kv_cache", "out"},
+          .row_tensors = a.is_packed() ? Names{"q", "out"} : Names{"q", "kv_cache", "out"},
           .summary = summary,
           .caches = {"kv_cache"},
           .slots = {"indices"},

@@ -224,10 +224,8 @@ Case SparseMlaSpec::build(const Contract& contract) const {
   if (topk_length) c.inputs["topk_length"] = Tensor::of(length_type, lengths);
   c.inputs["kv_cache"] = cache_of(*this, c.inputs.at("kv_cache"), first, used, poison);
 
-  Contract aligned = contract;
-  if (packed) aligned.alignment = std::max(contract.alignment, size_of(PackedEntry::kScale));
   a.placement.apply(c, operation_named(c.op).validate(c, contract),
-                    {{"lse"}, {{"q"}, {"kv_cache"}, {"out"}, {"kv_cache"}}}, aligned);
+                    {{"lse"}, {{"q"}, {"kv_cache"}, {"out"}, {"kv_cache"}}}, contract);
   return c;
 }
 

@@ -6,6 +6,7 @@
 #include "optimized/attention/latent_block.h"
 #include "optimized/gpu/launch.h"
 #include "optimized/launchers.h"
+#include "optimized/store_codes.h"
 #include "optimized/workspace.h"
 
 namespace attncheck::optimized {
@@ -43,38 +44,63 @@ struct List {
   }
 };
 
-// Where the parts of a packed entry start, in bytes.
-struct Packing {
-  int scales;
-  int rope;
-  int rope_dim;
+// Entries that are aligned to 4 bytes, and at real sizes to 16.
+struct PackedCache {
+  using Codes = gpu::Vector<gpu::Words<2>, 2>;
+
+  Table<std::byte> entries;  // [pages,P]
+  bool whole_vectors = false;
+  int latent_dim = 0;
+  int rope_dim = 0;
+  int scales_offset = 0;
+  int rope_offset = 0;
+
+  PackedCache() = default;
+  PackedCache(const Tensor& cache, const PackedEntry& layout)
+      : entries(ByteRows(cache).table),
+        whole_vectors((reinterpret_cast<intptr_t>(cache.data) | cache.strides[0] | cache.strides[1]) % 16 ==
+                      0),
+        latent_dim(static_cast<int>(layout.latent_dim)),
+        rope_dim(static_cast<int>(layout.rope_dim)),
+        scales_offset(static_cast<int>(layout.scales_offset())),
+        rope_offset(static_cast<int>(layout.rope_offset())) {}
+
+  GPU_DEVICE Codes sixteen_codes(int64_t entry, int column) const {
+    Codes codes{};
+    if (entry == kNoRow) return codes;
+    if (whole_vectors) return entries.data.load<Codes>(entry + column);
+    GPU_UNROLL
+    for (int i = 0; i < 4; ++i)
+      codes.at[i / 2].at[i % 2] = entries.data.load<uint32_t>(entry + column + i * 4);
+    return codes;
+  }
 };
 
-// As stage_rows, for packed entries. `codes` has the width of the codes and the memory of whole entries.
+// As stage_rows, for packed entries.
 template <int kThreads, class T, class Locate>
-GPU_DEVICE void stage_packed(EntryTile<T> target, const Rows& codes, const Packing& packing, int count,
-                             Locate locate) {
+GPU_DEVICE void stage_packed(EntryTile<T> target, const PackedCache& cache, int count, Locate locate) {
   constexpr int kBlock = kThreadsPerRow * 2 * kChunk;
   static_assert(kBlock == PackedEntry::kBlock, "a row's threads take the codes of one scale at a time");
   const Fp8Decoder decoder(DType::e4m3fn);
   const int part = gpu::thread_id() % kThreadsPerRow;
   const int rows = gpu::ceil_div(count, gpu::kTile) * gpu::kTile;
-  const int rope_columns = gpu::ceil_div(packing.rope_dim, gpu::kTile) * gpu::kTile;
+  const int rope_columns = gpu::ceil_div(cache.rope_dim, gpu::kTile) * gpu::kTile;
   for (int r = gpu::thread_id() / kThreadsPerRow; r < rows; r += kThreads / kThreadsPerRow) {
     const int64_t entry = r < count ? locate(r) : kNoRow;
-    for (int column = part * 2 * kChunk; column < codes.width; column += kBlock) {
+    for (int column = part * 2 * kChunk; column < cache.latent_dim; column += kBlock) {
       const float scale =
-          entry == kNoRow ? 0 : codes.data.load<float>(entry + packing.scales + column / kBlock * 4);
-      const auto sixteen = load_codes(codes, entry, column);
+          entry == kNoRow ? 0
+                          : cache.entries.data.load<float>(entry + cache.scales_offset + column / kBlock * 4);
+      const auto sixteen = cache.sixteen_codes(entry, column);
       target.at(r, column).store(0, decoder.widen<T>(sixteen.at[0], scale));
       target.at(r, column + kChunk).store(0, decoder.widen<T>(sixteen.at[1], scale));
     }
     // Two numbers at a time: after an odd number of scales, they are aligned to no more.
     for (int column = part * 2; column < rope_columns; column += kThreadsPerRow * 2) {
       gpu::Vector<gpu::BF16, 2> pair{};
-      if (entry != kNoRow && column < packing.rope_dim)
-        pair = codes.data.load<gpu::Vector<gpu::BF16, 2>>(entry + packing.rope + column * 2);
-      target.at(r, codes.width + column)
+      if (entry != kNoRow && column < cache.rope_dim)
+        pair = cache.entries.data.load<gpu::Vector<gpu::BF16, 2>>(entry + cache.rope_offset + column * 2);
+      target.at(r, cache.latent_dim + column)
           .store(0, gpu::pack<T>(gpu::to_float(pair.at[0]), gpu::to_float(pair.at[1])));
     }
   }
@@ -90,7 +116,7 @@ struct SparseMla {
 
   Batch batch;  // its output holds a state for each split
   Lists lists;
-  Packing packing;
+  PackedCache packed;  // if absent, the cache is batch.k
   int split_size;
 
   GPU_DEVICE void operator()() const {
@@ -109,14 +135,14 @@ struct SparseMla {
 
   // A skipped entry is staged as zeros: any slot read in its place could hold NaN.
   GPU_DEVICE void gather(EntryTile<T> target, const List& list, int first, int count) const {
-    const auto locate = [&](int r) {
+    const auto locate = [&](const auto& cache, int r) {
       const int slot = list.slot(first + r);
-      return slot < 0 ? kNoRow : batch.k.offset(slot / batch.page_size, slot % batch.page_size);
+      return slot < 0 ? kNoRow : cache.offset(slot / batch.page_size, slot % batch.page_size);
     };
-    if (batch.k.dtype == DType::u8) {
-      stage_packed<kThreads>(target, batch.k, packing, count, locate);
+    if (packed.entries.present) {
+      stage_packed<kThreads>(target, packed, count, [&](int r) { return locate(packed.entries, r); });
     } else {
-      stage_rows<kThreads>(target, batch.k, count, locate);
+      stage_rows<kThreads>(target, batch.k, count, [&](int r) { return locate(batch.k, r); });
     }
   }
 };
@@ -145,11 +171,9 @@ void launch_kernels(const SparseMlaArgs& a, const Call& call) {
   const Scratch scratch(a, *call.setup, workspace);
   const Tensor outs = scratch.outs.transposed(0, 1).transposed(1, 2);
   const Tensor lses = scratch.lses.transposed(0, 1).transposed(1, 2);
-  const Tensor numbers = a.is_packed() ? a.kv_cache.slice(2, 0, a.latent_dim) : a.kv_cache;
   Batch batch;
   batch.q = Rows(a.q);
-  batch.k = Rows(numbers);
-  batch.k.data = global_view<std::byte>(a.kv_cache);
+  if (!a.is_packed()) batch.k = Rows(a.kv_cache);
   batch.output = scratch.splits == 1 ? output_states(call) : States{Rows(outs), Table<float>(lses)};
   batch.sinks = Reals(a.sinks);
   batch.page_size = static_cast<int>(a.page_size());
@@ -158,8 +182,7 @@ void launch_kernels(const SparseMlaArgs& a, const Call& call) {
   const SparseMla<T> kernel{
       batch,
       {Indices(a.indices), Indices(a.topk_length), static_cast<int>(a.topk()), a.indices.dtype == DType::i64},
-      {static_cast<int>(a.layout().scales_offset()), static_cast<int>(a.layout().rope_offset()),
-       static_cast<int>(a.rope_dim())},
+      a.is_packed() ? PackedCache(a.kv_cache, a.layout()) : PackedCache(),
       static_cast<int>(round_up(ceil_div(a.topk(), scratch.splits), kLatentKeys))};
   gpu::launch(kernel, {scratch.blocks, scratch.splits}, call.stream);
   if (scratch.splits > 1) {

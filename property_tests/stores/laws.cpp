@@ -233,19 +233,20 @@ Tensor stored_entries(const WriteMlaCacheArgs& a) {
 }
 
 // A backend's sparse_mla is held to the reference on the cache that it wrote, and that to the stored values.
+// With three scales, packed entries are aligned to only 4 bytes.
 TEST(Laws, WriteThenSparseMlaIsRaggedAttentionOnTheStoredValues) {
   Subject writer("write_mla_cache");
   Subject reader("sparse_mla");
   for (const char* kind : {"kv_dtype=bf16", "kv_dtype=e4m3fnuz", "pow2_scale=true"}) {
     for_cases(
-        writer.source({kind, "dtype=bf16", "family=normal", "kv_scale=false", "latent_dim=256", "rope_dim=64",
+        writer.source({kind, "dtype=bf16", "family=normal", "kv_scale=false", "latent_dim=384", "rope_dim=64",
                        "tokens=9"}),
         3, [&](const Case& c) {
           const auto a = WriteMlaCacheArgs::read(c.inputs, c.params);
-          const Tensor q = normal(DType::bf16, {1, 4, 320});
+          const Tensor q = normal(DType::bf16, {1, 4, 448});
           const Case sparse{
               "sparse_mla",
-              {{"scale", 0.0625}, {"latent_dim", int64_t{256}}},
+              {{"scale", 0.0625}, {"latent_dim", int64_t{384}}},
               {{"q", q},
                {"kv_cache", writer.outputs(c).at("kv_cache")},
                {"indices", converted(a.mapping.slots, DType::i32).reshaped({1, a.mapping.slots.numel()})}}};
@@ -255,7 +256,7 @@ TEST(Laws, WriteThenSparseMlaIsRaggedAttentionOnTheStoredValues) {
                             {{"scale", 0.0625}},
                             {{"q", converted(q, DType::f32)},
                              {"k", k},
-                             {"v", k.slice(2, 0, 256).compact()},
+                             {"v", k.slice(2, 0, 384).compact()},
                              {"cu_seqlens_q", Tensor::of(DType::i32, {0, 1})},
                              {"cu_seqlens_k", Tensor::of(DType::i32, {0, k.shape[0]})}}};
           EXPECT_TRUE(close(operation_named(sparse.op).reference(sparse),
