@@ -26,15 +26,15 @@ best_preset() {
 }
 
 # Builds build/dist/*.whl from the objects in build/, whose settings stay as they were, and installs it in the
-# environment of the Python checks.
+# environment of the Python checks. The tests stay configured, or Ninja would forget that they are built.
 install_wheel() {
   [[ -f build/CMakeCache.txt ]] || build cpu attncheck-python
   step "Building the wheel"
   local status=0
-  rm -rf build/dist
+  rm -rf build/dist build/.skbuild-info.json # a stale one would make scikit-build-core clear the settings
   cp build/CMakeCache.txt build/CMakeCache.before-wheel
   "$tools/python/bin/uv" build --quiet --wheel --no-build-isolation --python "$tools/checks/bin/python" \
-    --config-setting build-dir=build --out-dir build/dist || status=$?
+    --config-setting build-dir=build --config-setting cmake.define.ATTNCHECK_TESTS=ON --out-dir build/dist || status=$?
   mv build/CMakeCache.before-wheel build/CMakeCache.txt
   cmake --log-level=WARNING build >/dev/null
   ((status == 0)) || die "the wheel did not build"

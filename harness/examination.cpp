@@ -209,7 +209,13 @@ void Examination::submit(const Execution& execution) {
 Verdict Examination::assess(Step step, const Tensors& outputs) {
   if (step == Step::main) {
     case_.actual = outputs;
-    return operation_->judge(case_, contract_, outputs);
+    Verdict verdict = operation_->judge(case_, contract_, outputs);
+    for (const Output& output : signature_.outputs) {
+      if (verdict.fault == Fault::unwritten && output.optional &&
+          verdict.detail.starts_with(output.name + "["))
+        verdict.detail += fmt::format(R"(; a kernel that writes none declares "omits": ["{}"])", output.name);
+    }
+    return verdict;
   }
   const bool alone = step == Step::alone;
   const Case& second = alone ? extra_.c : case_;

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import threading
 import warnings
@@ -16,7 +15,7 @@ import numpy as np
 from attncheck._contracts import ContractLike, contract, contract_text
 from attncheck._kernel import Kernel, named_outputs
 from attncheck._native import Unsupported, ask
-from attncheck._tensors import Bits, Tensor, dtype_name, framework_named, framework_of
+from attncheck._tensors import Bits, Tensor, framework_named, framework_of, plain_value
 
 Tensors = Mapping[str, Tensor]
 Params = Mapping[str, Any]
@@ -33,19 +32,6 @@ class Case:
     expected: dict[str, Tensor]  # the reference's
     contract: dict[str, Any] | None
     placement: dict[str, Any] | None
-
-
-def plain_value(name: str, value: Any) -> bool | int | float | str:
-    """A parameter or setting may be a scalar or a type of NumPy or torch."""
-    if not isinstance(value, type) and getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
-        value = value.item()
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError(f"{name} is {value}, but must be finite")
-    if isinstance(value, bool | int | float | str):
-        return value
-    if dtype := dtype_name(value):
-        return dtype
-    raise ValueError(f"{name} is {value!r}, but must be a flag, a number, a string or a tensor type")
 
 
 class _Request:
@@ -79,6 +65,8 @@ class _Request:
 
 
 def _bits_of(tensors: Tensors) -> dict[str, Bits]:
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors must come in a dict, by name, not in a {type(tensors).__name__}")
     return {name: Bits.of(name, tensor) for name, tensor in tensors.items() if tensor is not None}
 
 
@@ -118,10 +106,10 @@ def assert_correct(
     case another meaning, and ValueError if the case is not valid.
     """
     __tracebackhide__ = True  # for pytest
+    request = _Request(op, inputs, params, contract)
     for name, tensor in inputs.items():
         if _same_memory(tensor, outputs.get(name) if isinstance(outputs, Mapping) else outputs):
             raise ValueError(f"{name} is updated in place, so `inputs` needs a copy from before the call")
-    request = _Request(op, inputs, params, contract)
     request.add_actual(outputs)
     verdict = ask("judge", **request.fields).result
     if verdict["outcome"] == "fail":

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attncheck._cases import plain_value
 from attncheck._contracts import ContractLike, contract_text
 from attncheck._kernel import Function, Kernel, as_kernel, serve
 from attncheck._native import ask
-from attncheck._tensors import Framework
+from attncheck._tensors import Framework, plain_value
 
 _SHOWN_FAILURES = 5
 

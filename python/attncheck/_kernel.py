@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from attncheck._contracts import ContractLike
@@ -35,6 +35,7 @@ class Kernel:
             raise TypeError(f"a kernel must be a function, but this is a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.function = function
+        self.takes_outputs = self._takes_outputs()
         self.op = op
         self.contract = contract
         self.framework = framework
@@ -48,10 +49,20 @@ class Kernel:
     def name(self) -> str:
         return str(getattr(self.function, "__name__", type(self.function).__name__))
 
-    def takes_outputs(self) -> bool:
+    def _takes_outputs(self) -> bool:
+        try:
+            signature = inspect.signature(self.function)
+        except ValueError:  # an extension module's function
+            return False
         kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        named = [p for p in inspect.signature(self.function).parameters.values() if p.kind in kinds]
-        return len(named) > 2 and (named[2].default is named[2].empty or named[2].name == "outputs")
+        named = [p for p in signature.parameters.values() if p.kind in kinds]
+        takes = len(named) > 2 and (named[2].default is named[2].empty or named[2].name == "outputs")
+        try:
+            signature.bind(*range(3 if takes else 2))
+        except TypeError:
+            usual, own = "(inputs, params) or (inputs, params, outputs)", ", ".join(signature.parameters)
+            raise TypeError(f"a kernel takes {usual}, but {self.name} takes ({own})") from None
+        return takes
 
     def open_framework(self, framework: str | None, device: Any) -> Framework:
         return framework_named(framework or self.framework, self.device if device is None else device)
@@ -111,28 +122,29 @@ class _Call:
     def _tensors(self, role: str) -> dict[str, Tensor]:
         return {name: placed.tensor for name, placed in self._placed.items() if placed.view[role]}
 
-    def run(self, kernel: Kernel, takes_outputs: bool) -> dict[str, Any]:
+    def run(self, kernel: Kernel) -> dict[str, Any]:
         """Returns how the call ended, for the library."""
         arguments = [dict(self._inputs), self._params, dict(self._outputs)]
         self._framework.synchronize()
         start = time.perf_counter()
-        returned = kernel.function(*arguments[: 3 if takes_outputs else 2])
+        returned = kernel.function(*arguments[: 3 if kernel.takes_outputs else 2])
         self._framework.synchronize()
         seconds = time.perf_counter() - start
         for placed in self._placed.values():
             self._framework.download(placed.memory, placed.host, placed.view["ranges"])
         try:
-            return {"seconds": seconds, "omitted": self._keep(returned, takes_outputs)}
+            return {"seconds": seconds, "omitted": self._keep(returned, kernel.takes_outputs)}
         except (AssertionError, ValueError) as error:
             return {"error": f"of what the kernel returned, {error}"}
 
     def _keep(self, returned: Any, takes_outputs: bool) -> list[str]:
         """Copies what the kernel returned to the outputs, and lists the optional ones that it left out."""
         fresh = [name for name in self._outputs if name not in self._inputs]
-        required = [name for name in fresh if name not in self._optional]
         if takes_outputs and not isinstance(returned, Mapping):
             return []
-        given = named_outputs(returned, list(self._outputs), [] if takes_outputs else required)
+        needed = [name for name in self._outputs if name not in self._optional]
+        written = [name for name in self._outputs if takes_outputs or name not in fresh]
+        given = named_outputs(returned, list(self._outputs), needed, written)
         for name, tensor in given.items():
             if tensor is not self._outputs[name]:
                 view, host = self._placed[name].view, self._placed[name].host
@@ -141,20 +153,20 @@ class _Call:
         return [] if takes_outputs else [name for name in fresh if name not in given]
 
 
-def named_outputs(returned: Any, known: list[str], required: list[str]) -> dict[str, Tensor]:
-    """Where an operation needs only one output, a bare tensor is that one."""
+def named_outputs(
+    returned: Any, known: list[str], required: list[str], written: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """If one output is required, a bare tensor is that one. Those `written` in place may be absent."""
     if not isinstance(returned, Mapping):
         if returned is not None and (len(required) != 1 or not hasattr(returned, "dtype")):
-            raise ValueError(
-                f"the outputs must be a dict with {required or known}, not a {type(returned).__name__}"
-            )
+            raise ValueError(f"the outputs must be a dict with {required}, not a {type(returned).__name__}")
         returned = {} if returned is None else {required[0]: returned}
     given = {name: tensor for name, tensor in returned.items() if tensor is not None}
     for name in given:
         if name not in known:
             raise ValueError(f"{name!r} is not among the outputs, {known}")
     for name in required:
-        if name not in given:
+        if name not in given and name not in written:
             raise ValueError(f"the output {name!r} is missing")
     return given
 
@@ -170,12 +182,11 @@ def _is_lost(framework: Framework) -> bool:
 
 def serve(session: Reply, kernel: Kernel, framework: Framework) -> Any:
     """Runs the kernel on each call of the session, closes that, and returns its report."""
-    takes_outputs = kernel.takes_outputs()
     file = getattr(getattr(inspect.unwrap(kernel.function), "__code__", None), "co_filename", None)
     try:
         while (reply := session.ask("next")).result is not None:
             try:
-                ending = _Call(reply, framework).run(kernel, takes_outputs)
+                ending = _Call(reply, framework).run(kernel)
             except Unsupported as reason:
                 ending = {"unsupported": str(reason) or "the kernel gave no reason"}
             except Exception as error:

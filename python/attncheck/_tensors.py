@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -37,6 +38,19 @@ _INTEGER_NAMES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 def dtype_name(dtype: Any) -> str | None:
     """Our name for a torch or NumPy type."""
     return _OUR_NAMES.get(getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch."))
+
+
+def plain_value(name: str, value: Any) -> bool | int | float | str:
+    """A parameter, a setting or a contract's field may be a scalar or a type of NumPy or torch."""
+    if not isinstance(value, type) and getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{name} is {value}, but must be finite")
+    if isinstance(value, bool | int | float | str):
+        return value
+    if dtype := dtype_name(value):
+        return dtype
+    raise ValueError(f"{name} is {value!r}, but must be a flag, a number, a string or a tensor type")
 
 
 def _is_torch(value: object) -> bool:

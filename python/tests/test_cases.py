@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import ml_dtypes
@@ -123,6 +124,29 @@ def test_the_reference_gives_the_golden_outputs(op):
 def test_our_own_kernels_pass_through_python(op, framework):
     report = attncheck.check(op, attncheck.backend("emu-cuda", op), cases=3, framework=framework)
     assert report.passed, report
+
+
+@pytest.mark.filterwarnings("ignore:this case of .* is weak")
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_assert_correct_judges_every_operation(op):
+    gen = [home() / "bin" / "attncheck", "gen", "--op", op, "--backend", "emu-hip", "--cases", "1", "-o", "."]
+    subprocess.run(gen, check=True)
+    case, kernel = (
+        attncheck.load(f"{op}-1-0.safetensors", framework="numpy"),
+        attncheck.backend("emu-hip", op),
+    )
+    outputs = kernel(case.inputs, case.params)
+    attncheck.assert_correct(op, case.inputs, case.params, outputs, contract=kernel.contract)
+    for output in outputs.values():
+        output.view(np.uint8)[...] ^= 0x5A
+    with pytest.raises(AssertionError):
+        attncheck.assert_correct(op, case.inputs, case.params, outputs, contract=kernel.contract)
+
+
+def test_an_input_that_was_updated_in_place_is_refused():
+    inputs = {"cache": torch.zeros(2, 1), "source_slots": [0], "kept_slots": [1]}
+    with pytest.raises(ValueError, match="needs a copy"):
+        attncheck.assert_correct("move_kv", inputs, None, inputs["cache"])
 
 
 def test_our_own_kernels_decline_what_they_lack():

@@ -56,6 +56,10 @@ def overrun(inputs, params, outputs):
     np.lib.stride_tricks.as_strided(row, [len(row) + 1])[-1] = 0
 
 
+def forgets_lse(inputs, params, outputs):
+    outputs["out"][...] = merges.bare(inputs, params)["out"]
+
+
 def writes_input(inputs, params):
     outputs = merges.bare(inputs, params)
     inputs["lses"][0] = 1
@@ -68,6 +72,7 @@ def writes_input(inputs, params):
         (overrun, "memory", "past the end of out"),
         (writes_input, "memory", "to its input lses"),
         (lambda i, p, o: None, "unwritten", "out[0,0,0]"),
+        (forgets_lse, "unwritten", '"omits": ["lse"]'),
         (lambda i, p: None, "error", "'out' is missing"),
         (lambda i, p: {"output": i["outs"][0]}, "error", "'output' is not among"),
         (lambda i, p: (i["outs"][0], i["lses"][0]), "error", "must be a dict"),
@@ -78,6 +83,52 @@ def writes_input(inputs, params):
 def test_faults_are_named(kernel, kind, text):
     failure = check(kernel, cases=1).failures[0]
     assert failure.kind == kind and text in failure.diagnosis
+
+
+def move(inputs, params):
+    sources, targets = (inputs[name][inputs[name] >= 0] for name in ("source_slots", "kept_slots"))
+    inputs["cache"][targets] = inputs["cache"][sources]
+    return inputs["cache"]
+
+
+def move_a_copy(inputs, params):
+    return move({**inputs, "cache": inputs["cache"].copy()}, params)
+
+
+def without_result(kernel):
+    def run(inputs, params):
+        kernel(inputs, params)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kernel", "passes"),
+    [
+        (move, True),
+        (without_result(move), True),
+        (lambda i, p, o: move({**i, "cache": o["cache"]}, p), True),
+        (move_a_copy, True),
+        (without_result(move_a_copy), False),
+    ],
+)
+def test_an_input_is_updated_in_place_or_returned(kernel, passes):
+    options = {"contract": {"supports": {"far_offsets": kernel is move}}, "shrink_time": 0}
+    report = attncheck.check("move_kv", kernel, cases=6, framework="numpy", **options)
+    assert report.passed == passes, report
+
+
+def test_a_contract_takes_the_frameworks_own_types():
+    supports = {"dtype": {torch.float32}, "states": range(1, 3), "heads": np.int64(2)}
+    assert attncheck.contract(supports=supports) == {
+        "supports": {"dtype": ["f32"], "states": [1, 2], "heads": 2}
+    }
+    assert check(merges.right, contract={"supports": supports}, cases=2).passed
+
+
+def test_a_function_with_other_arguments_is_no_kernel():
+    with pytest.raises(TypeError, match=r"takes \(q, k, v, scale\)"):
+        check(lambda q, k, v, scale: q)
 
 
 def test_the_case_is_on_disk_when_the_process_dies():

@@ -67,6 +67,15 @@ def _both_states_are_empty(f: Failed) -> bool:
     return bool(np.array_equal(np.isnan(f.case.actual["out"]).any(-1), empty) and empty.any())
 
 
+def _log2_rounds_down(f: Failed) -> bool:
+    """A scale is half the right one, and only where amax / 448 lies just above a power of two."""
+    x, params, scales = f.case.inputs["x"], f.case.params, f.case.actual["scales"]
+    wrong = scales != attncheck.reference("quantize", {"x": x}, params)["scales"]
+    exact = attncheck.reference("quantize", {"x": x}, params | {"pow2_scale": False})["scales"]
+    excess = exact[wrong] / scales[wrong] - 1
+    return bool(params["pow2_scale"] and wrong.any() and ((excess > 0) & (excess < 2**-18)).all())
+
+
 _DECODE = {
     "a block of 16 heads straddles two groups": _block_straddles_groups,
     "logits in 16 bits": _logits_are_16_bit,
@@ -85,5 +94,5 @@ KERNELS: dict[str, tuple[int, dict[str, Callable[[Failed], bool]]]] = {
     "vllm_merge": (40, {"two empty states give NaN": _both_states_are_empty}),
     "sglang_decode": (60, _DECODE),
     "sglang_extend": (100, {}),
-    "sglang_act_quant": (100, {}),
+    "sglang_act_quant": (100, {"log2 rounds a scale down": _log2_rounds_down}),
 }
