@@ -15,6 +15,7 @@ namespace {
 using Request = IndexBatch::Request;
 
 constexpr int64_t kLongestContext = 262144;
+constexpr int64_t kStubKeys = 2;
 constexpr int64_t kMostLogits = int64_t{1} << 24;
 constexpr int64_t kMostNumbers = 4'000'000'000;
 
@@ -111,7 +112,8 @@ IndexBatch IndexBatch::draw(Draw& d, const GeneratorSettings& settings, Sizes si
     for (const char* name : {"page_size", "padding", "shared_pages", "lq_above_lk"}) d.leave_out(name);
   }
   const int64_t batch = d.integer("batch", [&]() -> int64_t {
-    if (sizes.long_keys > 0) return d.between(1, sizes.long_keys == kLongestContext && !full ? 1 : 3);
+    if (sizes.long_keys > 0)
+      return d.between(lq_above_lk ? 2 : 1, sizes.long_keys == kLongestContext && !full ? 1 : 3);
     if (settings.index % 100 == 50 && d.chance(0.9)) return 0;  // not always, since a pin may rule it out
     return (lq_above_lk || s.shared_pages ? 1 : 0) + d.log_between(1, full ? 48 : 5);
   });
@@ -123,7 +125,7 @@ IndexBatch IndexBatch::draw(Draw& d, const GeneratorSettings& settings, Sizes si
     Request& request = s.requests.emplace_back(Request{id});
     request.keys = d.integer("lk", [&] {
       if (id == lead && sizes.long_keys > 0) return sizes.long_keys;
-      if (stub) return d.between(0, 2);
+      if (stub) return d.between(0, kStubKeys);
       const int64_t keys =
           propose_keys(d, sizes, s.page_size, std::clamp<int64_t>(pairs / 2, 1, full ? kLongContext : 1200));
       const int64_t least = std::max(id == lead ? std::max(sizes.edge + 1, sizes.least_queries) : 0,
@@ -131,7 +133,9 @@ IndexBatch IndexBatch::draw(Draw& d, const GeneratorSettings& settings, Sizes si
       return std::min(std::max(std::min(keys, kLongContext), least), sizes.most_keys);
     });
     request.queries = d.integer("lq", [&] {
-      if (stub) return request.keys + d.between(2, 5);
+      // Where a pin has made it long, so many queries are costly, and come only if they were asked for.
+      if (stub && (request.keys <= kStubKeys || !d.domain().allows("lq_above_lk", false)))
+        return request.keys + d.between(2, 5);
       const int64_t most = std::min(pairs / (request.keys + 1), sizes.tokens / batch);
       const int64_t queries = propose_queries(d, std::max<int64_t>(request.keys - prefix, 0), most);
       return std::max(queries, id == lead ? std::min(sizes.least_queries, request.keys) : 0);
