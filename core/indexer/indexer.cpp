@@ -49,9 +49,9 @@ IndexerArgs IndexerArgs::read(const Tensors& inputs, const Params& params) {
 }
 
 void IndexerArgs::check_values() const {
-  project.check_values();
   mapping.check(cache, page_size());
   requests.check_values(tokens(), "hidden");
+  used_projection().check_values();
   if (is_keys_only()) return;
   std::vector<int64_t> replaced;
   for (const SlotMapping::Store& store : mapping.stores()) replaced.push_back(store.slot);
@@ -80,6 +80,28 @@ bool IndexerArgs::is_keys_only() const {
     if (requests.queries(b) > 0 && requests.paging.keys(b) > k) return false;
   }
   return true;
+}
+
+std::vector<int64_t> IndexerArgs::unused_tokens() const {
+  const std::vector<KeyWindow> all = windows();
+  std::vector<int64_t> unused;
+  for (int64_t t = 0; t < tokens(); ++t) {
+    if (all[t].end == 0 && (t >= mapping.slots.shape[0] || mapping.slots.integer(t) < 0)) unused.push_back(t);
+  }
+  return unused;
+}
+
+IndexProjectArgs IndexerArgs::used_projection() const {
+  IndexProjectArgs used = project;
+  const std::vector<int64_t> unused = unused_tokens();
+  if (unused.empty()) return used;
+  const auto clear = [&](Tensor& rows) {
+    rows = rows.clone();
+    for (const int64_t t : unused) rows.slice(0, t, t + 1).fill(0);
+  };
+  for (Tensor* rows : {&used.hidden, &used.q_latent, &used.positions}) clear(*rows);
+  if (used.hidden_scale) clear(*used.hidden_scale);
+  return used;
 }
 
 // Each product is compared by way of a quotient, so nothing overflows.

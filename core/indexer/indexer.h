@@ -9,6 +9,10 @@ namespace attncheck {
 enum class IndexerForm : uint8_t { paged, ragged, zigzag, round_robin, unquantized };
 inline const Names kIndexerFormNames{"paged", "ragged", "zigzag", "round_robin", "unquantized"};
 
+constexpr bool has_ranks(IndexerForm form) {
+  return form == IndexerForm::zigzag || form == IndexerForm::round_robin;
+}
+
 struct IndexerArgs {
   static constexpr int64_t kMostRanks = 1024;
   static inline const Names kIntermediates{"q_codes", "q_scales", "weights", "logits"};
@@ -39,6 +43,10 @@ struct IndexerArgs {
   // These read elements.
   std::vector<KeyWindow> windows() const { return requests.windows(tokens()); }
   bool is_keys_only() const;  // no query sees more than k keys, so nothing is scored
+
+  // The tokens that are neither stored nor scored. Their rows of the projection's inputs may hold anything.
+  std::vector<int64_t> unused_tokens() const;
+  IndexProjectArgs used_projection() const;  // with zeros in those rows
 };
 
 // The engines' rule for scoring `tokens` rows against `keys` keys a chunk at a time: the rows of a chunk, or

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "core/limits.h"
+#include "core/indices.h"
 
 namespace attncheck {
 namespace {
@@ -62,12 +62,7 @@ void check_page_table(const TopkArgs& a, const Tensor& table, const Tensor& cu_s
 
 }  // namespace
 
-int64_t read_k(Arguments& arguments) {
-  arguments.require("k");
-  const int64_t k = arguments.integer("k", 1, 1);
-  expect_size("parameter 'k'", k, 1, limits::kRequests);
-  return k;
-}
+int64_t read_k(Arguments& arguments) { return required_size(arguments, "k", 1, limits::kRequests); }
 
 TopkArgs TopkArgs::read(const Tensors& inputs, const Params& params) {
   Arguments in(inputs, params, {"logits", "lengths", "starts", "offsets", "page_table", "cu_seqlens_q"},

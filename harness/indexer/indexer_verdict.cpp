@@ -123,6 +123,15 @@ class Head {
   Interval scale_{1, 1};
 };
 
+// An engine's block table is as wide as its longest context may get, and T times that is gigabytes of logits.
+IndexerArgs without_spare_columns(IndexerArgs args) {
+  int64_t longest = 0;
+  for (const KeyWindow& window : args.windows()) longest = std::max(longest, window.end);
+  Tensor& table = args.requests.paging.table;
+  table = table.slice(1, 0, ceil_div(longest, args.page_size()));
+  return args;
+}
+
 class Chain {
  public:
   Chain(const IndexerArgs& args, const Contract& contract, const Tensors& actual)
@@ -213,8 +222,9 @@ class Chain {
   Verdict judge_scoring() const {
     const reference::Arithmetic arithmetic = contract_.arithmetic_for(args_.code_type(), DType::f32);
     const reference::QueryError error{q_.bound, weights_.bound};
+    const IndexerArgs narrow = without_spare_columns(args_);
     const reference::Bounded logits = reference::index_logits(
-        reference::logits_stage(args_, q_.value, weights_.value, actual_.at("cache")), arithmetic, &error);
+        reference::logits_stage(narrow, q_.value, weights_.value, actual_.at("cache")), arithmetic, &error);
     const Tensor* own = given("logits");
     if (own == nullptr) {
       // The bound's term for the product with the scale already covers a logit's last rounding.
@@ -223,7 +233,8 @@ class Chain {
         verdict.detail += "; q_codes and weights would narrow the logits' intervals";
       return verdict;
     }
-    Verdict verdict = judge_within("logits", *own, logits.value, logits.bound, arithmetic.out);
+    Verdict verdict = judge_within("logits", own->slice(1, 0, narrow.requests.columns()), logits.value,
+                                   logits.bound, arithmetic.out);
     if (verdict.failed()) return verdict;
     if (Verdict choice = judge_indices(*own, nullptr); choice.failed()) return choice;
     if (verdict.outcome == Outcome::pass)

@@ -174,8 +174,7 @@ struct IndexCacheSpec {
   Traits traits() const { return values.traits(placement); }
 };
 
-}  // namespace
-
+// `codes` has contiguous rows.
 Verdict judge_quantized(const QuantizeArgs& a, const Tensor& codes, const Tensor& scales,
                         const Contract& contract) {
   for (int64_t t = 0; t < a.tokens(); ++t) {
@@ -199,6 +198,8 @@ Verdict judge_index_cache(const WriteIndexCacheArgs& a, const Tensor& after, con
   return both(judge_other_slots("a code of cache", a.cache.code_bytes(), cache.code_bytes(), a.mapping),
               judge_other_slots("a scale of cache", a.cache.scale_bytes(), cache.scale_bytes(), a.mapping));
 }
+
+}  // namespace
 
 Operation quantize_operation() {
   Knobs knobs = ScalingSpec::knobs(BlockValues::knobs(true));

@@ -21,7 +21,7 @@ class Indexer {
         args_(IndexerArgs::read(call.inputs, call.params)),
         batch_(args_.requests.paging.batch),
         columns_(args_.requests.columns()),
-        dealt_(args_.form == IndexerForm::zigzag || args_.form == IndexerForm::round_robin),
+        dealt_(has_ranks(args_.form)),
         gathered_(dealt_ || args_.form == IndexerForm::ragged),
         ranks_(dealt_ ? args_.ranks : 1),
         capacity_(rank_capacity()),

@@ -273,6 +273,40 @@ TEST(IndexerValidation, SaysWhatAndWhere) {
   EXPECT_TRUE(refuses(c, "cache", c.inputs["cache"], "'ranks' is 0"));
 }
 
+TEST(IndexerValidation, OnlyRowsThatAreStoredOrScoredMustBeFinite) {
+  const Case c =
+      source_of("indexer", {"padding=true", "poison=nan", "batch=1", "lq=1", "lk=40", "k=8"}).generate(0);
+  const int64_t last = c.inputs.at("hidden").shape[0] - 1;
+  ASSERT_TRUE(std::isnan(c.inputs.at("hidden").real(last, 0)));
+  c.inputs.at("positions").slice(0, last, last + 1).fill(-1);
+  EXPECT_EQ(verdict_on(c, right_outputs(c)).outcome, Outcome::pass);
+  const Tensor slots = c.inputs.at("slot_mapping").clone();
+  slots.slice(0, last, last + 1).fill(slots.real(0));
+  slots.slice(0, 0, 1).fill(-1);
+  EXPECT_TRUE(refuses(c, "slot_mapping", slots, fmt::format("hidden[{},0] is NaN", last)));
+}
+
+TEST(IndexerVerdict, NeedsNoMemoryForTheSpareColumnsOfTheTable) {
+  Case c = source_of("indexer", {"form=paged", "page_size=64", "batch=1", "lq=1000", "lk=1000", "k=900",
+                                 "heads=1", "head_dim=16", "padding=false"})
+               .generate(0);
+  Tensors actual = right_outputs(c);
+  actual.erase("logits");
+  const Tensor table =
+      Tensor::full(c.inputs["block_table"].dtype, {1, 1 << 19}, -1);  // 268 GB of logits in float64
+  table.slice(1, 0, 16).copy_from(c.inputs["block_table"].slice(1, 0, 16));
+  c.inputs["block_table"] = table;
+  c.placement.clear();
+  EXPECT_EQ(verdict_on(c, actual).outcome, Outcome::pass);
+}
+
+TEST(IndexerGenerator, KeepsLongContextsToAFewQueries) {
+  for (const char* pin : {"lq_above_lk=true", "lk=5000"}) {
+    for_cases(source_of("index_logits", {"form=paged", "long_context=true", "heads=1", "head_dim=8", pin}),
+              15, [](const Case& c) { EXPECT_LT(c.inputs.at("q").shape[0], 200); });
+  }
+}
+
 TEST(IndexerChunks, FollowTheEnginesRule) {
   constexpr int64_t kGiB = int64_t{1} << 30;
   EXPECT_EQ(engine_chunk_rows(1000, 7999, 0, kGiB), 0);  // too small to chunk, even with no memory

@@ -26,7 +26,7 @@ Tensor stored(const IndexerArgs& a, const Tensor& k) {
 }  // namespace
 
 Projections projection_stage(const IndexerArgs& args, const Rounding& operands) {
-  Projections projected = index_project(args.project, operands);
+  Projections projected = index_project(args.used_projection(), operands);
   const double limit = largest(kBF16);
   for (const auto& [name, tensor] : {std::pair{"q", projected.q.value}, {"k", projected.k.value}}) {
     const auto* values = reinterpret_cast<const double*>(tensor.data);
