@@ -19,6 +19,8 @@ using reference::kEps;
 using reference::kTiniest;
 using Row = std::vector<double>;
 
+constexpr double kHuge = 300;  // keeps powers of e finite; a bound this wide admits anything already
+
 // The tokens of one score. Every kernel gives them equal weights, so they share their fate at both cuts.
 struct Tie {
   double count = 0;
@@ -77,7 +79,6 @@ Ties ties_of(const Row& scores, double temperature, double exp_error, std::vecto
       // and a division at each of three normalizations.
       const double error = (8 * kEps * (std::abs(score) + std::abs(top)) + 2 * kTiniest) / temperature +
                            std::log1p(exp_error) + 8 * kEps;
-      constexpr double kHuge = 300;  // keeps sums finite; a bound this wide admits anything already
       ties.push_back({0, logit - error, logit + error, std::exp(logit), std::exp(logit - error),
                       std::exp(std::min(logit + error, kHuge))});
     }
@@ -131,8 +132,17 @@ void follow_kernel(Ties& ties, const std::vector<int64_t>& tie_of, const Row& gi
   if (lowest_kept == kInfinity) ties[0].stays = true;
 }
 
+// The logarithm of a factor by which a whole row may be off, since a weight need not be the very number that
+// went into the sum: a kernel may take exp(logit - LSE), or rescale its sum as the maximum grows. `peak` is
+// the largest logit, and `sum` that of the weights.
+double normalizer_error(double peak, double sum, double exp_error) {
+  return 4 * kEps * std::abs(peak) + 8 * kEps * (std::log(std::max(sum, 1.0)) + 1) +
+         2 * std::log1p(exp_error);
+}
+
 // A probability is highest when its own weight is high and all the others are low.
-void expect_kept(const Ties& ties, const std::vector<int64_t>& tie_of, Row& expected, Row& bound) {
+void expect_kept(const Ties& ties, const std::vector<int64_t>& tie_of, double peak, double exp_error,
+                 Row& expected, Row& bound) {
   Tie all;
   for (const Tie& tie : ties) {
     if (!tie.stays) continue;
@@ -141,6 +151,7 @@ void expect_kept(const Ties& ties, const std::vector<int64_t>& tie_of, Row& expe
     all.high += tie.count * tie.high;
   }
   const double relative = sum_error(ties, &Tie::stays) + 4 * kEps;
+  const double common = std::exp(std::min(normalizer_error(peak, all.weight, exp_error), kHuge));
   // A weight may be flushed after a first normalization, and later ones can multiply it by V at most.
   const double flushed = kTiniest * static_cast<double>(expected.size());
   constexpr double kCancelled = 0x1p-40;  // of a float64 sum, when one term is taken out of it again
@@ -148,8 +159,8 @@ void expect_kept(const Ties& ties, const std::vector<int64_t>& tie_of, Row& expe
     if (tie_of[x] < 0 || !ties[tie_of[x]].stays) continue;
     const Tie& tie = ties[tie_of[x]];
     const double gain = tie.count * (tie.high - tie.low);
-    const double most = tie.high / (all.low + gain) / (1 - relative);
-    const double least = tie.low / (all.high - gain + kCancelled * all.high) * (1 - relative);
+    const double most = tie.high / (all.low + gain) / (1 - relative) * common;
+    const double least = tie.low / (all.high - gain + kCancelled * all.high) * (1 - relative) / common;
     expected[x] = all.weight > 0 ? tie.weight / all.weight : 0;
     bound[x] = std::max(most - expected[x], expected[x] - least) + flushed;
     if (std::isnan(bound[x])) bound[x] = 1;
@@ -200,7 +211,8 @@ Verdict judge_probs(const TargetProbsArgs& args, const Tensor& actual, double ex
       if (sampler.top_k < args.vocab()) cut_by_count(ties, static_cast<double>(sampler.top_k));
       if (sampler.top_p < 1) cut_by_mass(ties, sampler.top_p);
       follow_kernel(ties, tie_of, given);
-      expect_kept(ties, tie_of, row, bound);
+      expect_kept(ties, tie_of, scores[reference::argmax(scores)] / sampler.temperature, exp_error, row,
+                  bound);
       if (const std::string cut = wrong_cut(ties, tie_of, given, row, bound); !cut.empty()) {
         cuts[index] = fmt::format("; in row [{},{}], with top_k {} and top_p {:.9g}, {}", b, node,
                                   sampler.top_k, sampler.top_p, cut);

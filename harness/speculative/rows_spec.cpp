@@ -106,11 +106,8 @@ void RowsSpec::draw_batch(Draw& d, const GeneratorSettings& settings, int64_t ro
     const int64_t usual = full ? 256 : vocab <= 16 ? 140 : 9;
     return d.log_between(1, std::clamp<int64_t>(affordable, 1, std::min(most, usual)));
   });
-  constexpr double kMostNumbers = 0x1p30;
-  if (static_cast<double>(batch * rows) * static_cast<double>(vocab) > kMostNumbers ||
-      batch * rows > limits::kTokens / 2) {
-    d.rule_out("batch");
-  }
+  if (batch * rows * vocab > 1'000'000'000) d.rule_out("at most 1e9 numbers in a case");
+  if (batch * rows > limits::kTokens / 2) d.rule_out("batch");
 }
 
 Tensor RowsSpec::unused(const std::string& name, DType dtype, const Shape& shape,

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/speculative/target_probs.h"
 #include "harness/speculative/bias.h"
 #include "property_tests/acceptance/cases.h"
 
@@ -125,6 +126,29 @@ TEST(AcceptanceVerdict, ProbabilitiesAreHeldToAFewPartsInAMillion) {
   EXPECT_TRUE(judge({0.25, 0.25, 0.5 + 5e-6, 0}).failed());
   EXPECT_NE(judge({0.25, 0.25, 0.5, 1e-30}).detail.find("it keeps token 3"), std::string::npos);
   EXPECT_NE(judge({1.0 / 3, 0, 2.0 / 3, 0}).detail.find("it drops token 1"), std::string::npos);
+}
+
+// Here the errors of a weight and of the sum do not cancel, as they do in a division.
+TEST(AcceptanceVerdict, ASoftmaxThroughItsLogSumExpPasses) {
+  const Names plain{"top_k=false", "top_p=false", "greedy=false", "large_vocab=false"};
+  for_cases(source_of("target_probs", plain), 40, [](const Case& c) {
+    const auto args = TargetProbsArgs::read(c.inputs, c.params);
+    const Tensor probs = Tensor::zeros(DType::f32, args.logits.shape);
+    for (int64_t b = 0; b < args.batch(); ++b) {
+      for (int64_t node = 0; node < args.nodes(); ++node) {
+        Numbers row = args.scores(b, node);
+        for (double& z : row) z = static_cast<float>(z) / static_cast<float>(args.temperature.real(b));
+        const auto most = static_cast<float>(*std::max_element(row.begin(), row.end()));
+        float sum = 0;
+        for (const double z : row) sum += std::exp(static_cast<float>(z) - most);
+        const float lse = most + std::log(sum);
+        for (double& z : row) z = std::exp(static_cast<float>(z) - lse);
+        probs.write_row(probs.at(b, node), row.data());
+      }
+    }
+    const Verdict verdict = examine(c).judge({{"probs", probs}});
+    EXPECT_FALSE(verdict.failed()) << verdict.detail;
+  });
 }
 
 // A kernel that emits first tokens in exactly these proportions. It accepts the fixed draft, token 0.
