@@ -22,5 +22,6 @@ target_link_libraries(attncheck-python PRIVATE attncheck_worker)
 target_link_options(attncheck-python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/python/exports.map)
 add_dependencies(attncheck-python attncheck)
 
-compile_quickly(${cli_sources} ${python_sources} comparison.cpp contract.cpp domain.cpp placement.cpp report.cpp trial.cpp)
+compile_quickly(${cli_sources} ${python_sources} comparison.cpp contract.cpp domain.cpp placement.cpp report.cpp trial.cpp
+  diagnosis/contracts.cpp)
 set_source_files_properties(cli/main.cpp report.cpp PROPERTIES COMPILE_DEFINITIONS ATTNCHECK_VERSION="${PROJECT_VERSION}")

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "harness/error_map.h"
 #include "harness/placement.h"
 
 namespace attncheck {
@@ -55,14 +56,15 @@ Verdict judge_exact(const Tensors& expected, const Tensors& actual) {
     if (first < 0) continue;
     const Tensor wanted = flattened(tensor);
     const Tensor given = flattened(actual.at(name));
-    int64_t wrong = 0;
+    std::vector<double> shares(wanted.numel());
     for (int64_t i = first; i < wanted.numel(); ++i)
-      wrong += std::equal(wanted.at(i), wanted.at(i + 1), given.at(i)) ? 0 : 1;
+      shares[i] = std::equal(wanted.at(i), wanted.at(i + 1), given.at(i)) ? 0 : kInfinity;
     const double value = wanted.real(first);
-    return counted(
+    Verdict failure =
         wrong_element(name, actual.at(name), unravel(first, tensor.shape), value, 0,
-                      std::isnan(value) ? "the NaN that was there" : fmt::format("{:.10g}", value)),
-        wrong, tensor.numel());
+                      std::isnan(value) ? "the NaN that was there" : fmt::format("{:.10g}", value));
+    failure.map = ErrorMap::of(name, tensor.shape, shares);
+    return counted(failure, std::ranges::count(shares, kInfinity), tensor.numel());
   }
   return elements == 0 ? kNothingToJudge : Verdict{};
 }
@@ -98,6 +100,10 @@ Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& 
                                     bounds[worst] + rounding.at(exact[worst]));
     failure.share = verdict.share;
     failure.rms_error = verdict.rms_error;
+    std::vector<double> shares(given.size());
+    for (size_t i = 0; i < given.size(); ++i)
+      shares[i] = std::isnan(bounds[i]) ? 0 : share_of_bound(given[i], exact[i], bounds[i], rounding, limit);
+    failure.map = ErrorMap::of(std::string(name), actual.shape, shares);
     return counted(failure, wrong, judged);
   }
   std::nth_element(allowances.begin(), allowances.begin() + judged / 2, allowances.end());

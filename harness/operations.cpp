@@ -6,6 +6,7 @@
 #include "harness/attention/pad_sequences.h"
 #include "harness/attention/split_plan.h"
 #include "harness/attention/write_cache.h"
+#include "harness/diagnosis/hypotheses.h"
 #include "harness/indexer/hadamard.h"
 #include "harness/indexer/index_logits.h"
 #include "harness/indexer/index_project.h"
@@ -18,18 +19,26 @@
 #include "harness/speculative/commit.h"
 
 namespace attncheck {
+namespace {
+
+Operation with(Operation operation, void (*hypotheses)(Inquiry&)) {
+  operation.hypotheses = hypotheses;
+  return operation;
+}
+
+}  // namespace
 
 const std::vector<Operation>& operations() {
   // clang-format off
   static const std::vector<Operation> table{
-      attention_operation(),
-      merge_states_operation(),
-      cascade_attention_operation(),
-      dcp_attention_operation(),
+      with(attention_operation(), attention_hypotheses),
+      with(merge_states_operation(), merge_states_hypotheses),
+      with(cascade_attention_operation(), cascade_attention_hypotheses),
+      with(dcp_attention_operation(), dcp_attention_hypotheses),
       split_plan_operation(),
-      mla_decode_operation(),
-      mla_prefill_operation(),
-      sparse_mla_operation(),
+      with(mla_decode_operation(), mla_hypotheses),
+      with(mla_prefill_operation(), mla_hypotheses),
+      with(sparse_mla_operation(), sparse_mla_hypotheses),
       write_kv_cache_operation(),
       write_mla_cache_operation(),
       kv_indices_operation(),
@@ -40,13 +49,13 @@ const std::vector<Operation>& operations() {
       index_project_operation(),
       write_index_cache_operation(),
       index_logits_operation(),
-      topk_operation(),
+      with(topk_operation(), topk_hypotheses),
       indexer_operation(),
       build_tree_operation(),
       target_probs_operation(),
       verify_greedy_operation(),
-      verify_sampling_operation(),
-      verify_chain_operation(),
+      with(verify_sampling_operation(), coin_hypotheses),
+      with(verify_chain_operation(), verify_chain_hypotheses),
       commit_operation(),
       move_kv_operation(),
   };

@@ -73,6 +73,7 @@ Json to_json(const RunReport& report, const CaseRecord& record) {
                        {"shrink_steps", result.shrink_steps},
                        {"path", record.saved.string()},
                        {"replay", replay_command(report, record)}};
+    json["failure"]["diagnosis"] = attncheck::to_json(result.diagnosis);
   }
   return json;
 }
@@ -103,7 +104,16 @@ std::string shell_command(const Names& words) {
   return join(quoted, " ");
 }
 
-std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict) {
+std::string diagnosis_text(const Diagnosis& diagnosis) {
+  const auto line = [](const char* label, const std::string& text) {
+    return text.empty() ? "" : detail_line(label, text);
+  };
+  return line("likely", diagnosis.likely) + line("unsure", diagnosis.pattern) +
+         line("passes", diagnosis.vanishes);
+}
+
+std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict,
+                         const Diagnosis& diagnosis) {
   const Names headings{"pass", "WEAK", "skip", "FAIL"};
   std::string text = fmt::format("{}  {}\n{}", headings[static_cast<size_t>(verdict.outcome)],
                                  printable(title), detail_line("case", summary));
@@ -114,7 +124,7 @@ std::string verdict_text(std::string_view title, std::string_view summary, const
         "error", fmt::format("at most {:.2f} of the bound; RMS {:.2g}", verdict.share, verdict.rms_error));
     text += detail_line("power", power_text(verdict));
   }
-  return text;
+  return text + diagnosis_text(diagnosis);
 }
 
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record) {
@@ -124,7 +134,7 @@ std::string failure_text(const RunReport& report, const std::string& op, const C
                      result.shrink_steps == 0 ? "" : ", shrunk in " + count_of(result.shrink_steps, "step")) +
          detail_line("case", result.smallest_summary) +
          detail_line(label_of(result.verdict.fault), result.smallest_verdict.detail) +
-         detail_line("replay", replay_command(report, record));
+         diagnosis_text(result.diagnosis) + detail_line("replay", replay_command(report, record));
 }
 
 std::string left_out_text(const RunReport& report) {
@@ -151,7 +161,7 @@ std::string operation_text(const OperationReport& operation) {
       fmt::format("{}: {} passed, {} failed, {} weak, {} skipped in {:.1f} s\n", operation.op,
                   operation.count(Outcome::pass), operation.count(Outcome::fail),
                   operation.count(Outcome::weak), operation.count(Outcome::skip), operation.time.count());
-  if (operation.count(Outcome::pass) > 0)
+  if (share > 0)  // an exact operation has no bound
     text += detail_line("error", fmt::format("passes used at most {:.2f} of their bound", share));
   if (!powers.empty()) text += detail_line("power", powers.begin()->second);
   for (const auto& [reason, count] : skips)
@@ -164,6 +174,13 @@ std::string operation_text(const OperationReport& operation) {
     (passes > 0 ? covered : missed).push_back(passes > 0 ? fmt::format("{} {}", feature, passes) : feature);
   }
   return text + wrapped("covered", covered) + wrapped("no pass", missed);
+}
+
+Json to_json(const Diagnosis& diagnosis) {
+  return {{"cause", diagnosis.cause},
+          {"likely", diagnosis.likely},
+          {"unsure", diagnosis.pattern},
+          {"passes", diagnosis.vanishes}};
 }
 
 std::string to_json(const RunReport& report) {

@@ -1,6 +1,7 @@
 // A run's results as text, JSON and JUnit XML. Text from files and backends is made printable in all three.
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "harness/runner.h"
@@ -16,13 +17,18 @@ std::string_view label_of(Fault fault);
 // A command that a shell reads back unchanged.
 std::string shell_command(const Names& words);
 
+// Its lines in a failure's block.
+std::string diagnosis_text(const Diagnosis& diagnosis);
+
 // The verdict on a single case.
-std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict);
+std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict,
+                         const Diagnosis& diagnosis = {});
 
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record);
 std::string left_out_text(const RunReport& report);
 std::string operation_text(const OperationReport& operation);
 
+nlohmann::json to_json(const Diagnosis& diagnosis);
 std::string to_json(const RunReport& report);
 std::string to_junit(const RunReport& report);
 

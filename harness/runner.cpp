@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "harness/error_map.h"
 #include "reference/parallel.h"
 
 namespace attncheck {
@@ -71,6 +72,9 @@ class OperationRun {
 CaseRecord record_trial(const CaseSource& source, int64_t index, const TrialResult& result,
                         const std::filesystem::path& out) {
   CaseRecord record{index, result, {}, {}};
+  record.result.traits = {};
+  record.result.smallest_verdict.map = nullptr;
+  if (result.verdict.map) record.result.verdict.map = result.verdict.map->coarse();
   if (result.verdict.failed()) {
     Case reproducer = std::exchange(record.result.smallest, {});
     reproducer.expected = source.operation->reference(reproducer);

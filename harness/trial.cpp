@@ -3,6 +3,8 @@
 #include <rapidcheck.h>
 
 #include "core/error.h"
+#include "harness/diagnosis/near_misses.h"
+#include "harness/diagnosis/pulled.h"
 #include "harness/draw.h"
 #include "harness/noise.h"
 
@@ -48,62 +50,110 @@ std::string CaseSource::file_name(int64_t index) const {
 void CaseSource::expect_cases() const { draw(*this, 0); }
 
 struct Trial::Search {
+  int64_t index;
   rc::Shrinkable<Recipe> current;  // what is being examined
+  Traits traits;                   // of that
   rc::Seq<rc::Shrinkable<Recipe>> candidates;
+  Seconds budget{};
   std::optional<Clock::time_point> deadline;  // set once the case has failed
+
+  // For the diagnosis.
+  std::optional<Witness> unshrunk;
+  Traits smallest;
+  std::vector<Traits> passing;  // simpler than the smallest
 };
 
 Trial::Trial(const CaseSource& source, int64_t index, std::function<Seconds()> shrink_time)
     : source_(source),
       shrink_time_(std::move(shrink_time)),
-      search_(std::make_unique<Search>(Search{draw(source, index), {}, {}})) {
-  const Recipe recipe = search_->current.value();
-  examination_ = std::make_unique<Examination>(recipe.build(narrowed_contract(source)), source.contract);
-  Traits traits = examination_->traits();
-  traits.insert(traits.end(), recipe.traits.begin(), recipe.traits.end());
-  result_.features = source.domain.features_of(traits);
+      search_(std::make_unique<Search>(Search{index, draw(source, index)})) {
+  examine_current();
+  result_.traits = search_->traits;
+  result_.features = source.domain.features_of(result_.traits);
   result_.summary = examination_->summary();
 }
 
 Trial::~Trial() = default;
 
+void Trial::examine_current() {
+  const Recipe recipe = search_->current.value();
+  examination_ = std::make_unique<Examination>(recipe.build(narrowed_contract(source_)), source_.contract);
+  search_->traits = examination_->traits();
+  search_->traits.insert(search_->traits.end(), recipe.traits.begin(), recipe.traits.end());
+}
+
 std::optional<Case> Trial::next() {
   while (examination_) {
     if (auto call = examination_->next()) return call;
     conclude();
+    if (!examination_) start_diagnosis();
+  }
+  if (diagnosis_) {
+    if (auto call = diagnosis_->next()) return call;
+    result_.diagnosis = diagnosis_->result();
+    diagnosis_.reset();
   }
   return std::nullopt;
 }
 
-void Trial::submit(const Execution& execution) { examination_->submit(execution); }
+void Trial::submit(const Execution& execution) {
+  if (diagnosis_) {
+    diagnosis_->submit(execution);
+  } else {
+    examination_->submit(execution);
+  }
+}
+
+const Case& Trial::current() const { return diagnosis_ ? diagnosis_->current() : examination_->record(); }
 
 // Records the examination that has just ended, and starts the next, if there is one.
 void Trial::conclude() {
   const Verdict& verdict = examination_->verdict();
-  if (search_->deadline) {
-    result_.shrink_steps += verdict.fault == result_.verdict.fault ? 1 : 0;
-  } else {
+  if (!search_->deadline) {
     result_.verdict = verdict;
-    const Seconds budget = verdict.failed() ? shrink_time_() : Seconds(0);
-    search_->deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(budget);
+    search_->budget = verdict.failed() ? shrink_time_() : Seconds(0);
+    search_->deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(search_->budget);
+  } else if (verdict.fault == result_.verdict.fault && result_.shrink_steps++ == 0) {
+    search_->unshrunk = {result_.smallest, result_.verdict};
   }
   if (verdict.failed() && verdict.fault == result_.verdict.fault) {
     result_.smallest = examination_->record();
     result_.smallest_verdict = verdict;
     result_.smallest_summary = examination_->summary();
     search_->candidates = search_->current.shrinks();
+    search_->smallest = search_->traits;
+    search_->passing.clear();
   }
+  if (verdict.outcome == Outcome::pass) search_->passing.push_back(search_->traits);
   examination_.reset();
   if (Clock::now() >= search_->deadline) return;
   if (auto candidate = search_->candidates.next()) {
     search_->current = *candidate;
-    examination_ = std::make_unique<Examination>(search_->current.value().build(narrowed_contract(source_)),
-                                                 source_.contract);
+    examine_current();
   }
 }
 
+void Trial::start_diagnosis() {
+  if (search_->budget == Seconds(0)) return;
+  const auto other_case = [&source = source_, index = search_->index](int64_t n) {
+    return source.generate(index + 1 + n);
+  };
+  diagnosis_ = std::make_unique<PulledDiagnosis>(Failure{{result_.smallest, result_.smallest_verdict},
+                                                         std::move(search_->unshrunk),
+                                                         other_case,
+                                                         near_misses(search_->smallest, search_->passing)},
+                                                 search_->budget);
+}
+
 const TrialResult& Trial::run(const Executor& execute) {
-  while (const auto call = next()) submit(execute(*call));
+  while (const auto call = next()) {
+    try {
+      submit(execute(*call));
+    } catch (const std::exception&) {
+      if (!diagnosis_) throw;
+      diagnosis_.reset();  // the failure stands without it
+    }
+  }
   return result_;
 }
 

@@ -1,4 +1,4 @@
-// One generated case from start to finish: examine it and, if it fails, shrink it.
+// One generated case from start to finish: examine it and, if it fails, shrink and diagnose it.
 #pragma once
 
 #include <chrono>
@@ -8,6 +8,8 @@
 #include "harness/examination.h"
 
 namespace attncheck {
+
+class PulledDiagnosis;
 
 // Case `index` depends on the seed, the operation and the index alone.
 struct CaseSource {
@@ -25,6 +27,7 @@ struct CaseSource {
 struct TrialResult {
   Verdict verdict;  // of the case as generated
   std::string summary;
+  Traits traits;
   Names features;
 
   // After a failure: the smallest case found that fails in the same way.
@@ -38,7 +41,8 @@ struct TrialResult {
 // Pulled, so that any language can own the loop: while next() gives a call, run it and submit the result.
 class Trial {
  public:
-  // `shrink_time` is asked once, if the case fails.
+  // `shrink_time` is asked once, if the case fails. The diagnosis may take as long again; with 0 there is
+  // none.
   Trial(const CaseSource& source, int64_t index, std::function<Seconds()> shrink_time);
   ~Trial();
 
@@ -47,7 +51,7 @@ class Trial {
   const TrialResult& result() const { return result_; }
 
   // The case that the call from next() belongs to.
-  const Case& current() const { return examination_->record(); }
+  const Case& current() const;
 
   // That loop.
   const TrialResult& run(const Executor& execute);
@@ -55,12 +59,15 @@ class Trial {
  private:
   struct Search;
 
+  void examine_current();
   void conclude();
+  void start_diagnosis();
 
   const CaseSource& source_;
   std::function<Seconds()> shrink_time_;
   std::unique_ptr<Search> search_;
   std::unique_ptr<Examination> examination_;
+  std::unique_ptr<PulledDiagnosis> diagnosis_;
   TrialResult result_;
 };
 

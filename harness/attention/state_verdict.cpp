@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "harness/element_verdict.h"
+#include "harness/error_map.h"
 #include "reference/parallel.h"
 
 namespace attncheck {
@@ -62,6 +63,7 @@ class StateJudge {
       }
     });
     const std::vector<int64_t> order = descending(cheap);
+    std::vector<double> shares = cheap;  // exact for the rows that are examined
     Finding worst;
     std::optional<int64_t> excused;  // a row beyond the cheap allowance whose bound would pass even zeros
     int64_t done = 0;
@@ -73,7 +75,9 @@ class StateJudge {
       const std::vector<RowBound> bounds = bounds_of(order, done);
       for (size_t i = 0; i < bounds.size(); ++i) {
         const int64_t row = order[done + i];
-        worst.add(examine(row, bounds[i].out.data(), bounds[i].lse));
+        const Finding found = examine(row, bounds[i].out.data(), bounds[i].lse);
+        worst.add(found);
+        shares[row] = found.share;
         if (!excused && cheap[row] > 1 && !is_zero(row) && share_of_zeros(row, bounds[i].out.data()) <= 1)
           excused = row;
       }
@@ -83,6 +87,7 @@ class StateJudge {
     verdict.share = worst.wrong > 0 ? worst.share : std::max(worst.share, unexamined);
     verdict.rms_error = root_mean(std::accumulate(squared_errors.begin(), squared_errors.end(), 0.0));
     if (!verdict.failed()) measure_power(verdict, excused);
+    if (verdict.failed()) verdict.map = ErrorMap::of("out", {e_.rows / heads_, heads_, 1}, shares);
     return verdict;
   }
 

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
+#include "harness/diagnosis/diagnose.h"
 #include "harness/golden.h"
 #include "harness/report.h"
 
@@ -58,8 +59,9 @@ class Tally {
   bool rejected_ = false;
 };
 
-Outcome show(const Path& path, const std::string& summary, const Verdict& verdict) {
-  fmt::print("{}", verdict_text(path.string(), summary, verdict));
+Outcome show(const Path& path, const std::string& summary, const Verdict& verdict,
+             const Diagnosis& diagnosis = {}) {
+  fmt::print("{}", verdict_text(path.string(), summary, verdict, diagnosis));
   std::fflush(stdout);
   return verdict.outcome;
 }
@@ -143,7 +145,8 @@ int judge(const FileOptions& options) {
     const Contract contract = contract_for(c, options);
     expect_outputs(c.actual, operation_named(c.op).outputs(c, contract));  // before any long scan
     const Examination examination(c, contract);
-    return show(path, examination.summary(), examination.judge(c.actual));
+    const Verdict verdict = examination.judge(c.actual);
+    return show(path, examination.summary(), verdict, diagnose(examination.record(), verdict));
   });
   return tally.finish(/*weak_is_right=*/true);
 }
@@ -153,7 +156,9 @@ int replay(const FileOptions& options) {
   Tally tally;
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
     const Examination examination = runner.run(c);
-    return show(path, examination.summary(), examination.verdict());
+    const Examiner again = [&](Examination& other) { other.run(runner.backend().executor()); };
+    return show(path, examination.summary(), examination.verdict(),
+                diagnose(examination.record(), examination.verdict(), again));
   });
   return tally.finish(/*weak_is_right=*/true);
 }

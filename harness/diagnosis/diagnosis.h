@@ -6,9 +6,9 @@
 namespace attncheck {
 
 struct Diagnosis {
-  std::string cause;     // a name from causes.h; empty if no hypothesis fits
+  std::string cause;     // a name from causes.h; empty unless exactly one fits
   std::string likely;    // that cause in words, with its particulars
-  std::string pattern;   // of the error, if no hypothesis fits
+  std::string pattern;   // if there is no cause: why not, and what the error looks like
   std::string vanishes;  // changes to the case with which it passes
 };
 

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "harness/element_verdict.h"
+#include "harness/error_map.h"
 #include "reference/indexer/topk.h"
 
 namespace attncheck {
@@ -128,6 +129,7 @@ class Row {
 Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor& indices) {
   if (scores.tokens() == 0) return {Outcome::weak, Fault::none, "the case has no rows to judge"};
   Verdict verdict;
+  std::vector<double> shares(scores.tokens());
   int64_t wrong_rows = 0;
   int64_t contested = 0;
   int64_t undecided = 0;
@@ -135,11 +137,13 @@ Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor&
     Row row(scores, radius, indices, i);
     const Verdict found = row.judge();
     if (found.failed() && wrong_rows++ == 0) verdict = found;
+    if (found.failed()) shares[i] = kInfinity;
     if (radius == nullptr || row.length() <= scores.k) continue;
     contested += row.length();
     undecided += row.undecided();
   }
   if (wrong_rows > 0) {
+    verdict.map = ErrorMap::of("indices", {scores.tokens()}, shares);
     verdict.detail += fmt::format("; {} of {}", wrong_rows, count_of(scores.tokens(), "row"));
   } else if (contested > 0) {
     verdict.detail = fmt::format("{} of {} were undecided", undecided, count_of(contested, "key"));

@@ -2,6 +2,7 @@
 // nothing else may rely on this interface. A request names an action; its reply holds a result or an error.
 #include "core/error.h"
 #include "harness/backend.h"
+#include "harness/diagnosis/diagnose.h"
 #include "harness/examination.h"
 #include "harness/python/session.h"
 #include "harness/speculative/bias.h"
@@ -46,7 +47,8 @@ Json list_outputs(const Exchange& x) {
 Json judge(const Exchange& x) {
   const Examination examination = examination_of(x.request);
   const Case& c = examination.record();
-  return to_message(c.op, examination.summary(), examination.judge(c.actual));
+  const Verdict verdict = examination.judge(c.actual);
+  return to_message(c.op, examination.summary(), verdict, diagnose(c, verdict));
 }
 
 Json list_biases(const Exchange& x) {

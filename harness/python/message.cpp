@@ -78,12 +78,14 @@ Json to_message(const Case& c, Owners& owners) {
           {"placement", c.placement}};
 }
 
-Json to_message(std::string_view title, const std::string& summary, const Verdict& verdict) {
+Json to_message(std::string_view title, const std::string& summary, const Verdict& verdict,
+                const Diagnosis& diagnosis) {
   return {{"outcome", name_of(verdict.outcome)},
           {"kind", name_of(verdict.fault)},
           {"case", summary},
           {"detail", verdict.detail},
-          {"text", verdict_text(title, summary, verdict)}};
+          {"diagnosis", to_json(diagnosis)},
+          {"text", verdict_text(title, summary, verdict, diagnosis)}};
 }
 
 }  // namespace attncheck::python

@@ -7,6 +7,7 @@
 
 #include "core/case_file.h"
 #include "core/json.h"
+#include "harness/diagnosis/diagnosis.h"
 #include "harness/verdict.h"
 
 namespace attncheck::python {
@@ -20,7 +21,8 @@ Case case_from(const Json& json);
 Json to_message(const Params& params);
 Json to_message(const Tensors& tensors, Owners& owners);
 Json to_message(const Case& c, Owners& owners);
-Json to_message(std::string_view title, const std::string& summary, const Verdict& verdict);
+Json to_message(std::string_view title, const std::string& summary, const Verdict& verdict,
+                const Diagnosis& diagnosis);
 
 // A view of `memory`, with its first element at `first`.
 Json view_message(const Bytes& memory, const std::byte* first, DType dtype, const Shape& shape,

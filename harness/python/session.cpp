@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "harness/channel.h"
+#include "harness/diagnosis/pulled.h"
 #include "harness/examination.h"
 #include "harness/worker/serving.h"
 
@@ -33,14 +34,33 @@ class SavedSession : public Session {
   SavedSession(std::string path, Examination examination)
       : path_(std::move(path)), examination_(std::move(examination)) {}
 
-  Json report() const override { return to_message(path_, examination_.summary(), examination_.verdict()); }
+  Json report() const override {
+    return to_message(path_, examination_.summary(), examination_.verdict(),
+                      diagnosis_ ? diagnosis_->result() : Diagnosis{});
+  }
 
  private:
-  std::optional<Case> next_call() override { return examination_.next(); }
-  void take(const Ending& ending) override { examination_.submit(ending.execution); }
+  std::optional<Case> next_call() override {
+    if (auto call = examination_.next()) return call;
+    if (!examination_.verdict().failed() || device_lost_) return std::nullopt;
+    if (!diagnosis_)
+      diagnosis_.emplace(Failure{{examination_.record(), examination_.verdict()}}, kDiagnosisTime);
+    return diagnosis_->next();
+  }
+
+  void take(const Ending& ending) override {
+    device_lost_ = ending.device_lost;
+    if (diagnosis_) {
+      diagnosis_->submit(ending.execution);
+    } else {
+      examination_.submit(ending.execution);
+    }
+  }
 
   std::string path_;
   Examination examination_;
+  std::optional<PulledDiagnosis> diagnosis_;
+  bool device_lost_ = false;
 };
 
 class WorkerSession : public Session {

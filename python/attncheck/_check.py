@@ -26,8 +26,9 @@ class Failure:
 
     kind: str  # "wrong", "memory", "error"...
     case: str  # its sizes and features, in words
-    diagnosis: str
+    diagnosis: str  # what is wrong and where; then, a line each, what is known of why
     path: Path  # the case file
+    cause: str  # "window", "strides"...; empty unless exactly one fits
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +50,13 @@ class Report:
 
     def __repr__(self) -> str:
         return self._text.rstrip()
+
+
+def _failure_of(found: Mapping[str, Any], path: str | os.PathLike[str]) -> Failure:
+    diagnosis = found["diagnosis"]
+    cause = diagnosis["cause"]
+    lines = [f"{label}: {diagnosis[label]}" for label in ("likely", "unsure", "passes") if diagnosis[label]]
+    return Failure(found["kind"], found["case"], "\n".join([found["detail"], *lines]), Path(path), cause)
 
 
 def folder_name(text: str) -> str:
@@ -138,7 +146,7 @@ def _report_of(result: Mapping[str, Any], folder: Path, *, on_command_line: bool
         text += block if on_command_line else block.replace(failure["replay"], in_python)
     if len(found) > _SHOWN_FAILURES:
         text += f"{len(found) - _SHOWN_FAILURES} more saved in {folder}\n"
-    failures = [Failure(f["kind"], f["case"], f["detail"], Path(f["path"])) for f in found]
+    failures = [_failure_of(failure, failure["path"]) for failure in found]
     return Report(operation["counts"], operation["coverage"], failures, text + result["summary"])
 
 
@@ -157,5 +165,4 @@ def replay(
     session = ask("open_saved", path=os.fspath(path), op=marked.op or "", contract=text)
     verdict = serve(session, marked, arrays)
     counts = {outcome: int(outcome == verdict["outcome"]) for outcome in ("pass", "fail", "weak", "skip")}
-    failure = Failure(verdict["kind"], verdict["case"], verdict["detail"], Path(path))
-    return Report(counts, {}, [failure] if counts["fail"] else [], verdict["text"])
+    return Report(counts, {}, [_failure_of(verdict, path)] if counts["fail"] else [], verdict["text"])

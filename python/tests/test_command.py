@@ -33,7 +33,7 @@ def test_the_replay_line_of_check_works_in_a_shell(command, monkeypatch):
     report = attncheck.check("merge_states", off, contract=merges.CONTRACT, framework="numpy", cases=1)
     line = next(line for line in str(report).splitlines() if "replay" in line)
     ran = command(*shlex.split(line)[2:])
-    assert ran.returncode == 1 and report.failures[0].diagnosis in ran.stdout, ran.stdout
+    assert ran.returncode == 1 and report.failures[0].diagnosis.splitlines()[0] in ran.stdout, ran.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,93 @@
+#include "harness/diagnosis/ballot.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "core/error.h"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kEnoughCases = 4;  // then one of them may be another fault's
+constexpr int64_t kMostCases = 6;
+
+bool same_cause(const Fit& a, const Fit& b) { return std::string_view(a.cause) == b.cause; }
+
+}  // namespace
+
+void Ballot::add(const std::vector<Fit>& fits) {
+  fits_.insert(fits_.end(), fits.begin(), fits.end());
+  case_of_.resize(fits_.size(), cases_++);
+}
+
+// Of the cause of `fit`. Its words are those of the claim that most cases bear out, from the earliest case.
+Ballot::Standing Ballot::standing_of(const Fit& fit) const {
+  std::map<int64_t, Evidence> best;
+  std::map<std::string, std::set<int64_t>> support;
+  Standing standing{&fit, 0, Evidence::exact, Strength::slight};
+  for (size_t i = 0; i < fits_.size(); ++i) {
+    if (!same_cause(fits_[i], fit)) continue;
+    Evidence& evidence = best.try_emplace(case_of_[i], fits_[i].evidence).first->second;
+    evidence = std::min(evidence, fits_[i].evidence);
+    support[fits_[i].claim].insert(case_of_[i]);
+    standing.strength = std::max(standing.strength, fits_[i].strength);
+  }
+  for (const Fit& other : fits_) {
+    if (same_cause(other, fit) && support[other.claim].size() > support[standing.fit->claim].size())
+      standing.fit = &other;
+  }
+  for (const auto& entry : best) standing.evidence = std::max(standing.evidence, entry.second);
+  standing.cases =
+      standing.evidence == Evidence::looser ? std::ssize(support[standing.fit->claim]) : std::ssize(best);
+  return standing;
+}
+
+// The causes that fit the most cases, with the best evidence. Only what reproduces outputs may miss a case.
+std::vector<Ballot::Standing> Ballot::leaders() const {
+  std::vector<Standing> all;
+  std::set<std::string_view> seen;
+  for (const Fit& fit : fits_) {
+    if (!seen.insert(fit.cause).second) continue;
+    const Standing standing = standing_of(fit);
+    const int64_t excused = cases_ >= kEnoughCases && standing.evidence <= Evidence::fitted ? 1 : 0;
+    if (standing.strength > Strength::slight && standing.cases + excused >= cases_) all.push_back(standing);
+  }
+  const auto rank = [](const Standing& s) { return std::pair(-s.cases, s.evidence); };
+  if (all.empty()) return all;
+  const auto best = rank(std::ranges::min(all, {}, rank));
+  std::erase_if(all, [&](const Standing& s) { return rank(s) != best; });
+  return all;
+}
+
+bool Ballot::wants_more() const {
+  const std::vector<Standing> best = leaders();
+  if (best.size() != 1) {
+    const auto is_open = [&](const Fit& fit) { return standing_of(fit).cases + 1 >= cases_; };
+    return cases_ < kMostCases && std::ranges::any_of(fits_, is_open);
+  }
+  const bool is_sure = best[0].evidence == Evidence::exact && best[0].strength == Strength::strong;
+  return cases_ < (is_sure ? 2 : kEnoughCases);
+}
+
+bool Ballot::is_circumstantial() const {
+  const std::vector<Standing> best = leaders();
+  return !best.empty() && best[0].evidence == Evidence::circumstantial;
+}
+
+Diagnosis Ballot::result() const {
+  const std::vector<Standing> best = leaders();
+  if (best.empty()) return {};
+  const Fit& fit = *best[0].fit;
+  Names claims;
+  for (const Standing& standing : best) claims.push_back(standing.fit->claim);
+  if (best.size() > 1) return {.pattern = "several causes fit: " + join(claims, "; or ")};
+  if (best[0].evidence == Evidence::circumstantial && cases_ < 2)
+    return {.pattern = fmt::format("no cause is certain, but {}, which suggests that {}", fit.particulars,
+                                   fit.claim)};
+  const bool is_reported_case = case_of_[&fit - fits_.data()] == 0;
+  return {fit.cause,
+          fit.particulars.empty() || !is_reported_case ? fit.claim : fit.claim + ": " + fit.particulars};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,94 @@
+// Hypotheses under which the kernel is right, and its contract wrong.
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "harness/diagnosis/hypotheses.h"
+#include "harness/diagnosis/inquiry.h"
+
+namespace attncheck {
+namespace {
+
+// Tries the contract with these `fields` of a section changed, if the operation has them all.
+void under(Inquiry& inquiry, Hypothesis hypothesis, const char* section, const std::string& fields,
+           const std::function<void(Case&)>& change = nullptr) {
+  if (!inquiry.wants(hypothesis.cause)) return;
+  const Operation& operation = inquiry.lab().operation();
+  const Json changes = Json::parse("{" + fields + "}");
+  const Json own = Json::parse(inquiry.c().contract);
+  Json amended = own;
+  for (const auto& item : changes.items()) {
+    if (!contains(operation.schema.fields, item.key())) return;
+    amended[section][item.key()] = item.value();
+  }
+  if (amended == own) return;
+  hypothesis.claim += fmt::format(R"(: it passes with "{}": {{{}}})", section, fields);
+  inquiry.as_if(hypothesis, [&](Case& other, Contract& terms) {
+    terms = operation.contract(to_text(amended));
+    if (change) change(other);
+  });
+}
+
+void other_conventions(Inquiry& inquiry) {
+  const auto convention = [&](cause::Name cause, const char* claim, const std::string& fields,
+                              const std::function<void(Case&)>& change = nullptr) {
+    under(inquiry, {cause, claim}, "conventions", fields, change);
+  };
+  if (!inquiry.c().actual.contains("lse")) return;
+  convention(cause::kLseBase, "the LSE is in base 2", R"("lse_base": "2")");
+  convention(cause::kLseBase, "the LSE is in base e", R"("lse_base": "e")");
+  for (const char* layout : {"TH", "HT"}) {
+    convention(cause::kLseLayout, "the LSE's axes are swapped", fmt::format(R"("lse_layout": "{}")", layout),
+               [](Case& c) {
+                 Tensor& lse = c.actual.at("lse");
+                 lse = lse.reshaped({lse.shape[1], lse.shape[0]});
+               });
+  }
+  for (const char* empty : {"-inf", "+inf", "0", "very_negative", "any"}) {
+    convention(cause::kEmptyRow, "a row that sees nothing gets another LSE",
+               fmt::format(R"("empty_lse": "{}")", empty));
+  }
+  convention(cause::kSinkMissing, "the sink is left out of the LSE", R"("sink_in_lse": false)");
+  convention(cause::kSinkRepeated, "the sink is in the LSE", R"("sink_in_lse": true)");
+  convention(cause::kAlibi, "the LSE holds ALiBi by position", R"("alibi_lse": "key_position")");
+}
+
+// The tighter and the more usual come first.
+void coarser_arithmetic(Inquiry& inquiry) {
+  if (inquiry.verdict().fault != Fault::wrong) return;
+  Names changes{
+      R"("scaling": "reciprocal")",
+      R"("flushes_subnormals": true)",
+      R"("truncated": ["out"])",
+      R"("truncated": ["weights"])",
+      R"("truncated": ["weights", "out"])",
+      R"("query": "tf32", "kv": "tf32", "weights": "tf32")",
+      R"("query": "tf32", "kv": "tf32", "weights": "tf32", "truncated": ["query", "kv", "weights"])",
+      R"("query": "input")",
+      R"("query": "input", "kv": "input")"};
+  for (const char* format : {"f16", "bf16"}) {
+    for (const char* field : {"weights", "partials", "states", "query", "kv"})
+      changes.push_back(fmt::format(R"("{}": "{}")", field, format));
+    changes.push_back(fmt::format(R"("query": "{0}", "kv": "{0}")", format));
+    changes.push_back(fmt::format(R"("query": "{0}", "kv": "{0}", "weights": "{0}")", format));
+    changes.push_back(fmt::format(R"("partials": "{}", "merges": 16)", format));
+  }
+  for (const int bits : {22, 16, 14, 11, 8})
+    changes.push_back(fmt::format(R"("accumulator_bits": {})", bits));
+  changes.insert(changes.end(), {R"("tanh_error": 0.004)", R"("exp_error": 0.004)"});
+  if (std::ranges::any_of(inquiry.c().inputs, [](const auto& input) { return is_fp8(input.second.dtype); }))
+    changes.emplace_back(R"("weights": "e4m3fn")");
+  for (const std::string& fields : changes) {
+    under(inquiry, {cause::kPrecision, "lower precision than declared", "", Evidence::looser}, "arithmetic",
+          fields);
+  }
+}
+
+}  // namespace
+
+void contract_hypotheses(Inquiry& inquiry) {
+  other_conventions(inquiry);
+  coarser_arithmetic(inquiry);
+}
+
+}  // namespace attncheck

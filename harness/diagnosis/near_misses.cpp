@@ -1,0 +1,67 @@
+#include "harness/diagnosis/near_misses.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/error.h"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kMostChanges = 5;
+
+// A trait such as `lk` has a value for each request.
+using Settings = std::map<std::string, std::vector<Value>>;
+
+// These follow from others, or change nothing that a reader could.
+const Names kDerived{"empty_rows", "many_tiles",  "long_context",      "lq_above_lk",
+                     "long_rows",  "large_vocab", "unequal_head_dims", "other_out_dtype"};
+
+Settings settings_of(const Traits& traits) {
+  Settings settings;
+  for (const auto& [name, value] : traits) {
+    if (!contains(kDerived, name)) settings[name].push_back(value);
+  }
+  return settings;
+}
+
+std::string change_text(const std::string& name, const std::vector<Value>& values) {
+  const bool is_optional = name == "softcap" || name == "num_splits";
+  const Value& first = values[0];
+  if (first == Value(false) || first == Value("none") || as_real(first) == (is_optional ? 0 : -1))
+    return "without " + name;
+  Names texts;
+  for (const Value& value : values) texts.push_back(to_string(value));
+  return first == Value(true) ? "with " + name : fmt::format("with {} {}", name, join(texts, "/"));
+}
+
+}  // namespace
+
+// Shrinking tries a size's values in ascending order, so the last to pass is the nearest.
+Names near_misses(const Traits& failing, const std::vector<Traits>& passing) {
+  const Settings before = settings_of(failing);
+  std::vector<std::pair<std::string, std::string>> changes;  // the traits that differ, and the words
+  for (const Traits& traits : passing) {
+    const Settings after = settings_of(traits);
+    Names names;
+    Names texts;
+    const bool loses_requests = before.contains("batch") && before.at("batch") != after.at("batch");
+    for (const auto& [name, values] : after) {
+      if (!before.contains(name) || before.at(name) == values || (loses_requests && name != "batch"))
+        continue;
+      names.push_back(name);
+      texts.push_back(change_text(name, values));
+    }
+    if (names.empty() || names.size() > 2) continue;
+    const std::string key = join(names);
+    std::erase_if(changes, [&](const auto& change) { return change.first == key; });
+    changes.emplace_back(key, join(texts, " and "));
+  }
+  const auto is_double = [](const auto& change) { return change.first.find(',') != std::string::npos; };
+  if (!std::ranges::all_of(changes, is_double)) std::erase_if(changes, is_double);
+  Names texts;
+  for (size_t i = 0; i < std::min(changes.size(), kMostChanges); ++i) texts.push_back(changes[i].second);
+  return texts;
+}
+
+}  // namespace attncheck

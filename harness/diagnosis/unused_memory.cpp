@@ -1,0 +1,207 @@
+// Experiments with what unused memory holds: inside the inputs, around them, and in the workspace.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/error.h"
+#include "harness/diagnosis/causes.h"
+#include "harness/diagnosis/experiments.h"
+#include "harness/noise.h"
+
+namespace attncheck {
+namespace {
+
+// Elements [begin, end) of an input, counted flat: poison, within one row.
+struct Stretch {
+  std::string name;
+  int64_t begin;
+  int64_t end;
+};
+using Stretches = std::vector<Stretch>;
+
+// The sizes of the values that replace poison, relative to the others. One of the large two gives weight to
+// a key that a kernel really attends to, which tells that from a weight of 0 times NaN.
+constexpr std::array<double, 3> kFillings{1, 16, -16};
+
+Stretches poison_in(const std::string& name, const Tensor& tensor, bool is_cache) {
+  const Tensor flat = tensor.reshaped({tensor.numel()});
+  const bool real = is_real(tensor.dtype);
+  const bool bytes = size_of(tensor.dtype) == 1 && !real;
+  if ((bytes && !is_cache) || tensor.numel() == 0) return {};
+  const double huge = bytes ? 0x7b : poison_value(tensor.dtype, Poison::huge);
+  const double negative = bytes ? 0xff : -1;
+  const int64_t row = tensor.rank() == 0 ? 1 : tensor.shape.back();
+  // Data in bytes or FP8 may look like poison, but hardly several times in a row.
+  const int64_t shortest = bytes ? 4 : size_of(tensor.dtype) <= 2 ? std::min<int64_t>(row, 8) : 1;
+  Stretches found;
+  for (int64_t begin = 0, end = 0; begin < flat.numel(); begin = std::max(end, begin + 1)) {
+    const auto is_poison = [&](double x) { return std::isnan(x) || x == huge || (!real && x == negative); };
+    end = begin;
+    while (end < (begin / row + 1) * row && is_poison(flat.real(end))) ++end;
+    if (end - begin >= shortest || (end > begin && std::isnan(flat.real(begin))))
+      found.push_back({name, begin, end});
+  }
+  return found;
+}
+
+double root_mean_square(const Tensor& flat) {
+  double squares = 0;
+  double count = 0;
+  for (int64_t i = 0; i < flat.numel(); ++i) {
+    const double x = flat.real(i);
+    if (!std::isfinite(x) || x == poison_value(flat.dtype, Poison::huge)) continue;
+    squares += x * x;
+    ++count;
+  }
+  return squares > 0 ? std::sqrt(squares / count) : 1;
+}
+
+Case refilled(Case c, const Stretches& stretches, double filling) {
+  std::string name;
+  Tensor flat;
+  double size = 0;
+  for (const Stretch& stretch : stretches) {
+    if (std::exchange(name, stretch.name) != stretch.name) {
+      Tensor& tensor = c.inputs.at(name);
+      tensor = tensor.clone();
+      flat = tensor.reshaped({tensor.numel()});
+      size = is_real(flat.dtype) ? filling * root_mean_square(flat) : 0;
+    }
+    const double limit = poison_value(flat.dtype, Poison::huge) / 2;
+    const Noise noise = Noise(0)(name);
+    for (int64_t i = stretch.begin; i < stretch.end; ++i) {
+      // As a byte, 0x3c is an ordinary number in every format.
+      const double plain = flat.dtype == DType::u8 ? 0x3c : 0;
+      flat.write(flat.at(i),
+                 is_real(flat.dtype) ? std::clamp(size * noise[i].normal(), -limit, limit) : plain);
+    }
+  }
+  return c;
+}
+
+// What looks like poison, in the inputs where other values leave the reference's result as it is.
+Stretches unused_entries(const Case& c, const Lab& lab) {
+  const Operation& operation = lab.operation();
+  const Signature signature = operation.validate(c, lab.contract());
+  std::optional<Tensors> expected;
+  Stretches all;
+  for (const auto& [name, tensor] : c.inputs) {
+    const Stretches found = poison_in(name, tensor, contains(signature.caches, name));
+    if (found.empty() || lab.is_out_of_time()) continue;
+    if (!expected) expected = operation.reference(c);
+    try {
+      const Case other = refilled(c, found, 1);
+      operation.validate(other, lab.contract());
+      const auto is_same = [&](const auto& output) {
+        const Tensor& before = expected->at(output.first);
+        return before.shape == output.second.shape && first_difference(before, output.second) < 0;
+      };
+      if (std::ranges::all_of(operation.reference(other), is_same))
+        all.insert(all.end(), found.begin(), found.end());
+    } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): those entries mean something
+    }
+  }
+  return all;
+}
+
+// By halving, the stretch whose poison alone makes a difference. `clean` has none.
+Diagnosis located(const Case& poisoned, const Stretches& all, const Witness& clean, const Lab& lab) {
+  const auto matters = [&](size_t begin, size_t end) {
+    Stretches others = all;
+    others.erase(others.begin() + begin, others.begin() + end);
+    const std::optional<Witness> ran = lab.run(refilled(poisoned, others, 1));
+    return ran && (clean.verdict.failed() ? !lab.same_outcome(*ran, clean) : ran->verdict.failed());
+  };
+  size_t begin = 0;
+  size_t end = all.size();
+  while (end - begin > 1) {
+    const size_t middle = (begin + end) / 2;
+    (matters(begin, middle) ? end : begin) = middle;
+  }
+  Diagnosis diagnosis{cause::kUnusedMemory, "unused entries of the inputs are read"};
+  if (matters(begin, end)) {
+    const Tensor& tensor = poisoned.inputs.at(all[begin].name);
+    Shape index = unravel(all[begin].begin, tensor.shape);
+    if (index.size() > 1 && all[begin].end - all[begin].begin == tensor.shape.back()) index.pop_back();
+    diagnosis.likely =
+        fmt::format("unused memory is read: {}{} is no part of the case, yet its contents matter",
+                    all[begin].name, to_string(index));
+  }
+  return diagnosis;
+}
+
+// Guard bands and gaps hold NaN, a huge number or an ordinary one. The workspace is huge in the last two.
+Refilled vary_surroundings(const Witness& failed, const Lab& lab) {
+  const auto with = [&](Poison poison) {
+    return lab.run(with_placement(failed.c, [&](Placement& p) { p.poison = poison; }));
+  };
+  const std::optional<Witness> plain = with(Poison::stale);
+  const std::optional<Witness> huge = with(Poison::huge);
+  const std::optional<Witness> nan = with(Poison::nan);
+  const std::optional<Witness> again = with(Poison::stale);
+  if (!plain || !huge || !nan || !again || !lab.same_outcome(*plain, *again)) return {failed, {}};
+  Refilled result{plain->verdict.failed() ? plain : std::nullopt, {}};
+  if (!lab.same_outcome(*plain, *huge)) {
+    result.dependence = {cause::kOverrun,
+                         "memory outside the tensors is read: the output changes with what lies around them"};
+  } else if (!lab.same_outcome(*plain, *nan)) {
+    result.dependence = {
+        cause::kUnusedMemory,
+        plain->verdict.failed()
+            ? "scratch memory is read before it is written: the output changes with what the workspace held"
+            : "NaN in the workspace, or just outside a tensor, reaches the output, as in 0 times NaN"};
+  }
+  if (!result.dependence) return {failed, {}};
+  if (!result.failed) result.dependence->vanishes = "with ordinary values around the tensors";
+  return result;
+}
+
+// A code that is NaN in the other 4-bit-exponent format becomes its neighbour, in case the kernel reads that
+// format.
+std::optional<Witness> without_ambiguous_codes(Case c, const Lab& lab) {
+  bool changed = false;
+  for (auto& [name, tensor] : c.inputs) {
+    if (tensor.dtype != DType::e4m3fn && tensor.dtype != DType::e4m3fnuz) continue;
+    const bool is_fn = tensor.dtype == DType::e4m3fn;
+    tensor = mapped(tensor, [&](double x, int64_t /*i*/) {
+      return is_fn ? (x == 0 ? 0 : x) : std::clamp(x, -224.0, 224.0);
+    });
+    changed = true;
+  }
+  return changed ? lab.run(c) : std::nullopt;
+}
+
+}  // namespace
+
+Refilled refill_unused(const Witness& failed, const Lab& lab, bool locate) {
+  if (!lab.has_kernel()) return {failed, {}};
+  Refilled result{failed, {}};
+  if (const Stretches unused = unused_entries(failed.c, lab); !unused.empty()) {
+    const std::optional<Witness> clean = lab.run(refilled(failed.c, unused, kFillings[0]));
+    if (!clean) return result;
+    result.failed = clean;
+    for (const double filling : std::span(kFillings).subspan(1)) {
+      if (result.failed && !result.failed->verdict.failed())
+        result.failed = lab.run(refilled(failed.c, unused, filling));
+    }
+    if (result.failed && !result.failed->verdict.failed()) result.failed.reset();
+    const auto repeats = [&] {
+      const std::optional<Witness> again = lab.run(failed.c);
+      return again && lab.same_outcome(*again, failed);
+    };
+    if (locate && !lab.same_outcome(*clean, failed) && repeats()) {
+      result.dependence = located(failed.c, unused, *clean, lab);
+      if (!result.failed) result.dependence->vanishes = "with ordinary values in the unused entries";
+    }
+  }
+  if (result.failed && locate) {
+    if (Refilled around = vary_surroundings(*result.failed, lab); around.dependence) return around;
+  }
+  if (result.failed && result.failed->verdict.fault == Fault::not_finite) {
+    std::optional<Witness> tamed = without_ambiguous_codes(result.failed->c, lab);
+    if (tamed && tamed->verdict.fault == Fault::wrong) result.failed = std::move(tamed);
+  }
+  return result;
+}
+
+}  // namespace attncheck
