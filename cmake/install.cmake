@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 
 set(programs attncheck attncheck-worker)
-set(modules attncheck-emu-cuda attncheck-emu-hip)
+set(modules attncheck-emu-cuda attncheck-emu-hip attncheck-models)
 foreach(backend attncheck-cuda attncheck-hip)
   if(TARGET ${backend})
     list(APPEND modules ${backend})

@@ -8,6 +8,7 @@
 #include <optional>
 #include <sstream>
 
+#include "core/c_call.h"
 #include "core/text.h"
 #include "optimized/graph.h"
 #include "optimized/launchers.h"
@@ -43,37 +44,9 @@ attncheck_status guarded(char* message, Action action) {
   }
 }
 
-Tensors tensors_of(const attncheck_tensor* const* list) {
-  Tensors tensors;
-  for (; *list != nullptr; ++list) {
-    const attncheck_tensor& t = **list;
-    tensors[t.name] = {static_cast<DType>(t.dtype),
-                       Shape(t.shape, t.shape + t.rank),
-                       Shape(t.strides, t.strides + t.rank),
-                       static_cast<std::byte*>(t.data),
-                       {},
-                       t.name};
-  }
-  return tensors;
-}
-
-Value value_of(const attncheck_param& param) {
-  switch (param.type) {
-    case ATTNCHECK_FLAG: return param.integer != 0;
-    case ATTNCHECK_INTEGER: return param.integer;
-    case ATTNCHECK_REAL: return param.real;
-    default: return std::string(param.text);
-  }
-}
-
 Call call_of(const attncheck_call& given) {
-  const Tensor workspace{DType::u8, {static_cast<int64_t>(given.workspace_bytes)},
-                         {1},       static_cast<std::byte*>(given.workspace),
-                         {},        "workspace"};
-  Call call{&backend.setup, tensors_of(given.inputs), tensors_of(given.outputs), {}, workspace, given.stream};
-  for (const auto* const* param = given.params; *param != nullptr; ++param)
-    call.params[(*param)->name] = value_of(**param);
-  return call;
+  return {&backend.setup,          tensors_of(given.inputs), tensors_of(given.outputs),
+          params_of(given.params), workspace_of(given),      given.stream};
 }
 
 const Launcher& launcher_of(const attncheck_call& call) {

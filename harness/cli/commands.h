@@ -40,6 +40,15 @@ int bias(const Path& path, const Params& replaced);
 int list(const std::string& backend, const std::string& op);
 int selftest(const std::string& backend);
 
+struct FaultOptions {
+  uint64_t seed = 1;
+  std::optional<int64_t> cases;
+  std::string only;  // part of a name
+  bool correct = false;
+};
+
+int check_faults(const FaultOptions& options);
+
 // One line on stderr.
 void complain(std::string_view message);
 

@@ -34,6 +34,7 @@ class CommandLine {
     add_golden();
     add_bias();
     add_backend_commands();
+    add_faults();
   }
 
   int execute(int argc, char** argv) {
@@ -225,12 +226,23 @@ class CommandLine {
     backend(app, "default: the best here");
   }
 
+  void add_faults() {
+    CLI::App* app = command(app_, "faults", "Measure what attncheck catches, on models of faulty kernels",
+                            [this] { return check_faults(faults_); });
+    number(app, "--seed", "Default 1", faults_.seed, uint64_t{0}, UINT64_MAX);
+    number(app, "--cases", "For each model, at most; default 2000, or 200 with --correct", faults_.cases,
+           int64_t{1}, int64_t{1} << 40);
+    app->add_option("--only", faults_.only, "The models whose names hold this text")->type_name("TEXT");
+    app->add_flag("--correct", faults_.correct, "Run the correct kernels, none of which may fail");
+  }
+
   CLI::App app_{"Checks LLM-inference kernels against a float64 reference.", "attncheck"};
   Names command_names_;
   std::function<int()> action_;
   RunOptions run_;
   FileOptions files_;
   Params thresholds_;
+  FaultOptions faults_;
   Path json_;
   Path junit_;
   std::string op_;

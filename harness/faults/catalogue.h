@@ -1,0 +1,28 @@
+// Models of kernels, with planted faults and without. docs/faults.md describes them.
+#pragma once
+
+#include <vector>
+
+#include "harness/faults/model.h"
+
+namespace attncheck::faults {
+
+const std::vector<Model>& planted_faults();
+const std::vector<Model>& correct_kernels();
+
+// A public bug that has no model, and so counts in no rate.
+struct Unmodelled {
+  std::string name;
+  std::string reason;
+};
+const std::vector<Unmodelled>& unmodelled_faults();
+
+// The options of the models' backend are NAME, or NAME+VARIANT for a conventional test. In each variant the
+// workspace starts as zeros. `mended` has no flaw, and `naive` also does all that it can in the input's type.
+enum class Variant : uint8_t { clean, mended, naive };
+inline const Names kVariantNames{"clean", "mended", "naive"};
+
+const Model& model_named(std::string_view name);
+Model variant_of(Model model, Variant variant);
+
+}  // namespace attncheck::faults
