@@ -28,7 +28,7 @@ Tensor read_target(const Arguments& in, const char* rows) {
 
 void expect_coin(const Tensor& coins, const Shape& index) {
   const double coin = index.size() == 1 ? coins.real(index[0]) : coins.real(index[0], index[1]);
-  if (!(coin >= 0 && coin < 1))
+  if (std::isnan(coin) || coin < 0 || coin >= 1)
     reject("{}{} is {:.9g}, but a coin must be in [0,1)", coins.name, to_string(index), coin);
 }
 

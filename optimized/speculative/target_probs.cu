@@ -75,6 +75,7 @@ struct TargetProbs {
   // The row's mass is 2^31 units, and each token is rounded to the nearest.
   GPU_DEVICE float nucleus_edge(const Weights& weights, float mass) const {
     const float scale = 0x1p31F / sum_of<float>(weights);
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): no weight is negative, and a tie may go either way
     const auto units = [&](float score) { return static_cast<uint32_t>(weights(score) * scale + 0.5F); };
     const double wanted = double{mass} * sum_of<uint32_t>(units);
     const auto whole = static_cast<uint32_t>(wanted);
