@@ -162,6 +162,20 @@ Case vary_scale(Case c, const AttentionArgs& args) {
   return c;
 }
 
+// Where lengths decide which keys are seen, others could bring unused ones into sight.
+Case vary_lengths(Case c, const AttentionArgs& args) {
+  const Paging& paging = args.paging;
+  if (paging.form == KeyForm::ragged || args.custom_mask || args.positions || args.window_left >= 0) return c;
+  const Tensor lengths = c.inputs[paging.form == KeyForm::csr ? "kv_last_page_len" : "seq_lens"] =
+      paging.lengths.clone();
+  for (const Request& request : requests_of(args)) {
+    const int64_t spare = std::max<int64_t>(request.keys - request.queries, 0);
+    const int64_t length = lengths.integer(request.index);
+    lengths.write(lengths.at(request.index), static_cast<double>(length - std::min(length / 2, spare)));
+  }
+  return c;
+}
+
 std::optional<Isolated> isolate_request(const Case& c, const AttentionArgs& args, int64_t pick) {
   std::vector<Request> requests = requests_of(args);
   std::erase_if(requests, [](const Request& request) { return request.queries == 0; });
@@ -208,7 +222,7 @@ Operation attention_operation() {
           .specified = specified,
           .unsupported = unsupported,
           .to_kernel = window_to_kernel,
-          .vary = [](Case c) { return vary_scale(c, args_of(c)); },
+          .vary = [](Case c) { return vary_lengths(vary_scale(c, args_of(c)), args_of(c)); },
           .isolate = [](const Case& c, int64_t pick) { return isolate_request(c, args_of(c), pick); }};
 }
 

@@ -45,6 +45,7 @@ class SpecDrawer {
     draw_values();
     require_consequences();
     s_.placement = PlacementSpec::draw(d_, settings_);
+    if (settings_.contract.batch_invariant && context_ == Context::long_context) isolate_longest();
     return s_;
   }
 
@@ -210,7 +211,8 @@ class SpecDrawer {
   void draw_requests() {
     // Long contexts and idle batches go by index, so that every run has its share.
     const int64_t index = settings_.index;
-    const bool due = index % (full_ ? 4 : 25) == 3 && d_.domain().allows("many_tiles", true);
+    const int64_t period = full_ ? 4 : settings_.contract.batch_invariant ? 13 : 25;
+    const bool due = index % period == 3 && d_.domain().allows("many_tiles", true);
     const bool is_long = d_.flag("long_context", due ? 1 : 0);
     const bool is_tiled =
         is_long || d_.flag("many_tiles", index % 6 == 1 || (full_ && index % 2 == 0) ? 1 : 0);
@@ -307,6 +309,14 @@ class SpecDrawer {
     return work * width > most_work || numbers * width > most_numbers;
   }
 
+  // A long request keeps a few short neighbours, which cost little: an uneven batch is where schedules fail.
+  bool may_lose_requests() const {
+    int64_t other_keys = 0;
+    for (size_t b = 1; b < s_.requests.size(); ++b) other_keys += s_.requests[b].keys;
+    const bool is_uneven = context_ == Context::long_context && 8 * other_keys < s_.requests[0].keys;
+    return s_.requests.size() > (is_uneven ? 4 : 1);
+  }
+
   // Halves something at random until the case is affordable. The first request keeps its keys, and pins hold.
   void fit_budget() {
     const Domain& domain = d_.domain();
@@ -326,7 +336,7 @@ class SpecDrawer {
         request.queries = request.keys;
       } else if (what < 5) {
         halve("lq", request.queries);
-      } else if (what < 7 && batch > 1 && domain.allows("batch", batch - 1 - batch / 8)) {
+      } else if (what < 7 && may_lose_requests() && domain.allows("batch", batch - 1 - batch / 8)) {
         s_.requests.resize(batch - 1 - batch / 8);
       } else if (what == 7 && (!full_ || attempt > 40)) {
         halve("kv_heads", s_.kv_heads);
@@ -363,6 +373,18 @@ class SpecDrawer {
       s_.shift = static_cast<double>(d_.one_of({-20, -20, -60000, -60000, 100}));
     if (s_.family == Family::shifted && s_.softcap > 0 && d_.chance(0.7))
       s_.shift = s_.softcap * static_cast<double>(d_.one_of({-100, 100}));
+  }
+
+  // A promise of batch invariance is likeliest to break in a request that is long enough to be split.
+  void isolate_longest() {
+    std::vector<int64_t> keys;
+    for (const RequestSpec& request : s_.requests) {
+      if (request.queries > 0) keys.push_back(request.keys);
+    }
+    if (keys.empty() || !d_.domain().allows("calls", name_of(Calls::alone))) return;
+    s_.placement.calls = Calls::alone;
+    s_.placement.seed +=
+        (std::ranges::max_element(keys) - keys.begin()) - s_.placement.seed % std::ssize(keys);
   }
 
   void require_consequences() {

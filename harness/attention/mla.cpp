@@ -114,7 +114,7 @@ Operation dense_operation(std::string name, Knobs knobs, const Names& inputs,
           .judge = judge,
           .generator = generator,
           .specified = specified,
-          .vary = with_other_scale,
+          .vary = [](Case c) { return vary_lengths(with_other_scale(c), args_of(c).attention); },
           .isolate = isolate};
 }
 
