@@ -59,11 +59,11 @@ struct Finding {
   bool is_named_rightly() const { return contains(model->causes, cause); }
 };
 
-Finding examine(const Model& model, uint64_t seed, int64_t cases) {
+Finding examine(const Model& model, uint64_t seed, int64_t cases,
+                const faults::ConventionalCatch& conventional) {
   const Hunt hunt =
       faults::hunt(faults::source_of(model, seed), faults::backend_name(model), cases, kShrinkTime);
-  Finding finding{.model = &model,
-                  .conventional = faults::test_conventionally(model, seed, std::min(cases, kRunCases))};
+  Finding finding{.model = &model, .conventional = conventional};
   if (!hunt.failure) return finding;
   finding.cases = hunt.cases;
   finding.cause = hunt.failure->diagnosis.cause;
@@ -131,9 +131,12 @@ int check_planted(const FaultOptions& options) {
   fmt::print("{}, seed {}. The last two columns are the cases that conventional tests need, of {}.\n\n{}",
              count_of(std::ssize(models), "planted fault"), options.seed, std::min(cases, kRunCases),
              fault_row({"fault", "operation", "cases", "shrunk to", "diagnosis", "allclose", "2x naive"}));
+  std::fflush(stdout);
+  const auto conventional = faults::test_conventionally(models, options.seed, std::min(cases, kRunCases));
   std::vector<Finding> findings(models.size());
-  print_each(std::ssize(models),
-             [&](int64_t i) { return text_of(findings[i] = examine(models[i], options.seed, cases)); });
+  print_each(std::ssize(models), [&](int64_t i) {
+    return text_of(findings[i] = examine(models[i], options.seed, cases, conventional[i]));
+  });
   const Totals all = print_totals(findings, cases);
   if (options.only.empty()) {
     fmt::print("\nNot modelled:\n");

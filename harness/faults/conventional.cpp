@@ -1,9 +1,11 @@
 #include "harness/faults/conventional.h"
 
 #include <algorithm>
+#include <list>
 
 #include "harness/faults/hunt.h"
 #include "harness/noise.h"
+#include "reference/parallel.h"
 
 namespace attncheck::faults {
 namespace {
@@ -93,31 +95,60 @@ class Test {
   Tensors expected_;  // empty if the operation makes choices
 };
 
+// A fault that some rule has yet to catch.
+struct Suspect {
+  Suspect(const Model& given, ConventionalCatch& result) : model(given), found(result) {}
+
+  const Model& model;
+  ConventionalCatch& found;
+  Backend faulty{backend_name(model, Variant::clean)};
+  Backend mended{backend_name(model, Variant::mended)};
+
+  bool is_settled() const { return found.allclose && (found.twice_naive || !has_naive_rule(model)); }
+
+  // `allowed` is by the naive rule.
+  void undergo(const Test& test, int64_t index, double allowed) {
+    const Errors errors = test.errors_of(faulty);
+    const bool fails_allclose = !found.allclose && !errors.close;
+    const bool fails_naive = !found.twice_naive && errors.largest > allowed;
+    if (!fails_allclose && !fails_naive) return;
+    const Errors control = test.errors_of(mended);
+    if (fails_allclose && control.close) found.allclose = index + 1;
+    if (fails_naive && control.largest <= allowed) found.twice_naive = index + 1;
+  }
+};
+
+// Faults with one operation and contract have the same cases, references and naive errors.
+void test_together(std::list<Suspect>& suspects, uint64_t seed, int64_t cases) {
+  const Model& first = suspects.front().model;
+  const CaseSource source = ordinary_source(first, seed);
+  std::optional<Backend> naive;
+  if (has_naive_rule(first)) naive.emplace(backend_name(first, Variant::naive));
+  for (int64_t index = 0; index < cases && !suspects.empty(); ++index) {
+    const Test test(source, index);
+    const double allowed = naive ? 2 * test.errors_of(*naive).largest + kNaiveFloor : kInfinity;
+    for (Suspect& suspect : suspects) suspect.undergo(test, index, allowed);
+    suspects.remove_if(std::mem_fn(&Suspect::is_settled));
+  }
+}
+
 }  // namespace
 
 bool has_naive_rule(const Model& model) {
-  return contains(operation_named(model.op).schema.fields, "query") &&
-         contains(operation_named(model.op).schema.fields, "lse_base");
+  return contains({"attention", "cascade_attention", "mla_decode", "mla_prefill", "sparse_mla"}, model.op);
 }
 
-ConventionalCatch test_conventionally(const Model& model, uint64_t seed, int64_t cases) {
-  const CaseSource source = ordinary_source(model, seed);
-  Backend faulty(backend_name(model, Variant::clean));
-  Backend mended(backend_name(model, Variant::mended));
-  std::optional<Backend> naive;
-  if (has_naive_rule(model)) naive.emplace(backend_name(model, Variant::naive));
-  ConventionalCatch found;
-  for (int64_t index = 0; index < cases && (!found.allclose || (naive && !found.twice_naive)); ++index) {
-    const Test test(source, index);
-    const Errors errors = test.errors_of(faulty);
-    const double allowed =
-        naive && !found.twice_naive ? 2 * test.errors_of(*naive).largest + kNaiveFloor : kInfinity;
-    const bool fails_allclose = !errors.close && !found.allclose;
-    if (!fails_allclose && errors.largest <= allowed) continue;
-    const Errors control = test.errors_of(mended);
-    if (fails_allclose && control.close) found.allclose = index + 1;
-    if (errors.largest > allowed && control.largest <= allowed) found.twice_naive = index + 1;
-  }
+std::vector<ConventionalCatch> test_conventionally(const std::vector<Model>& models, uint64_t seed,
+                                                   int64_t cases) {
+  std::map<std::string, std::vector<size_t>> groups;
+  for (size_t i = 0; i < models.size(); ++i) groups[models[i].op + models[i].contract].push_back(i);
+  std::vector<ConventionalCatch> found(models.size());
+  reference::parallel_for(std::ssize(groups), [&](int64_t group) {
+    std::list<Suspect> suspects;
+    for (const size_t i : std::next(groups.begin(), group)->second)
+      suspects.emplace_back(models[i], found[i]);
+    test_together(suspects, seed, cases);
+  });
   return found;
 }
 

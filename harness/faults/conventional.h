@@ -4,6 +4,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "harness/faults/model.h"
 
@@ -18,6 +19,7 @@ struct ConventionalCatch {
 
 bool has_naive_rule(const Model& model);
 
-ConventionalCatch test_conventionally(const Model& model, uint64_t seed, int64_t cases);
+std::vector<ConventionalCatch> test_conventionally(const std::vector<Model>& models, uint64_t seed,
+                                                   int64_t cases);
 
 }  // namespace attncheck::faults

@@ -83,6 +83,7 @@ Entries merge_states() {
       {"merge-in-pairs", {.merges_in_pairs = true, .partials = "input"},
        R"({"arithmetic": {"partials": "input", "merges": 70}})"},
       {"merge-narrow-weights", {.weights = "input"}, R"({"arithmetic": {"weights": "input"}})"},
+      {"merge-cubic", {.exponential = cubic}, R"({"arithmetic": {"exp_error": 0.00025}})"},
       {"merge-truncation", {.truncated = {"out"}}, kTruncated},
       {"merge-base-2", {.lse_in_base_2 = true}, kBase2},
       {"merge-heads-first", {.lse_heads_first = true, .empty_lse = INFINITY}, kFlashMla},
@@ -105,6 +106,7 @@ Entries mla_decode() {
       {"mla-lagging-exp2", {.exponential = base_2, .lagging_maximum = true, .lse_heads_first = true, .empty_lse = INFINITY},
        kFlashMla},
       {"mla-fp8-weights", {.weights = "e4m3fn", .weight_scale = 256}, kFp8Weights},
+      {"mla-truncation", {.splits = 2, .truncated = {"weights", "out"}}, kTruncated},
       {"mla-scaled-query", {.query = "auto"}, kScaledQuery},
   };
 }
@@ -124,6 +126,7 @@ Entries sparse_mla() {
       {"sparse-splits", {.tile = 32, .splits = 8, .partials = "bf16"}, kBf16Partials},
       {"sparse-lagging", {.lagging_maximum = true, .lse_heads_first = true, .empty_lse = INFINITY, .sink_in_lse = false},
        kFlashMla},
+      {"sparse-rounded-denominator", {.tile = 16, .backwards = true, .sums_rounded_weights = true}},
       {"sparse-flushed", {.flushes_subnormals = true}, kFlushes},
   };
 }
@@ -146,6 +149,7 @@ Entries topk() {
       {"topk-first-ties", {}, R"({"promises": {"repeatable": true, "batch_invariant": true}})"},
       {"topk-last-ties", {.ties = Ties::last}, kRepeatable},
       {"topk-best-first", {.order = Order::best_first}, kRepeatable},
+      {"topk-last-ties-best-first", {.ties = Ties::last, .order = Order::best_first}},
       {"topk-any-ties", {.ties = Ties::by_arrival}},
       {"topk-any-order", {.ties = Ties::by_arrival, .order = Order::by_arrival}},
   };
@@ -154,6 +158,7 @@ Entries topk() {
 Entries target_probs() {
   return {
       {"probs", {}, kRepeatable},
+      {"probs-cubic", {.exponential = cubic}, R"({"arithmetic": {"exp_error": 0.00025}})"},
       {"probs-sequential", {.tile = 1}},
       {"probs-backwards-exp2", {.tile = 1024, .backwards = true, .exponential = base_2}},
   };

@@ -21,6 +21,7 @@ enum class Flaw : uint8_t {
   masked_first_tile,
   softcap_ignored,
   scale_one_percent_off,
+  unemptied_accumulator,
   cached_scale,
   empty_merge,
   empty_lse_positive,
@@ -121,8 +122,7 @@ struct Style {
   std::string partials = "none";
   Names truncated;
   float weight_scale = 1;
-  int accumulator_bits = 24;
-  bool empties_accumulator = true;  // into fp32, after each tile
+  int accumulator_bits = 24;  // a narrower one is emptied into fp32 after each tile
   bool flushes_subnormals = false;
 
   bool lse_in_base_2 = false;

@@ -53,7 +53,7 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
   scale *= keys.k_scale;
   State state{Floats(keys.v.stride())};
   Floats& sums = state.out;
-  const bool in_stages = style_.accumulator_bits < 24 && style_.empties_accumulator;
+  const bool in_stages = style_.accumulator_bits < 24 && !call_.has(Flaw::unemptied_accumulator);
   Floats stage(in_stages ? sums.size() : 0);
   Floats logits(std::min(tile, end - begin));
   float top = call_.has(Flaw::finite_first_maximum) ? -5e4F * scale : kNothing;
