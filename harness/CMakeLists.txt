@@ -30,5 +30,5 @@ add_dependencies(attncheck-python attncheck)
 
 compile_quickly(faults/correct.cpp faults/planted.cpp)
 compile_quickly(${cli_sources} ${python_sources} comparison.cpp contract.cpp domain.cpp placement.cpp report.cpp trial.cpp
-  diagnosis/contracts.cpp)
+  diagnosis/contracts.cpp html_report.cpp known_failures.cpp)
 set_source_files_properties(cli/main.cpp report.cpp PROPERTIES COMPILE_DEFINITIONS ATTNCHECK_VERSION="${PROJECT_VERSION}")

@@ -52,7 +52,7 @@ const std::vector<Operation>& operations() {
       with(topk_operation(), topk_hypotheses),
       indexer_operation(),
       build_tree_operation(),
-      target_probs_operation(),
+      with(target_probs_operation(), target_probs_hypotheses),
       verify_greedy_operation(),
       with(verify_sampling_operation(), coin_hypotheses),
       with(verify_chain_operation(), verify_chain_hypotheses),

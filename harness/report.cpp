@@ -22,18 +22,16 @@ std::string wrapped(std::string_view label, const Names& words) {
   return line.empty() ? text : text + detail_line(label, line);
 }
 
-std::string xml(std::string_view text) {
-  std::string escaped;
-  while (!text.empty()) {
-    const size_t end = std::min(text.find('\n'), text.size());
-    for (const char letter : printable(text.substr(0, end))) {
-      const bool special = std::string_view("&<>\"'").find(letter) != std::string_view::npos;
-      escaped += special ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
-    }
-    if (end < text.size()) escaped += '\n';
-    text.remove_prefix(std::min(end + 1, text.size()));
-  }
-  return escaped;
+Lines diagnosis_lines(const Diagnosis& diagnosis) {
+  Lines lines{{"likely", diagnosis.likely}, {"unsure", diagnosis.pattern}, {"passes", diagnosis.vanishes}};
+  std::erase_if(lines, [](const auto& line) { return line.second.empty(); });
+  return lines;
+}
+
+std::string text_of(const Lines& lines) {
+  std::string text;
+  for (const auto& [label, line] : lines) text += detail_line(label, line);
+  return text;
 }
 
 std::string power_text(const Verdict& verdict) {
@@ -74,8 +72,50 @@ Json to_json(const RunReport& report, const CaseRecord& record) {
                        {"path", record.saved.string()},
                        {"replay", replay_command(report, record)}};
     json["failure"]["diagnosis"] = attncheck::to_json(result.diagnosis);
+    if (!record.known.empty()) json["failure"]["known"] = record.known;
   }
   return json;
+}
+
+// A weak case is no pass, and a known failure must not fail the build, so both count as skipped.
+std::string junit_suites(const RunReport& report) {
+  std::string text;
+  for (const OperationReport& operation : report.operations) {
+    const std::string suite = markup(operation.op + "." + report.options.backend);
+    text += fmt::format(
+        "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" "
+        "time=\"{:.3f}\">\n",
+        suite, operation.cases.size(), operation.count(Outcome::fail) - operation.known(),
+        operation.count(Outcome::skip) + operation.count(Outcome::weak) + operation.known(),
+        operation.time.count());
+    for (const CaseRecord& record : operation.cases) {
+      const Verdict& verdict = record.result.verdict;
+      text += fmt::format(R"(    <testcase classname="{}" name="seed {} case {}" time="{:.3f}">)", suite,
+                          report.options.seed, record.index, record.time.count());
+      if (!record.known.empty()) {
+        text += fmt::format(R"(<skipped message="known failure: {}"/>)", markup(record.known));
+      } else if (verdict.failed()) {
+        text += fmt::format(R"(<failure type="{}" message="{}">{}</failure>)", name_of(verdict.fault),
+                            markup(record.result.smallest_verdict.detail),
+                            markup(failure_text(report, operation.op, record)));
+      } else if (verdict.outcome != Outcome::pass) {
+        text +=
+            fmt::format(R"(<skipped message="{}: {}"/>)", name_of(verdict.outcome), markup(verdict.detail));
+      }
+      text += "</testcase>\n";
+    }
+    if (const std::string known = known_text(report, operation.op); !known.empty())
+      text += fmt::format("    <system-out>{}</system-out>\n", markup(known));
+    text += "  </testsuite>\n";
+  }
+  for (const auto& [op, reason] : report.left_out) {
+    text += fmt::format(
+        "  <testsuite name=\"{0}\" tests=\"1\" failures=\"0\" errors=\"0\" skipped=\"1\">\n"
+        "    <testcase classname=\"{0}\" name=\"left out\"><skipped message=\"{1}\"/></testcase>\n"
+        "  </testsuite>\n",
+        markup(op + "." + report.options.backend), markup(reason));
+  }
+  return text;
 }
 
 }  // namespace
@@ -104,12 +144,18 @@ std::string shell_command(const Names& words) {
   return join(quoted, " ");
 }
 
-std::string diagnosis_text(const Diagnosis& diagnosis) {
-  const auto line = [](const char* label, const std::string& text) {
-    return text.empty() ? "" : detail_line(label, text);
-  };
-  return line("likely", diagnosis.likely) + line("unsure", diagnosis.pattern) +
-         line("passes", diagnosis.vanishes);
+std::string markup(std::string_view text) {
+  std::string escaped;
+  while (!text.empty()) {
+    const size_t end = std::min(text.find('\n'), text.size());
+    for (const char letter : printable(text.substr(0, end))) {
+      const bool special = std::string_view("&<>\"'").find(letter) != std::string_view::npos;
+      escaped += special ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
+    }
+    if (end < text.size()) escaped += '\n';
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return escaped;
 }
 
 std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict,
@@ -124,17 +170,47 @@ std::string verdict_text(std::string_view title, std::string_view summary, const
         "error", fmt::format("at most {:.2f} of the bound; RMS {:.2g}", verdict.share, verdict.rms_error));
     text += detail_line("power", power_text(verdict));
   }
-  return text + diagnosis_text(diagnosis);
+  return text + text_of(diagnosis_lines(diagnosis));
+}
+
+std::string run_title(const RunReport& report) {
+  const RunOptions& options = report.options;
+  return fmt::format("{}{}, seed {}, size {}{}", options.backend,
+                     report.device.empty() ? "" : ": " + report.device, options.seed,
+                     kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))],
+                     options.shards == 1 ? "" : fmt::format(", shard {}/{}", options.shard, options.shards));
+}
+
+std::string case_title(const RunReport& report, const CaseRecord& record) {
+  const int64_t steps = record.result.shrink_steps;
+  return fmt::format("case {} of seed {}{}", record.index, report.options.seed,
+                     steps == 0 ? "" : ", shrunk in " + count_of(steps, "step"));
+}
+
+Lines failure_lines(const RunReport& report, const CaseRecord& record) {
+  const TrialResult& result = record.result;
+  Lines lines = diagnosis_lines(result.diagnosis);
+  lines.insert(lines.begin(),
+               {{"case", result.smallest_summary},
+                {std::string(label_of(result.verdict.fault)), result.smallest_verdict.detail}});
+  if (!record.known.empty()) lines.emplace_back("known", record.known);
+  lines.emplace_back("replay", replay_command(report, record));
+  return lines;
 }
 
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record) {
-  const TrialResult& result = record.result;
-  return fmt::format("FAIL  {} on {}, case {} of seed {}{}\n", op, printable(report.options.backend),
-                     record.index, report.options.seed,
-                     result.shrink_steps == 0 ? "" : ", shrunk in " + count_of(result.shrink_steps, "step")) +
-         detail_line("case", result.smallest_summary) +
-         detail_line(label_of(result.verdict.fault), result.smallest_verdict.detail) +
-         diagnosis_text(result.diagnosis) + detail_line("replay", replay_command(report, record));
+  return fmt::format("FAIL  {} on {}, {}\n{}", op, printable(report.options.backend),
+                     case_title(report, record), text_of(failure_lines(report, record)));
+}
+
+std::string known_text(const RunReport& report, const std::string& op) {
+  std::string text;
+  for (const KnownFailure& known : report.known_failures) {
+    if (known.op == op)
+      text += detail_line(known.is_fixed() ? "FIXED?" : "known",
+                          fmt::format("{}: {}", known.reason, known.text()));
+  }
+  return text;
 }
 
 std::string left_out_text(const RunReport& report) {
@@ -158,8 +234,9 @@ std::string operation_text(const OperationReport& operation) {
       powers[verdict.blind_spot] = verdict.detail;
   }
   std::string text =
-      fmt::format("{}: {} passed, {} failed, {} weak, {} skipped in {:.1f} s\n", operation.op,
+      fmt::format("{}: {} passed, {} failed{}, {} weak, {} skipped in {:.1f} s\n", operation.op,
                   operation.count(Outcome::pass), operation.count(Outcome::fail),
+                  operation.known() == 0 ? "" : fmt::format(" ({} known)", operation.known()),
                   operation.count(Outcome::weak), operation.count(Outcome::skip), operation.time.count());
   if (share > 0)  // an exact operation has no bound
     text += detail_line("error", fmt::format("passes used at most {:.2f} of their bound", share));
@@ -198,6 +275,13 @@ std::string to_json(const RunReport& report) {
                {"operations", Json::array()}};
   for (const auto& [op, reason] : report.left_out)
     json["left_out"].push_back({{"op", op}, {"reason", reason}});
+  for (const KnownFailure& known : report.known_failures) {
+    json["known_failures"].push_back({{"op", known.op},
+                                      {"reason", known.reason},
+                                      {"failed", known.failed},
+                                      {"passed", known.passed},
+                                      {"fixed", known.is_fixed()}});
+  }
   for (const OperationReport& operation : report.operations) {
     Json cases = Json::array();
     for (const CaseRecord& record : operation.cases) cases.push_back(to_json(report, record));
@@ -210,38 +294,9 @@ std::string to_json(const RunReport& report) {
   return to_text(json, 1) + "\n";
 }
 
-// A weak case is no pass, so it counts as skipped.
-std::string to_junit(const RunReport& report) {
+std::string to_junit(std::span<const RunReport> reports) {
   std::string text = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attncheck\">\n";
-  for (const OperationReport& operation : report.operations) {
-    const std::string suite = xml(operation.op + "." + report.options.backend);
-    text += fmt::format(
-        "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" "
-        "time=\"{:.3f}\">\n",
-        suite, operation.cases.size(), operation.count(Outcome::fail),
-        operation.count(Outcome::skip) + operation.count(Outcome::weak), operation.time.count());
-    for (const CaseRecord& record : operation.cases) {
-      const Verdict& verdict = record.result.verdict;
-      text += fmt::format(R"(    <testcase classname="{}" name="seed {} case {}" time="{:.3f}">)", suite,
-                          report.options.seed, record.index, record.time.count());
-      if (verdict.failed()) {
-        text += fmt::format(R"(<failure type="{}" message="{}">{}</failure>)", name_of(verdict.fault),
-                            xml(record.result.smallest_verdict.detail),
-                            xml(failure_text(report, operation.op, record)));
-      } else if (verdict.outcome != Outcome::pass) {
-        text += fmt::format(R"(<skipped message="{}: {}"/>)", name_of(verdict.outcome), xml(verdict.detail));
-      }
-      text += "</testcase>\n";
-    }
-    text += "  </testsuite>\n";
-  }
-  for (const auto& [op, reason] : report.left_out) {
-    text += fmt::format(
-        "  <testsuite name=\"{0}\" tests=\"1\" failures=\"0\" errors=\"0\" skipped=\"1\">\n"
-        "    <testcase classname=\"{0}\" name=\"left out\"><skipped message=\"{1}\"/></testcase>\n"
-        "  </testsuite>\n",
-        xml(op + "." + report.options.backend), xml(reason));
-  }
+  for (const RunReport& report : reports) text += junit_suites(report);
   return text + "</testsuites>\n";
 }
 

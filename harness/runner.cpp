@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <span>
 
 #include "core/error.h"
 #include "harness/error_map.h"
@@ -18,12 +19,17 @@ constexpr Seconds kFullSizeTimeout{600};
 class OperationRun {
  public:
   OperationRun(const CaseSource& source, RunReport& report, RunObserver& observer,
-               std::optional<Seconds> time)
-      : source_(source), report_(report), options_(report.options), observer_(observer), time_(time) {}
+               std::optional<Seconds> time, std::span<KnownFailure> known)
+      : source_(source),
+        report_(report),
+        options_(report.options),
+        observer_(observer),
+        time_(time),
+        known_(known) {}
 
   void work(Backend& backend) {
     try {
-      for (int64_t index = next_index(); index >= 0; index = next_index()) finish(run_case(backend, index));
+      for (int64_t index = next_index(); index >= 0; index = next_index()) run_case(backend, index);
     } catch (...) {
       abandoned_ = true;
       throw;
@@ -40,17 +46,25 @@ class OperationRun {
     return more && !abandoned_ ? index : -1;
   }
 
-  CaseRecord run_case(Backend& backend, int64_t index) {
+  // A known failure is not shrunk, and so leaves that time to new ones.
+  void run_case(Backend& backend, int64_t index) {
     const auto start = Clock::now();
-    Trial trial(source_, index,
-                [this] { return failures_++ < kShrunkFailures ? options_.shrink_time : Seconds(0); });
-    CaseRecord record = record_trial(source_, index, trial.run(backend.executor()), options_.out);
+    Trial trial(source_, index, [&] {
+      const bool is_known =
+          std::ranges::any_of(known_, [&](const KnownFailure& k) { return k.excuses(trial.result()); });
+      return !is_known && failures_++ < kShrunkFailures ? options_.shrink_time : Seconds(0);
+    });
+    const TrialResult& result = trial.run(backend.executor());
+    CaseRecord record = record_trial(source_, index, result, options_.out);
     record.time = Clock::now() - start;
-    return record;
-  }
 
-  void finish(const CaseRecord& record) {
     const std::lock_guard lock(mutex_);
+    for (KnownFailure& known : known_) {
+      known.passed += result.verdict.outcome == Outcome::pass && known.covers(result.traits) ? 1 : 0;
+      if (!known.excuses(result)) continue;
+      ++known.failed;
+      if (record.known.empty()) record.known = known.reason;
+    }
     report_.operations.back().cases.push_back(record);
     observer_.case_done(report_, record);
   }
@@ -60,12 +74,27 @@ class OperationRun {
   const RunOptions& options_;
   RunObserver& observer_;
   std::optional<Seconds> time_;
+  std::span<KnownFailure> known_;
   Clock::time_point start_ = Clock::now();
   std::atomic<int64_t> taken_ = 0;
   std::atomic<int> failures_ = 0;
   std::atomic<bool> abandoned_ = false;
   std::mutex mutex_;
 };
+
+// Adds the operation's known failures to the report, with the verdicts on their saved cases.
+std::span<KnownFailure> add_known_failures(RunReport& report, const CaseSource& source, Backend& backend) {
+  const size_t first = report.known_failures.size();
+  for (KnownFailure known : report.options.known_failures) {
+    if (known.op != source.operation->name ||
+        (!known.backend.empty() && known.backend != report.options.backend))
+      continue;
+    if (!known.saved.empty())
+      known.saved_verdict = Examination(load_case(known.saved), source.contract).run(backend.executor());
+    report.known_failures.push_back(std::move(known));
+  }
+  return std::span(report.known_failures).subspan(first);
+}
 
 }  // namespace
 
@@ -89,6 +118,10 @@ int64_t OperationReport::count(Outcome outcome) const {
                        [&](const CaseRecord& record) { return record.result.verdict.outcome == outcome; });
 }
 
+int64_t OperationReport::known() const {
+  return std::ranges::count_if(cases, [](const CaseRecord& record) { return !record.known.empty(); });
+}
+
 std::map<std::string, int64_t> OperationReport::coverage() const {
   std::map<std::string, int64_t> passes;
   for (const std::string& feature : features) passes[feature] = 0;
@@ -102,6 +135,12 @@ std::map<std::string, int64_t> OperationReport::coverage() const {
 int64_t RunReport::count(Outcome outcome) const {
   int64_t total = 0;
   for (const OperationReport& operation : operations) total += operation.count(outcome);
+  return total;
+}
+
+int64_t RunReport::known() const {
+  int64_t total = 0;
+  for (const OperationReport& operation : operations) total += operation.known();
   return total;
 }
 
@@ -136,7 +175,8 @@ RunReport run_cases(const RunOptions& options, RunObserver& observer) {
     report.operations.push_back({source.operation->name, {}, source.domain.features(), {}});
     observer.operation_started(source);
     OperationRun run(source, report, observer,
-                     options.time ? std::optional(*options.time / sources.size()) : std::nullopt);
+                     options.time ? std::optional(*options.time / sources.size()) : std::nullopt,
+                     add_known_failures(report, source, *backends[0]));
     reference::parallel_for(jobs, [&](int64_t job) { run.work(*backends[job]); }, jobs);
     OperationReport& done = report.operations.back();
     std::sort(done.cases.begin(), done.cases.end(),

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "harness/backend.h"
+#include "harness/known_failures.h"
 #include "harness/selection.h"
 
 namespace attncheck {
@@ -21,6 +22,7 @@ struct RunOptions : CaseOptions {
   std::optional<Seconds> timeout;
   Seconds shrink_time{10};
   std::optional<int> jobs;
+  std::vector<KnownFailure> known_failures;
 };
 
 struct CaseRecord {
@@ -28,6 +30,7 @@ struct CaseRecord {
   TrialResult result;  // without the tensors
   std::filesystem::path saved;
   Seconds time{};
+  std::string known;  // the reason, if it is a known failure
 };
 
 // Saves a failure's smallest case in the folder `out`.
@@ -41,6 +44,7 @@ struct OperationReport {
   Seconds time{};
 
   int64_t count(Outcome outcome) const;
+  int64_t known() const;                            // of the failures
   std::map<std::string, int64_t> coverage() const;  // passes that are not weak, for each feature
 };
 
@@ -49,8 +53,10 @@ struct RunReport {
   std::string device;
   std::vector<OperationReport> operations;
   std::vector<LeftOut> left_out;
+  std::vector<KnownFailure> known_failures;  // those of this backend and these operations
 
   int64_t count(Outcome outcome) const;
+  int64_t known() const;
 };
 
 // Called one at a time. A case that is done belongs to the report's last operation.

@@ -26,8 +26,14 @@ struct FileOptions {
   Path output;
 };
 
-int run(const RunOptions& options, const Path& json, const Path& junit);
-int compare(const std::string& old_backend, RunOptions options, const Path& json, const Path& junit);
+struct ReportPaths {
+  Path json;
+  Path junit;
+  Path html;
+};
+
+int run(const Names& backends, const RunOptions& options, const ReportPaths& paths);
+int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths);
 int gen(const CaseOptions& options, const std::string& backend, const Path& folder);
 
 int eval(const FileOptions& options);

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "harness/cli/commands.h"
 #include "harness/comparison.h"
+#include "harness/html_report.h"
 #include "harness/report.h"
 
 namespace attncheck::cli {
@@ -14,17 +15,13 @@ namespace {
 class Printer : public RunObserver {
  public:
   void started(const RunReport& report) override {
-    const RunOptions& options = report.options;
-    show(fmt::format("{}{}, seed {}, size {}{}\n", printable(options.backend),
-                     report.device.empty() ? "" : ": " + printable(report.device), options.seed,
-                     kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))],
-                     options.shards == 1 ? "" : fmt::format(", shard {}/{}", options.shard, options.shards)));
+    show(printable(run_title(report)) + "\n");
     show(left_out_text(report));
   }
 
   void case_done(const RunReport& report, const CaseRecord& record) override {
     const OperationReport& operation = report.operations.back();
-    if (record.result.verdict.failed()) {
+    if (record.result.verdict.failed() && record.known.empty()) {
       // Every shrunk failure is shown, and a few of the others.
       const bool shown = record.result.shrink_steps > 0 || ++unshrunk_ <= kShownUnshrunk;
       if (shown) show(failure_text(report, operation.op, record));
@@ -43,7 +40,7 @@ class Printer : public RunObserver {
       show(fmt::format("{} saved in {}\n", count_of(hidden_, "more failure"),
                        printable(report.options.out.string())));
     hidden_ = unshrunk_ = 0;
-    show(operation_text(report.operations.back()));
+    show(operation_text(report.operations.back()) + known_text(report, report.operations.back().op));
   }
 
   virtual std::string json_of(const RunReport& report) const { return to_json(report); }
@@ -91,30 +88,62 @@ class ComparingPrinter : public Printer {
   Comparison comparison_;
 };
 
-int run_with(Printer& printer, const RunOptions& options, const Path& json, const Path& junit) {
-  for (const Path& path : {json, junit}) {
-    if (!path.empty()) expect_writable(path);
+void expect_usable(const ReportPaths& paths) {
+  std::map<Path, std::string> options;
+  for (const auto& [option, path] :
+       {std::pair{"--json", paths.json}, {"--junit", paths.junit}, {"--html", paths.html}}) {
+    if (path.empty()) continue;
+    expect_writable(path);
+    const auto [earlier, is_new] = options.emplace(absolute(path).lexically_normal(), option);
+    if (!is_new) reject("{} and {} name the same file", earlier->second, option);
   }
-  if (!json.empty() && !junit.empty() &&
-      absolute(json).lexically_normal() == absolute(junit).lexically_normal())
-    reject("--json and --junit name the same file");
-  const RunReport report = run_cases(options, printer);
-  if (!json.empty()) write_text_file(json, printer.json_of(report));
-  if (!junit.empty()) write_text_file(junit, to_junit(report));
-  return exit_status(report.count(Outcome::pass), report.count(Outcome::fail));
+}
+
+// Several runs make a list of JSON reports. A backend on which nothing was checked is not hidden by another.
+int conclude(const Printer& printer, const std::vector<RunReport>& reports, const ReportPaths& paths) {
+  if (!paths.json.empty()) {
+    Names each;
+    for (const RunReport& report : reports) each.push_back(printer.json_of(report));
+    write_text_file(paths.json, each.size() == 1 ? each[0] : "[\n" + join(each, ",\n") + "]\n");
+  }
+  if (!paths.junit.empty()) write_text_file(paths.junit, to_junit(reports));
+  if (!paths.html.empty()) write_text_file(paths.html, to_html(reports));
+  int64_t least_checked = INT64_MAX;
+  int64_t failed = 0;
+  for (const RunReport& report : reports) {
+    least_checked = std::min(least_checked, report.count(Outcome::pass) + report.known());
+    failed += report.count(Outcome::fail) - report.known();
+  }
+  return exit_status(least_checked, failed);
 }
 
 }  // namespace
 
-int run(const RunOptions& options, const Path& json, const Path& junit) {
+int run(const Names& backends, const RunOptions& options, const ReportPaths& paths) {
+  expect_usable(paths);
+  for (size_t i = 0; backends.size() > 1 && i < backends.size(); ++i) {  // so that no run is made in vain
+    if (std::ranges::count(backends, backends[i]) > 1) reject("--backend {} is given twice", backends[i]);
+    Backend backend(backends[i]);
+    in_context(backends[i], [&] {
+      select_operations(options, [&](const std::string& op) { return backend.contract(op); });
+    });
+  }
   Printer printer;
-  return run_with(printer, options, json, junit);
+  std::vector<RunReport> reports;
+  for (const std::string& backend : backends) {
+    RunOptions own = options;
+    own.backend = backend;
+    if (backends.size() > 1) own.out /= std::to_string(reports.size() + 1);
+    reports.push_back(run_cases(own, printer));
+  }
+  return conclude(printer, reports, paths);
 }
 
-int compare(const std::string& old_backend, RunOptions options, const Path& json, const Path& junit) {
+int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths) {
+  expect_usable(paths);
   options.jobs = options.jobs.value_or(1);  // others would disturb the times
   ComparingPrinter printer(old_backend, options);
-  const int status = run_with(printer, options, json, junit);
+  const int status = conclude(printer, {run_cases(options, printer)}, paths);
   if (status == kRight && !printer.compared_any())
     reject("nothing was compared: {} ran none of the cases", old_backend);
   return status;

@@ -10,6 +10,7 @@ namespace attncheck::cli {
 namespace {
 
 constexpr double kMostSeconds = 1e7;
+constexpr const char* kBackendHelp = "cuda, hip, emu-cuda, emu-hip, a library's path or FILE.py:FUNCTION; ";
 
 // Decimal only, and no wrapping of negative numbers.
 template <class Number>
@@ -90,8 +91,7 @@ class CommandLine {
   }
 
   CLI::Option* backend(CLI::App* app, const std::string& help) {
-    return option(app, "--backend", "NAME[:OPTIONS]",
-                  "cuda, hip, emu-cuda, emu-hip, a library's path or FILE.py:FUNCTION; " + help,
+    return option(app, "--backend", "NAME[:OPTIONS]", kBackendHelp + help,
                   [this](const std::string& name) { run_.backend = files_.backend = name; });
   }
 
@@ -118,14 +118,16 @@ class CommandLine {
 
   void add_run() {
     CLI::App* app = command(app_, "run", "Check a backend on generated cases", [this] {
-      if (run_.backend.empty()) run_.backend = Backend::best_available();
-      return run(run_, json_, junit_);
+      return run(backends_.empty() ? Names{Backend::best_available()} : backends_, run_, reports_);
     });
-    backend(app, "default: the best here");
+    app->add_option("--backend", backends_,
+                    std::string(kBackendHelp) + "may be repeated; default: the best here")
+        ->allow_extra_args(false)
+        ->type_name("NAME[:OPTIONS]");
     add_run_options(app, "1 on a device, else the cores");
 
     app = command(app_, "compare", "Run two backends on the same cases: changed bits, errors and times",
-                  [this] { return compare(old_backend_, run_, json_, junit_); });
+                  [this] { return compare(old_backend_, run_, reports_); });
     app->add_option("OLD", old_backend_, "The backend before a change")->type_name("")->required();
     app->add_option("NEW", run_.backend, "The backend after it, which is checked as by run")
         ->type_name("")
@@ -144,11 +146,15 @@ class CommandLine {
              run_.shard = number_from<int64_t>(text.substr(0, slash), "I in --shard I/N", 0, run_.shards - 1);
            });
     path(app, "--out", "The folder for reproducers; default failures", run_.out);
-    path(app, "--json", "Write the results as JSON", json_);
-    path(app, "--junit", "Write the results as JUnit XML", junit_);
+    path(app, "--json", "Write the results as JSON", reports_.json);
+    path(app, "--junit", "Write the results as JUnit XML", reports_.junit);
+    path(app, "--html", "Write the results as one self-contained page", reports_.html);
+    option(app, "--known-failures", "FILE", "Failures that are run and counted, but do not fail the run",
+           [this](const std::string& file) { run_.known_failures = read_known_failures(file); });
     seconds(app, "--timeout", "A longer call is a hang; default 60, or 600 at full size on the host",
             run_.timeout);
-    seconds(app, "--shrink-time", "For each failure; default 10", run_.shrink_time, 0);
+    seconds(app, "--shrink-time", "For each failure, and as long again for its diagnosis; default 10",
+            run_.shrink_time, 0);
     number(app, "--jobs", "Cases at once; default " + usual_jobs, run_.jobs, 1, 256);
   }
 
@@ -243,8 +249,8 @@ class CommandLine {
   FileOptions files_;
   Params thresholds_;
   FaultOptions faults_;
-  Path json_;
-  Path junit_;
+  ReportPaths reports_;
+  Names backends_;
   std::string op_;
   std::string old_backend_;
 };

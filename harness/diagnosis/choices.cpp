@@ -91,6 +91,13 @@ void topk_hypotheses(Inquiry& inquiry) {
                         [&](double x, int64_t /*i*/) { return decode(format, encode(format, x)); });
   }
   const auto args = TopkArgs::read(inquiry.c().inputs, inquiry.c().params);
+  inquiry.as_if(
+      {cause::kExtraKeys, "padding is not -1, so that it would be attended to", "the rest is right"},
+      [&](Case& other, Contract& /*terms*/) {
+        other.actual["indices"] = mapped(other.actual["indices"], [&](double index, int64_t i) {
+          return i % args.k < args.lengths.integer(i / args.k) ? index : -1;
+        });
+      });
   const Shortfall found = shortfall_of(args, inquiry.c().actual.at("indices"));
   if (!found.is_orderly || (found.is_short && found.is_wrong)) return;
   const Hypothesis hypothesis =
@@ -105,10 +112,48 @@ void topk_hypotheses(Inquiry& inquiry) {
   if (!inquiry.lab().has_kernel() || inquiry.lab().passes(spread)) inquiry.accept(hypothesis, Strength::fair);
 }
 
-// Only a coin that lies exactly on a boundary is decided otherwise once it is raised by the least step.
+// The kernel's own cut is taken for granted. If its numbers are then right, the cut is all that is wrong.
+void target_probs_hypotheses(Inquiry& inquiry) {
+  if (!inquiry.wants(cause::kSelectionShort)) return;
+  const Tensor& probs = inquiry.c().actual.at("probs");
+  const Tensor kept = probs.reshaped({probs.numel()});
+  const Tensor expected =
+      inquiry.lab().operation().reference(inquiry.c()).at("probs").reshaped({probs.numel()});
+  int64_t surplus = 0;
+  for (int64_t i = 0; i < kept.numel(); ++i)
+    surplus += (kept.real(i) > 0 ? 1 : 0) - (expected.real(i) > 0x1p-126 ? 1 : 0);
+  if (surplus >= 0) return;
+  inquiry.as_if({cause::kSelectionShort, "top-k or top-p keeps too few tokens",
+                 "their probabilities are right for that set", Evidence::fitted},
+                [&](Case& other, Contract& /*terms*/) {
+                  other.inputs["logits"] = mapped(other.inputs["logits"], [&](double x, int64_t i) {
+                    return kept.real(i) > 0 ? x : -kInfinity;
+                  });
+                  if (other.inputs.erase("top_k") + other.inputs.erase("top_p") == 0)
+                    reject("there is no cut");
+                });
+}
+
 void coin_hypotheses(Inquiry& inquiry) {
+  const Case& c = inquiry.c();
+  if (!c.inputs.contains("coins")) return;
+  const Tensor& coins = c.inputs.at("coins");
+  inquiry.as_if_input({cause::kWrongPosition, "a request's first coin serves for all its drafts"}, "coins",
+                      [&](double /*coin*/, int64_t i) { return coins.real(i / coins.shape[1], 0); });
+
+  // Only what lies exactly on a boundary is decided otherwise once it is moved by the least step.
+  if (c.params.contains("threshold_single") && inquiry.wants(cause::kInclusiveTest)) {
+    Case lowered = c;
+    Value& threshold = lowered.params["threshold_single"];
+    threshold = double{std::nextafter(static_cast<float>(*as_real(threshold)), 0.0F)};
+    if (inquiry.lab().passes(lowered)) {
+      inquiry.accept({cause::kInclusiveTest, "the comparison with threshold_single is strict",
+                      "it passes once that is lowered by the least step"},
+                     Strength::fair);
+    }
+  }
   for (const char* name : {"coins", "final_coins"}) {
-    if (!inquiry.c().inputs.contains(name) || !inquiry.wants(cause::kInclusiveTest)) continue;
+    if (!inquiry.wants(cause::kInclusiveTest)) continue;
     Case raised = inquiry.c();
     raised.inputs[name] = mapped(raised.inputs[name], [](double coin, int64_t /*i*/) {
       const float next = std::nextafter(static_cast<float>(coin), 1.0F);

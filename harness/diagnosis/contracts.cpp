@@ -59,6 +59,7 @@ void coarser_arithmetic(Inquiry& inquiry) {
   Names changes{
       R"("scaling": "reciprocal")",
       R"("flushes_subnormals": true)",
+      R"("accumulator_span": 0)",
       R"("truncated": ["out"])",
       R"("truncated": ["weights"])",
       R"("truncated": ["weights", "out"])",
@@ -75,9 +76,8 @@ void coarser_arithmetic(Inquiry& inquiry) {
   }
   for (const int bits : {22, 16, 14, 11, 8})
     changes.push_back(fmt::format(R"("accumulator_bits": {})", bits));
-  changes.insert(changes.end(), {R"("tanh_error": 0.004)", R"("exp_error": 0.004)"});
-  if (std::ranges::any_of(inquiry.c().inputs, [](const auto& input) { return is_fp8(input.second.dtype); }))
-    changes.emplace_back(R"("weights": "e4m3fn")");
+  changes.insert(changes.end(), {R"("tanh_error": 0.004)", R"("exp_error": 0.004)",
+                                 R"("weights": "e4m3fn", "weight_scale": 256)", R"("weights": "e4m3fn")"});
   for (const std::string& fields : changes) {
     under(inquiry, {cause::kPrecision, "lower precision than declared", "", Evidence::looser}, "arithmetic",
           fields);

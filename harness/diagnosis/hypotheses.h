@@ -16,6 +16,7 @@ void mla_hypotheses(Inquiry& inquiry);
 void sparse_mla_hypotheses(Inquiry& inquiry);
 void merge_states_hypotheses(Inquiry& inquiry);
 void topk_hypotheses(Inquiry& inquiry);
+void target_probs_hypotheses(Inquiry& inquiry);
 void coin_hypotheses(Inquiry& inquiry);
 void verify_chain_hypotheses(Inquiry& inquiry);
 
