@@ -30,7 +30,7 @@ Signature validate(const Case& c, const Contract& contract) {
   bool long_positions = false;
   for (int64_t t = 0; t < a.tokens(); ++t)
     long_positions = long_positions || a.project.positions.integer(t) > kLongPosition;
-  const std::string form = kIndexerFormNames[static_cast<size_t>(a.form)];
+  const std::string& form = kIndexerFormNames[static_cast<size_t>(a.form)];
   Traits& traits = signature.traits;
   traits.insert(traits.end(), {{"form", form},
                                {"k", a.k},

@@ -179,7 +179,7 @@ class Chain {
         verdict = key.judge_codes(row_of(after.codes, after.codes.at(slot.page, slot.offset)));
       if (verdict.failed()) return located(place_of("cache", args_.page_size(), store, "hidden"), verdict);
     }
-    const Verdict codes = judge_other_slots("cache", before.codes, after.codes, args_.mapping);
+    Verdict codes = judge_other_slots("cache", before.codes, after.codes, args_.mapping);
     if (!before.scale_bytes || !after.scale_bytes) return codes;
     return both(codes, judge_other_slots("cache", *before.scale_bytes, *after.scale_bytes, args_.mapping));
   }

@@ -17,7 +17,7 @@ TopkArgs args_of(const Case& c) { return TopkArgs::read(c.inputs, c.params); }
 Signature validate(const Case& c, const Contract& /*contract*/) {
   const TopkArgs a = args_of(c);
   a.check_values();
-  const std::string transform = kTransformNames[a.offsets ? 1 : a.page_table ? 2 : 0];
+  const std::string& transform = kTransformNames[a.offsets ? 1 : a.page_table ? 2 : 0];
   Traits traits{
       {"k", a.k}, {"tokens", a.tokens()}, {"starts", a.starts.has_value()}, {"transform", transform}};
   for (const auto& [name, tensor] : c.inputs) {
