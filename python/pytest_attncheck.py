@@ -56,11 +56,12 @@ def _run(
 ) -> attncheck.Report:
     import attncheck
     from attncheck._check import folder_name
+    from attncheck._native import ask
 
     config = request.config
     if path := config.getoption("attncheck_replay"):
         path = config.invocation_params.dir / path
-        if (saved := attncheck.load(path, framework=options.get("framework")).op) != op:
+        if (saved := ask("load", path=str(path)).result["op"]) != op:
             pytest.skip(f"the saved case is of {saved}")
         kept = {name: options[name] for name in ("contract", "framework", "device") if name in options}
         return attncheck.replay(path, kernel, **kept)

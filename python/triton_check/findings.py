@@ -27,11 +27,14 @@ class Failed:
         inputs = {name: tensor for name, tensor in self.case.inputs.items() if name != "sinks"}
         return attncheck.reference("attention", inputs, self.case.params | params)["lse"]
 
-    def passes_with(self, **arithmetic: Any) -> bool:
+    def passes(self, outputs: Any = None, **arithmetic: Any) -> bool:
+        """With other outputs, or under a looser contract."""
         case = self.case
         contract = attncheck.contract(case.contract, arithmetic=arithmetic)
         try:
-            attncheck.assert_correct(case.op, case.inputs, case.params, case.actual, contract=contract)
+            attncheck.assert_correct(
+                case.op, case.inputs, case.params, outputs or case.actual, contract=contract
+            )
         except AssertionError:
             return False
         return True
@@ -50,6 +53,17 @@ def _window_underflows(f: Failed) -> bool:
     return bool(skips_a_page and f.lse().min() < -9)  # e^-9.7 is subnormal in fp16
 
 
+def _alibi_leaves_the_sink(f: Failed) -> bool:
+    """The outputs are right for each request's first query, whose bias is the true one."""
+    case = f.case
+    if f.kind != "wrong" or not {"alibi_slopes", "sinks"} <= case.inputs.keys():
+        return False
+    out = attncheck.reference("attention", case.inputs, case.params)["out"].astype(case.actual["out"].dtype)
+    first = case.inputs["cu_seqlens_q"][:-1]
+    out[first] = case.actual["out"][first]
+    return f.passes(outputs={"out": out})
+
+
 def _block_straddles_groups(f: Failed) -> bool:
     kv_heads, group = f.heads()
     return kv_heads > 1 and group > 16 and group % 16 != 0
@@ -59,7 +73,7 @@ def _logits_are_16_bit(f: Failed) -> bool:
     if f.heads()[1] != 1 or f.case.inputs["q"].dtype != np.float16 or not f.case.actual:
         return False
     overflows = np.abs(f.lse(softcap=0, scale=1.0)).max() > 65504
-    return bool(overflows) or f.passes_with(query="input", kv="input")
+    return bool(overflows) or f.passes(query="input", kv="input")
 
 
 def _both_states_are_empty(f: Failed) -> bool:
@@ -88,6 +102,7 @@ KERNELS: dict[str, tuple[int, dict[str, Callable[[Failed], bool]]]] = {
         {
             "the softcap overflows": _softcap_overflows,
             "a window that skips a page underflows": _window_underflows,
+            "ALiBi shifts the keys but not the sink": _alibi_leaves_the_sink,
         },
     ),
     "vllm_decode": (40, {"32-bit cache offsets": lambda f: "far_offsets" in f.features, **_DECODE}),
