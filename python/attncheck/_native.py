@@ -7,6 +7,7 @@ import functools
 import json
 import platform
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +55,9 @@ class Reply:
         library = _library()
         text = json.dumps(request, allow_nan=False).encode()
         self._handle: int = library.attncheck_ask(action.encode(), text, about._handle if about else None)
-        self.close = weakref.finalize(self, library.attncheck_reply_free, self._handle)
-        self.close.atexit = False  # tensors may still be in use while Python shuts down
+        finalizer: Any = weakref.finalize(self, library.attncheck_reply_free, self._handle)
+        self.close: Callable[[], None] = finalizer
+        finalizer.atexit = False  # tensors may still be in use while Python shuts down
         answer = json.loads(library.attncheck_reply_text(self._handle))
         if "error" in answer:
             raise _ERRORS[answer["error"]](answer["message"])

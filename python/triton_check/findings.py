@@ -90,13 +90,15 @@ def _log2_rounds_down(f: Failed) -> bool:
     return bool(params["pow2_scale"] and wrong.any() and ((excess > 0) & (excess < 2**-18)).all())
 
 
-_DECODE = {
+Bugs = dict[str, Callable[[Failed], bool]]
+
+_DECODE: Bugs = {
     "a block of 16 heads straddles two groups": _block_straddles_groups,
     "logits in 16 bits": _logits_are_16_bit,
 }
 
 # For each kernel: how many cases it gets, and its bugs.
-KERNELS: dict[str, tuple[int, dict[str, Callable[[Failed], bool]]]] = {
+KERNELS: dict[str, tuple[int, Bugs]] = {
     "vllm_unified": (
         400,
         {

@@ -106,13 +106,13 @@ _FLEX = attncheck.contract(_MASKED, supports={"softcap": "any", "alibi": "any"})
 
 
 @attncheck.kernel("attention", contract=_FLEX, framework="torch")
-def flex_attention(
-    inputs: Tensors, params: Params, outputs: Tensors, function: Any = flex.flex_attention
-) -> None:
-    """FlexAttention, with masks, softcap and ALiBi as a score_mod. `function` may be a compiled one."""
+def flex_attention(inputs: Tensors, params: Params, outputs: Tensors) -> None:
+    """FlexAttention without torch.compile, with masks, softcap and ALiBi as a score_mod."""
     outputs["out"].zero_()
     for r in _requests(inputs, params):
-        out = function(*r.qkv, _score_mod(r, inputs, params), scale=params["scale"], enable_gqa=True)
+        out = flex.flex_attention(
+            *r.qkv, _score_mod(r, inputs, params), scale=params["scale"], enable_gqa=True
+        )
         outputs["out"][r.rows] = out[0].transpose(0, 1)
 
 
