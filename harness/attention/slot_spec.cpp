@@ -52,7 +52,7 @@ SlotSpec SlotSpec::draw(Draw& d, const GeneratorSettings& settings, int64_t widt
   s.padding = d.flag("padding", s.tokens > 1 ? 0.55 : 0);
   s.extra_rows = d.flag("extra_rows", s.tokens > 2 ? 0.3 : 0);
   if (s.tokens < (s.padding ? 1 : 0) + (s.extra_rows ? 1 : 0)) d.rule_out("tokens");
-  if (s.pages() * s.page_size * width > 1'000'000'000) d.rule_out("at most 1e9 numbers in a case");
+  if (s.pages() * s.page_size * width > 300'000'000) d.rule_out("at most 3e8 numbers in a case");
   s.scattered = d.chance(0.5);
   return s;
 }

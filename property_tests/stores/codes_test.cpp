@@ -240,7 +240,7 @@ TEST(StoreValidation, ABadSlotLeavesTheCacheAsItWas) {
 TEST(StoreValidation, PinsThatNoMemoryHoldsAreRefused) {
   for (const std::string& op : kCacheWrites)
     EXPECT_TRUE(rejects([&] { source_of(op, {"tokens=60000000", "page_size=60000000"}).generate(0); },
-                        "1e9 numbers"));
+                        "3e8 numbers"));
 }
 
 TEST(StoreValidation, OnlyStoredRowsMustBeFinite) {
