@@ -92,7 +92,7 @@ class GraphSession {
     return placed;
   }
 
-  attncheck_backend api_{};
+  attncheck_backend api_{.device = ATTNCHECK_CPU};
   Tensors memory_;
   std::string how_;
 };
