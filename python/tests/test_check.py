@@ -31,7 +31,9 @@ def test_a_failure_is_shrunk_saved_and_replayed():
     assert not report and failure.kind == "wrong" and failure.diagnosis.startswith("out[2,0,")
     assert attncheck.load(failure.path).inputs["outs"].shape == (1, 3, 1, 8)
     assert "merges.py:wrong" in str(report)
-    assert attncheck.replay(failure.path, merges.wrong).failures == [failure]
+    (again,) = attncheck.replay(failure.path, merges.wrong).failures
+    assert (again.kind, again.case, again.path) == (failure.kind, failure.case, failure.path)
+    assert failure.diagnosis.startswith(again.diagnosis)  # only shrinking finds what the case passes with
     assert attncheck.replay(failure.path, merges.right).passed
 
 
