@@ -265,11 +265,13 @@ void mla_hypotheses(Inquiry& inquiry) {
   attention.propose();
   if (!prefill) return;
   attention.merges(context_or_new);
-  if (args.chunk_tokens == 0) return;
-  attention.merges([&](const Request& /*request*/, int64_t key) { return key / args.chunk_tokens; });
-  attention.merges([&](const Request& request, int64_t key) {
-    return context_or_new(request, key) == 0 ? key / args.chunk_tokens : -1;
-  });
+  const std::vector<int64_t> usual{16, 32, 64, 128, 256, 512, 1024, 2048};
+  for (const int64_t chunk : args.chunk_tokens > 0 ? std::vector{args.chunk_tokens} : usual) {
+    attention.merges([&](const Request& /*request*/, int64_t key) { return key / chunk; });
+    attention.merges([&](const Request& request, int64_t key) {
+      return context_or_new(request, key) == 0 ? key / chunk : -1;
+    });
+  }
 }
 
 void sparse_mla_hypotheses(Inquiry& inquiry) {

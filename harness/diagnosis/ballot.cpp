@@ -10,7 +10,7 @@ namespace attncheck {
 namespace {
 
 constexpr int64_t kEnoughCases = 4;  // then one of them may be another fault's
-constexpr int64_t kMostCases = 6;
+constexpr int64_t kMostCases = 8;    // it takes about as many to tell one looser contract from another
 
 bool same_cause(const Fit& a, const Fit& b) { return std::string_view(a.cause) == b.cause; }
 
@@ -25,7 +25,7 @@ void Ballot::add(const std::vector<Fit>& fits) {
 Ballot::Standing Ballot::standing_of(const Fit& fit) const {
   std::map<int64_t, Evidence> best;
   std::map<std::string, std::set<int64_t>> support;
-  Standing standing{&fit, 0, Evidence::exact, Strength::slight};
+  Standing standing{&fit, 0, 0, Evidence::exact, Strength::slight};
   for (size_t i = 0; i < fits_.size(); ++i) {
     if (!same_cause(fits_[i], fit)) continue;
     Evidence& evidence = best.try_emplace(case_of_[i], fits_[i].evidence).first->second;
@@ -33,13 +33,13 @@ Ballot::Standing Ballot::standing_of(const Fit& fit) const {
     support[fits_[i].claim].insert(case_of_[i]);
     standing.strength = std::max(standing.strength, fits_[i].strength);
   }
+  const auto rank = [&](const Fit& f) { return std::pair(-std::ssize(support[f.claim]), f.evidence); };
   for (const Fit& other : fits_) {
-    if (same_cause(other, fit) && support[other.claim].size() > support[standing.fit->claim].size())
-      standing.fit = &other;
+    if (same_cause(other, fit) && rank(other) < rank(*standing.fit)) standing.fit = &other;
   }
   for (const auto& entry : best) standing.evidence = std::max(standing.evidence, entry.second);
-  standing.cases =
-      standing.evidence == Evidence::looser ? std::ssize(support[standing.fit->claim]) : std::ssize(best);
+  standing.cases = std::ssize(best);
+  standing.cases_of_claim = std::ssize(support[standing.fit->claim]);
   return standing;
 }
 
@@ -66,6 +66,7 @@ bool Ballot::wants_more() const {
     const auto is_open = [&](const Fit& fit) { return standing_of(fit).cases + 1 >= cases_; };
     return cases_ < kMostCases && std::ranges::any_of(fits_, is_open);
   }
+  if (best[0].evidence == Evidence::looser) return cases_ < kMostCases;
   const bool is_sure = best[0].evidence == Evidence::exact && best[0].strength == Strength::strong;
   return cases_ < (is_sure ? 2 : kEnoughCases);
 }
@@ -77,7 +78,13 @@ bool Ballot::is_circumstantial() const {
 
 Diagnosis Ballot::result() const {
   const std::vector<Standing> best = leaders();
-  if (best.empty()) return {};
+  if (best.empty()) {
+    const auto everywhere =
+        std::ranges::find_if(fits_, [&](const Fit& f) { return standing_of(f).cases == cases_; });
+    if (everywhere == fits_.end()) return {};
+    return {.pattern = "the evidence is too slight to be sure, but this fits:  " +
+                       standing_of(*everywhere).fit->claim};
+  }
   const Fit& fit = *best[0].fit;
   Names claims;
   for (const Standing& standing : best) claims.push_back(standing.fit->claim);
@@ -85,6 +92,9 @@ Diagnosis Ballot::result() const {
   if (best[0].evidence == Evidence::circumstantial && cases_ < 2)
     return {.pattern = fmt::format("no cause is certain, but {}, which suggests that {}", fit.particulars,
                                    fit.claim)};
+  if (fit.evidence == Evidence::looser && cases_ > 1)
+    return {fit.cause,
+            fmt::format("{} ({} of {} failures tried)", fit.claim, best[0].cases_of_claim, cases_)};
   const bool is_reported_case = case_of_[&fit - fits_.data()] == 0;
   return {fit.cause,
           fit.particulars.empty() || !is_reported_case ? fit.claim : fit.claim + ": " + fit.particulars};

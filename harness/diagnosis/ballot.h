@@ -19,8 +19,9 @@ class Ballot {
 
  private:
   struct Standing {
-    const Fit* fit;     // the one to report
-    int64_t cases;      // that the cause fits
+    const Fit* fit;  // the one to report
+    int64_t cases;   // that the cause fits
+    int64_t cases_of_claim;
     Evidence evidence;  // the best in each case, and the worst of those
     Strength strength;  // the best of all
   };

@@ -54,5 +54,6 @@ constexpr Name kSelectionShort = "selection-short";        // fewer valid indice
 // Sampling and trees.
 constexpr Name kInclusiveTest = "inclusive-test";  // a coin that equals its threshold falls the wrong way
 constexpr Name kWrongPosition = "wrong-position";  // another position's distribution or coin is used
+constexpr Name kResidual = "residual";             // the draw after a rejection is not from the residual
 
 }  // namespace attncheck::cause

@@ -143,14 +143,13 @@ void coin_hypotheses(Inquiry& inquiry) {
 
   // Only what lies exactly on a boundary is decided otherwise once it is moved by the least step.
   if (c.params.contains("threshold_single") && inquiry.wants(cause::kInclusiveTest)) {
+    const auto single = static_cast<float>(*as_real(c.params.at("threshold_single")));
+    const char* claim = "the comparison with threshold_single is strict";
+    inquiry.as_if_param({cause::kInclusiveTest, claim}, "threshold_single",
+                        double{std::max(std::nextafter(single, 1.0F), 0x1p-126F)});
     Case lowered = c;
-    Value& threshold = lowered.params["threshold_single"];
-    threshold = double{std::nextafter(static_cast<float>(*as_real(threshold)), 0.0F)};
-    if (inquiry.lab().passes(lowered)) {
-      inquiry.accept({cause::kInclusiveTest, "the comparison with threshold_single is strict",
-                      "it passes once that is lowered by the least step"},
-                     Strength::fair);
-    }
+    lowered.params["threshold_single"] = double{std::nextafter(single, 0.0F)};
+    if (inquiry.lab().passes(lowered)) inquiry.accept({cause::kInclusiveTest, claim}, Strength::fair);
   }
   for (const char* name : {"coins", "final_coins"}) {
     if (!inquiry.wants(cause::kInclusiveTest)) continue;
@@ -189,7 +188,7 @@ void verify_chain_hypotheses(Inquiry& inquiry) {
   }
   consider_draw(
       inquiry, args,
-      {cause::kIgnoredArgument, "after a rejection the token is drawn from p, not from max(p - q, 0)"},
+      {cause::kResidual, "after a rejection the token is drawn from p, not from max(p - q, 0)"},
       [&](int64_t b, int64_t stop) { return reference::Lottery(reference::ChainRule(args, b, stop).p); });
 }
 

@@ -56,28 +56,24 @@ void other_conventions(Inquiry& inquiry) {
 // The tighter and the more usual come first.
 void coarser_arithmetic(Inquiry& inquiry) {
   if (inquiry.verdict().fault != Fault::wrong) return;
-  Names changes{
-      R"("scaling": "reciprocal")",
-      R"("flushes_subnormals": true)",
-      R"("accumulator_span": 0)",
-      R"("truncated": ["out"])",
-      R"("truncated": ["weights"])",
-      R"("truncated": ["weights", "out"])",
-      R"("query": "tf32", "kv": "tf32", "weights": "tf32")",
-      R"("query": "tf32", "kv": "tf32", "weights": "tf32", "truncated": ["query", "kv", "weights"])",
-      R"("query": "input")",
-      R"("query": "input", "kv": "input")"};
+  Names changes{R"("scaling": "reciprocal")",  R"("flushes_subnormals": true)",
+                R"("accumulator_span": 0)",    R"("truncated": ["out"])",
+                R"("truncated": ["weights"])", R"("truncated": ["weights", "out"])",
+                R"("query": "input")",         R"("query": "input", "kv": "input")"};
+  const auto q = inquiry.c().inputs.find("q");
+  if (q != inquiry.c().inputs.end() && q->second.dtype == DType::f32) {
+    const std::string tf32 = R"("query": "tf32", "kv": "tf32", "weights": "tf32")";
+    changes.insert(changes.end(), {tf32, tf32 + R"(, "truncated": ["query", "kv", "weights"])"});
+  }
   for (const char* format : {"f16", "bf16"}) {
     for (const char* field : {"weights", "partials", "states", "query", "kv"})
       changes.push_back(fmt::format(R"("{}": "{}")", field, format));
     changes.push_back(fmt::format(R"("query": "{0}", "kv": "{0}")", format));
-    changes.push_back(fmt::format(R"("query": "{0}", "kv": "{0}", "weights": "{0}")", format));
-    changes.push_back(fmt::format(R"("partials": "{}", "merges": 16)", format));
   }
-  for (const int bits : {22, 16, 14, 11, 8})
-    changes.push_back(fmt::format(R"("accumulator_bits": {})", bits));
   changes.insert(changes.end(), {R"("tanh_error": 0.004)", R"("exp_error": 0.004)",
                                  R"("weights": "e4m3fn", "weight_scale": 256)", R"("weights": "e4m3fn")"});
+  for (const int bits : {22, 16, 14, 11, 8})
+    changes.push_back(fmt::format(R"("accumulator_bits": {})", bits));
   for (const std::string& fields : changes) {
     under(inquiry, {cause::kPrecision, "lower precision than declared", "", Evidence::looser}, "arithmetic",
           fields);

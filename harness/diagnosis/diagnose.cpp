@@ -30,7 +30,7 @@ std::optional<Diagnosis> cause_of_kind(const Witness& failed) {
   const Verdict& verdict = failed.verdict;
   const auto says = [&](const char* words) { return verdict.detail.find(words) != std::string::npos; };
   if (verdict.fault == Fault::unwritten) {
-    const std::string where = verdict.map ? verdict.map->text() : "";
+    const std::string where = verdict.map && verdict.map->cells.size() > 1 ? verdict.map->text() : "";
     return Diagnosis{cause::kUnwritten,
                      "part of an output is never written" + (where.empty() ? "" : ": " + where)};
   }

@@ -19,7 +19,7 @@ bool Inquiry::wants(cause::Name cause) const {
   return (earlier_ == nullptr || std::ranges::any_of(*earlier_, has_cause)) && !lab_.is_out_of_time();
 }
 
-// A looser contract is costly to try, and counts only if the same one passes every case.
+// A looser contract is costly to try, so only those are that have passed an earlier case.
 bool Inquiry::wants(const Hypothesis& hypothesis) const {
   if (hypothesis.evidence != Evidence::looser || earlier_ == nullptr) return wants(hypothesis.cause);
   const auto is_better = [](const Fit& fit) {

@@ -159,13 +159,16 @@ void dropped_and_repeated(const SoftmaxRows& rows, int64_t page_size) {
   };
   drops("the last key is left out", [](const Row& row, int64_t j) { return j == row.keys() - 1; });
   drops("the first key is left out", [](const Row& /*row*/, int64_t j) { return j == 0; });
-  for (const int64_t tile : tile_sizes(page_size)) {
-    const std::string name = fmt::format("{} of {}", tile == page_size ? "page" : "tile", tile);
-    drops(fmt::format("the last, partial {} keys is left out", name),
+  std::vector<std::pair<std::string, int64_t>> tiles;
+  if (page_size > 1) tiles.emplace_back("page", page_size);
+  for (const int64_t size : tile_sizes(1)) tiles.emplace_back(fmt::format("tile of {}", size), size);
+  for (const auto& [name, size] : tiles) {
+    const int64_t tile = size;
+    drops(fmt::format("the last, partial {} is left out", name),
           [&](const Row& row, int64_t j) { return j >= row.keys() / tile * tile; });
     drops(fmt::format("the last key of each {} is left out", name),
           [&](const Row& /*row*/, int64_t j) { return j % tile == tile - 1; });
-    rows.consider({cause::kExtraKeys, fmt::format("the padding of the last {} keys joins the softmax", name),
+    rows.consider({cause::kExtraKeys, fmt::format("the padding of the last {} joins the softmax", name),
                    "the output matches keys of zeros there"},
                   [&](const Row& row) {
                     return std::optional(Alteration{

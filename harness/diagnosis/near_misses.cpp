@@ -13,9 +13,9 @@ constexpr size_t kMostChanges = 5;
 // A trait such as `lk` has a value for each request.
 using Settings = std::map<std::string, std::vector<Value>>;
 
-// These follow from others, or change nothing that a reader could.
-const Names kDerived{"empty_rows", "many_tiles",  "long_context",      "lq_above_lk",
-                     "long_rows",  "large_vocab", "unequal_head_dims", "other_out_dtype"};
+// These follow from others, or say nothing new.
+const Names kDerived{"empty_rows",  "many_tiles",        "long_context",    "lq_above_lk", "long_rows",
+                     "large_vocab", "unequal_head_dims", "other_out_dtype", "calls"};
 
 Settings settings_of(const Traits& traits) {
   Settings settings;
@@ -25,14 +25,16 @@ Settings settings_of(const Traits& traits) {
   return settings;
 }
 
-std::string change_text(const std::string& name, const std::vector<Value>& values) {
+std::string change_text(const std::string& name, const std::vector<Value>& before,
+                        const std::vector<Value>& after) {
+  const auto changed = std::ranges::mismatch(before, after).in2;
   const bool is_optional = name == "softcap" || name == "num_splits";
-  const Value& first = values[0];
-  if (first == Value(false) || first == Value("none") || as_real(first) == (is_optional ? 0 : -1))
+  if (*changed == Value(false) || *changed == Value("none") || as_real(*changed) == (is_optional ? 0 : -1))
     return "without " + name;
-  Names texts;
-  for (const Value& value : values) texts.push_back(to_string(value));
-  return first == Value(true) ? "with " + name : fmt::format("with {} {}", name, join(texts, "/"));
+  if (*changed == Value(true)) return "with " + name;
+  const bool is_one_of_many = after.size() > 1 && as_integer(*changed);
+  return fmt::format("with {} {}{}", name, to_string(*changed),
+                     is_one_of_many ? fmt::format(" at index {}", changed - after.begin()) : "");
 }
 
 }  // namespace
@@ -45,12 +47,11 @@ Names near_misses(const Traits& failing, const std::vector<Traits>& passing) {
     const Settings after = settings_of(traits);
     Names names;
     Names texts;
-    const bool loses_requests = before.contains("batch") && before.at("batch") != after.at("batch");
     for (const auto& [name, values] : after) {
-      if (!before.contains(name) || before.at(name) == values || (loses_requests && name != "batch"))
+      if (!before.contains(name) || before.at(name) == values || before.at(name).size() != values.size())
         continue;
       names.push_back(name);
-      texts.push_back(change_text(name, values));
+      texts.push_back(change_text(name, before.at(name), values));
     }
     if (names.empty() || names.size() > 2) continue;
     const std::string key = join(names);

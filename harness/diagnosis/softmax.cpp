@@ -70,6 +70,7 @@ void consider_factor(const SoftmaxRows& rows, Hypothesis hypothesis, double Alte
     worst.push_back(rows.numbers(rows.wrong()[i], /*with_values=*/true));
   Alteration alteration;
   alteration.*factor = best_factor(worst, factor);
+  if (std::abs(alteration.*factor - 1) < 0x1p-8) return;  // as near to 1 as that, it is a matter of rounding
   hypothesis.particulars = fmt::format("the output matches {:.4g} times it", alteration.*factor);
   rows.consider(hypothesis, alteration);
 }

@@ -151,15 +151,20 @@ void SoftmaxRows::consider(Hypothesis hypothesis, const Alter& alter) const {
   const int64_t count = std::min(std::ssize(wrong_), is_fitted ? kFittedRows : 2 * kSample);
   if (count == 0) return;
   Strength strength = Strength::slight;
+  bool only_zeros = true;
   for (const Row& row : std::span(wrong_).first(count)) {
     const std::optional<Alteration> alteration = inquiry_.wants(hypothesis.cause) ? alter(row) : std::nullopt;
     if (!alteration) return;
     const Verdict verdict = judge(row, *alteration);
     if (verdict.failed()) return;
     const Verdict without = alteration->ignores_lse ? judge(row, {.ignores_lse = true}) : row.verdict;
+    only_zeros = only_zeros && verdict.magnitude == 0;
     if (without.failed()) strength = std::max(strength, strength_of(without, verdict));
     if (hypothesis.particulars.empty()) hypothesis.particulars = alteration->particulars;
   }
+  // Dropping all of a row's keys gives zeros, as do other faults.
+  if (only_zeros && std::string_view(hypothesis.cause) == cause::kKeysDropped)
+    hypothesis.evidence = Evidence::circumstantial;
   const auto is_spoilt = [&](const Row& row) {
     const std::optional<Alteration> alteration = alter(row);
     return alteration && judge(row, *alteration).failed();

@@ -140,7 +140,7 @@ Models slips() {
       {"strict-threshold", "verify_sampling", strict_threshold, {kInclusiveTest}},
       {"one-own-coin", "verify_sampling", one_coin, {kWrongPosition}, {}, kOwnCoins},
       {"one-coin", "verify_chain", one_coin, {kWrongPosition}},
-      {"rejected-token-kept", "verify_chain", keeps_rejected, {}},
+      {"rejected-token-kept", "verify_chain", keeps_rejected, {kResidual}},
   };
 }
 // clang-format on

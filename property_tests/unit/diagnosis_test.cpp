@@ -1,0 +1,170 @@
+// `attncheck faults` measures the diagnoses. These tests hold the rules by which one is given or withheld.
+#include "harness/diagnosis/ballot.h"
+#include "harness/diagnosis/pulled.h"
+#include "property_tests/attention/model_kernel.h"
+#include "property_tests/first_failure.h"
+
+namespace attncheck::testing {
+namespace {
+
+const Names kSmall{"dtype=bf16", "kv_dtype=bf16", "head_dim=16", "head_dim_v=16",
+                   "lq=5",       "lk=40",         "batch=1",     "far_offsets=false"};
+
+CaseSource small_cases(Names settings = {}) {
+  settings.insert(settings.end(), kSmall.begin(), kSmall.end());
+  return source_of("attention", settings);
+}
+
+Executor right_kernel(const std::string& behaviour = "{}") {
+  return model_kernel(operation_named("attention").contract(behaviour));
+}
+
+Executor with_call(const std::function<void(Case&)>& change) {
+  return [change](Case call) {
+    change(call);
+    return right_kernel()(call);
+  };
+}
+
+Executor with_output(const std::function<void(const Tensor&)>& change) {
+  return [change](const Case& call) {
+    Execution execution = right_kernel()(call);
+    change(execution.outputs.at("out"));
+    return execution;
+  };
+}
+
+void widen_window(Case& call) {
+  if (auto& window = std::get<int64_t>(call.params.at("window_left")); window >= 0) ++window;
+}
+
+// The key beyond the window is poison, so the kernel gives NaN until the diagnosis puts a number there.
+TEST(Diagnosis, NamesAWindowThatIsTooWideEvenBehindPoison) {
+  const TrialResult result =
+      first_failure(small_cases({"window_left=7", "poison=nan"}), with_call(widen_window));
+  EXPECT_EQ(result.verdict.fault, Fault::not_finite);
+  EXPECT_EQ(result.diagnosis.cause, cause::kWindow) << result.diagnosis.pattern;
+  EXPECT_TRUE(result.diagnosis.likely.starts_with("the window is one key too wide"))
+      << result.diagnosis.likely;
+  EXPECT_NE(result.diagnosis.vanishes.find("without window_left"), std::string::npos)
+      << result.diagnosis.vanishes;
+}
+
+TEST(Diagnosis, TellsAWrongScaleFromLowPrecision) {
+  const CaseSource source = small_cases();
+  const Diagnosis scale =
+      first_failure(source, model_kernel(source.contract, Mistake::scale_one_percent_off)).diagnosis;
+  EXPECT_EQ(scale.cause, cause::kScale) << scale.likely << scale.pattern;
+  const Diagnosis coarse =
+      first_failure(source, right_kernel(R"({"arithmetic": {"query": "input"}})")).diagnosis;
+  EXPECT_EQ(
+      coarse.likely,
+      R"x(lower precision than declared: it passes with "arithmetic": {"query": "input"} (8 of 8 failures tried))x");
+}
+
+TEST(Diagnosis, GivesThePatternWhereNothingFits) {
+  const Executor kernel = with_output([](const Tensor& out) { out.write(out.at(0, 0, 1), 77); });
+  const Diagnosis found = first_failure(small_cases({"kv_heads=2", "group=1"}), kernel).diagnosis;
+  EXPECT_EQ(found.cause, "");
+  EXPECT_EQ(found.likely, "");
+  EXPECT_TRUE(
+      found.pattern.starts_with("no known cause fits; before shrinking, wrong in token 0 of 5; head 0 of 2"))
+      << found.pattern;
+}
+
+TEST(Diagnosis, NamesNoCauseOfAFailureThatDoesNotRecur) {
+  bool is_first = true;
+  const Executor kernel = with_output([&](const Tensor& out) {
+    if (std::exchange(is_first, false)) out.fill(77);
+  });
+  const Diagnosis found = first_failure(small_cases({"calls=once"}), kernel).diagnosis;
+  EXPECT_EQ(found.cause, "");
+  EXPECT_TRUE(found.pattern.starts_with("it passed when it was run again")) << found.pattern;
+}
+
+TEST(Diagnosis, MakesNoCallOnAPassOrWithoutTime) {
+  const CaseSource source = small_cases({"calls=once"});
+  for (const bool fails : {false, true}) {
+    int calls = 0;
+    const Executor kernel = with_output([&](const Tensor& out) {
+      ++calls;
+      if (fails) out.fill(77);
+    });
+    Trial trial(source, 0, [&] { return Seconds(fails ? 0 : 10); });
+    EXPECT_EQ(trial.run(kernel).verdict.failed(), fails);
+    EXPECT_EQ(calls, 1);
+  }
+}
+
+TEST(Diagnosis, EndsOnTimeAndSurvivesWhatGoesWrongInIt) {
+  const CaseSource source = small_cases({"window_left=7"});
+  Examination examination(source.generate(0), source.contract);
+  ASSERT_TRUE(examination.run(with_output([](const Tensor& out) { out.fill(77); })).failed());
+  const Failure failure{{examination.record(), examination.verdict()}};
+  const Examiner throws = [](Examination& /*asked*/) { throw std::logic_error("planted"); };
+  EXPECT_EQ(diagnose(failure, throws, Seconds(10)).pattern, "the diagnosis broke off: planted");
+  EXPECT_TRUE(
+      diagnose(failure, throws, Seconds(0)).pattern.starts_with("no known cause fits, but the time ran out"));
+
+  const PulledDiagnosis never_started(failure, Seconds(10));
+  PulledDiagnosis abandoned(failure, Seconds(10));
+  EXPECT_TRUE(abandoned.next().has_value());
+}
+
+Fit fit(cause::Name cause, Evidence evidence = Evidence::exact, Strength strength = Strength::strong) {
+  return {{cause, std::string("claim of ") + cause, "", evidence}, strength};
+}
+
+Diagnosis vote(const std::vector<std::vector<Fit>>& cases) {
+  Ballot ballot;
+  for (const std::vector<Fit>& fits : cases) ballot.add(fits);
+  return ballot.result();
+}
+
+TEST(Ballot, NamesOnlyACauseThatHoldsAlone) {
+  using namespace cause;
+  EXPECT_EQ(vote({{fit(kWindow), fit(kTopLeft)}, {fit(kTopLeft)}}).cause, kTopLeft);
+  EXPECT_EQ(vote({{fit(kWindow), fit(kKeysDropped, Evidence::fitted)}}).cause, kWindow);
+  EXPECT_EQ(vote({{fit(kWindow)}, {}}).cause, "");
+  EXPECT_EQ(vote({{fit(kWindow, Evidence::exact, Strength::slight)}}).cause, "");
+  EXPECT_EQ(vote({{fit(kOverflow, Evidence::circumstantial)}}).cause, "");
+
+  const Diagnosis tie = vote({{fit(kWindow), fit(kTopLeft)}, {fit(kWindow), fit(kTopLeft)}});
+  EXPECT_EQ(tie.cause, "");
+  EXPECT_EQ(tie.pattern, "several causes fit: claim of window; or claim of top-left");
+
+  // One case in four may show a second fault. But each must pass under some looser contract.
+  EXPECT_EQ(vote({{fit(kWindow)}, {}, {fit(kWindow)}, {fit(kWindow)}}).cause, kWindow);
+  const Fit looser = fit(kPrecision, Evidence::looser);
+  EXPECT_EQ(vote({{looser}, {}, {looser}, {looser}}).cause, "");
+}
+
+TEST(Diagnosis, ComesWithJudgeAndReplay) {
+  const ScratchFolder folder;
+  const CaseSource source =
+      small_cases({"window_left=7", "poison=stale", "family=normal", "custom_mask=false"});
+  Examination examination(source.generate(0), source.contract);
+  ASSERT_TRUE(examination.run(with_call(widen_window)).failed());
+  save_case(examination.record(), folder / "dump.safetensors");
+  const Ran judged = attncheck({"judge", folder / "dump.safetensors"});
+  EXPECT_EQ(judged.status, 1);
+  EXPECT_TRUE(judged.said("likely  the window is one key too wide: the output matches window_left 8"))
+      << judged.output;
+
+  const std::vector<std::pair<std::string, std::string>> plants{
+      {"wraps-offsets", "is held in 32 bits"},
+      {"ignores-strides", "strides are ignored"},
+      {"multiplies-empty-states", "unused memory is read: outs["},
+      {"skips-empty-rows", "part of an output is never written"}};
+  for (const auto& [fault, words] : plants) {
+    const std::string backend = library("faulty") + ":" + fault;
+    const Ran ran = attncheck(
+        {"run", "--backend", backend, "--cases", "13", "--set", "head_dim_v=8", "--out", folder / fault});
+    EXPECT_TRUE(ran.said(words)) << ran.output;
+    const Ran replayed = attncheck({"replay", folder / fault, "--backend", backend});
+    EXPECT_TRUE(replayed.said(words)) << replayed.output;
+  }
+}
+
+}  // namespace
+}  // namespace attncheck::testing
