@@ -44,14 +44,11 @@ add_library(attncheck-faulty MODULE planted/faulty_backend.c)
 target_include_directories(attncheck-faulty PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(attncheck-faulty PRIVATE m)
 
-add_library(attncheck_model_kernel STATIC attention/model_kernel.cpp)
-target_link_libraries(attncheck_model_kernel PRIVATE attncheck_harness)
-
 add_executable(attncheck-tests ${tests})
 target_precompile_headers(attncheck-tests REUSE_FROM attncheck-properties)
 set_source_files_properties(unit/formats_test.cpp PROPERTIES
   COMPILE_DEFINITIONS ATTNCHECK_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
-target_link_libraries(attncheck-tests PRIVATE attncheck_test_support attncheck_model_kernel GTest::gtest_main)
+target_link_libraries(attncheck-tests PRIVATE attncheck_test_support GTest::gtest_main)
 add_dependencies(attncheck-tests attncheck attncheck-planted attncheck-faulty)
 gtest_discover_tests(attncheck-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS cpu)
 

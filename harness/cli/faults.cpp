@@ -13,12 +13,10 @@ namespace attncheck::cli {
 namespace {
 
 using faults::Hunt;
+using faults::kLeastPercent;
+using faults::kMostCases;
+using faults::kRunCases;
 using faults::Model;
-
-// The catch rate: this share of the faults within a default run, and all within the cases given.
-constexpr int64_t kLeastPercent = 95;
-constexpr int64_t kRunCases = 200;
-constexpr int64_t kMostCases = 2000;
 
 // Long enough that a busy machine gets the same results.
 constexpr Seconds kShrinkTime{120};

@@ -9,6 +9,11 @@
 
 namespace attncheck::faults {
 
+// The catch rate: this share of the faults within a default run, and all within a long one.
+inline constexpr int64_t kLeastPercent = 95;
+inline constexpr int64_t kRunCases = 200;
+inline constexpr int64_t kMostCases = 2000;
+
 // What to give as --backend.
 std::string backend_name(const Model& model, std::optional<Variant> variant = {});
 

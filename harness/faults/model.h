@@ -9,7 +9,7 @@
 
 namespace attncheck::faults {
 
-// The switches that make a model wrong. planted.cpp says what each does.
+// The switches that make a model wrong. docs/faults.md says what each does.
 enum class Flaw : uint8_t {
   none,
   undeclared_style,

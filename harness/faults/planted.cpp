@@ -88,7 +88,7 @@ Models shipped_in_choices() {
       {"tie-buffer-of-1024", "topk", tie_buffer, {kSelectionShort}},
       {"uncleared-histogram", "topk", uncleared_histogram, {kStaleState, kSelectionShort}},
       {"ties-by-arrival", "topk", undeclared_style, {kUnrepeatable}, {.ties = Ties::by_arrival}, kRepeatable},
-      {"half-wave-total", "verify_sampling", half_wave_total, {}},
+      {"half-wave-total", "verify_sampling", half_wave_total, {}, {.gumbel = false}},
       {"inclusive-acceptance", "verify_sampling", inclusive_test, {kInclusiveTest}},
       {"resampled-at-position-0", "verify_chain", first_position, {kWrongPosition}},
       {"shared-gumbel-noise", "verify_chain", shared_noise, {}, {}, kOwnDrafts},

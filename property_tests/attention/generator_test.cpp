@@ -2,8 +2,8 @@
 
 #include "core/attention/request.h"
 #include "core/error.h"
+#include "harness/faults/hunt.h"
 #include "harness/placement_spec.h"
-#include "property_tests/attention/model_kernel.h"
 #include "property_tests/support.h"
 
 namespace attncheck::testing {
@@ -146,7 +146,7 @@ TEST(Generator, ExtraCallsStayInsideTheContract) {
       const std::optional<Case> first = examination.next();
       ASSERT_TRUE(first);
       EXPECT_EQ(Examination(*first, source.contract).unsupported(), "");
-      examination.submit(model_kernel(source.contract)(*first));
+      examination.submit(Backend(faults::backend_name(faults::model_named("plain"))).execute(*first));
       EXPECT_FALSE(examination.verdict().failed());
       EXPECT_FALSE(examination.next());
     });

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "property_tests/attention/model_kernel.h"
+#include "harness/faults/hunt.h"
 #include "property_tests/support.h"
 #include "reference/attention/attention.h"
 #include "reference/attention/state.h"
@@ -10,7 +10,7 @@
 namespace attncheck::testing {
 namespace {
 
-// The model is slow, so its cases are narrow; they are as long as any.
+// Narrow cases, to save time; they are as long as any.
 std::string contract_with(const std::string& fields, const std::string& supports = "") {
   return fmt::format(
       R"({{"supports": {{"head_dim": {{"max": 32}}, "head_dim_v": {{"max": 32}}, "group": {{"max": 2}},
@@ -24,11 +24,13 @@ struct Tally {
   std::string first_failure;
 };
 
-Tally check(const CaseSource& source, const Executor& kernel, bool stop_at_failure) {
+Backend model(const std::string& name) { return Backend(faults::backend_name(faults::model_named(name))); }
+
+Tally check(const CaseSource& source, Backend&& kernel, bool stop_at_failure) {
   Tally tally;
   for (int64_t index = 0; index < cases(100) && (!stop_at_failure || tally.failed == 0); ++index) {
     Examination examination(source.generate(index), source.contract);
-    const Verdict& verdict = examination.run(kernel);
+    const Verdict& verdict = examination.run(kernel.executor());
     tally.passed += verdict.outcome == Outcome::pass ? 1 : 0;
     if (verdict.failed() && tally.failed++ == 0)
       tally.first_failure = fmt::format("case {}: {}: {}", index, examination.summary(), verdict.detail);
@@ -37,56 +39,30 @@ Tally check(const CaseSource& source, const Executor& kernel, bool stop_at_failu
 }
 
 struct Variant {
-  std::string name;
-  std::string fields;
-  Names settings;
+  std::string name;  // of a correct kernel of the catalogue
+  Names settings;    // under which it differs from a typical one
 };
 
-class Declared : public ::testing::TestWithParam<Variant> {};
-
-TEST_P(Declared, PassesUnderItsOwnContractAndFailsUnderTheDefault) {
-  const CaseSource honest = source_of("attention", GetParam().settings, contract_with(GetParam().fields));
-  const Tally tally = check(honest, model_kernel(honest.contract), false);
-  EXPECT_EQ(tally.failed, 0) << tally.first_failure;
-  EXPECT_GT(tally.passed, cases(70));
-  EXPECT_GT(check(source_of("attention", GetParam().settings, contract_with("")),
-                  model_kernel(honest.contract), true)
-                .failed,
-            0);
+TEST(Verdict, WhatAKernelMustDeclareFailsUnderTheDefaultContract) {
+  const std::vector<Variant> variants{
+      {"dequantized-keys", {"dtype=bf16", "kv_dtype=e4m3fn"}},
+      {"truncated-tf32", {"dtype=f32"}},
+      {"narrow-accumulator", {"dtype=f16"}},
+      {"flushed-subnormals", {"dtype=f16", "family=needle", "alibi=head"}},
+      {"sink-outside-lse", {"sinks=true", "empty_rows=false"}},
+      {"alibi-by-key-position", {"alibi=true", "sinks=false"}},
+      {"window-as-count", {"window_left=true", "empty_rows=false", "poison=stale"}}};
+  for (const auto& [name, settings] : variants) {
+    const std::string fields =
+        name == "sink-outside-lse" ? R"("conventions": {"lse_layout": "HT", "empty_lse": "+inf"})" : "";
+    EXPECT_GT(check(source_of("attention", settings, contract_with(fields)), model(name), true).failed, 0)
+        << name;
+  }
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Verdict, Declared,
-    ::testing::Values(
-        Variant{"PrescaledQuery", R"("arithmetic": {"query": "bf16"})", {"dtype=bf16"}},
-        Variant{"DequantizedKeys", R"("arithmetic": {"kv": "input"})", {"dtype=bf16", "kv_dtype=e4m3fn"}},
-        Variant{"NarrowPartials", R"("arithmetic": {"partials": "bf16"})", {"dtype=f16"}},
-        Variant{"Truncation", R"("arithmetic": {"truncated": ["weights", "out"]})", {}},
-        Variant{"Fp8Weights", R"("arithmetic": {"weights": "e4m3fn", "weight_scale": 256})", {"dtype=bf16"}},
-        Variant{
-            "Tf32",
-            R"("arithmetic": {"query": "tf32", "kv": "tf32", "weights": "tf32", "truncated": ["query", "kv", "weights"]})",
-            {"dtype=f32"}},
-        Variant{"NarrowAccumulator",
-                R"("arithmetic": {"accumulator_bits": 14, "accumulator_span": 32})",
-                {"dtype=f16"}},
-        Variant{"FlushedWeights",
-                R"("arithmetic": {"flushes_subnormals": true})",
-                {"dtype=f16", "family=needle", "alibi=head"}},
-        Variant{"LseInBase2", R"("conventions": {"lse_base": "2"})", {}},
-        Variant{"EmptyLseIsPlusInfinity", R"("conventions": {"empty_lse": "+inf"})", {}},
-        Variant{"SinkOutsideLse", R"("conventions": {"sink_in_lse": false})", {"sinks=true"}},
-        Variant{"AlibiByKeyPosition", R"("conventions": {"alibi_lse": "key_position"})", {"alibi=true"}},
-        Variant{
-            "WindowAsCount", R"("conventions": {"window": "count"})", {"window_left=true", "poison=stale"}}),
-    [](const auto& test) { return test.param.name; });
-
-TEST(Verdict, ATypicalKernelPassesInEveryTypeAndLayoutOfLse) {
-  for (const std::string& contract :
-       {contract_with(""), contract_with(R"("conventions": {"lse_layout": "HT"})"),
-        contract_with("", R"("omits": ["lse"])")}) {
-    const CaseSource source = source_of("attention", {}, contract);
-    const Tally tally = check(source, model_kernel(source.contract), false);
+TEST(Verdict, ATypicalKernelPassesWithAndWithoutAnLse) {
+  for (const std::string& contract : {contract_with(""), contract_with("", R"("omits": ["lse"])")}) {
+    const Tally tally = check(source_of("attention", {}, contract), model("plain"), false);
     EXPECT_EQ(tally.failed, 0) << tally.first_failure;
     EXPECT_GT(tally.passed, cases(95));
   }
@@ -94,23 +70,21 @@ TEST(Verdict, ATypicalKernelPassesInEveryTypeAndLayoutOfLse) {
 
 TEST(Verdict, AStridedCaseRunsUnderAnotherLayoutOfLse) {
   const CaseSource source = source_of("attention", {"strided=true"}, contract_with(""));
-  const Contract other = source.operation->contract(contract_with(R"("conventions": {"lse_layout": "HT"})"));
+  const Contract other = source.operation->contract(faults::model_named("sink-outside-lse").contract);
+  Backend kernel = model("sink-outside-lse");
   for_cases(source, 30, [&](const Case& c) {
     Examination examination(Examination(c, source.contract).record(), other);
-    EXPECT_FALSE(examination.run(model_kernel(other)).failed()) << examination.verdict().detail;
+    EXPECT_FALSE(examination.run(kernel.executor()).failed()) << examination.verdict().detail;
   });
 }
 
 TEST(Verdict, MistakesAreCaughtFromOutAlone) {
   const CaseSource source = source_of("attention", {"dtype=bf16"}, contract_with("", R"("omits": ["lse"])"));
-  for (const Mistake mistake :
-       {Mistake::scale_one_percent_off, Mistake::drops_last_key, Mistake::logits_in_16_bits}) {
-    EXPECT_GT(check(source, model_kernel(source.contract, mistake), true).failed, 0)
-        << static_cast<int>(mistake);
-  }
+  for (const char* fault : {"scale-1-percent-off", "last-key-dropped", "logits-in-16-bits"})
+    EXPECT_GT(check(source, model(fault), true).failed, 0) << fault;
   const CaseSource sinks =
       source_of("attention", {"dtype=bf16", "sinks=true"}, contract_with("", R"("omits": ["lse"])"));
-  EXPECT_GT(check(sinks, model_kernel(sinks.contract, Mistake::sink_in_every_split), true).failed, 0);
+  EXPECT_GT(check(sinks, model("sink-in-every-pass"), true).failed, 0);
 }
 
 // Otherwise the cheap test could pass what the bound would fail.

@@ -1,5 +1,4 @@
 // Models of faulty kernels around draft trees, each of which a default run must catch.
-#include "core/attention/request.h"
 #include "core/speculative/build_tree.h"
 #include "core/speculative/commit.h"
 #include "property_tests/first_failure.h"
@@ -108,52 +107,6 @@ TEST(TreeFaults, OnlyTheListedPartOfADraftRowIsJudged) {
   EXPECT_FALSE(first_failure(source_of("draft_kv_indices"), leaving(0)).verdict.failed());
   EXPECT_EQ(first_failure(source_of("draft_kv_indices", {"steps=3"}), leaving(1)).verdict.fault,
             Fault::unwritten);
-}
-
-// Our own attention kernel, with a fault around it.
-class MaskFaults : public ::testing::Test {
- protected:
-  Verdict run(const Executor& kernel) {
-    const auto has_mask = [](const Case& c) { return c.inputs.contains("custom_mask"); };
-    return first_failure(source_of("attention", {}, *backend_.contract("attention")), kernel, Seconds(0),
-                         has_mask)
-        .verdict;
-  }
-
-  Backend backend_{"emu-cuda"};
-};
-
-TEST_F(MaskFaults, ASmallBatchPathThatIsCausalWhateverTheMask) {
-  const Verdict verdict = run([&](Case call) {
-    const auto args = AttentionArgs::read(call.inputs, call.params);
-    const std::vector<Request> requests = requests_of(args);
-    const auto is_small = [&](const Request& r) { return r.queries * args.heads() / args.kv_heads() <= 32; };
-    if (std::all_of(requests.begin(), requests.end(), is_small)) {
-      call.inputs.erase("custom_mask");
-      call.params["causal"] = true;
-    }
-    return backend_.execute(call);
-  });
-  EXPECT_TRUE(verdict.fault == Fault::wrong || verdict.fault == Fault::not_finite) << verdict.detail;
-}
-
-// exp(-inf - -inf). Rows that see no key at all are left right, so only a late first key shows it.
-TEST_F(MaskFaults, NaNFromAFirstTileThatIsWhollyMasked) {
-  constexpr int64_t kTile = 64;
-  const Verdict verdict = run([&](const Case& call) {
-    const auto args = AttentionArgs::read(call.inputs, call.params);
-    Execution execution = backend_.execute(call);
-    for (const Request& r : requests_of(args)) {
-      for (int64_t i = 0; i < r.queries; ++i) {
-        int64_t first = 0;
-        while (first < r.keys && args.custom_mask->integer(r.mask_offset + i * r.keys + first) == 0) ++first;
-        if (first >= kTile && !r.is_empty_row(i))
-          execution.outputs.at("out").select(0, r.first_token + i).fill(kNaN);
-      }
-    }
-    return execution;
-  });
-  EXPECT_EQ(verdict.fault, Fault::not_finite) << verdict.detail;
 }
 
 }  // namespace

@@ -32,12 +32,12 @@ Change on_input(const std::string& name, double (*change)(double)) {
 
 double to_bf16(double x) { return decode(kBF16, encode(kBF16, x)); }
 
-// The reference, on a changed call, and with each logit changed.
-Executor logits_kernel(const Change& before, const std::function<double(double)>& after = std::identity()) {
+// The reference, on a changed call.
+Executor logits_kernel(const Change& before) {
   return [=](Case call) {
     before(call);
     const Tensor exact = reference::index_logits(IndexLogitsArgs::read(call.inputs, call.params));
-    return Execution{{}, {{"logits", mapped(exact, DType::f32, after)}}};
+    return Execution{{}, {{"logits", mapped(exact, DType::f32, std::identity())}}};
   };
 }
 
@@ -47,53 +47,15 @@ TEST(LogitsVerdict, CatchesFaults) {
       {"the weights are rounded to bf16", on_input("weights", to_bf16)},
       {"k_scale is ignored", [](Case& call) { call.inputs.erase("k_scale"); }},
       {"a query misses its own key", on_input("seq_lens", [](double x) { return std::max(x - 1, 0.0); })},
-      {"e4m3fnuz is read as e4m3fn",
-       [](Case& call) {
+      {"e4m3fnuz is read as e4m3fn", [](Case& call) {
          for (auto& [name, input] : call.inputs)
            input.dtype = input.dtype == DType::e4m3fnuz ? DType::e4m3fn : input.dtype;
-       }},
-      {"heads under 128 bytes are read with the wrong swizzle", [](Case& call) {
-         const Tensor q = call.inputs["q"];
-         if (q.shape[2] != 32 && q.shape[2] != 64) return;
-         const Tensor read = call.inputs["q"] = q.clone();
-         for (int64_t h = 1; h < q.shape[1]; h += 2)
-           read.select(1, h).slice(1, 0, 16).copy_from(q.select(1, h - 1).slice(1, 16, 32));
        }}};
   EXPECT_EQ(run_until_failure(source_of("index_logits"), logits_kernel([](Case&) {}), cases(15)).failure, "");
   for (const auto& [name, fault] : faults)
     EXPECT_NE(run_until_failure(source_of("index_logits"), logits_kernel(fault), RunOptions().cases).failure,
               "")
         << name;
-}
-
-TEST(LogitsVerdict, CatchesStoresThatAreLostPast2GiB) {
-  const Executor kernel = [right = logits_kernel([](Case&) {})](const Case& call) {
-    Execution execution = right(call);
-    const Tensor& logits = execution.outputs["logits"];
-    const int64_t stride = Placement::parse(call.placement).layout_of("logits", logits).strides[0];
-    for (int64_t t = 0; t < logits.shape[0]; ++t) {
-      if (4 * t * stride > INT32_MAX) fill_unwritten(logits.select(0, t));
-    }
-    return execution;
-  };
-  EXPECT_EQ(run_until_failure(source_of("index_logits"), kernel, RunOptions().cases).fault, Fault::unwritten);
-}
-
-TEST(LogitsVerdict, AllowsProductsIn16BitsOnlyIfDeclared) {
-  const Names one_head{"heads=1", "form=ragged", "k_scale=false", "long_context=false"};
-  const Executor kernel = [](Case call) {
-    const Tensor weights =
-        std::exchange(call.inputs["weights"], Tensor::full(DType::f32, call.inputs["weights"].shape, 1));
-    const Tensor logits = logits_kernel([](Case&) {}, to_bf16)(call).outputs.at("logits");
-    for (int64_t t = 0; t < logits.shape[0]; ++t) {
-      const Tensor row = logits.select(0, t);
-      row.copy_from(mapped(row, DType::f32, [&](double x) { return x * weights.real(t, 0); }));
-    }
-    return Execution{{}, {{"logits", logits}}};
-  };
-  const CaseSource declared = source_of("index_logits", one_head, R"({"arithmetic": {"partials": "bf16"}})");
-  EXPECT_EQ(run_until_failure(declared, kernel, cases(20)).failure, "");
-  EXPECT_NE(run_until_failure(source_of("index_logits", one_head), kernel, 20).failure, "");
 }
 
 TEST(LogitsValidation, SaysWhatAndWhere) {
@@ -182,15 +144,6 @@ TEST(IndexerVerdict, CatchesFaultsWithAndWithoutIntermediates) {
            [](const Case& call, Tensors& out) {
              out["cache"] = reference::indexer(IndexerArgs::read(call.inputs, call.params)).at("cache");
            })},
-      {"a padding row's negative length is read as unsigned",
-       indexer_kernel(none,
-                      [](const Case& call, Tensors& out) {
-                        const IndexerArgs args = IndexerArgs::read(call.inputs, call.params);
-                        for (int64_t b = 0; b < args.requests.paging.batch; ++b) {
-                          if (args.requests.queries(b) > args.requests.paging.keys(b) + 1)
-                            out["indices"].select(0, args.requests.cu_seqlens_q.integer(b)).fill(0);
-                        }
-                      })},
       {"ranks leave their rows in rank order",
        indexer_kernel(none,
                       [](const Case& call, Tensors& out) {

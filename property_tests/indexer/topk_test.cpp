@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <map>
-#include <random>
 #include <set>
 
+#include "harness/faults/hunt.h"
 #include "property_tests/indexer/runs.h"
 
 namespace attncheck::testing {
@@ -43,87 +43,26 @@ double cut_of(const Scores& scores, const Places& chosen) {
   return cut;
 }
 
-// A first pass over the top bits of fp16, after which the threshold bin's candidates go to a buffer.
-Choose radix_with_buffer(int64_t capacity, int bits) {
-  return [=](Scores scores, int64_t k) {
-    if (std::ssize(scores) <= std::max(k, capacity)) return top_places(scores, k);
-    const uint32_t threshold = encode(kF16, cut_of(scores, top_places(scores, k))) >> (16 - bits);
-    int64_t arrived = 0;
-    for (double& score : scores) {
-      if (encode(kF16, score) >> (16 - bits) == threshold && ++arrived > capacity) score = -kInfinity;
-    }
-    return top_places(scores, k);
-  };
-}
-
-// Of equal scores, others are chosen on each call, and they come in any order.
-Choose any_tie_break() {
-  return [random = std::make_shared<std::mt19937_64>()](Scores scores, int64_t k) {
-    const int64_t size = std::ssize(scores);
-    const auto turn = static_cast<int64_t>((*random)() % (size + 1));
-    std::rotate(scores.begin(), scores.begin() + turn, scores.end());
-    Places places = top_places(scores, k);
-    for (int64_t& j : places) j = (j + turn) % size;
-    std::ranges::shuffle(places, *random);
-    return places;
-  };
-}
-
-TEST(TopkVerdict, AcceptsAnyOrderAndAnyTieBreak) {
-  const Choose best_first = [](const Scores& scores, int64_t k) {  // as torch.topk sorts
-    Places places = top_places(Scores(scores.rbegin(), scores.rend()), k);
-    for (int64_t& j : places) j = std::ssize(scores) - 1 - j;
-    std::ranges::stable_sort(places, std::greater<>(), [&](int64_t j) { return scores[j]; });
-    return places;
-  };
+TEST(TopkVerdict, AcceptsAnOrderByBits) {
   const Choose by_bits = after([](double x) { return x == 0 && std::signbit(x) ? -1e-300 : x; });
-  for (const Choose& choose : {best_first, any_tie_break(), by_bits}) {
-    const RunResult run = run_until_failure(source_of("topk"), kernel_of(choose), cases(50));
-    EXPECT_EQ(run.failure, "");
-    EXPECT_GE(run.passed, cases(49));
-  }
+  const RunResult run = run_until_failure(source_of("topk"), kernel_of(by_bits), cases(50));
+  EXPECT_EQ(run.failure, "");
+  EXPECT_GE(run.passed, cases(49));
 }
 
 TEST(TopkVerdict, CatchesABinOverflowInAnyFiftyCases) {
   CaseSource source = source_of("topk");
   for (int64_t run = 0; run < cases(4); ++run, ++source.seed) {
-    for (const auto& [capacity, bits] : {std::pair{4096, 8}, {16384, 8}, {16384, 12}}) {
-      const std::string failure =
-          run_until_failure(source, kernel_of(radix_with_buffer(capacity, bits)), 50).failure;
-      EXPECT_NE(failure.find("is left out with"), std::string::npos) << capacity << ", seed " << source.seed;
+    for (const char* fault : {"bin-buffer-of-4096", "bin-buffer-of-16384"}) {
+      Backend kernel(faults::backend_name(faults::model_named(fault)));
+      const std::string failure = run_until_failure(source, kernel.executor(), 50).failure;
+      EXPECT_NE(failure.find("is left out with"), std::string::npos) << fault << ", seed " << source.seed;
     }
   }
 }
 
-TEST(TopkVerdict, CatchesTheOtherFaultsThatShipped) {
+TEST(TopkVerdict, CatchesSmallFaultsOfOrder) {
   const std::map<std::string, Choose> faults{
-      {"at most 1,024 ties are kept",
-       [](const Scores& scores, int64_t k) {
-         Places places = top_places(scores, k);
-         const double cut = cut_of(scores, places);
-         int64_t ties = 0;
-         if (std::ssize(scores) > k)
-           std::erase_if(places, [&](int64_t j) { return scores[j] == cut && ++ties > 1024; });
-         return places;
-       }},
-      {"a short row leaves the last long row's counts",
-       [left = Scores(), stale = false](const Scores& scores, int64_t k) mutable {
-         if (std::ssize(scores) <= k) {
-           stale = !left.empty();
-           return top_places(scores, k);
-         }
-         Scores counted = scores;
-         if (std::exchange(stale, false)) counted.insert(counted.end(), left.begin(), left.end());
-         left = scores;
-         Places places = top_places(counted, k);
-         std::erase_if(places, [&](int64_t j) { return j >= std::ssize(scores); });
-         return places;
-       }},
-      {"half of each 64-lane wave is missing",
-       [](Scores scores, int64_t k) {
-         for (size_t j = 0; j < scores.size(); ++j) scores[j] = j % 64 < 32 ? scores[j] : -kInfinity;
-         return top_places(scores, k);
-       }},
       {"one entry in 2,048 is wrong",
        [](Scores scores, int64_t k) {
          if (k != 2048 || std::ssize(scores) <= k) return top_places(scores, k);
@@ -137,7 +76,6 @@ TEST(TopkVerdict, CatchesTheOtherFaultsThatShipped) {
          std::erase_if(places, [&](int64_t j) { return scores[j] == -kInfinity; });
          return places;
        }},
-      {"scores are compared in fp16", after([](double x) { return decode(kF16, encode(kF16, x)); })},
       {"negative scores order backwards", after([](double x) { return x < 0 ? 1 / x : x; })}};
   for (const auto& [name, choose] : faults)
     EXPECT_NE(run_until_failure(source_of("topk"), kernel_of(choose), RunOptions().cases).failure, "")
@@ -154,26 +92,6 @@ TEST(TopkVerdict, CatchesFaultsAtTheEdgesOfTheWindowAndInTheTransforms) {
     };
     EXPECT_NE(run_until_failure(source_of("topk", {"poison=stale"}), kernel, 50).failure, "") << ignored;
   }
-  const Executor pads_with_slot_zero = [&](const Case& call) {
-    Execution execution = right(call);
-    const Tensor flat = execution.outputs["indices"].reshaped({call.actual.at("indices").numel()});
-    for (int64_t i = 0; call.inputs.contains("page_table") && i < flat.numel(); ++i)
-      flat.write(flat.at(i), std::max(flat.real(i), 0.0));
-    return execution;
-  };
-  EXPECT_NE(run_until_failure(source_of("topk"), pads_with_slot_zero, RunOptions().cases)
-                .failure.find("the padding -1"),
-            std::string::npos);
-}
-
-TEST(TopkVerdict, HoldsAKernelToItsPromiseOfTheSameChoice) {
-  const Choose sorted = [choose = any_tie_break()](const Scores& scores, int64_t k) {
-    Places places = choose(scores, k);
-    std::ranges::sort(places);
-    return places;
-  };
-  const CaseSource source = source_of("topk", {}, R"({"promises": {"repeatable": true}})");
-  EXPECT_EQ(run_until_failure(source, kernel_of(sorted), 50).fault, Fault::unrepeatable);
 }
 
 Case small_case() {

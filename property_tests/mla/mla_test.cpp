@@ -2,7 +2,6 @@
 #include "harness/attention/mla.h"
 
 #include <cmath>
-#include <numbers>
 #include <numeric>
 #include <set>
 
@@ -171,29 +170,6 @@ void expect_passes(const std::vector<Verdict>& found) {
   EXPECT_GT(std::ranges::count(found, Outcome::pass, &Verdict::outcome), cases(27));
 }
 
-void for_packed_entries(const Case& c, const std::function<void(int64_t slot, const PackedParts&)>& visit) {
-  const SparseMlaArgs a = SparseMlaArgs::read(c.inputs, c.params);
-  for (int64_t slot = 0; slot < a.kv_cache.shape[0] * a.page_size(); ++slot)
-    visit(slot, PackedParts(a.layout(), a.entry(slot)));
-}
-
-// As FlashMLA does: the scale is rounded to q's type, and then its products.
-TEST(Mla, DequantizingIn16BitsPasses) {
-  expect_passes(verdicts("sparse_mla", {"kv_dtype=packed", "page_size=4"}, [](Case c) {
-    const Tensor& q = c.inputs.at("q");
-    const Tensor cache = Tensor::zeros(q.dtype, {c.inputs.at("kv_cache").shape[0], 4, q.shape[2]});
-    for_packed_entries(c, [&](int64_t slot, const PackedParts& parts) {
-      for (int64_t i = 0; i < q.shape[2]; ++i) {
-        cache.write(cache.at(slot / 4, slot % 4, i),
-                    i < 128 ? parts.codes.real(i) * rounded(parts.scales.real(0), q.dtype)
-                            : parts.rope.real(i - 128));
-      }
-    });
-    c.inputs["kv_cache"] = cache;
-    return solve(c);
-  }));
-}
-
 // As engines do: the entries are descaled and rounded to q's type, and so is their projection. Attention does
 // the rest.
 Case as_an_engine_projects(const Case& c) {
@@ -235,8 +211,8 @@ TEST(Mla, ProjectingAsAnEngineDoesPasses) {
 }
 
 // As engines do: each chunk of the prefix is merged into the new tokens' state, which is kept in the output's
-// type. The LSEs are in the given base, and are weighted by the natural exponential.
-Tensors merged_by_chunks(const Case& c, double base = std::numbers::e) {
+// type.
+Tensors merged_by_chunks(const Case& c) {
   Case part = as_an_engine_projects(c);
   const AttentionArgs a = AttentionArgs::read(part.inputs, part.params);
   const DType stored = dtype_named(std::get<std::string>(c.params.at("out_dtype")));
@@ -260,10 +236,7 @@ Tensors merged_by_chunks(const Case& c, double base = std::numbers::e) {
     std::vector<int64_t> mask = passes;
     for (int64_t& entry : mask) entry = entry == pass ? 1 : 0;
     part.inputs["custom_mask"] = Tensor::of(DType::u8, mask);
-    const Tensors state = solve(part);
-    const Tensor lse = state.at("lse").reshaped({a.tokens() * a.heads()});
-    for (int64_t i = 0; i < lse.numel(); ++i) lse.write(lse.at(i), lse.real(i) / std::log(base));
-    store(1, state);
+    store(1, solve(part));
     store(0, solve({"merge_states", {}, {{"outs", outs}, {"lses", lses}}}));
   }
   return {{"out", outs.select(0, 0)}};
@@ -278,36 +251,12 @@ TEST(Mla, MergingChunksInTheOutputsTypePassesUnlessTheContractSaysFp32) {
   EXPECT_TRUE(verdicts("mla_prefill", many, engine, R"("states": "f32")").back().failed());
 }
 
-TEST(Mla, MergingChunksInTheWrongBaseIsCaughtFromOutAlone) {
-  const auto engine = [](const Case& c) { return merged_by_chunks(c, 2); };
-  EXPECT_TRUE(verdicts("mla_prefill", kSmallPrefill, engine).back().failed());
-}
-
 void for_indices(const Case& c, const std::function<int64_t(int64_t token, int64_t slot)>& change) {
   const Tensor& indices = c.inputs.at("indices");
   for (int64_t n = 0; n < indices.numel(); ++n) {
     std::byte* index = indices.at(n / indices.shape[1], n % indices.shape[1]);
     indices.write(index, static_cast<double>(change(n / indices.shape[1], indices.read_integer(index))));
   }
-}
-
-// A weight of 0 times what this entry holds.
-void add_zero_times(Case& c, const std::byte* entry) {
-  if (c.inputs.at("kv_cache").first_non_finite(entry) >= 0) c.inputs.at("q").fill(kNaN);
-}
-
-void read_last_pages_whole(Case& c) {
-  const AttentionArgs a = MlaArgs::read_decode(c.inputs, c.params).attention;
-  for (const Request& r : requests_of(a)) {
-    if (r.keys % a.paging.page_size != 0)
-      add_zero_times(c, a.k.at(a.paging.page(r.index, r.keys / a.paging.page_size), a.paging.page_size - 1));
-  }
-}
-
-void round_scales_to_powers_of_two(Case& c) {
-  for_packed_entries(c, [](int64_t /*slot*/, const PackedParts& parts) {
-    parts.scales.write(parts.scales.data, std::exp2(std::round(std::log2(parts.scales.real(0)))));
-  });
 }
 
 void count_duplicates_once(Case& c) {
@@ -337,7 +286,6 @@ TEST(Mla, FaultsAreCaught) {
        {"form=block_table", "causal=false", "custom_mask=false"},
        drops_last_key},
       {"a last key is dropped", "mla_prefill", {"form=block_table", "causal=false"}, drops_last_key},
-      {"a last page's tail meets a weight of 0", "mla_decode", {"split_q=false"}, read_last_pages_whole},
       {"the mask is ignored", "mla_decode", {"custom_mask=true", "poison=stale"}, ignoring("custom_mask")},
       {"v_descale is ignored", "mla_decode", {"descale=true"}, ignoring("v_descale")},
       {"kv_descale is ignored", "mla_prefill", {"descale=true"}, ignoring("kv_descale")},
@@ -345,14 +293,9 @@ TEST(Mla, FaultsAreCaught) {
        "mla_decode",
        {"dtype=bf16", "kv_dtype=e4m3fnuz"},
        [](Case& c) { c.inputs.at("kv_cache").dtype = DType::e4m3fn; }},
-      {"scales become powers of two", "sparse_mla", {"kv_dtype=packed"}, round_scales_to_powers_of_two},
       {"duplicates count once", "sparse_mla", {}, count_duplicates_once},
       {"topk_length is ignored", "sparse_mla", {"poison=stale"}, ignoring("topk_length")},
       {"sinks are ignored", "sparse_mla", {}, ignoring("sinks")},
-      {"slot 0 meets a weight of 0",
-       "sparse_mla",
-       {"negative_indices=true"},
-       [](Case& c) { add_zero_times(c, c.inputs.at("kv_cache").data); }},
       {"-1 becomes slot 0", "sparse_mla", {"poison=stale"}, [](Case& c) {
          for_indices(c, [](int64_t, int64_t slot) { return std::max<int64_t>(slot, 0); });
        }}};

@@ -67,7 +67,7 @@ const char* contract(const char* op) { return op == model.op ? model.contract.c_
 
 attncheck_status workspace_size(const attncheck_call* call, size_t* bytes, char* message) {
   return guarded(message, [&] {
-    const Kernel& kernel = kKernels.at(model.op);
+    const Kernel& kernel = kKernels.at(call->op);
     *bytes = kernel.workspace_bytes == nullptr ? 0 : kernel.workspace_bytes(call_of(*call));
   });
 }
@@ -76,7 +76,7 @@ attncheck_status run(const attncheck_call* given, char* message) {
   return guarded(message, [&] {
     const Call call = call_of(*given);
     if (clears_workspace) call.workspace.fill(0);
-    kKernels.at(model.op).run(call);
+    kKernels.at(given->op).run(call);
   });
 }
 

@@ -1,0 +1,84 @@
+// A short form of `attncheck faults`: the whole catch rate, a few cases of each correct kernel, and the
+// command.
+#include <iterator>
+#include <set>
+#include <sstream>
+
+#include "harness/faults/hunt.h"
+#include "property_tests/support.h"
+
+namespace attncheck::testing {
+namespace {
+
+using faults::Model;
+
+TEST(Faults, AreCaughtAtTheStatedRateAndOnlyForTheirFlaw) {
+  Names late;
+  for (const Model& model : faults::planted_faults()) {
+    const CaseSource source = faults::source_of(model, seed());
+    const faults::Hunt hunt =
+        faults::hunt(source, faults::backend_name(model), faults::kMostCases, Seconds(0));
+    if (hunt.cases > faults::kRunCases) late.push_back(model.name);
+    ASSERT_TRUE(hunt.failure) << model.name;
+    Backend mended(faults::backend_name(model, faults::Variant::mended));
+    const Verdict control = Examination(hunt.failure->smallest, source.contract).run(mended.executor());
+    EXPECT_TRUE(control.outcome == Outcome::pass || control.outcome == Outcome::weak)
+        << model.name << ": " << control.detail;
+  }
+  EXPECT_LE(100 * late.size(), (100 - faults::kLeastPercent) * faults::planted_faults().size()) << join(late);
+}
+
+TEST(Faults, CorrectKernelsPass) {
+  for (const Model& model : faults::correct_kernels()) {
+    const faults::Hunt hunt = faults::hunt(faults::source_of(model, faults::own_seed(model, seed())),
+                                           faults::backend_name(model), cases(6), Seconds(0));
+    ASSERT_FALSE(hunt.failure) << model.name << ": " << hunt.failure->summary << ": "
+                               << hunt.failure->verdict.detail;
+    EXPECT_GE(hunt.passed, cases(3)) << model.name;
+  }
+}
+
+TEST(Faults, NamesAreDistinctAndThereAreAsManyCorrectKernels) {
+  std::set<std::string> names;
+  for (const auto* models : {&faults::planted_faults(), &faults::correct_kernels()}) {
+    for (const Model& model : *models) EXPECT_TRUE(names.insert(model.name).second) << model.name;
+  }
+  EXPECT_GE(faults::correct_kernels().size(), faults::planted_faults().size());
+}
+
+// The words of the row that begins with `name`.
+Names row_of(const Ran& ran, const std::string& name) {
+  const size_t first = ran.output.find("\n" + name + " ");
+  if (first == std::string::npos) return {};
+  std::istringstream row(ran.output.substr(first, ran.output.find('\n', first + 1) - first));
+  return {std::istream_iterator<std::string>(row), {}};
+}
+
+TEST(FaultsCommand, PrintsWhatEachRuleCatchesAndTheDiagnosis) {
+  const Ran ran = attncheck({"faults", "--only", "page-offset-wraps", "--cases", "10"});
+  const Names row = row_of(ran, "page-offset-wraps");
+  ASSERT_EQ(row.size(), 7) << ran.output;
+  EXPECT_EQ(Names(row.begin() + 4, row.end()), (Names{"offset-wrap", "missed", "missed"}));
+  const Ran plain = attncheck({"faults", "--only", "radius-as-count"});
+  EXPECT_EQ(plain.status, 0);
+  EXPECT_EQ(row_of(plain, "all"), (Names{"all", "1", "1", "1", "1", "0", "1", "1", "of", "1", "1"}))
+      << plain.output;
+}
+
+TEST(FaultsCommand, FailsIfAFaultIsMissed) {
+  const Ran ran = attncheck({"faults", "--only", "page-offset-wraps", "--cases", "1"});
+  EXPECT_EQ(ran.status, 1);
+  EXPECT_TRUE(ran.said("MISSED") && ran.said("FAIL")) << ran.output;
+}
+
+TEST(FaultsCommand, RunsCorrectKernelsAndRefusesAFilterThatFitsNone) {
+  const Ran ran = attncheck({"faults", "--correct", "--only", "merge-base-2", "--cases", "5"});
+  EXPECT_EQ(ran.status, 0);
+  EXPECT_TRUE(ran.said("5 cases: 5 passed")) << ran.output;
+  const Ran refused = attncheck({"faults", "--only", "merge-base-2"});
+  EXPECT_EQ(refused.status, 2);
+  EXPECT_TRUE(refused.said("--only is 'merge-base-2'")) << refused.output;
+}
+
+}  // namespace
+}  // namespace attncheck::testing
