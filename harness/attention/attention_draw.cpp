@@ -331,6 +331,9 @@ class SpecDrawer {
         if (domain.allows(name, (value + 1) / 2)) value = (value + 1) / 2;
       };
       const int64_t what = d_.between(0, 9);
+      const bool is_cheap =
+          context_ == Context::long_context && request.keys <= kManyTiles && request.queries <= 8;
+      if (what < 5 && is_cheap) continue;  // next to the long request, it costs nothing
       if (what < 5 && keep_square && request.queries == request.keys) {
         halve("lk", request.keys);
         request.queries = request.keys;
