@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "core/error.h"
 #include "harness/error_map.h"
@@ -13,8 +14,7 @@ namespace {
 
 using Reports = std::span<const RunReport>;
 
-constexpr size_t kOpenFailures = 2;    // of an operation on a backend; the others are folded
-constexpr size_t kMostFailures = 200;  // and beyond these, counted
+constexpr size_t kMostFailures = 200;  // of an operation on a backend; the others are counted
 
 // The colours of a heat map, by the largest share of a bound that each takes.
 const std::array<std::pair<float, const char*>, 6> kHeat{{{0.5F, "≤ ½"},
@@ -40,14 +40,11 @@ const OperationReport* operation_of(const RunReport& report, const std::string& 
   return found == report.operations.end() ? nullptr : &*found;
 }
 
-// Those that any of the runs has or left out, in the order of the table of operations.
+// Those that any of the runs has, in the order of the table of operations.
 Names operations_of(Reports reports) {
   Names names;
   for (const Operation& operation : operations()) {
-    const auto has = [&](const RunReport& report) {
-      return operation_of(report, operation.name) != nullptr ||
-             std::ranges::count(report.left_out, operation.name, &LeftOut::op) > 0;
-    };
+    const auto has = [&](const RunReport& report) { return operation_of(report, operation.name) != nullptr; };
     if (std::ranges::any_of(reports, has)) names.push_back(operation.name);
   }
   return names;
@@ -62,7 +59,7 @@ std::string heading(Reports reports) {
     passed += report.count(Outcome::pass);
     failed += report.count(Outcome::fail) - report.known();
     known += report.known();
-    runs += fmt::format("<p><small>{}{}</small></p>\n", markup(run_title(report)),
+    runs += fmt::format("<small>{}{}</small><br>\n", markup(run_title(report)),
                         report.options.settings.empty() ? "" : "; " + markup(join(report.options.settings)));
   }
   const std::string title = fmt::format("{} failed, {} passed{}", failed, passed,
@@ -87,7 +84,7 @@ std::string shares(const OperationReport& operation) {
     largest = std::max(largest, record.result.verdict.share);
     ++counts[std::clamp(static_cast<int>(record.result.verdict.share * kBins), 0, kBins - 1)];
   }
-  if (largest == 0) return operation.count(Outcome::pass) > 0 ? "<small>no error</small>" : "";
+  if (largest == 0) return operation.count(Outcome::pass) > 0 ? R"(<small class="shares">no error</small>)" : "";
   std::string bars;
   for (int bin = 0; bin < kBins; ++bin) {
     if (counts[bin] == 0) continue;
@@ -104,9 +101,8 @@ std::string anchor(size_t backend, const std::string& op) { return fmt::format("
 std::string result_cell(const RunReport& report, size_t backend, const std::string& op) {
   const OperationReport* operation = operation_of(report, op);
   if (operation == nullptr) {
-    const auto left = std::ranges::find(report.left_out, op, &LeftOut::op);
-    return left == report.left_out.end() ? "<small>not offered</small>"
-                                         : fmt::format("<small>left out: {}</small>", markup(left->reason));
+    const bool is_left_out = std::ranges::count(report.left_out, op, &LeftOut::op) > 0;
+    return is_left_out ? "<small>left out</small>" : "<small>not offered</small>";
   }
   Names parts;
   const auto add = [&](int64_t count, const char* what, const char* style, bool links) {
@@ -132,10 +128,17 @@ std::string results(Reports reports) {
       html += fmt::format("<td>{}</td>", result_cell(reports[i], i, op));
     html += "</tr>\n";
   }
-  return html +
-         "</tbody></table></div>\n<p><small>Bars count the passes by their error as a share of its bound, "
-         "from 0 "
-         "to 1. The figure is the largest.</small></p>\n";
+  html +=
+      "</tbody></table></div>\n<p><small>Bars count the passes by their error as a share of its bound, from "
+      "0 to 1. The figure is the largest.</small></p>\n";
+  for (const RunReport& report : reports) {
+    if (report.left_out.empty()) continue;
+    html += fmt::format(
+        "<details><summary><small>{} left out on {}</small></summary><small>{}</small></details>\n",
+        count_of(std::ssize(report.left_out), "operation"), short_name(report),
+        markup(left_out_text(report)));
+  }
+  return html;
 }
 
 std::string known_failures(Reports reports) {
@@ -192,7 +195,7 @@ std::string failure(const RunReport& report, const std::string& op, const CaseRe
       lines, result.verdict.map ? heat_map(*result.verdict.map, result.summary) : "");
 }
 
-// The new ones first, and of those the best explained.
+// The new ones first, and of those the best explained. One for each cause is open, and the rest folded.
 std::string failures(const RunReport& report, size_t backend, const OperationReport& operation) {
   std::vector<const CaseRecord*> failed;
   for (const CaseRecord& record : operation.cases) {
@@ -206,8 +209,12 @@ std::string failures(const RunReport& report, size_t backend, const OperationRep
   std::string open;
   std::string folded;
   size_t hidden = 0;
+  std::set<std::string> causes;
   for (size_t i = 0; i < failed.size(); ++i) {
-    const bool is_open = i < kOpenFailures && failed[i]->known.empty();
+    const Diagnosis& diagnosis = failed[i]->result.diagnosis;
+    const bool is_diagnosed = !diagnosis.likely.empty() || !diagnosis.pattern.empty();
+    const bool is_open =
+        failed[i]->known.empty() && (i == 0 || is_diagnosed) && causes.insert(diagnosis.cause).second;
     hidden += is_open ? 0 : 1;
     if (i < kMostFailures) (is_open ? open : folded) += failure(report, operation.op, *failed[i]);
   }

@@ -24,12 +24,13 @@ code { font: .86rem ui-monospace, monospace; user-select: all; }
 .good { color: var(--good); } .bad { color: var(--bad); } .warn { color: var(--warn); }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
-th, td { padding: .3rem .8rem .3rem 0; border-bottom: 1px solid var(--line); text-align: left; }
-tbody th { font-weight: 500; white-space: nowrap; width: 1%; padding-right: 1.5rem; }
-td { min-width: 7rem; overflow-wrap: normal; }
+th, td { padding: .3rem .7rem; border-bottom: 1px solid var(--line); text-align: left; }
+tbody th { font-weight: 500; white-space: nowrap; width: 1%; padding-left: 0; }
+tbody td, thead th { border-left: 1px solid var(--line); }
+td { overflow-wrap: normal; }
 .cell { display: flex; flex-wrap: wrap; align-items: center; gap: 0 .8rem; }
-.cell > :first-child { width: 11.5em; }
-.shares { white-space: nowrap; }
+.cell > :first-child { flex: 1 1 5.5em; max-width: 14em; }
+.shares { width: 8.4rem; white-space: nowrap; }
 .shares svg { width: 80px; height: 20px; margin-right: .4rem; vertical-align: bottom; fill: var(--bar);
   border: solid var(--faint); border-width: 0 1px 1px 0; }
 summary { cursor: pointer; padding: .25rem 0; }
@@ -52,6 +53,8 @@ figure { flex: 2 1 17rem; margin: 0; }
 .h0 { fill: var(--h0); background: var(--h0); } .h1 { fill: var(--h1); background: var(--h1); }
 .h2 { fill: var(--h2); background: var(--h2); } .h3 { fill: var(--h3); background: var(--h3); }
 .h4 { fill: var(--h4); background: var(--h4); } .h5 { fill: var(--h5); background: var(--h5); }
+@media (max-width: 40rem) { table { font-size: .82rem; } .shares { width: auto; white-space: normal; }
+  .shares svg { display: block; width: 64px; } th, td, tbody th { padding: .3rem; } }
 )";
 
 }  // namespace attncheck

@@ -23,7 +23,7 @@ void expect_case_of(const Operation& operation, const std::filesystem::path& pat
 }
 
 KnownFailure entry_from(const Json& entry, const std::filesystem::path& folder) {
-  expect_fields(entry, "the entry", {"op", "reason", "when", "kind", "backend", "case"});
+  expect_fields(entry, "entry", {"op", "reason", "when", "kind", "backend", "case"});
   const Operation& operation = operation_named(required_text(entry, "op"));
   KnownFailure known{
       .op = operation.name, .reason = required_text(entry, "reason"), .when = Domain(operation.schema.knobs)};
@@ -85,7 +85,7 @@ std::vector<KnownFailure> read_known_failures(const std::filesystem::path& path)
   const std::string text = read_text_file(path);
   return in_context(path.string(), [&] {
     const Json json = parse_json_object(text, "the list of known failures");
-    expect_fields(json, "the file", {"known_failures"});
+    expect_fields(json, "top-level", {"known_failures"});
     const Json& entries = field(json, "known_failures", "the file");
     if (!entries.is_array()) reject("known_failures must be a list");
     std::vector<KnownFailure> all;
