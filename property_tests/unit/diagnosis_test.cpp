@@ -1,7 +1,7 @@
 // `attncheck faults` measures the diagnoses. These tests hold the rules by which one is given or withheld.
 #include "harness/diagnosis/ballot.h"
 #include "harness/diagnosis/pulled.h"
-#include "property_tests/attention/model_kernel.h"
+#include "harness/faults/hunt.h"
 #include "property_tests/first_failure.h"
 
 namespace attncheck::testing {
@@ -15,33 +15,26 @@ CaseSource small_cases(Names settings = {}) {
   return source_of("attention", settings);
 }
 
-Executor right_kernel(const std::string& behaviour = "{}") {
-  return model_kernel(operation_named("attention").contract(behaviour));
+// A planted fault of the catalogue, or with `variant` that kernel without it.
+Executor model(const std::string& name, std::optional<faults::Variant> variant = {}) {
+  return [backend = std::make_shared<Backend>(faults::backend_name(faults::model_named(name), variant))](
+             const Case& call) { return backend->execute(call); };
 }
 
-Executor with_call(const std::function<void(Case&)>& change) {
-  return [change](Case call) {
-    change(call);
-    return right_kernel()(call);
-  };
-}
-
+// A right kernel, and then `change`.
 Executor with_output(const std::function<void(const Tensor&)>& change) {
-  return [change](const Case& call) {
-    Execution execution = right_kernel()(call);
-    change(execution.outputs.at("out"));
+  return [change, kernel = model("window-too-wide", faults::Variant::mended)](const Case& call) {
+    Execution execution = kernel(call);
+    Tensor& out = execution.outputs.at("out");
+    change(out = out.clone());
     return execution;
   };
-}
-
-void widen_window(Case& call) {
-  if (auto& window = std::get<int64_t>(call.params.at("window_left")); window >= 0) ++window;
 }
 
 // The key beyond the window is poison, so the kernel gives NaN until the diagnosis puts a number there.
 TEST(Diagnosis, NamesAWindowThatIsTooWideEvenBehindPoison) {
   const TrialResult result =
-      first_failure(small_cases({"window_left=7", "poison=nan"}), with_call(widen_window));
+      first_failure(small_cases({"window_left=7", "poison=nan"}), model("window-too-wide"));
   EXPECT_EQ(result.verdict.fault, Fault::not_finite);
   EXPECT_EQ(result.diagnosis.cause, cause::kWindow) << result.diagnosis.pattern;
   EXPECT_TRUE(result.diagnosis.likely.starts_with("the window is one key too wide"))
@@ -52,11 +45,9 @@ TEST(Diagnosis, NamesAWindowThatIsTooWideEvenBehindPoison) {
 
 TEST(Diagnosis, TellsAWrongScaleFromLowPrecision) {
   const CaseSource source = small_cases();
-  const Diagnosis scale =
-      first_failure(source, model_kernel(source.contract, Mistake::scale_one_percent_off)).diagnosis;
+  const Diagnosis scale = first_failure(source, model("scale-1-percent-off")).diagnosis;
   EXPECT_EQ(scale.cause, cause::kScale) << scale.likely << scale.pattern;
-  const Diagnosis coarse =
-      first_failure(source, right_kernel(R"({"arithmetic": {"query": "input"}})")).diagnosis;
+  const Diagnosis coarse = first_failure(source, model("undeclared-scaled-query")).diagnosis;
   EXPECT_EQ(
       coarse.likely,
       R"x(lower precision than declared: it passes with "arithmetic": {"query": "input"} (8 of 8 failures tried))x");
@@ -144,7 +135,7 @@ TEST(Diagnosis, ComesWithJudgeAndReplay) {
   const CaseSource source =
       small_cases({"window_left=7", "poison=stale", "family=normal", "custom_mask=false"});
   Examination examination(source.generate(0), source.contract);
-  ASSERT_TRUE(examination.run(with_call(widen_window)).failed());
+  ASSERT_TRUE(examination.run(model("window-too-wide")).failed());
   save_case(examination.record(), folder / "dump.safetensors");
   const Ran judged = attncheck({"judge", folder / "dump.safetensors"});
   EXPECT_EQ(judged.status, 1);
