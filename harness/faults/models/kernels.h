@@ -23,7 +23,7 @@ struct Call {
 
 // Stands in for the order in which a device's threads arrive, which differs from call to call.
 inline std::mt19937_64& arrival() {
-  static std::mt19937_64 random;
+  static std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): a run must repeat
   return random;
 }
 

@@ -14,9 +14,10 @@ Floats floats(const std::vector<double>& values) { return {values.begin(), value
 
 class Sampler {
  public:
-  explicit Sampler(const Call& call) : call_(call), style_(call.style) {
-    if (call.params.contains("seed")) random_.seed(std::get<int64_t>(call.params.at("seed")));
-  }
+  explicit Sampler(const Call& call)
+      : call_(call),
+        style_(call.style),
+        random_(call.params.contains("seed") ? std::get<int64_t>(call.params.at("seed")) : 0) {}
 
   // It scales before it subtracts the maximum, sorts, and cuts by probability rather than by logit.
   Floats probabilities(const TargetProbsArgs& args, int64_t request, int64_t node) const {
