@@ -84,7 +84,8 @@ std::string shares(const OperationReport& operation) {
     largest = std::max(largest, record.result.verdict.share);
     ++counts[std::clamp(static_cast<int>(record.result.verdict.share * kBins), 0, kBins - 1)];
   }
-  if (largest == 0) return operation.count(Outcome::pass) > 0 ? R"(<small class="shares">no error</small>)" : "";
+  if (largest == 0)
+    return operation.count(Outcome::pass) > 0 ? R"(<small class="shares">no error</small>)" : "";
   std::string bars;
   for (int bin = 0; bin < kBins; ++bin) {
     if (counts[bin] == 0) continue;

@@ -53,7 +53,12 @@ std::vector<Ballot::Standing> Ballot::leaders() const {
     const int64_t excused = cases_ >= kEnoughCases && standing.evidence <= Evidence::fitted ? 1 : 0;
     if (standing.strength > Strength::slight && standing.cases + excused >= cases_) all.push_back(standing);
   }
-  const auto rank = [](const Standing& s) { return std::pair(-s.cases, s.evidence); };
+  // What is fitted to a row or two of one case can mimic their rounding errors, and so does not outrank
+  // those.
+  const auto rank = [](const Standing& s) {
+    const bool may_mimic = s.evidence == Evidence::fitted && s.cases == 1 && s.strength < Strength::strong;
+    return std::pair(-s.cases, may_mimic ? Evidence::looser : s.evidence);
+  };
   if (all.empty()) return all;
   const auto best = rank(std::ranges::min(all, {}, rank));
   std::erase_if(all, [&](const Standing& s) { return rank(s) != best; });
@@ -92,9 +97,11 @@ Diagnosis Ballot::result() const {
   if (best[0].evidence == Evidence::circumstantial && cases_ < 2)
     return {.pattern = fmt::format("no cause is certain, but {}, which suggests that {}", fit.particulars,
                                    fit.claim)};
-  if (fit.evidence == Evidence::looser && cases_ > 1)
-    return {fit.cause,
-            fmt::format("{} ({} of {} failures tried)", fit.claim, best[0].cases_of_claim, cases_)};
+  if (fit.evidence == Evidence::looser) {
+    const std::string tried =
+        cases_ > 1 ? fmt::format(" ({} of {} failures tried)", best[0].cases_of_claim, cases_) : "";
+    return {fit.cause, fit.claim + tried + (fit.particulars.empty() ? "" : "; " + fit.particulars)};
+  }
   const bool is_reported_case = case_of_[&fit - fits_.data()] == 0;
   return {fit.cause,
           fit.particulars.empty() || !is_reported_case ? fit.claim : fit.claim + ": " + fit.particulars};

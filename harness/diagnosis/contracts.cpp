@@ -75,7 +75,10 @@ void coarser_arithmetic(Inquiry& inquiry) {
   for (const int bits : {22, 16, 14, 11, 8})
     changes.push_back(fmt::format(R"("accumulator_bits": {})", bits));
   for (const std::string& fields : changes) {
-    under(inquiry, {cause::kPrecision, "lower precision than declared", "", Evidence::looser}, "arithmetic",
+    // One allowance covers most cases of two roundings, but not all.
+    const char* note =
+        fields == R"("query": "input")" ? R"(logits kept in 16 bits also need "kv": "input")" : "";
+    under(inquiry, {cause::kPrecision, "lower precision than declared", note, Evidence::looser}, "arithmetic",
           fields);
   }
 }

@@ -69,11 +69,10 @@ std::optional<Diagnosis> vary_layouts(const Case& c, const Lab& lab) {
 std::optional<Diagnosis> vary_placement(const Witness& failed, const Lab& lab) {
   const Case& c = failed.c;
   const auto called = [&](Calls calls) { return with_placement(c, [&](Placement& p) { p.calls = calls; }); };
-  const Diagnosis stale{
-      cause::kStaleState,
-      "something of an earlier call is used again: it fails after a call with the same shapes "
-      "and other arguments",
-      "", "when the call is repeated"};
+  Diagnosis stale{cause::kStaleState,
+                  "something of an earlier call is used again: it fails after a call with the same shapes "
+                  "and other arguments",
+                  "", "when the call is repeated"};
   const std::optional<Witness> again = lab.run(c);
   if (!again) return std::nullopt;
   const Calls calls = Placement::parse(c.placement).calls;

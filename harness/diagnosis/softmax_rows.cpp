@@ -162,6 +162,7 @@ void SoftmaxRows::consider(Hypothesis hypothesis, const Alter& alter) const {
     if (without.failed()) strength = std::max(strength, strength_of(without, verdict));
     if (hypothesis.particulars.empty()) hypothesis.particulars = alteration->particulars;
   }
+  if (is_fitted && count < kFittedRows) strength = std::min(strength, Strength::fair);
   // Dropping all of a row's keys gives zeros, as do other faults.
   if (only_zeros && std::string_view(hypothesis.cause) == cause::kKeysDropped)
     hypothesis.evidence = Evidence::circumstantial;

@@ -48,9 +48,9 @@ TEST(Diagnosis, TellsAWrongScaleFromLowPrecision) {
   const Diagnosis scale = first_failure(source, model("scale-1-percent-off")).diagnosis;
   EXPECT_EQ(scale.cause, cause::kScale) << scale.likely << scale.pattern;
   const Diagnosis coarse = first_failure(source, model("undeclared-scaled-query")).diagnosis;
-  EXPECT_EQ(
-      coarse.likely,
-      R"x(lower precision than declared: it passes with "arithmetic": {"query": "input"} (8 of 8 failures tried))x");
+  EXPECT_TRUE(coarse.likely.starts_with(
+      R"x(lower precision than declared: it passes with "arithmetic": {"query": "input"} (8 of 8 failures tried))x"))
+      << coarse.likely;
 }
 
 TEST(Diagnosis, GivesThePatternWhereNothingFits) {
@@ -124,9 +124,13 @@ TEST(Ballot, NamesOnlyACauseThatHoldsAlone) {
   EXPECT_EQ(tie.cause, "");
   EXPECT_EQ(tie.pattern, "several causes fit: claim of window; or claim of top-left");
 
+  const Fit looser = fit(kPrecision, Evidence::looser);
+  const Fit on_one_row = fit(kScale, Evidence::fitted, Strength::fair);
+  EXPECT_EQ(vote({{on_one_row, looser}}).cause, "");
+  EXPECT_EQ(vote({{on_one_row, looser}, {on_one_row, looser}}).cause, kScale);
+
   // One case in four may show a second fault. But each must pass under some looser contract.
   EXPECT_EQ(vote({{fit(kWindow)}, {}, {fit(kWindow)}, {fit(kWindow)}}).cause, kWindow);
-  const Fit looser = fit(kPrecision, Evidence::looser);
   EXPECT_EQ(vote({{looser}, {}, {looser}, {looser}}).cause, "");
 }
 

@@ -25,6 +25,20 @@ def test_a_right_kernel_passes_and_leaves_no_files(kernel):
     assert not list(Path().iterdir())
 
 
+def test_a_failure_is_diagnosed_in_check_replay_and_assert_correct():
+    def halved(inputs, params):
+        outputs = merges.bare(inputs, params)
+        return {**outputs, "out": outputs["out"] / 2}
+
+    options = {"contract": merges.CONTRACT, "framework": "numpy"}
+    (failure,) = attncheck.check("merge_states", halved, cases=1, **options).failures
+    assert failure.cause == "output-scale" and "the output matches 0.5 times it" in failure.diagnosis
+    assert attncheck.replay(failure.path, halved, **options).failures[0].cause == "output-scale"
+    case = attncheck.load(failure.path)
+    with pytest.raises(AssertionError, match="likely  the output is off by one factor"):
+        attncheck.assert_correct("merge_states", case.inputs, {}, case.actual)
+
+
 def test_a_failure_is_shrunk_saved_and_replayed():
     report = check(merges.wrong)
     failure = report.failures[0]
