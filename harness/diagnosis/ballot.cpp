@@ -84,10 +84,11 @@ bool Ballot::is_circumstantial() const {
 Diagnosis Ballot::result() const {
   const std::vector<Standing> best = leaders();
   if (best.empty()) {
-    const auto everywhere =
-        std::ranges::find_if(fits_, [&](const Fit& f) { return standing_of(f).cases == cases_; });
+    const auto everywhere = std::ranges::find_if(fits_, [&](const Fit& f) {
+      return f.evidence != Evidence::circumstantial && standing_of(f).cases == cases_;
+    });
     if (everywhere == fits_.end()) return {};
-    return {.pattern = "the evidence is too slight to be sure, but this fits:  " +
+    return {.pattern = "the evidence is too slight to be sure, but this fits: " +
                        standing_of(*everywhere).fit->claim};
   }
   const Fit& fit = *best[0].fit;
