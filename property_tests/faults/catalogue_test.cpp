@@ -13,8 +13,12 @@ namespace {
 using faults::Model;
 
 TEST(Faults, AreCaughtAtTheStatedRateAndOnlyForTheirFlaw) {
-  Names late;
+  // These need hundreds of cases, and long ones. Only a long run looks for them; a short one counts them as
+  // late.
+  const Names costly = cases(1) > 1 ? Names{} : Names{"out-offset-in-whole-tiles", "splits-by-batch"};
+  Names late = costly;
   for (const Model& model : faults::planted_faults()) {
+    if (contains(costly, model.name)) continue;
     const CaseSource source = faults::source_of(model, seed());
     const faults::Hunt hunt =
         faults::hunt(source, faults::backend_name(model), faults::kMostCases, Seconds(0));
