@@ -156,8 +156,13 @@ void expect_kept(const Ties& ties, const std::vector<int64_t>& tie_of, double pe
   const double flushed = kTiniest * static_cast<double>(expected.size());
   constexpr double kCancelled = 0x1p-40;  // of a float64 sum, when one term is taken out of it again
   for (size_t x = 0; x < expected.size(); ++x) {
-    if (tie_of[x] < 0 || !ties[tie_of[x]].stays) continue;
+    if (tie_of[x] < 0) continue;
     const Tie& tie = ties[tie_of[x]];
+    if (!tie.stays) {
+      // Subnormal probabilities can round to one number, and then survive a cut as a tie.
+      if (tie.low < flushed) bound[x] = 2 * flushed;
+      continue;
+    }
     const double gain = tie.count * (tie.high - tie.low);
     const double most = tie.high / (all.low + gain) / (1 - relative) * common;
     const double least = tie.low / (all.high - gain + kCancelled * all.high) * (1 - relative) / common;
@@ -179,7 +184,7 @@ std::string wrong_cut(const Ties& ties, const std::vector<int64_t>& tie_of, cons
                       const Row& expected, const Row& bound) {
   for (size_t x = 0; x < given.size(); ++x) {
     if (given[x] > 0 && tie_of[x] < 0) return fmt::format("it keeps token {}, which is masked or banned", x);
-    const bool kept = given[x] > 0 && !ties[tie_of[x]].stays;
+    const bool kept = given[x] > bound[x] && !ties[tie_of[x]].stays;
     if (!kept && (given[x] != 0 || expected[x] <= bound[x])) continue;
     double above = 0;
     for (int64_t i = 0; i < tie_of[x]; ++i) above += ties[i].count;
