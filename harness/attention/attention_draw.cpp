@@ -21,6 +21,9 @@ constexpr double kPathShare = 1.0 / 3;
 // Pins can take a case past those caps, but not past this: 8 GB in 16 bits, in each of several copies.
 constexpr double kMostPinnedNumbers = 4e9;
 
+// A weight that wins a draw, unless the domain rules its option out.
+constexpr double kSurely = 1e9;
+
 enum class Context : uint8_t { brief, many_tiles, long_context };
 
 class SpecDrawer {
@@ -56,6 +59,10 @@ class SpecDrawer {
   int64_t optional(const char* name, int64_t off, double probability, const std::function<Value()>& propose) {
     return has(name) ? std::get<int64_t>(d_.optional(name, probability, propose)) : off;
   }
+
+  // Errors of accumulation grow only in a long sum of like terms, so every fourth long context is one: values
+  // of one sign, and nothing that favours the last keys.
+  bool is_long_sum() const { return full_ ? settings_.index % 16 == 7 : settings_.index % 100 == 28; }
 
   void draw_types() {
     s_.dtype = dtype_named(d_.choice(
@@ -147,7 +154,11 @@ class SpecDrawer {
     s_.negative_scale = d_.flag("negative_scale", 0.06);
     if (s_.negative_scale) d_.require("custom_scale", true);
     // Sinks and positions are where the paths go wrong, so they have more of both.
-    const Draw::Weighted slopes{{"none", plain_ ? 86 : 36}, {"head", 7}, {"request", 7}};
+    const Draw::Weighted slopes{{"none", is_long_sum() ? kSurely
+                                         : plain_      ? 86
+                                                       : 36},
+                                {"head", 7},
+                                {"request", 7}};
     if (has("alibi")) s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", slopes), kScopeNames);
     s_.sinks = d_.flag("sinks", plain_ ? 0.16 : 0.35);
     if (flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
@@ -292,7 +303,7 @@ class SpecDrawer {
     }
     const double weight = square || settings_.contract.conventions.causal != "top_left" ? 1 : 0;
     const auto window = [&] { return d_.chance(0.2) ? d_.between(0, 2) : near_edge(1, longest + 2); };
-    s_.window_left = optional("window_left", -1, 0.25 * weight, window);
+    s_.window_left = optional("window_left", -1, is_long_sum() ? 0 : 0.25 * weight, window);
     s_.window_right = optional("window_right", -1, (s_.causal ? 0.04 : 0.3) * weight, window);
   }
 
@@ -370,7 +381,7 @@ class SpecDrawer {
                                                         {"comb", 2.5},
                                                         {"sharp", 1.5},
                                                         {"shifted", 1.5},
-                                                        {"offset", 1.2}}),
+                                                        {"offset", is_long_sum() ? kSurely : 1.2}}),
                                    kFamilyNames);
     if (s_.family == Family::shifted)
       s_.shift = static_cast<double>(d_.one_of({-20, -20, -60000, -60000, 100}));
