@@ -1,6 +1,7 @@
 #include "harness/examination.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/error.h"
 #include "harness/placement_spec.h"
@@ -13,6 +14,14 @@ bool is_aligned(const Layout& layout, const Shape& shape, int64_t alignment) {
     if (shape[axis] > 1 && layout.strides[axis] % alignment != 0) return false;
   }
   return layout.offset % alignment == 0 && layout.strides.back() == 1;
+}
+
+bool holds_nan(const Tensor& tensor) {
+  const Tensor flat = tensor.reshaped({tensor.numel()});
+  for (int64_t i = 0; i < flat.numel(); ++i) {
+    if (std::isnan(flat.real(i))) return true;
+  }
+  return false;
 }
 
 // A real number as large as the huge poison may be data, in FP8 above all, so only a whole row of them
@@ -154,8 +163,9 @@ std::string Examination::unsupported() const {
   for (const auto& [name, tensor] : case_.inputs) {
     const bool has_unused = contains(signature_.row_tensors, name) || contains(signature_.tables, name);
     for (const Poison poison : {Poison::nan, Poison::huge}) {
-      if ((contains(contract_.finite_unused, name) || (has_unused && !allows(poison))) &&
-          holds(tensor, poison))
+      if (!contains(contract_.finite_unused, name) && (!has_unused || allows(poison))) continue;
+      if (poison == Poison::nan && contains(signature_.scores, name) ? holds_nan(tensor)
+                                                                     : holds(tensor, poison))
         return fmt::format("the contract needs ordinary values in the unused parts of {}", name);
     }
   }

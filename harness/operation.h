@@ -30,6 +30,7 @@ struct Signature {
   Names tables;           // that name those pages
   Names slots;            // that name slots of those pages
   int64_t page_size = 1;  // if there are `slots`
+  Names scores;           // inputs in which an infinity is data, not poison
 };
 
 // A case before its tensors are made.

@@ -34,13 +34,15 @@ Signature validate(const Case& c, const Contract& /*contract*/) {
     infinite = infinite || std::ranges::any_of(scores, [](double score) { return std::isinf(score); });
   }
   traits.insert(traits.end(), {{"long_rows", longest > kLongRow}, {"infinite_scores", infinite}});
-  return {a.params,
-          a.outputs(),
-          traits,
-          {"logits"},
-          fmt::format("k {}; {} of {}{}{}{}", a.k, count_of(a.tokens(), "row"),
-                      shortest < longest ? fmt::format("{} to ", shortest) : "", count_of(longest, "score"),
-                      a.starts ? "; starts" : "", transform == "none" ? "" : "; " + transform)};
+  return {.params = a.params,
+          .outputs = a.outputs(),
+          .traits = traits,
+          .row_tensors = {"logits"},
+          .summary = fmt::format("k {}; {} of {}{}{}{}", a.k, count_of(a.tokens(), "row"),
+                                 shortest < longest ? fmt::format("{} to ", shortest) : "",
+                                 count_of(longest, "score"), a.starts ? "; starts" : "",
+                                 transform == "none" ? "" : "; " + transform),
+          .scores = infinite ? Names{"logits"} : Names{}};
 }
 
 // The same shapes with rows half as long, which leaves a kernel that keeps counts between calls with others.

@@ -108,10 +108,7 @@ struct TopkSpec {
                                 kScoresNames);
     placement = PlacementSpec::draw(d, settings);
     const Contract& contract = settings.contract;
-    // An infinity cannot be told from the poison that such a contract rules out.
-    const bool finite =
-        contains(contract.finite_unused, "logits") || !contract.supports.allows("poison", "nan");
-    infinite_scores = d.flag("infinite_scores", theme == Theme::any && !finite ? 0.25 : 0);
+    infinite_scores = d.flag("infinite_scores", theme == Theme::any ? 0.25 : 0);
     // A promise is likeliest to break among ties.
     if (family == Scores::ties && contract.repeatable && d.domain().allows("calls", "twice") &&
         (theme == Theme::many_ties || d.chance(0.3))) {

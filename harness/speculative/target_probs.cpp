@@ -23,11 +23,11 @@ Signature validate(const Case& c, const Contract& /*contract*/) {
                    {"top_k", a.top_k.has_value()},
                    {"top_p", a.top_p.has_value()}};
   const Traits traits = acceptance_traits(a.logits, {LogitsSpec::traits_of(a), index_traits({a.top_k}), own});
-  return {{},
-          a.outputs(),
-          traits,
-          {"logits", "probs"},
-          acceptance_summary(a.logits, count_of(a.nodes(), "node"), traits)};
+  return {.outputs = a.outputs(),
+          .traits = traits,
+          .row_tensors = {"logits", "probs"},
+          .summary = acceptance_summary(a.logits, count_of(a.nodes(), "node"), traits),
+          .scores = {"logits", "bias"}};
 }
 
 Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {

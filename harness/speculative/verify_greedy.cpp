@@ -17,11 +17,12 @@ Signature validate(const Case& c, const Contract& /*contract*/) {
   a.check_values();
   const Traits traits = acceptance_traits(
       a.target.logits, {TreeSpec::traits_of(a.tree, a.tree.batch()), LogitsSpec::traits_of(a.target)});
-  return {a.params,
-          a.outputs(),
-          traits,
-          {"logits"},
-          acceptance_summary(a.target.logits, TreeSpec::describe(a.tree), traits)};
+  return {.params = a.params,
+          .outputs = a.outputs(),
+          .traits = traits,
+          .row_tensors = {"logits"},
+          .summary = acceptance_summary(a.target.logits, TreeSpec::describe(a.tree), traits),
+          .scores = {"logits", "bias"}};
 }
 
 Verdict judge_step(const VerifyGreedyArgs& a, int64_t request, int64_t depth, const reference::Step& step) {

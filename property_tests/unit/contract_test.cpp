@@ -28,6 +28,20 @@ TEST(Contract, FieldsOfOtherOperationsArePassedOver) {
   EXPECT_TRUE(rejects([&] { merge.contract(R"({"conventions": {"windo": "count"}})"); }, "did you mean"));
 }
 
+TEST(Contract, CasesDrawnForAKernelThatTakesNoPoisonAreNotSkipped) {
+  for (const Operation& operation : operations()) {
+    Names quoted;
+    for (const std::string& input : operation.schema.inputs) quoted.push_back('"' + input + '"');
+    for (const std::string& limit :
+         {std::string(R"("poison": "stale")"), R"("finite_unused": [)" + join(quoted) + "]"}) {
+      const CaseSource source = source_of(operation.name, {}, R"({"supports": {)" + limit + "}}");
+      for_cases(source, 20, [&](const Case& c) {
+        EXPECT_EQ(Examination(c, source.contract).unsupported(), "") << operation.name << " with " << limit;
+      });
+    }
+  }
+}
+
 TEST(Contract, MistakesAreNamed) {
   const std::vector<std::pair<std::string, std::string>> table{
       {R"({"support": {}})", "did you mean 'supports'"},
