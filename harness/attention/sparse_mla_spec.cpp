@@ -164,7 +164,8 @@ SparseMlaSpec SparseMlaSpec::draw(Draw& d, const GeneratorSettings& settings) {
   s.topk_length = d.flag("topk_length", a.mixed_indices ? 1 : 0.4);
   if (a.mixed_indices && !s.topk_length) d.rule_out("mixed_indices");
   const bool lists = s.tokens > 0 && s.topk > 0;
-  s.negative_indices = d.flag("negative_indices", lists && s.topk > 1 ? 0.6 : 0);
+  const bool all_valid = contains(settings.contract.finite_unused, "indices");
+  s.negative_indices = d.flag("negative_indices", lists && s.topk > 1 && !all_valid ? 0.6 : 0);
   s.duplicates = d.flag("duplicates", lists && s.topk > 2 ? 0.25 : 0);
   if (s.least_listed() > (lists ? s.topk : 1)) d.rule_out(s.duplicates ? "duplicates" : "negative_indices");
   const bool may_empty = s.tokens > 1 && (s.topk_length || s.negative_indices);

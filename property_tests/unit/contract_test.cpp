@@ -31,13 +31,16 @@ TEST(Contract, FieldsOfOtherOperationsArePassedOver) {
 TEST(Contract, CasesDrawnForAKernelThatTakesNoPoisonAreNotSkipped) {
   for (const Operation& operation : operations()) {
     Names quoted;
-    for (const std::string& input : operation.schema.inputs) quoted.push_back('"' + input + '"');
+    for (const std::string& input : operation.schema.inputs) {
+      if (input != "sinks" && input != "lses") quoted.push_back('"' + input + '"');  // no entry is unused
+    }
     for (const std::string& limit :
          {std::string(R"("poison": "stale")"), R"("finite_unused": [)" + join(quoted) + "]"}) {
       const CaseSource source = source_of(operation.name, {}, R"({"supports": {)" + limit + "}}");
-      for_cases(source, 20, [&](const Case& c) {
-        EXPECT_EQ(Examination(c, source.contract).unsupported(), "") << operation.name << " with " << limit;
-      });
+      for (int64_t index = 0; index < cases(15); ++index) {
+        EXPECT_EQ(Examination(source.generate(index), source.contract).unsupported(), "")
+            << operation.name << ", case " << index << ", with " << limit;
+      }
     }
   }
 }
