@@ -30,12 +30,9 @@ TEST(Contract, FieldsOfOtherOperationsArePassedOver) {
 
 TEST(Contract, CasesDrawnForAKernelThatTakesNoPoisonAreNotSkipped) {
   for (const Operation& operation : operations()) {
-    Names quoted;
-    for (const std::string& input : operation.schema.inputs) {
-      if (input != "sinks" && input != "lses") quoted.push_back('"' + input + '"');  // no entry is unused
-    }
-    for (const std::string& limit :
-         {std::string(R"("poison": "stale")"), R"("finite_unused": [)" + join(quoted) + "]"}) {
+    Names limits{R"("poison": "stale")"};
+    if (contains(operation.schema.inputs, "logits")) limits.emplace_back(R"("finite_unused": ["logits"])");
+    for (const std::string& limit : limits) {
       const CaseSource source = source_of(operation.name, {}, R"({"supports": {)" + limit + "}}");
       for (int64_t index = 0; index < cases(15); ++index) {
         EXPECT_EQ(Examination(source.generate(index), source.contract).unsupported(), "")
