@@ -1,6 +1,7 @@
 #include "harness/known_failures.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -47,19 +48,40 @@ KnownFailure entry_from(const Json& entry, const std::filesystem::path& folder) 
   return known;
 }
 
+bool saved_case_passes(const KnownFailure& known) {
+  return known.saved_verdict && known.saved_verdict->outcome == Outcome::pass;
+}
+
+// For each value that a case gives to the setting, in order.
+std::vector<bool> allowed(const Domain& when, const Traits& traits, const std::string& setting) {
+  std::vector<bool> each;
+  for (const auto& [name, value] : traits) {
+    if (name == setting) each.push_back(when.allows(name, value));
+  }
+  return each;
+}
+
 }  // namespace
 
-// A trait such as `lk` has a value for each request, and one request is enough to fail a case.
+// Of a trait with several values, one is enough to fail a case. Only `lq` and `lk` come in pairs, one for
+// each request.
 bool KnownFailure::covers(const Traits& traits) const {
-  return std::ranges::all_of(settings, [&](const std::string& name) {
-    return std::ranges::any_of(
-        traits, [&](const auto& trait) { return trait.first == name && when.allows(name, trait.second); });
-  });
+  for (const std::string& name : settings) {
+    if (std::ranges::none_of(allowed(when, traits, name), std::identity{})) return false;
+  }
+  if (!contains(settings, "lq") || !contains(settings, "lk")) return true;
+  const std::vector<bool> queries = allowed(when, traits, "lq");
+  const std::vector<bool> keys = allowed(when, traits, "lk");
+  for (size_t b = 0; b < std::min(queries.size(), keys.size()); ++b) {
+    if (queries[b] && keys[b]) return true;
+  }
+  return false;
 }
 
 bool KnownFailure::excuses(const TrialResult& result) const {
-  return result.verdict.failed() && kind.value_or(result.verdict.fault) == result.verdict.fault &&
-         covers(result.traits);
+  const Fault fault = result.verdict.fault;
+  const bool is_its_kind = kind ? fault == *kind : fault == Fault::wrong || fault == Fault::not_finite;
+  return result.verdict.failed() && is_its_kind && !saved_case_passes(*this) && covers(result.traits);
 }
 
 bool KnownFailure::is_fixed() const {
@@ -69,15 +91,17 @@ bool KnownFailure::is_fixed() const {
 }
 
 std::string KnownFailure::text() const {
+  if (saved_case_passes(*this))
+    return fmt::format("{} now passes, so the entry excuses nothing; take it off the list", saved.string());
   Names parts{failed + passed == 0
                   ? "no generated case tested it"
                   : fmt::format("{} of its {} failed", failed, count_of(failed + passed, "case"))};
   if (saved_verdict) {
-    const Names outcomes{"now passes", "is weak", "is skipped: " + saved_verdict->detail, "still fails"};
-    parts.push_back(
-        fmt::format("{} {}", saved.string(), outcomes[static_cast<size_t>(saved_verdict->outcome)]));
+    const bool is_skipped = saved_verdict->outcome == Outcome::skip;
+    const char* outcome = saved_verdict->failed() ? " still fails" : " is weak";
+    parts.push_back(saved.string() + (is_skipped ? " is skipped: " + saved_verdict->detail : outcome));
   }
-  if (is_fixed() && failed == 0) parts.emplace_back("if it is mended, take it off the list");
+  if (is_fixed()) parts.emplace_back("if it is mended, take it off the list");
   return join(parts, "; ");
 }
 

@@ -89,8 +89,12 @@ std::optional<Case> Trial::next() {
     if (!examination_) start_diagnosis();
   }
   if (diagnosis_) {
-    if (auto call = diagnosis_->next()) return call;
-    result_.diagnosis = diagnosis_->result();
+    try {
+      if (auto call = diagnosis_->next()) return call;
+      result_.diagnosis = diagnosis_->result();
+    } catch (const std::exception& error) {  // in building an experiment's call; the failure stands
+      result_.diagnosis = {.pattern = fmt::format("the diagnosis broke off: {}", error.what())};
+    }
     diagnosis_.reset();
   }
   return std::nullopt;

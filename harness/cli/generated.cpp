@@ -99,6 +99,15 @@ void expect_usable(const ReportPaths& paths) {
   }
 }
 
+// An entry may be meant for another run, so this is no error. But its backend may also be mistyped.
+void mention_unused_entries(const RunOptions& options, const Names& backends) {
+  for (const KnownFailure& known : options.known_failures) {
+    if (known.backend.empty() || contains(backends, known.backend)) continue;
+    fmt::print("known failure not used, since its backend '{}' is not in this run: {}\n",
+               printable(known.backend), printable(known.reason));
+  }
+}
+
 // Several runs make a list of JSON reports. A backend on which nothing was checked is not hidden by another.
 int conclude(const Printer& printer, const std::vector<RunReport>& reports, const ReportPaths& paths) {
   if (!paths.json.empty()) {
@@ -128,6 +137,7 @@ int run(const Names& backends, const RunOptions& options, const ReportPaths& pat
       select_operations(options, [&](const std::string& op) { return backend.contract(op); });
     });
   }
+  mention_unused_entries(options, backends);
   Printer printer;
   std::vector<RunReport> reports;
   for (const std::string& backend : backends) {
@@ -142,6 +152,7 @@ int run(const Names& backends, const RunOptions& options, const ReportPaths& pat
 int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths) {
   expect_usable(paths);
   options.jobs = options.jobs.value_or(1);  // others would disturb the times
+  mention_unused_entries(options, {options.backend});
   ComparingPrinter printer(old_backend, options);
   const int status = conclude(printer, {run_cases(options, printer)}, paths);
   if (status == kRight && !printer.compared_any())

@@ -95,9 +95,10 @@ Diagnosis Ballot::result() const {
   Names claims;
   for (const Standing& standing : best) claims.push_back(standing.fit->claim);
   if (best.size() > 1) return {.pattern = "several causes fit: " + join(claims, "; or ")};
-  if (best[0].evidence == Evidence::circumstantial && cases_ < 2)
-    return {.pattern = fmt::format("no cause is certain, but {}, which suggests that {}", fit.particulars,
-                                   fit.claim)};
+  if (best[0].evidence == Evidence::circumstantial && cases_ < 2) {
+    const std::string sign = fit.particulars.empty() ? "the output" : fit.particulars + ", which";
+    return {.pattern = fmt::format("no cause is certain, but {} suggests that {}", sign, fit.claim)};
+  }
   if (fit.evidence == Evidence::looser) {
     const std::string tried =
         cases_ > 1 ? fmt::format(" ({} of {} failures tried)", best[0].cases_of_claim, cases_) : "";
@@ -106,6 +107,14 @@ Diagnosis Ballot::result() const {
   const bool is_reported_case = case_of_[&fit - fits_.data()] == 0;
   return {fit.cause,
           fit.particulars.empty() || !is_reported_case ? fit.claim : fit.claim + ": " + fit.particulars};
+}
+
+Diagnosis Ballot::result_of_file() const {
+  Diagnosis found = result();
+  if (found.cause.empty()) return found;
+  const Standing best = leaders()[0];
+  if (best.strength == Strength::strong || best.evidence == Evidence::looser) return found;
+  return {.pattern = "one case is too little to be sure, but this fits: " + found.likely};
 }
 
 }  // namespace attncheck

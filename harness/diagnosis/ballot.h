@@ -16,6 +16,7 @@ class Ballot {
   bool wants_more() const;
   bool is_circumstantial() const;
   Diagnosis result() const;
+  Diagnosis result_of_file() const;  // no other failure could refute a chance fit, so a fair one is no cause
 
  private:
   struct Standing {

@@ -100,12 +100,14 @@ void topk_hypotheses(Inquiry& inquiry) {
       });
   const Shortfall found = shortfall_of(args, inquiry.c().actual.at("indices"));
   if (!found.is_orderly || (found.is_short && found.is_wrong)) return;
+  // It takes the kernel to show that crowded scores are to blame.
+  const Evidence of_crowding = inquiry.lab().has_kernel() ? Evidence::fitted : Evidence::circumstantial;
   const Hypothesis hypothesis =
       found.is_short
           ? Hypothesis{cause::kSelectionShort, "candidates at the cut are lost, and -1 takes their place",
                        "all that are chosen are among the best", Evidence::fitted}
           : Hypothesis{cause::kCandidatesDropped, "candidates near the cut are lost, as from a full buffer",
-                       "the indices are valid and distinct, but better ones are left out", Evidence::fitted};
+                       "the indices are valid and distinct, yet better ones are left out", of_crowding};
   if (!inquiry.wants(hypothesis.cause)) return;
   Case spread = inquiry.c();
   spread.inputs["logits"] = spread_out(args);

@@ -14,6 +14,19 @@ namespace {
 
 constexpr int64_t kOtherCases = 60;  // run at most, in search of more failures
 
+// The fits that count where there is no other failure to refute them.
+std::vector<Fit> credible_alone(std::vector<Fit> fits, const Verdict& verdict) {
+  constexpr double kBeyondRounding = 1000;  // times the bound; the loosest contracts excuse even such errors
+  constexpr double kNearBound = 1.25;       // where a fitted factor can mimic biased rounding
+  if (verdict.share > kBeyondRounding)
+    std::erase_if(fits, [](const Fit& fit) { return fit.evidence == Evidence::looser; });
+  for (Fit& fit : fits) {
+    if (fit.evidence == Evidence::fitted && verdict.fault == Fault::wrong && verdict.share < kNearBound)
+      fit.strength = std::min(fit.strength, Strength::fair);
+  }
+  return fits;
+}
+
 std::string pattern_of(const Failure& failure) {
   const ErrorMap* own = failure.smallest.verdict.map.get();
   const bool is_dull = own == nullptr || own->cells.size() == 1;
@@ -38,7 +51,8 @@ std::optional<Diagnosis> cause_of_kind(const Witness& failed) {
     return Diagnosis{cause::kOverrun, "the kernel writes outside its outputs"};
   if ((verdict.fault == Fault::crash && says("signal 11")) ||
       (verdict.fault == Fault::error && (says("out of bounds") || says("illegal memory access"))))
-    return Diagnosis{cause::kOverrun, "the kernel reaches outside its tensors"};
+    return Diagnosis{cause::kOverrun,
+                     "an invalid memory access, perhaps outside a tensor or through a null pointer"};
   return std::nullopt;
 }
 
@@ -53,6 +67,8 @@ class Investigation {
       if (found.pattern.empty()) found.pattern = "no known cause fits";
       if (lab_.is_out_of_time()) found.pattern += ", but the time ran out";
       if (const std::string pattern = pattern_of(failure_); !pattern.empty()) found.pattern += "; " + pattern;
+    } else if (lab_.is_out_of_time()) {
+      found.likely += " (the time ran out, so other causes may fit too)";
     }
     if (found.vanishes.empty() && failure_.smallest.verdict.fault != Fault::hang)
       found.vanishes =
@@ -89,11 +105,19 @@ class Investigation {
     }
 
     // What an experiment has shown outweighs what wrong rows merely have in common.
-    Diagnosis voted = ballot.result();
+    Diagnosis voted = is_from_file() ? ballot.result_of_file() : ballot.result();
     if (!voted.cause.empty() && !(ballot.is_circumstantial() && refilled.dependence)) return voted;
     if (refilled.dependence) return *refilled.dependence;
+    if (!lab_.has_kernel() && fault == Fault::not_finite) {
+      if (const std::string places = unused_nans(smallest.c, lab_); !places.empty()) {
+        voted.pattern = fmt::format("unused memory may be read: it holds NaN at {}{}{}", places,
+                                    voted.pattern.empty() ? "" : "; ", voted.pattern);
+      }
+    }
     return cause_of_kind(*refilled.failed).value_or(voted);
   }
+
+  bool is_from_file() const { return failure_.other_case == nullptr; }
 
   // The failure may have come in an extra call, whose outputs are not recorded.
   std::optional<Witness> as_single_call(const Witness& failed) const {
@@ -121,7 +145,8 @@ class Investigation {
     if (lab_.operation().hypotheses != nullptr) lab_.operation().hypotheses(inquiry);
     argument_hypotheses(inquiry);
     contract_hypotheses(inquiry);
-    if (!lab_.is_out_of_time() || ballot.cases() == 0) ballot.add(inquiry.fits());
+    if (lab_.is_out_of_time() && ballot.cases() > 0) return;
+    ballot.add(is_from_file() ? credible_alone(inquiry.fits(), failed.verdict) : inquiry.fits());
   }
 
   const Failure& failure_;

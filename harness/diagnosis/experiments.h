@@ -18,6 +18,9 @@ struct Refilled {
 // `locate` also finds the tensor and the slot.
 Refilled refill_unused(const Witness& failed, const Lab& lab, bool locate);
 
+// Where the inputs hold NaN that is no part of the case, in words, or nothing. It needs no kernel.
+std::string unused_nans(const Case& c, const Lab& lab);
+
 // "without sinks": the optional arguments without which the case passes.
 Names needed_arguments(const Witness& failed, const Lab& lab);
 

@@ -106,6 +106,13 @@ Stretches unused_entries(const Case& c, const Lab& lab) {
   return all;
 }
 
+std::string place_of(const Stretch& stretch, const Case& c) {
+  const Tensor& tensor = c.inputs.at(stretch.name);
+  Shape index = unravel(stretch.begin, tensor.shape);
+  if (index.size() > 1 && stretch.end - stretch.begin == tensor.shape.back()) index.pop_back();
+  return stretch.name + to_string(index);
+}
+
 // By halving, the stretch whose poison alone makes a difference. `clean` has none.
 Diagnosis located(const Case& poisoned, const Stretches& all, const Witness& clean, const Lab& lab) {
   const auto matters = [&](size_t begin, size_t end) {
@@ -122,12 +129,9 @@ Diagnosis located(const Case& poisoned, const Stretches& all, const Witness& cle
   }
   Diagnosis diagnosis{cause::kUnusedMemory, "unused entries of the inputs are read"};
   if (matters(begin, end)) {
-    const Tensor& tensor = poisoned.inputs.at(all[begin].name);
-    Shape index = unravel(all[begin].begin, tensor.shape);
-    if (index.size() > 1 && all[begin].end - all[begin].begin == tensor.shape.back()) index.pop_back();
     diagnosis.likely =
-        fmt::format("unused memory is read: {}{} is no part of the case, yet its contents matter",
-                    all[begin].name, to_string(index));
+        fmt::format("unused memory is read: {} is no part of the case, yet its contents matter",
+                    place_of(all[begin], poisoned));
   }
   return diagnosis;
 }
@@ -174,6 +178,28 @@ std::optional<Witness> without_ambiguous_codes(Case c, const Lab& lab) {
 }
 
 }  // namespace
+
+// Kernels stray most often to a tensor's start or into the rest of a page, so the first of each is named.
+std::string unused_nans(const Case& c, const Lab& lab) {
+  Stretches all = unused_entries(c, lab);
+  std::erase_if(all, [&](const Stretch& stretch) {
+    const Tensor& tensor = c.inputs.at(stretch.name);
+    const double first = tensor.reshaped({tensor.numel()}).real(stretch.begin);
+    return !std::isnan(first) && (tensor.dtype != DType::u8 || first != 0xff);
+  });
+  Names places;
+  bool has_tail = false;
+  for (size_t i = 0; i < all.size(); ++i) {
+    const Tensor& tensor = c.inputs.at(all[i].name);
+    const bool is_first = i == 0 || all[i - 1].name != all[i].name;
+    const bool follows_data = is_first || all[i - 1].end != all[i].begin;
+    const bool is_tail =
+        follows_data && tensor.rank() > 1 && all[i].begin % (tensor.numel() / tensor.shape[0]) != 0;
+    if (is_first || (is_tail && !has_tail)) places.push_back(place_of(all[i], c));
+    has_tail = is_tail || (has_tail && !is_first);
+  }
+  return join(places) + (all.size() > places.size() ? " and elsewhere" : "");
+}
 
 Refilled refill_unused(const Witness& failed, const Lab& lab, bool locate) {
   if (!lab.has_kernel()) return {failed, {}};

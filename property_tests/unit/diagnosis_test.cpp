@@ -134,6 +134,37 @@ TEST(Ballot, NamesOnlyACauseThatHoldsAlone) {
   EXPECT_EQ(vote({{looser}, {}, {looser}, {looser}}).cause, "");
 }
 
+TEST(Ballot, NamesOnlyAStrongFitOrALooserContractForAFile) {
+  const auto of_file = [](const Fit& only) {
+    Ballot ballot;
+    ballot.add({only});
+    return ballot.result_of_file();
+  };
+  EXPECT_EQ(of_file(fit(cause::kWindow)).cause, cause::kWindow);
+  EXPECT_EQ(of_file(fit(cause::kPrecision, Evidence::looser, Strength::fair)).cause, cause::kPrecision);
+  const Diagnosis fair = of_file(fit(cause::kWindow, Evidence::exact, Strength::fair));
+  EXPECT_EQ(fair.cause, "");
+  EXPECT_EQ(fair.pattern, "one case is too little to be sure, but this fits: claim of window");
+  EXPECT_EQ(of_file(fit(cause::kWindow, Evidence::circumstantial)).pattern,
+            "no cause is certain, but the output suggests that claim of window");
+}
+
+TEST(Diagnosis, PointsToUnusedNaNWithoutAKernel) {
+  const CaseSource source = small_cases({"window_left=7", "poison=nan"});
+  const TrialResult result = first_failure(source, model("window-too-wide"));
+  const Diagnosis found = diagnose(result.smallest, result.smallest_verdict);
+  EXPECT_EQ(found.cause, "");
+  EXPECT_TRUE(found.pattern.starts_with("unused memory may be read: it holds NaN at k")) << found.pattern;
+}
+
+TEST(Diagnosis, SaysNoMoreOfACrashThanItKnows) {
+  const CaseSource source = small_cases({"calls=once"});
+  const Examination examination(source.generate(0), source.contract);
+  const Failure crash{{examination.record(), Verdict::failure(Fault::crash, "died of signal 11")}};
+  EXPECT_TRUE(diagnose(crash, nullptr, Seconds(10)).likely.ends_with("or through a null pointer"));
+  EXPECT_TRUE(diagnose(crash, nullptr, Seconds(0)).likely.ends_with("so other causes may fit too)"));
+}
+
 TEST(Diagnosis, ComesWithJudgeAndReplay) {
   const ScratchFolder folder;
   const CaseSource source =

@@ -1,5 +1,6 @@
 // The reports of a run, and the list of known failures.
 #include "core/json.h"
+#include "harness/known_failures.h"
 #include "property_tests/support.h"
 
 namespace attncheck::testing {
@@ -65,9 +66,9 @@ TEST_F(Reports, HoldSeveralBackendsAndEachDiagnosis) {
 
 // From a backend's name, its messages, and a file.
 TEST_F(Reports, KeepTextAsText) {
-  const Ran ran =
-      run({"<b>\"\x1b[1m", "error"},
-          R"({"op": "merge_states", "when": {"tokens": {"min": 9}}, "reason": "<i>a&b</i>\u001b[2J"})");
+  const Ran ran = run({"<b>\"\x1b[1m", "error"},
+                      R"({"op": "merge_states", "when": {"tokens": {"min": 9}}, "kind": "error",
+              "reason": "<i>a&b</i>\u001b[2J"})");
   EXPECT_TRUE(ran.said(R"(<not> "today" & \x1b[2J)") && ran.said(R"(<i>a&b</i>\x1b[2J)")) << ran.output;
   EXPECT_FALSE(ran.said("\x1b"));
   for (const char* file : {"run.xml", "run.html"}) {
@@ -92,9 +93,12 @@ TEST_F(Reports, AKnownFailureRunsButDoesNotFailTheRun) {
   EXPECT_TRUE(known.said("known   bug 7: ") && !known.said("FAIL")) << known.output;
   EXPECT_TRUE(holds("run.xml", "known failure: bug 7") && !holds("run.xml", "<failure"));
 
-  for (const std::string& other : {usual + R"(, "kind": "wrong")", usual + R"(, "backend": "cuda")",
-                                   std::string(R"("when": {"tokens": {"min": 3}, "empty_states": true})")})
+  const std::string narrower = R"("when": {"tokens": {"min": 3}, "empty_states": true}, "kind": "memory")";
+  for (const std::string& other : {usual, usual + R"(, "kind": "wrong")", narrower})
     EXPECT_EQ(run({"overrun"}, entry(other)).status, 1) << other;
+  const Ran mistyped = run({"overrun"}, entry(usual + R"(, "kind": "memory", "backend": "cdua")"));
+  EXPECT_EQ(mistyped.status, 1);
+  EXPECT_TRUE(mistyped.said("not used, since its backend 'cdua' is not in this run")) << mistyped.output;
 
   const Ran mended = run({"right"}, entry(usual));
   EXPECT_EQ(mended.status, 0);
@@ -105,6 +109,26 @@ TEST_F(Reports, AKnownFailureRunsButDoesNotFailTheRun) {
   const std::string saved = entry(R"("when": {"tokens": 999}, "case": "saved/merge_states-1-1.safetensors")");
   EXPECT_TRUE(run({"right"}, saved).said("merge_states-1-1.safetensors now passes"));
   EXPECT_TRUE(run({"overrun"}, saved).said("merge_states-1-1.safetensors still fails"));
+}
+
+TEST(KnownFailure, ExcusesOnlyWhatItDescribes) {
+  const ScratchFolder folder;
+  write_text_file(folder / "known.json", R"({"known_failures": [
+      {"op": "attention", "reason": "r", "when": {"lq": {"max": 1}, "lk": {"min": 65}}}]})");
+  KnownFailure known = read_known_failures(folder / "known.json").at(0);
+  const auto excuses = [&](Fault fault, int64_t first_keys) {
+    TrialResult result;
+    result.verdict = Verdict::failure(fault, "");
+    result.traits = {{"lq", int64_t{1}}, {"lk", first_keys}, {"lq", int64_t{5}}, {"lk", int64_t{104}}};
+    return known.excuses(result);
+  };
+  EXPECT_TRUE(excuses(Fault::wrong, 65) && excuses(Fault::not_finite, 65));
+  EXPECT_FALSE(excuses(Fault::wrong, 3));
+  for (const Fault fault : {Fault::crash, Fault::hang, Fault::memory}) EXPECT_FALSE(excuses(fault, 65));
+  known.saved_verdict = Verdict::failure(Fault::wrong, "");
+  EXPECT_TRUE(excuses(Fault::wrong, 65));
+  known.saved_verdict = Verdict{};
+  EXPECT_FALSE(excuses(Fault::wrong, 65));
 }
 
 TEST_F(Reports, ABadListOfKnownFailuresIsNamed) {

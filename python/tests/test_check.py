@@ -33,9 +33,11 @@ def test_a_failure_is_diagnosed_in_check_replay_and_assert_correct():
     options = {"contract": merges.CONTRACT, "framework": "numpy"}
     (failure,) = attncheck.check("merge_states", halved, cases=1, **options).failures
     assert failure.cause == "output-scale" and "the output matches 0.5 times it" in failure.diagnosis
-    assert attncheck.replay(failure.path, halved, **options).failures[0].cause == "output-scale"
+    (again,) = attncheck.replay(failure.path, halved, **options).failures
+    fits = "one case is too little to be sure, but this fits: the output is off by one factor"
+    assert not again.cause and fits in again.diagnosis
     case = attncheck.load(failure.path)
-    with pytest.raises(AssertionError, match="likely  the output is off by one factor"):
+    with pytest.raises(AssertionError, match=f"unsure  {fits}"):
         attncheck.assert_correct("merge_states", case.inputs, {}, case.actual)
 
 
