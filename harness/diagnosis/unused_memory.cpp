@@ -25,7 +25,9 @@ using Stretches = std::vector<Stretch>;
 // a key that a kernel really attends to, which tells that from a weight of 0 times NaN.
 constexpr std::array<double, 3> kFillings{1, 16, -16};
 
-Stretches poison_in(const std::string& name, const Tensor& tensor, bool is_cache) {
+constexpr double kNanCode = 0x7f;  // of e4m3fn, in a cache of bytes
+
+Stretches poison_in(const std::string& name, const Tensor& tensor, bool is_cache, bool with_nan_code) {
   const Tensor flat = tensor.reshaped({tensor.numel()});
   const bool real = is_real(tensor.dtype);
   const bool bytes = size_of(tensor.dtype) == 1 && !real;
@@ -37,7 +39,10 @@ Stretches poison_in(const std::string& name, const Tensor& tensor, bool is_cache
   const int64_t shortest = bytes ? 4 : size_of(tensor.dtype) <= 2 ? std::min<int64_t>(row, 8) : 1;
   Stretches found;
   for (int64_t begin = 0, end = 0; begin < flat.numel(); begin = std::max(end, begin + 1)) {
-    const auto is_poison = [&](double x) { return std::isnan(x) || x == huge || (!real && x == negative); };
+    const auto is_poison = [&](double x) {
+      return std::isnan(x) || x == huge || (!real && x == negative) ||
+             (bytes && with_nan_code && x == kNanCode);
+    };
     end = begin;
     while (end < (begin / row + 1) * row && is_poison(flat.real(end))) ++end;
     if (end - begin >= shortest || (end > begin && std::isnan(flat.real(begin))))
@@ -82,13 +87,13 @@ Case refilled(Case c, const Stretches& stretches, double filling) {
 }
 
 // What looks like poison, in the inputs where other values leave the reference's result as it is.
-Stretches unused_entries(const Case& c, const Lab& lab) {
+Stretches unused_entries(const Case& c, const Lab& lab, bool with_nan_code = false) {
   const Operation& operation = lab.operation();
   const Signature signature = operation.validate(c, lab.contract());
   std::optional<Tensors> expected;
   Stretches all;
   for (const auto& [name, tensor] : c.inputs) {
-    const Stretches found = poison_in(name, tensor, contains(signature.caches, name));
+    const Stretches found = poison_in(name, tensor, contains(signature.caches, name), with_nan_code);
     if (found.empty() || lab.is_out_of_time()) continue;
     if (!expected) expected = operation.reference(c);
     try {
@@ -181,11 +186,11 @@ std::optional<Witness> without_ambiguous_codes(Case c, const Lab& lab) {
 
 // Kernels stray most often to a tensor's start or into the rest of a page, so the first of each is named.
 std::string unused_nans(const Case& c, const Lab& lab) {
-  Stretches all = unused_entries(c, lab);
+  Stretches all = unused_entries(c, lab, /*with_nan_code=*/true);
   std::erase_if(all, [&](const Stretch& stretch) {
     const Tensor& tensor = c.inputs.at(stretch.name);
     const double first = tensor.reshaped({tensor.numel()}).real(stretch.begin);
-    return !std::isnan(first) && (tensor.dtype != DType::u8 || first != 0xff);
+    return !std::isnan(first) && (tensor.dtype != DType::u8 || (first != 0xff && first != kNanCode));
   });
   Names places;
   bool has_tail = false;
