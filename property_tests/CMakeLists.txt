@@ -24,9 +24,19 @@ add_dependencies(attncheck-properties attncheck)
 add_test(NAME reference.laws COMMAND attncheck-properties reference --gtest_filter=Laws*)
 set_tests_properties(reference.laws PROPERTIES LABELS cpu)
 
+# The sanitizers are five times as slow, so under them most operations get a short run in place of agreement.
+set(agreement *Agreement*)
+if(ATTNCHECK_SANITIZE)
+  set(agreement *Agreement*/attention:*Agreement*/merge_states)
+  foreach(backend emu-cuda emu-hip)
+    add_test(NAME ${backend}.short_run COMMAND attncheck run --backend ${backend} --cases 12)
+    set_tests_properties(${backend}.short_run PROPERTIES LABELS cpu)
+  endforeach()
+endif()
+
 # A device's tests are there even if its backend is not built, so that ctest shows them as skipped.
 foreach(backend emu-cuda emu-hip cuda hip)
-  add_test(NAME ${backend}.agreement COMMAND attncheck-properties ${backend} --gtest_filter=*Agreement*)
+  add_test(NAME ${backend}.agreement COMMAND attncheck-properties ${backend} --gtest_filter=${agreement})
   add_test(NAME ${backend}.laws COMMAND attncheck-properties ${backend} --gtest_filter=Laws*)
   set(names ${backend}.agreement ${backend}.laws)
   set(label cpu)
