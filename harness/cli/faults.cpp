@@ -137,7 +137,7 @@ int check_planted(const FaultOptions& options) {
   });
   const Totals all = print_totals(findings, cases);
   if (options.only.empty()) {
-    fmt::print("\nNot modelled:\n");
+    fmt::print("\nNot modelled, and would be missed:\n");
     for (const auto& [name, reason] : faults::unmodelled_faults()) fmt::print("  {}: {}\n", name, reason);
   }
   if (all.caught == all.faults && 100 * all.in_a_run >= kLeastPercent * all.faults) return kRight;

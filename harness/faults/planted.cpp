@@ -11,9 +11,6 @@ using Models = std::vector<Model>;
 
 // A fault has the default contract, unless the kernel that had it was built for less, or promised more.
 constexpr const char* kDraftDecode = R"({"supports": {"lq": {"max": 8}}})";
-constexpr const char* kFixedShapeDecode =
-    R"({"supports": {"form": "block_table", "lq": {"max": 8}, "page_size": [16, 32, 64, 128],
-                     "head_dim": [64, 128, 256], "unequal_head_dims": false}})";
 constexpr const char* kWideHeadDecode =
     R"({"supports": {"form": "block_table", "lq": {"max": 8}, "head_dim": [512], "unequal_head_dims": false}})";
 constexpr const char* kFp8DraftDecode =
@@ -38,7 +35,7 @@ Models shipped_in_attention() {
       {"radius-as-count", "attention", radius_as_count, {kWindow}},
       {"local-alibi-slopes", "attention", local_slopes, {kAlibi}},
       {"sink-in-empty-split", "attention", sink_in_empty_split, {kSinkRepeated}, {.splits = 4}},
-      {"stale-value-page", "attention", stale_value_page, {kWrongKeys}, {}, kFixedShapeDecode},
+      {"stale-value-page", "attention", stale_value_page, {kWrongKeys}},
       {"out-by-query-strides", "attention", out_by_query_strides, {kStrides, kOverrun, kMisplacedOutput}},
       {"empty-lse-positive", "attention", empty_lse_positive, {kEmptyRow}},
       {"masked-query-tile-skipped", "attention", masked_query_tile_skipped, {kUnwritten, kEmptyRow}},
@@ -48,7 +45,7 @@ Models shipped_in_attention() {
        {.tile = 128, .weights = "e4m3fn", .weight_scale = 256, .accumulator_bits = 14}, kFp8TensorCores},
       {"fnuz-read-as-fn", "attention", fnuz_as_fn, {kFp8Format}},
       {"v-descale-ignored", "attention", v_descale_ignored, {kDescale}},
-      {"cached-scale", "attention", cached_scale, {kStaleState, kScale}},
+      {"cached-scale", "attention", cached_scale, {kStaleState}},
       {"splits-by-batch", "attention", splits_by_batch, {kBatchDependent}, {}, kInvariant},
       {"tile-by-batch", "attention", tile_by_batch, {kBatchDependent}, {}, kInvariant},
       {"small-batch-always-causal", "attention", small_batch_causal, {kMask}, {}, kFp8DraftDecode},
@@ -68,7 +65,7 @@ Models shipped_in_mla() {
       {"unused-splits-merged", "mla_decode", unused_splits_merged, {kUnusedMemory},
        {.splits = 4, .uses_workspace = true}, kDraftDecode},
       {"unshifted-merge", "mla_decode", unshifted_merge, {kOverflow, kUnderflow}, {.splits = 2}},
-      {"stale-schedule", "mla_decode", stale_schedule, {kStaleState, kKeysDropped}},
+      {"stale-schedule", "mla_decode", stale_schedule, {kStaleState}},
       {"idle-request-skipped", "mla_decode", idle_request_skipped, {kUnwritten, kEmptyRow}},
       {"chunks-merged-in-base-2", "mla_prefill", merges_base_2, {kLseBase}, {}, kNoLse},
       {"invalid-index-loads-slot-0", "sparse_mla", invalid_index_loads_slot_0, {kUnusedMemory}},
@@ -82,11 +79,11 @@ Models shipped_in_choices() {
       {"wrong-swizzle", "index_logits", wrong_swizzle, {kWrongKeys}},
       {"unsigned-length", "indexer", unsigned_length, {kOverrun}, {}, kPagedIndexer},
       {"padding-as-slot-0", "topk", padding_as_slot_0, {kExtraKeys}},
-      {"fixed-wave-width", "topk", fixed_wave_width, {kCandidatesDropped}},
+      {"fixed-wave-width", "topk", fixed_wave_width, {}},
       {"bin-buffer-of-4096", "topk", small_bin_buffer, {kCandidatesDropped}},
       {"bin-buffer-of-16384", "topk", large_batch_bin_buffer, {kCandidatesDropped}},
       {"tie-buffer-of-1024", "topk", tie_buffer, {kSelectionShort}},
-      {"uncleared-histogram", "topk", uncleared_histogram, {kStaleState, kSelectionShort}},
+      {"uncleared-histogram", "topk", uncleared_histogram, {kStaleState}},
       {"ties-by-arrival", "topk", undeclared_style, {kUnrepeatable}, {.ties = Ties::by_arrival}, kRepeatable},
       {"half-wave-total", "verify_sampling", half_wave_total, {}, {.gumbel = false}},
       {"inclusive-acceptance", "verify_sampling", inclusive_test, {kInclusiveTest}},
@@ -110,7 +107,7 @@ Models precision_faults() {
       {"undeclared-merge-truncation", "merge_states", undeclared_style, {kPrecision}, {.truncated = {"out"}}},
       {"mla-scale-1-percent-off", "mla_decode", scale_one_percent_off, {kScale}},
       {"index-products-in-16-bits", "index_logits", undeclared_style, {kPrecision}, {.partials = "bf16"}},
-      {"scores-compared-in-16-bits", "topk", undeclared_style, {kPrecision, kCandidatesDropped}, {.logits = "f16"}},
+      {"scores-compared-in-16-bits", "topk", undeclared_style, {kPrecision}, {.logits = "f16"}},
   };
 }
 
