@@ -222,7 +222,11 @@ Operation attention_operation() {
           .specified = specified,
           .unsupported = unsupported,
           .to_kernel = window_to_kernel,
-          .vary = [](Case c) { return vary_lengths(vary_scale(c, args_of(c)), args_of(c)); },
+          .vary =
+              [](Case c) {
+                const AttentionArgs args = args_of(c);
+                return vary_lengths(vary_scale(std::move(c), args), args);
+              },
           .isolate = [](const Case& c, int64_t pick) { return isolate_request(c, args_of(c), pick); }};
 }
 

@@ -61,7 +61,11 @@ Operation cascade_attention_operation() {
           },
       .specified = [](const Case& c, const Contract& contract,
                       const Tensors& actual) { return specified_state(whole_of(c), contract, actual); },
-      .vary = [](Case c) { return vary_scale(c, whole_of(c)); },
+      .vary =
+          [](Case c) {
+            const AttentionArgs args = whole_of(c);
+            return vary_scale(std::move(c), args);
+          },
       .isolate = [](const Case& c, int64_t pick) { return isolate_request(c, whole_of(c), pick); }};
 }
 

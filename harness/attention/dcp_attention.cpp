@@ -51,7 +51,7 @@ Tensors solve(const Case& c) {
 // format: N + 1 roundings. That merge is followed by the one with the new tokens.
 Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
   const DcpArgs args = args_of(c);
-  const Verdict lengths = judge_exact({{"local_lens", reference::local_lens(args)}}, actual);
+  Verdict lengths = judge_exact({{"local_lens", reference::local_lens(args)}}, actual);
   if (lengths.failed()) return lengths;
   const auto arithmetic = path_arithmetic(args.fresh, contract, /*merges=*/2, /*stores=*/args.ranks() + 1);
   return judge_attention(args.whole(), contract, arithmetic, actual, reference::key_finder(args));
@@ -125,7 +125,11 @@ Operation dcp_attention_operation() {
       .specified = [](const Case& c, const Contract& contract,
                       const Tensors& actual) { return specified_state(args_of(c).fresh, contract, actual); },
       .to_kernel = window_to_kernel,
-      .vary = [](Case c) { return vary_scale(c, args_of(c).fresh); },
+      .vary =
+          [](Case c) {
+            const AttentionArgs args = args_of(c).fresh;
+            return vary_scale(std::move(c), args);
+          },
       .isolate = [](const Case& c, int64_t pick) { return isolate_request(c, args_of(c).fresh, pick); }};
 }
 

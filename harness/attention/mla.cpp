@@ -114,7 +114,11 @@ Operation dense_operation(std::string name, Knobs knobs, const Names& inputs,
           .judge = judge,
           .generator = generator,
           .specified = specified,
-          .vary = [](Case c) { return vary_lengths(with_other_scale(c), args_of(c).attention); },
+          .vary =
+              [](Case c) {
+                const AttentionArgs args = args_of(c).attention;
+                return vary_lengths(with_other_scale(std::move(c)), args);
+              },
           .isolate = isolate};
 }
 

@@ -85,7 +85,7 @@ Verdict judge_packed(const WriteMlaCacheArgs& after, const Contract& contract) {
 Verdict judge_kv(const Case& c, const Contract& contract, const Tensors& actual) {
   const auto before = args_with<WriteKvCacheArgs>(c);
   const auto after = args_with<WriteKvCacheArgs>(c, actual);
-  const Verdict stored =
+  Verdict stored =
       both(judge_part(after.k, after.mapping, contract), judge_part(after.v, after.mapping, contract));
   if (stored.failed()) return stored;
   return both(judge_other_slots("k_cache", before.k.cache, after.k.cache, after.mapping),

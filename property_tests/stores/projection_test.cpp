@@ -121,9 +121,7 @@ TEST(IndexProject, TheBoundStaysSharpAtRealSizes) {
     c.params["hadamard"] = hadamard;
     c.inputs.at("positions").fill(position);
     const reference::Projections p = reference::index_project(IndexProjectArgs::read(c.inputs, c.params));
-    fmt::print("hadamard {}, position {}: q {:.3f}, k {:.3f}\n", hadamard, position, bluntness(p.q),
-               bluntness(p.k));
-    EXPECT_LT(std::max(bluntness(p.q), bluntness(p.k)), most);
+    EXPECT_LT(std::max(bluntness(p.q), bluntness(p.k)), most) << hadamard << ", position " << position;
   }
 }
 
