@@ -1,4 +1,5 @@
 // `eval`, `judge`, `replay` and `golden`: the commands that work on case files.
+#include <algorithm>
 #include <array>
 #include <cstdio>
 
@@ -112,6 +113,16 @@ std::vector<Path> golden_paths(const FileOptions& options) {
              : options.files;
 }
 
+// Why the contract is not one for this operation, or empty.
+std::string misfit(const Operation& operation, const std::string& contract) {
+  try {
+    operation.contract(contract);
+    return "";
+  } catch (const BadInput& error) {
+    return error.what();
+  }
+}
+
 void show_differences(std::string_view heading, const Path& path, const Names& differences) {
   fmt::print("{}  {}\n", heading, printable(path.string()));
   for (const std::string& line : differences) fmt::print("  {}\n", printable(line));
@@ -166,6 +177,8 @@ int replay(const FileOptions& options) {
 int golden_check(const FileOptions& options) {
   BackendRunner runner(options);
   if (!options.backend.empty()) runner.backend();
+  const bool fits_some = std::ranges::any_of(
+      operations(), [&](const Operation& operation) { return misfit(operation, options.contract).empty(); });
   Tally tally;
   tally.for_each(golden_paths(options), [&](const Path& path, const Case& c) {
     const Tensors fresh = checked_reference(c);
@@ -175,6 +188,9 @@ int golden_check(const FileOptions& options) {
       return Outcome::fail;
     }
     if (options.backend.empty()) return Outcome::pass;
+    if (const std::string reason = misfit(operation_named(c.op), options.contract);
+        fits_some && !reason.empty())
+      return show(path, c.op, Verdict::skipped("--contract is for other operations: " + reason));
     const Examination examination = runner.run(c);
     const Verdict& verdict = examination.verdict();
     return verdict.outcome == Outcome::pass ? Outcome::pass : show(path, examination.summary(), verdict);

@@ -98,6 +98,18 @@ TEST_F(CommandLine, ShardsAddUpToTheWholeRun) {
   EXPECT_EQ(joined, whole);
 }
 
+TEST_F(CommandLine, AGoldenCheckSkipsOperationsThatTheContractDoesNotFit) {
+  const Names check{"golden", "check", "--backend", "emu-cuda", "--contract", folder_ / "contract.json"};
+  write_text_file(folder_ / "contract.json", R"({"supports": {"empty_states": "any"}})");
+  const Ran fits = attncheck(check);
+  EXPECT_EQ(fits.status, 0) << fits.output;
+  EXPECT_TRUE(fits.said("--contract is for other operations")) << fits.output;
+  write_text_file(folder_ / "contract.json", R"({"supports": {"empty_state": "any"}})");
+  const Ran misspelt = attncheck(check);
+  EXPECT_EQ(misspelt.status, 2);
+  EXPECT_TRUE(misspelt.said("did you mean 'empty_states'")) << misspelt.output;
+}
+
 TEST_F(CommandLine, WithoutOpARunLeavesOutWhatDoesNotFit) {
   write_text_file(folder_ / "contract.json",
                   R"({"supports": {"states": 2, "head_dim_v": 64, "alignment": 8}})");
