@@ -84,7 +84,8 @@ TEST(Verdict, MistakesAreCaughtFromOutAlone) {
     EXPECT_GT(check(source, model(fault), true).failed, 0) << fault;
   const CaseSource sinks =
       source_of("attention", {"dtype=bf16", "sinks=true"}, contract_with("", R"("omits": ["lse"])"));
-  EXPECT_GT(check(sinks, model("sink-in-every-pass"), true).failed, 0);
+  const std::string failure = check(sinks, model("sink-in-every-pass"), true).first_failure;
+  EXPECT_NE(failure.find(": out["), std::string::npos) << failure;
 }
 
 // Otherwise the cheap test could pass what the bound would fail.
