@@ -1,4 +1,5 @@
 // The verdicts on `hadamard` and `index_project`, on models of right and faulty kernels.
+#include "core/error.h"
 #include "property_tests/first_failure.h"
 #include "property_tests/stores/projection_model.h"
 #include "reference/indexer/index_project.h"
@@ -121,7 +122,9 @@ TEST(IndexProject, TheBoundStaysSharpAtRealSizes) {
     c.params["hadamard"] = hadamard;
     c.inputs.at("positions").fill(position);
     const reference::Projections p = reference::index_project(IndexProjectArgs::read(c.inputs, c.params));
-    EXPECT_LT(std::max(bluntness(p.q), bluntness(p.k)), most) << hadamard << ", position " << position;
+    fmt::print("hadamard {}, position {}: q {:.3f}, k {:.3f}\n", hadamard, position, bluntness(p.q),
+               bluntness(p.k));
+    EXPECT_LT(std::max(bluntness(p.q), bluntness(p.k)), most);
   }
 }
 
