@@ -11,10 +11,11 @@ include(GoogleTest)
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS *_test.cpp)
 file(GLOB laws CONFIGURE_DEPENDS */laws.cpp)
 compile_quickly(emulator/strictness.cpp emulator/fragment_layouts.cpp)
+set_source_files_properties(attention/reference_test.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON) # a hot loop
 
 add_library(attncheck_test_support STATIC support.cpp)
 target_link_libraries(attncheck_test_support PUBLIC attncheck_harness GTest::gtest)
-target_compile_options(attncheck_test_support PUBLIC -O0) # tests are slow to compile and never hot
+target_compile_options(attncheck_test_support PUBLIC -O0) # tests are slow to compile and seldom hot
 
 add_executable(attncheck-properties subject.cpp agreement.cpp ${laws})
 target_link_libraries(attncheck-properties PRIVATE attncheck_test_support)
