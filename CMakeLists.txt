@@ -64,6 +64,7 @@ add_subdirectory(core)
 add_subdirectory(reference)
 add_subdirectory(optimized)
 add_subdirectory(harness)
+add_subdirectory(faults)
 include(cmake/install.cmake)
 
 if(ATTNCHECK_TESTS)

@@ -1,5 +1,5 @@
 add_library(attncheck_workloads STATIC workloads.cpp)
-target_link_libraries(attncheck_workloads PUBLIC attncheck_harness)
+target_link_libraries(attncheck_workloads PUBLIC attncheck_report)
 
 file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(list_file ${folders})

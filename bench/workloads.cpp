@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "harness/noise.h"
+#include "core/keyed_random.h"
 
 namespace attncheck::bench {
 namespace {
@@ -22,8 +22,8 @@ Tensor tensor_of(DType dtype, const Shape& shape, Value value) {
 }
 
 Tensor normal(std::string_view label, DType dtype, const Shape& shape, double deviation = 1) {
-  const Noise noise = Noise(0)(label);
-  return tensor_of(dtype, shape, [&](int64_t i) { return deviation * noise[i].normal(); });
+  const KeyedRandom random = KeyedRandom(0)(label);
+  return tensor_of(dtype, shape, [&](int64_t i) { return deviation * random[i].normal(); });
 }
 
 struct Paging {
@@ -45,7 +45,8 @@ Paging page_out(const Requests& requests, int64_t page_size) {
   }
   std::vector<int64_t> order(pages);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [noise = Noise(0)("pages")](int64_t page) { return noise[page].bits(); });
+  std::ranges::sort(order, {},
+                    [random = KeyedRandom(0)("pages")](int64_t page) { return random[page].bits(); });
 
   std::vector<int64_t> table;
   auto next = order.begin();
@@ -61,8 +62,8 @@ Paging page_out(const Requests& requests, int64_t page_size) {
 }
 
 Tensor key_scales(const Shape& shape) {
-  const Noise noise = Noise(0)("k_scale");
-  return tensor_of(DType::f32, shape, [&](int64_t i) { return noise[i].uniform(0.005, 0.015); });
+  const KeyedRandom random = KeyedRandom(0)("k_scale");
+  return tensor_of(DType::f32, shape, [&](int64_t i) { return random[i].uniform(0.005, 0.015); });
 }
 
 // A page holds all of its codes, and then a scale for each key.
@@ -158,9 +159,9 @@ Case indexer_case(const IndexShape& s) {
 }
 
 Case topk_case(const TopkShape& s) {
-  const Noise noise = Noise(0)("logits");
+  const KeyedRandom random = KeyedRandom(0)("logits");
   const Tensor logits = tensor_of(DType::f32, {s.rows, s.length}, [&](int64_t i) {
-    return s.clustered ? noise[i].uniform(1, 1.245) : noise[i].normal();
+    return s.clustered ? random[i].uniform(1, 1.245) : random[i].normal();
   });
   return {.op = "topk",
           .params = {{"k", s.k}},

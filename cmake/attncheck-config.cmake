@@ -1,5 +1,5 @@
 # find_package(attncheck) gives the headers as attncheck::backend, the program as attncheck::attncheck, and
-# attncheck_add_test. See docs/backends.md.
+# attncheck_add_test. See docs/guide/backends.md.
 if(NOT TARGET attncheck::backend)
   get_filename_component(_attncheck_prefix "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
   add_library(attncheck::backend INTERFACE IMPORTED)

@@ -22,10 +22,10 @@ endif()
 
 # For code that is slow to compile and never hot: what instantiates JSON, CLI11 or GoogleTest. With the
 # sanitizers, -O0 leaves more code to instrument, and so saves no time.
-set(compile_quickly "$<$<NOT:$<BOOL:${ATTNCHECK_SANITIZE}>>:-O0>")
+set(no_optimize "$<$<NOT:$<BOOL:${ATTNCHECK_SANITIZE}>>:-O0>")
 
 # For hot code that is built of tiny functions, which the sanitizers' -Og would not inline.
-set(keep_quick "$<$<BOOL:${ATTNCHECK_SANITIZE}>:-O1>")
+set(optimize_under_sanitizers "$<$<BOOL:${ATTNCHECK_SANITIZE}>:-O1>")
 
 # precompile(TARGET [HEADER...]). Most of a small file's time goes on other projects' headers. Ours stay out, so
 # that editing one rebuilds only the files that include it.
@@ -37,9 +37,9 @@ function(precompile target)
   endforeach()
 endfunction()
 
-# join_sources(TARGET [HEADER...]) compiles a dozen sources as one unit, so their private names must differ.
+# unity_build(TARGET [HEADER...]) compiles a dozen sources as one unit, so their private names must differ.
 # With ATTNCHECK_UNITY off, it precompiles the headers.
-function(join_sources target)
+function(unity_build target)
   if(ATTNCHECK_UNITY)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
   else()
@@ -48,8 +48,8 @@ function(join_sources target)
 endfunction()
 
 # The same with a unit for each folder, for targets in which names repeat from one group to the next.
-function(join_folders target)
-  join_sources(${target} ${ARGN})
+function(unity_build_by_folder target)
+  unity_build(${target} ${ARGN})
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
   foreach(source ${sources})

@@ -1,4 +1,4 @@
-// Golden files, reproducers and users' dumps are all this one format; see docs/case-files.md.
+// Golden files, reproducers and users' dumps are all this one format; see docs/guide/case-files.md.
 #pragma once
 
 #include <filesystem>

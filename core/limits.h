@@ -1,4 +1,4 @@
-// Limits on input, all above real use. docs/case-files.md lists them.
+// Limits on input, all above real use. docs/guide/case-files.md lists them.
 #pragma once
 
 #include <cstdint>

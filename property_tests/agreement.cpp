@@ -1,5 +1,5 @@
 // A backend against the reference, for every operation in the table.
-#include "property_tests/subject.h"
+#include "property_tests/support/kernel_under_test.h"
 
 namespace attncheck::testing {
 namespace {

@@ -1,4 +1,4 @@
-// A kernel's declared arithmetic, as the numbers that the bounds use. docs/verdict.md derives them.
+// A kernel's declared arithmetic, as the numbers that the bounds use. docs/internals/verdict.md derives them.
 #pragma once
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 add_executable(attncheck-counts counted_backend.cpp limits.cpp main.cpp subjects.cpp)
 target_link_libraries(attncheck-counts PRIVATE attncheck_workloads attncheck_worker attncheck_emulator)
-target_compile_options(attncheck-counts PRIVATE ${compile_quickly})
-join_sources(attncheck-counts)
+target_compile_options(attncheck-counts PRIVATE ${no_optimize})
+unity_build(attncheck-counts)
 add_dependencies(attncheck-counts attncheck-emu-cuda attncheck-emu-hip)
 
 if(NOT ATTNCHECK_SANITIZE) # the counts would be the same

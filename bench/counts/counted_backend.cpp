@@ -3,9 +3,10 @@
 #include <dlfcn.h>
 
 #include "core/error.h"
-#include "harness/backend.h"
-#include "harness/examination.h"
-#include "harness/worker/plugin.h"
+#include "harness/backend/backend.h"
+#include "harness/backend/worker/plugin.h"
+#include "harness/check/case_check.h"
+#include "harness/ops/registry.h"
 
 namespace attncheck::bench {
 
@@ -19,14 +20,14 @@ Measurement measure(const std::string& backend, const Case& c, int slices) {
   probe.start_counting(static_cast<int>(ceil_div(probe.vendor.multiprocessors, slices)));
 
   Measurement result{probe.vendor};
-  Examination examination(c, operation_named(c.op).contract(api.contract(c.op.c_str())));
-  result.verdict = examination.run([&](const Case& call) {
+  CaseCheck check(c, operation_named(c.op).contract(api.contract(c.op.c_str())));
+  result.verdict = check.run([&](const Case& call) {
     Seconds time{};
-    const Execution execution = execute(api, call, time);
+    const CallResult call_result = execute(api, call, time);
     result.counters = probe.take_counters();
-    return execution;
+    return call_result;
   });
-  for (const auto& output : examination.record().actual) result.output_bytes += output.second.bytes();
+  for (const auto& output : check.record().actual) result.output_bytes += output.second.bytes();
   return result;
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/case_file.h"
-#include "harness/verdict.h"
+#include "harness/types/verdict.h"
 #include "optimized/gpu/emulator/probe.h"
 
 namespace attncheck::bench {

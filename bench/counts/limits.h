@@ -1,4 +1,4 @@
-// The figures that follow from a measurement, and their limits. docs/kernels.md gives the rules.
+// The figures that follow from a measurement, and their limits. docs/internals/kernels.md gives the rules.
 #pragma once
 
 #include <string>

@@ -12,7 +12,8 @@
 #include "bench/cpu/suite.h"
 #include "core/error.h"
 #include "core/parallel.h"
-#include "harness/runner.h"
+#include "harness/ops/registry.h"
+#include "harness/run/runner.h"
 #include "reference/codes.h"
 
 namespace attncheck::bench {

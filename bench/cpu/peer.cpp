@@ -3,7 +3,7 @@
 #include <sys/wait.h>
 
 #include "core/error.h"
-#include "harness/channel.h"
+#include "harness/backend/channel.h"
 
 namespace attncheck::bench {
 

@@ -1,4 +1,4 @@
-// The arguments of `attention`; docs/operations.md defines it.
+// The arguments of `attention`; docs/operations/attention.md defines it.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,5 @@
 // The arguments of `cascade_attention`, and an engine's rule for choosing it.
-// docs/operations/attention-paths.md defines both.
+// docs/operations/attention.md defines both.
 #pragma once
 
 #include "core/attention/attention.h"

@@ -1,4 +1,4 @@
-// The arguments of `dcp_attention`; docs/operations/attention-paths.md defines it.
+// The arguments of `dcp_attention`; docs/operations/attention.md defines it.
 #pragma once
 
 #include "core/attention/attention.h"

@@ -1,4 +1,4 @@
-// The arguments of `merge_states`; docs/operations.md defines it.
+// The arguments of `merge_states`; docs/operations/attention.md defines it.
 #pragma once
 
 #include <vector>

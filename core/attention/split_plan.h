@@ -1,4 +1,4 @@
-// The arguments of `split_plan`; docs/operations/attention-paths.md defines it.
+// The arguments of `split_plan`; docs/operations/attention.md defines it.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,4 @@
-// The arguments of `hadamard`; docs/operations/indexer-inputs.md defines it.
+// The arguments of `hadamard`; docs/operations/indexer.md defines it.
 #pragma once
 
 #include <bit>

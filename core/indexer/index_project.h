@@ -1,4 +1,4 @@
-// The arguments of `index_project`; docs/operations/indexer-inputs.md defines it.
+// The arguments of `index_project`; docs/operations/indexer.md defines it.
 #pragma once
 
 #include "core/arguments.h"

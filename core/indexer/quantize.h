@@ -1,8 +1,8 @@
-// The arguments of `quantize` and `write_index_cache`; docs/operations/indexer-inputs.md defines them.
+// The arguments of `quantize` and `write_index_cache`; docs/operations/indexer.md defines them.
 #pragma once
 
-#include "core/attention/slots.h"
 #include "core/block_scaling.h"
+#include "core/cache/slots.h"
 
 namespace attncheck {
 

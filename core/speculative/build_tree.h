@@ -1,4 +1,4 @@
-// The arguments of `build_tree`; docs/operations/draft-trees.md defines it.
+// The arguments of `build_tree`; docs/operations/speculative.md defines it.
 #pragma once
 
 #include "core/arguments.h"

@@ -1,4 +1,4 @@
-// The arguments of `commit` and of `move_kv`, which follows it; docs/operations/draft-trees.md defines them.
+// The arguments of `commit` and of `move_kv`, which follows it; docs/operations/speculative.md defines them.
 #pragma once
 
 #include "core/arguments.h"

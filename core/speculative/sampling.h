@@ -1,4 +1,4 @@
-// The arguments of `verify_sampling` and `verify_chain`; docs/operations/acceptance.md defines them.
+// The arguments of `verify_sampling` and `verify_chain`; docs/operations/speculative.md defines them.
 #pragma once
 
 #include <optional>

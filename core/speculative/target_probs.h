@@ -1,4 +1,4 @@
-// The arguments of `target_probs`; docs/operations/acceptance.md defines it.
+// The arguments of `target_probs`; docs/operations/speculative.md defines it.
 #pragma once
 
 #include <optional>

@@ -1,9 +1,10 @@
 // `list` and `selftest`: the commands about backends.
 #include "core/error.h"
 #include "core/json.h"
+#include "harness/backend/selftest.h"
 #include "harness/cli/commands.h"
-#include "harness/report.h"
-#include "harness/selftest.h"
+#include "harness/ops/registry.h"
+#include "harness/report/report.h"
 
 namespace attncheck::cli {
 namespace {
@@ -73,11 +74,11 @@ int selftest(const std::string& backend) {
   fmt::print("{}: {}, against {}\n", printable(backend), printable(device.description()), emulator.name());
 
   const Case call = primitives_call(1);
-  const Execution got = device.execute(call);
-  const Execution wanted = emulator.execute(call);
-  for (const Execution* execution : {&got, &wanted}) {
-    if (execution->verdict.outcome == Outcome::pass) continue;
-    fmt::print("FAIL  {}\n", printable(execution->verdict.detail));
+  const CallResult got = device.execute(call);
+  const CallResult wanted = emulator.execute(call);
+  for (const CallResult* call_result : {&got, &wanted}) {
+    if (call_result->verdict.outcome == Outcome::pass) continue;
+    fmt::print("FAIL  {}\n", printable(call_result->verdict.detail));
     return kWrong;
   }
   int64_t failed = 0;

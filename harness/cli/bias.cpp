@@ -1,5 +1,5 @@
 // `bias`: how far a sampled acceptance rule departs from its target.
-#include "harness/speculative/bias.h"
+#include "harness/ops/speculative/bias.h"
 
 #include "core/error.h"
 #include "harness/cli/commands.h"

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "harness/runner.h"
+#include "harness/run/runner.h"
 
 namespace attncheck::cli {
 

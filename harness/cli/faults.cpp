@@ -4,19 +4,19 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "faults/conventional.h"
+#include "faults/search.h"
 #include "harness/cli/commands.h"
-#include "harness/faults/conventional.h"
-#include "harness/faults/hunt.h"
-#include "harness/report.h"
+#include "harness/report/report.h"
 
 namespace attncheck::cli {
 namespace {
 
-using faults::Hunt;
 using faults::kLeastPercent;
 using faults::kMostCases;
 using faults::kRunCases;
 using faults::Model;
+using faults::SearchResult;
 
 // Long enough that a busy machine gets the same results.
 constexpr Seconds kShrinkTime{120};
@@ -59,7 +59,7 @@ struct Finding {
 
 Finding examine(const Model& model, uint64_t seed, int64_t cases,
                 const faults::ConventionalCatch& conventional) {
-  const Hunt hunt =
+  const SearchResult hunt =
       faults::hunt(faults::source_of(model, seed), faults::backend_name(model), cases, kShrinkTime);
   Finding finding{.model = &model, .conventional = conventional};
   if (!hunt.failure) return finding;
@@ -150,21 +150,22 @@ int check_correct(const FaultOptions& options) {
   const std::vector<Model> models = chosen(faults::correct_kernels(), options.only);
   fmt::print("{}, seed {}\n\n{:<28} {:<17} {:>6} {:>6}  {}\n", count_of(std::ssize(models), "correct kernel"),
              options.seed, "kernel", "operation", "cases", "passed", "share of bound");
-  std::vector<Hunt> hunts(models.size());
+  std::vector<SearchResult> hunts(models.size());
   print_each(std::ssize(models), [&](int64_t i) {
     const Model& model = models[i];
     const uint64_t seed = faults::own_seed(model, options.seed);
-    const Hunt& hunt = hunts[i] = faults::hunt(faults::source_of(model, seed), faults::backend_name(model),
-                                               options.cases.value_or(kRunCases), Seconds(10));
+    const SearchResult& hunt = hunts[i] =
+        faults::hunt(faults::source_of(model, seed), faults::backend_name(model),
+                     options.cases.value_or(kRunCases), Seconds(10));
     const std::string row =
         fmt::format("{:<28} {:<17} {:>6} {:>6}  ", model.name, model.op, hunt.cases, hunt.passed);
     if (!hunt.failure) return row + (hunt.share > 0 ? fmt::format("{:.3f}\n", hunt.share) : "-\n");
     return row + "FALSE ALARM\n" + detail_line("case", hunt.failure->smallest_summary) +
-           detail_line(label_of(hunt.failure->verdict.fault), hunt.failure->smallest_verdict.detail) +
+           detail_line(label_of(hunt.failure->verdict.kind), hunt.failure->smallest_verdict.detail) +
            rerun_line(model, seed, hunt.cases);
   });
   int64_t cases = 0, passed = 0, alarms = 0;
-  for (const Hunt& hunt : hunts) {
+  for (const SearchResult& hunt : hunts) {
     cases += hunt.cases;
     passed += hunt.passed;
     alarms += hunt.failure ? 1 : 0;

@@ -5,9 +5,10 @@
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
-#include "harness/diagnosis/diagnose.h"
-#include "harness/golden.h"
-#include "harness/report.h"
+#include "harness/diagnose/diagnose.h"
+#include "harness/ops/registry.h"
+#include "harness/report/report.h"
+#include "harness/run/golden.h"
 
 namespace attncheck::cli {
 namespace {
@@ -85,15 +86,15 @@ class BackendRunner {
     return *backend_;
   }
 
-  Examination run(const Case& c) {
-    Examination examination(c, contract_for(c, options_));
+  CaseCheck run(const Case& c) {
+    CaseCheck check(c, contract_for(c, options_));
     const std::optional<std::string> own = backend().contract(c.op);
     if (own && options_.contract.empty() && !options_.saved_contract)
-      examination = {c, operation_named(c.op).contract(*own)};
-    examination.run(own ? backend().executor() : [&](const Case& /*call*/) {
-      return Execution{Verdict::skipped("the backend does not have " + c.op), {}};
+      check = {c, operation_named(c.op).contract(*own)};
+    check.run(own ? backend().kernel_fn() : [&](const Case& /*call*/) {
+      return CallResult{Verdict::skipped("the backend does not have " + c.op), {}};
     });
-    return examination;
+    return check;
   }
 
  private:
@@ -139,11 +140,11 @@ int eval(const FileOptions& options) {
       c.expected = checked_reference(c);
       return kRight;
     }
-    const Examination examination = BackendRunner(options).run(c);
-    const Verdict& verdict = examination.verdict();
+    const CaseCheck check = BackendRunner(options).run(c);
+    const Verdict& verdict = check.verdict();
     if (verdict.outcome == Outcome::skip) reject("{}", verdict.detail);
-    if (verdict.failed()) show(path, examination.summary(), verdict);
-    c = examination.record();
+    if (verdict.failed()) show(path, check.summary(), verdict);
+    c = check.record();
     return verdict.failed() ? kWrong : kRight;
   });
   if (status == kRight || !c.actual.empty()) save_case(c, options.output);
@@ -155,9 +156,9 @@ int judge(const FileOptions& options) {
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
     const Contract contract = contract_for(c, options);
     expect_outputs(c.actual, operation_named(c.op).outputs(c, contract));  // before any long scan
-    const Examination examination(c, contract);
-    const Verdict verdict = examination.judge(c.actual);
-    return show(path, examination.summary(), verdict, diagnose(examination.record(), verdict));
+    const CaseCheck check(c, contract);
+    const Verdict verdict = check.judge(c.actual);
+    return show(path, check.summary(), verdict, diagnose(check.record(), verdict));
   });
   return tally.finish(/*weak_is_right=*/true);
 }
@@ -166,10 +167,9 @@ int replay(const FileOptions& options) {
   BackendRunner runner(options);
   Tally tally;
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
-    const Examination examination = runner.run(c);
-    const Examiner again = [&](Examination& other) { other.run(runner.backend().executor()); };
-    return show(path, examination.summary(), examination.verdict(),
-                diagnose(examination.record(), examination.verdict(), again));
+    const CaseCheck check = runner.run(c);
+    const Examiner again = [&](CaseCheck& other) { other.run(runner.backend().kernel_fn()); };
+    return show(path, check.summary(), check.verdict(), diagnose(check.record(), check.verdict(), again));
   });
   return tally.finish(/*weak_is_right=*/true);
 }
@@ -191,9 +191,9 @@ int golden_check(const FileOptions& options) {
     if (const std::string reason = misfit(operation_named(c.op), options.contract);
         fits_some && !reason.empty())
       return show(path, c.op, Verdict::skipped("--contract is for other operations: " + reason));
-    const Examination examination = runner.run(c);
-    const Verdict& verdict = examination.verdict();
-    return verdict.outcome == Outcome::pass ? Outcome::pass : show(path, examination.summary(), verdict);
+    const CaseCheck check = runner.run(c);
+    const Verdict& verdict = check.verdict();
+    return verdict.outcome == Outcome::pass ? Outcome::pass : show(path, check.summary(), verdict);
   });
   return tally.finish(/*weak_is_right=*/false);
 }

@@ -5,9 +5,9 @@
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
-#include "harness/comparison.h"
-#include "harness/html_report.h"
-#include "harness/report.h"
+#include "harness/report/html.h"
+#include "harness/report/report.h"
+#include "harness/run/comparison.h"
 
 namespace attncheck::cli {
 namespace {
@@ -166,8 +166,8 @@ int gen(const CaseOptions& options, const std::string& backend, const Path& fold
   const auto contract_of = [&](const std::string& op) { return opened ? opened->contract(op) : "{}"; };
   for (const CaseSource& source : select_operations(options, contract_of).sources) {
     for (int64_t index = 0; index < options.cases; ++index) {
-      const Examination examination(source.generate(index), source.contract);
-      save_case(examination.record(), folder / source.file_name(index));
+      const CaseCheck check(source.generate(index), source.contract);
+      save_case(check.record(), folder / source.file_name(index));
     }
     fmt::print("wrote {} of {} to {}\n", count_of(options.cases, "case"), source.operation->name,
                printable(folder.string()));

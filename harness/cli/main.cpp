@@ -1,4 +1,4 @@
-// The command line's grammar; docs/command-line.md is the reference.
+// The command line's grammar; docs/guide/command-line.md is the reference.
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <cstdio>

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "harness/python/session.h"
-#include "harness/report.h"
+#include "harness/report/report.h"
 
 namespace attncheck::python {
 namespace {
@@ -52,7 +52,7 @@ class GeneratedSession : public Session {
  public:
   explicit GeneratedSession(const RunOptions& options)
       : source_(select_operations(options, [](const std::string& /*op*/) { return "{}"; }).sources.at(0)),
-        report_{options, "", {{source_.operation->name, {}, source_.domain.features(), {}}}, {}},
+        report_{options, "", {{source_.operation->name, {}, source_.allowed.features(), {}}}, {}},
         index_(options.shard) {
     expect_writable(options.out / "case.safetensors");
   }
@@ -93,7 +93,7 @@ class GeneratedSession : public Session {
   void take(const Ending& ending) override {
     running_.reset();
     device_lost_ = ending.device_lost;
-    trial_->submit(ending.execution);
+    trial_->submit(ending.call_result);
   }
 
   void start_trial() {

@@ -1,12 +1,13 @@
 // The library behind the Python package, which calls it through ctypes. The two are released together, and
 // nothing else may rely on this interface. A request names an action; its reply holds a result or an error.
 #include "core/error.h"
-#include "harness/backend.h"
-#include "harness/diagnosis/diagnose.h"
-#include "harness/examination.h"
+#include "harness/backend/backend.h"
+#include "harness/backend/worker/serving.h"
+#include "harness/check/case_check.h"
+#include "harness/diagnose/diagnose.h"
+#include "harness/ops/registry.h"
+#include "harness/ops/speculative/bias.h"
 #include "harness/python/session.h"
-#include "harness/speculative/bias.h"
-#include "harness/worker/serving.h"
 
 namespace attncheck::python {
 namespace {
@@ -24,13 +25,13 @@ struct Exchange {
   Reply& reply;
 };
 
-Examination examination_of(const Json& request) {
+CaseCheck check_of(const Json& request) {
   const Case c = case_from(request);
   return {c, operation_named(c.op).contract(c.contract)};
 }
 
 Json solve(const Exchange& x) {
-  const Case c = examination_of(x.request).record();
+  const Case c = check_of(x.request).record();
   return to_message(operation_named(c.op).reference(c), x.reply.owners);
 }
 
@@ -45,10 +46,10 @@ Json list_outputs(const Exchange& x) {
 }
 
 Json judge(const Exchange& x) {
-  const Examination examination = examination_of(x.request);
-  const Case& c = examination.record();
-  const Verdict verdict = examination.judge(c.actual);
-  return to_message(c.op, examination.summary(), verdict, diagnose(c, verdict));
+  const CaseCheck check = check_of(x.request);
+  const Case& c = check.record();
+  const Verdict verdict = check.judge(c.actual);
+  return to_message(c.op, check.summary(), verdict, diagnose(c, verdict));
 }
 
 Json list_biases(const Exchange& x) {
@@ -77,12 +78,12 @@ Json open_backend(const Exchange& x) {
 }
 
 Json call_backend(const Exchange& x) {
-  const Examination examination = examination_of(x.request);
-  const std::optional<Case> call = examination.next();
-  const Execution execution = call ? x.opened->backend->execute(*call) : Execution{examination.verdict(), {}};
-  return {{"outcome", name_of(execution.verdict.outcome)},
-          {"detail", execution.verdict.detail},
-          {"outputs", to_message(execution.outputs, x.reply.owners)}};
+  const CaseCheck check = check_of(x.request);
+  const std::optional<Case> call = check.next();
+  const CallResult call_result = call ? x.opened->backend->execute(*call) : CallResult{check.verdict(), {}};
+  return {{"outcome", name_of(call_result.verdict.outcome)},
+          {"detail", call_result.verdict.detail},
+          {"outputs", to_message(call_result.outputs, x.reply.owners)}};
 }
 
 template <std::unique_ptr<Session> (*Open)(const Json&)>

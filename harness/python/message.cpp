@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "core/error.h"
-#include "harness/report.h"
+#include "harness/report/report.h"
 
 namespace attncheck::python {
 namespace {
@@ -81,7 +81,7 @@ Json to_message(const Case& c, Owners& owners) {
 Json to_message(std::string_view title, const std::string& summary, const Verdict& verdict,
                 const Diagnosis& diagnosis) {
   return {{"outcome", name_of(verdict.outcome)},
-          {"kind", name_of(verdict.fault)},
+          {"kind", name_of(verdict.kind)},
           {"case", summary},
           {"detail", verdict.detail},
           {"diagnosis", to_json(diagnosis)},

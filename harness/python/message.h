@@ -7,8 +7,8 @@
 
 #include "core/case_file.h"
 #include "core/json.h"
-#include "harness/diagnosis/diagnosis.h"
-#include "harness/verdict.h"
+#include "harness/types/diagnosis.h"
+#include "harness/types/verdict.h"
 
 namespace attncheck::python {
 

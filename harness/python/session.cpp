@@ -1,10 +1,11 @@
 #include "harness/python/session.h"
 
 #include "core/error.h"
-#include "harness/channel.h"
-#include "harness/diagnosis/pulled.h"
-#include "harness/examination.h"
-#include "harness/worker/serving.h"
+#include "harness/backend/channel.h"
+#include "harness/backend/worker/serving.h"
+#include "harness/check/case_check.h"
+#include "harness/diagnose/pulled.h"
+#include "harness/ops/registry.h"
 
 namespace attncheck::python {
 namespace {
@@ -31,34 +32,32 @@ Json call_message(const Case& call, const PlacedCall& placed, Owners& owners) {
 
 class SavedSession : public Session {
  public:
-  SavedSession(std::string path, Examination examination)
-      : path_(std::move(path)), examination_(std::move(examination)) {}
+  SavedSession(std::string path, CaseCheck check) : path_(std::move(path)), check_(std::move(check)) {}
 
   Json report() const override {
-    return to_message(path_, examination_.summary(), examination_.verdict(),
+    return to_message(path_, check_.summary(), check_.verdict(),
                       diagnosis_ ? diagnosis_->result() : Diagnosis{});
   }
 
  private:
   std::optional<Case> next_call() override {
-    if (auto call = examination_.next()) return call;
-    if (!examination_.verdict().failed() || device_lost_) return std::nullopt;
-    if (!diagnosis_)
-      diagnosis_.emplace(Failure{{examination_.record(), examination_.verdict()}}, kDiagnosisTime);
+    if (auto call = check_.next()) return call;
+    if (!check_.verdict().failed() || device_lost_) return std::nullopt;
+    if (!diagnosis_) diagnosis_.emplace(Failure{{check_.record(), check_.verdict()}}, kDiagnosisTime);
     return diagnosis_->next();
   }
 
   void take(const Ending& ending) override {
     device_lost_ = ending.device_lost;
     if (diagnosis_) {
-      diagnosis_->submit(ending.execution);
+      diagnosis_->submit(ending.call_result);
     } else {
-      examination_.submit(ending.execution);
+      check_.submit(ending.call_result);
     }
   }
 
   std::string path_;
-  Examination examination_;
+  CaseCheck check_;
   std::optional<PulledDiagnosis> diagnosis_;
   bool device_lost_ = false;
 };
@@ -85,8 +84,8 @@ class WorkerSession : public Session {
 
   // Starting Python takes seconds, so an ordinary exception does not end the worker.
   void take(const Ending& ending) override {
-    send_execution(ending.execution, ending.time,
-                   ending.execution.verdict.fault == Fault::error && !ending.device_lost);
+    send_result(ending.call_result, ending.time,
+                ending.call_result.verdict.kind == FailureKind::error && !ending.device_lost);
   }
 
   std::string op_;  // empty for a function that does not say
@@ -109,17 +108,18 @@ Json Session::next(Owners& owners) {
 }
 
 void Session::submit(const Json& ending) {
-  Execution execution;
+  CallResult call_result;
   if (ending.contains("error")) {
-    execution.verdict = Verdict::failure(Fault::error, ending["error"]);
+    call_result.verdict = Verdict::failure(FailureKind::error, ending["error"]);
   } else if (ending.contains("unsupported")) {
-    execution.verdict = Verdict::skipped(ending["unsupported"]);
+    call_result.verdict = Verdict::skipped(ending["unsupported"]);
   } else {
-    execution = placed_->read_back();
-    for (const std::string& name : json_names(ending.at("omitted"), "omitted")) execution.outputs.erase(name);
+    call_result = placed_->read_back();
+    for (const std::string& name : json_names(ending.at("omitted"), "omitted"))
+      call_result.outputs.erase(name);
   }
   placed_.reset();
-  take({execution, Seconds(ending.value("seconds", 0.0)), ending.value("device_lost", false)});
+  take({call_result, Seconds(ending.value("seconds", 0.0)), ending.value("device_lost", false)});
 }
 
 std::unique_ptr<Session> saved_session(const Json& request) {
@@ -130,7 +130,7 @@ std::unique_ptr<Session> saved_session(const Json& request) {
       reject("the case is of {}, but the kernel computes {}", c.op, op);
     const std::string contract = request.at("contract");
     return std::make_unique<SavedSession>(
-        path, Examination(c, operation_named(c.op).contract(contract.empty() ? c.contract : contract)));
+        path, CaseCheck(c, operation_named(c.op).contract(contract.empty() ? c.contract : contract)));
   });
 }
 

@@ -5,9 +5,9 @@
 #include <memory>
 #include <optional>
 
-#include "harness/execution.h"
+#include "harness/backend/worker/placed_call.h"
 #include "harness/python/message.h"
-#include "harness/worker/placed_call.h"
+#include "harness/types/call.h"
 
 namespace attncheck::python {
 
@@ -21,7 +21,7 @@ class Session {
 
  protected:
   struct Ending {
-    Execution execution;
+    CallResult call_result;
     Seconds time{};
     bool device_lost = false;
   };

@@ -1,4 +1,4 @@
-/* The interface through which attncheck loads every backend, its own included. See docs/backends.md.
+/* The interface through which attncheck loads every backend, its own included. See docs/guide/backends.md.
  *
  * A backend is a shared library that exports attncheck_get_backend. Every struct begins with its size and
  * only ever grows at its end, so either side can tell which fields the other knows. */

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "optimized/attention/batch.h"
-#include "optimized/workspace.h"
+#include "optimized/common/workspace.h"
 
 namespace attncheck::optimized {
 

@@ -3,8 +3,8 @@
 
 #include "core/attention/attention.h"
 #include "optimized/attention/states.h"
-#include "optimized/divisor.h"
-#include "optimized/stage_rows.h"
+#include "optimized/common/divisor.h"
+#include "optimized/common/stage_rows.h"
 
 namespace attncheck::optimized {
 

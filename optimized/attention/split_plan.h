@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/attention/paging.h"
-#include "optimized/tensors.h"
-#include "optimized/workspace.h"
+#include "optimized/common/tensors.h"
+#include "optimized/common/workspace.h"
 
 namespace attncheck::optimized {
 

@@ -1,8 +1,8 @@
 // Attention states in global memory, and their merge.
 #pragma once
 
-#include "optimized/call.h"
-#include "optimized/tensors.h"
+#include "optimized/common/call.h"
+#include "optimized/common/tensors.h"
 
 namespace attncheck::optimized {
 

@@ -9,7 +9,7 @@ if(language STREQUAL "CXX")
 endif()
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE ${language})
 
-add_library(${target} MODULE ${PROJECT_SOURCE_DIR}/optimized/backend.cpp ${kernels})
+add_library(${target} MODULE ${PROJECT_SOURCE_DIR}/optimized/backend/backend.cpp ${kernels})
 target_compile_definitions(${target} PRIVATE GPU_${vendor})
 target_link_libraries(${target} PRIVATE attncheck_core)
 target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,4 +1,4 @@
-// The portability layer: all that a kernel may use. See docs/kernels.md.
+// The portability layer: all that a kernel may use. See docs/internals/kernels.md.
 #pragma once
 
 #include <cmath>

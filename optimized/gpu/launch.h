@@ -38,7 +38,7 @@ __global__ void GPU_BOUNDS(Kernel) run_kernel([[maybe_unused]] const GPU_ARGUMEN
 // A kernel's arguments, to be read again in each turn of an outer loop. Clang would otherwise hold all that
 // follows from them in scalar registers, of which it has too few.
 template <class Kernel>
-GPU_DEVICE const Kernel& afresh(const Kernel& kernel) {
+GPU_DEVICE const Kernel& reload_args(const Kernel& kernel) {
   int zero = 0;
 #ifdef __HIP_DEVICE_COMPILE__
   asm volatile("" : "+s"(zero));

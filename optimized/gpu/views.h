@@ -31,7 +31,7 @@ class Pending {
 
   Unit value_{};
 #ifdef GPU_EMULATED
-  emulator::Ticket ticket_ = emulator::kNoTicket;
+  emulator::PendingLoad ticket_ = emulator::kNoTicket;
 #endif
 };
 
@@ -54,7 +54,7 @@ class View {
       : data_((Pointer)data) {
 #ifdef GPU_EMULATED
     if constexpr (kSpace == Space::global)
-      buffer_ = {static_cast<const std::byte*>(data), bytes, emulator::lasting(name)};
+      buffer_ = {static_cast<const std::byte*>(data), bytes, emulator::intern_name(name)};
 #endif
   }
 

@@ -3,9 +3,9 @@
 // memory.
 #include "core/indexer/hadamard.h"
 
-#include "optimized/call.h"
+#include "optimized/common/call.h"
+#include "optimized/common/lane_group.h"
 #include "optimized/gpu/launch.h"
-#include "optimized/lane_group.h"
 
 namespace attncheck::optimized {
 namespace {

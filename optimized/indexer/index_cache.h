@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/indexer/quantize.h"
-#include "optimized/store_codes.h"
+#include "optimized/common/store_codes.h"
 
 namespace attncheck::optimized {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/indexer/index_logits.h"
-#include "optimized/call.h"
+#include "optimized/common/call.h"
 #include "optimized/indexer/topk.h"
 
 namespace attncheck::optimized {

@@ -4,9 +4,9 @@
 
 #include <numbers>
 
-#include "optimized/gemm.h"
+#include "optimized/common/gemm.h"
+#include "optimized/common/workspace.h"
 #include "optimized/indexer/index_cache.h"
-#include "optimized/workspace.h"
 
 namespace attncheck::optimized {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "core/indexer/index_project.h"
 #include "core/indexer/quantize.h"
-#include "optimized/call.h"
+#include "optimized/common/call.h"
 
 namespace attncheck::optimized {
 

@@ -4,10 +4,10 @@
 // at a time.
 #include "core/indexer/indexer.h"
 
+#include "optimized/common/workspace.h"
 #include "optimized/gpu/launch.h"
 #include "optimized/indexer/index_project.h"
 #include "optimized/indexer/indexer_plan.h"
-#include "optimized/workspace.h"
 
 namespace attncheck::optimized {
 namespace {

@@ -1,5 +1,5 @@
 // `quantize` and `write_index_cache`. A group of lanes takes one block, and finds its amax by shuffles.
-#include "optimized/call.h"
+#include "optimized/common/call.h"
 #include "optimized/gpu/launch.h"
 #include "optimized/indexer/index_cache.h"
 

@@ -4,8 +4,8 @@
 // agree, so each of those lanes takes 16 bytes of every 64, and nothing has to move between lanes.
 #pragma once
 
+#include "optimized/common/widen_fp8.h"
 #include "optimized/gpu/tiles.h"
-#include "optimized/widen_fp8.h"
 
 namespace attncheck::optimized {
 

@@ -5,9 +5,9 @@
 #include "optimized/indexer/topk.h"
 
 #include "core/indexer/topk.h"
-#include "optimized/call.h"
+#include "optimized/common/call.h"
+#include "optimized/common/shortlist.h"
 #include "optimized/gpu/launch.h"
-#include "optimized/shortlist.h"
 
 namespace attncheck::optimized {
 namespace {
@@ -21,7 +21,7 @@ struct Window {
 
   GPU_DEVICE int begin() const { return -scores.skew(); }
   GPU_DEVICE int end() const { return scores.length; }
-  GPU_DEVICE Handful load(Places places, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE ThreadScores load(ScoreIndices places, gpu::Site site = gpu::Site::current()) const {
     return scores.load(places, absent(), site);
   }
 };
@@ -69,11 +69,11 @@ struct Topk {
     Top top;
     top.aim(window, k);
     if (!top.is_open()) return top;
-    Handful next = window.load(places_in_tile<kThreads>(window.begin()));
+    ThreadScores next = window.load(indices_in_tile<kThreads>(window.begin()));
     for (int tile = window.begin(); tile < window.end() && top.is_open(); tile += kTile) {
-      const Handful scores = next;
-      next = window.load(places_in_tile<kThreads>(tile + kTile));  // in flight while this tile is ranked
-      top.add(places_in_tile<kThreads>(tile), scores);
+      const ThreadScores scores = next;
+      next = window.load(indices_in_tile<kThreads>(tile + kTile));  // in flight while this tile is ranked
+      top.add(indices_in_tile<kThreads>(tile), scores);
     }
     gpu::barrier();
     return top;
@@ -96,8 +96,8 @@ struct Topk {
     int ties = 0;
     int written = 0;
     for (int tile = listed ? 0 : window.begin(); written < k && tile < end; tile += kTile) {
-      const Places at = places_in_tile<kThreads>(tile);
-      Handful scores = listed ? top.load(at, absent()) : window.load(at);
+      const ScoreIndices at = indices_in_tile<kThreads>(tile);
+      ThreadScores scores = listed ? top.load(at, absent()) : window.load(at);
       if (static_cast<int>(cut.equal) > ties_wanted) {
         ties = rank_in_tile<kThreads>(
             ties, window.end(), [&](int i) { return scores.at[i] == least; },

@@ -1,7 +1,7 @@
 // The top-k kernel, for `topk` and for the indexer's last step.
 #pragma once
 
-#include "optimized/tensors.h"
+#include "optimized/common/tensors.h"
 
 namespace attncheck::optimized {
 

@@ -4,9 +4,9 @@
 #include "core/speculative/build_tree.h"
 
 #include "core/speculative/tree_limits.h"
+#include "optimized/common/written_table.h"
 #include "optimized/gpu/block.h"
 #include "optimized/gpu/launch.h"
-#include "optimized/written_table.h"
 
 namespace attncheck::optimized {
 namespace {

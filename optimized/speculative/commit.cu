@@ -1,8 +1,8 @@
 #include "core/speculative/commit.h"
 
-#include "optimized/copy_rows.h"
+#include "optimized/common/copy_rows.h"
+#include "optimized/common/written_table.h"
 #include "optimized/gpu/block.h"
-#include "optimized/written_table.h"
 
 namespace attncheck::optimized {
 namespace {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/speculative/sampling.h"
-#include "optimized/handful.h"
+#include "optimized/common/score_loads.h"
+#include "optimized/common/tensors.h"
 #include "optimized/speculative/team.h"
-#include "optimized/tensors.h"
 
 namespace attncheck::optimized {
 
@@ -39,7 +39,7 @@ struct CoinSource {
 };
 
 // A handful of a draw lies within one aligned run of this many tokens.
-inline constexpr int kDrawSpan = 64 * kHandful;
+inline constexpr int kDrawSpan = 64 * kThreadScores;
 
 // Where the scan for a mark may start: the weights before `token` sum to `before`, which does not pass it.
 struct DrawStart {
@@ -60,8 +60,8 @@ template <class Members, class Weights>
 GPU_DEVICE int first_past(int vocab, DrawStart start, float mark, Weights weights_of) {
   float before_tile = start.before;
   for (int tile = start.token; tile < vocab; tile += kSweepTile<Members::kSize>) {
-    const Places tokens{tile + Members::rank() * kHandful, kQuad};
-    const Handful weights = weights_of(tokens);
+    const ScoreIndices tokens{tile + Members::rank() * kThreadScores, kQuad};
+    const ThreadScores weights = weights_of(tokens);
     float run = 0;
     GPU_UNROLL
     for (const float weight : weights.at) run += weight;
@@ -71,7 +71,7 @@ GPU_DEVICE int first_past(int vocab, DrawStart start, float mark, Weights weight
     if (before_tile <= mark) continue;
     int found = vocab;
     GPU_UNROLL
-    for (int i = 0; i < kHandful; ++i) {
+    for (int i = 0; i < kThreadScores; ++i) {
       running += weights.at[i];
       if (weights.at[i] > 0 && running > mark) found = gpu::min(found, tokens[i]);
     }
@@ -87,17 +87,18 @@ GPU_DEVICE int first_past(int vocab, DrawStart start, float mark, Weights weight
 template <class Members, class Weights>
 GPU_DEVICE int draw_token(int vocab, float coin, Weights weights_of) {
   constexpr int kLanes = gpu::min(Members::kSize, gpu::kLanes);
-  constexpr int kStep = kLanes * kHandful;
+  constexpr int kStep = kLanes * kThreadScores;
   const int lane = Members::rank() % kLanes;
   const int steps = gpu::ceil_div(vocab, kSweepTile<Members::kSize>);
   const int segment = Members::rank() / kLanes * steps * kStep;
   const int end = gpu::min(segment + steps * kStep, vocab);
   float sum = 0;
   int last_possible = -1;
-  for (Places tokens{segment + lane * kQuad, kLanes * kQuad}; tokens.first < end; tokens.first += kStep) {
-    const Handful weights = weights_of(tokens);
+  for (ScoreIndices tokens{segment + lane * kQuad, kLanes * kQuad}; tokens.first < end;
+       tokens.first += kStep) {
+    const ThreadScores weights = weights_of(tokens);
     GPU_UNROLL
-    for (int i = 0; i < kHandful; ++i) {
+    for (int i = 0; i < kThreadScores; ++i) {
       sum += weights.at[i];
       if (weights.at[i] > 0) last_possible = tokens[i];
     }
@@ -120,7 +121,8 @@ template <class Members, class Weights>
 GPU_DEVICE int draw_final_token(int vocab, float coin, Weights weights_of) {
   int token = -1;
   for (int attempt = 0; attempt < 2 && token < 0; ++attempt)
-    token = draw_token<Members>(vocab, coin, [&](Places tokens) { return weights_of(tokens, attempt == 0); });
+    token = draw_token<Members>(vocab, coin,
+                                [&](ScoreIndices tokens) { return weights_of(tokens, attempt == 0); });
   return token;
 }
 

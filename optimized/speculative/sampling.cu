@@ -8,8 +8,8 @@
 namespace attncheck::optimized {
 namespace {
 
-GPU_DEVICE Handful load_probs(const Table<const float>& probs, int request, int row, int vocab, Places tokens,
-                              gpu::Site site = gpu::Site::current()) {
+GPU_DEVICE ThreadScores load_probs(const Table<const float>& probs, int request, int row, int vocab,
+                                   ScoreIndices tokens, gpu::Site site = gpu::Site::current()) {
   return FloatRow<const float>{probs.data + probs.offset(request, row), probs.strides[2], vocab}.load(
       tokens, 0, site);
 }
@@ -43,12 +43,12 @@ struct VerifySampling {
       });
       if (child >= 0) return TreeWalk::Move{tree.candidates(request, child), child};
 
-      const auto weights_of = [&](Places tokens, bool after_rejection) {
-        Handful weights = load_probs(target, request, node, vocab, tokens);
+      const auto weights_of = [&](ScoreIndices tokens, bool after_rejection) {
+        ThreadScores weights = load_probs(target, request, node, vocab, tokens);
         if (after_rejection && tokens.first < vocab && (rejected_spans & span_bit(tokens.first)) != 0) {
           tree.find_sibling(request, first_child, [&](int rejected) {
             GPU_UNROLL
-            for (int i = 0; i < kHandful; ++i) weights.at[i] = tokens[i] == rejected ? 0 : weights.at[i];
+            for (int i = 0; i < kThreadScores; ++i) weights.at[i] = tokens[i] == rejected ? 0 : weights.at[i];
             return false;
           });
         }
@@ -78,7 +78,7 @@ struct VerifyChain {
     for (; position < steps; ++position) {
       drafted = draft_tokens.present
                     ? draft_tokens(request, position)
-                    : draw_token<Members>(vocab, coins.to_draft(request, position), [&](Places at) {
+                    : draw_token<Members>(vocab, coins.to_draft(request, position), [&](ScoreIndices at) {
                         return load_probs(draft, request, position, vocab, at);
                       });
       const float q = draft.present ? draft(request, position, drafted) : 1;
@@ -86,19 +86,19 @@ struct VerifyChain {
       if (Members::rank() == 0) tokens.data.store(tokens.offset(request, position), drafted);
     }
 
-    const int last =
-        draw_final_token<Members>(vocab, coins.to_finish(request), [&](Places at, bool after_rejection) {
-          Handful weights = load_probs(target, request, position, vocab, at);
+    const int last = draw_final_token<Members>(
+        vocab, coins.to_finish(request), [&](ScoreIndices at, bool after_rejection) {
+          ThreadScores weights = load_probs(target, request, position, vocab, at);
           if (!after_rejection || position == steps) return weights;
-          Handful q;
+          ThreadScores q;
           if (draft.present) {
             q = load_probs(draft, request, position, vocab, at);
           } else {
             GPU_UNROLL
-            for (int i = 0; i < kHandful; ++i) q.at[i] = at[i] == drafted ? 1 : 0;
+            for (int i = 0; i < kThreadScores; ++i) q.at[i] = at[i] == drafted ? 1 : 0;
           }
           GPU_UNROLL
-          for (int i = 0; i < kHandful; ++i) weights.at[i] = gpu::max(weights.at[i] - q.at[i], 0.0F);
+          for (int i = 0; i < kThreadScores; ++i) weights.at[i] = gpu::max(weights.at[i] - q.at[i], 0.0F);
           return weights;
         });
     for (int place = position + Members::rank(); place <= steps; place += Members::kSize)

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/speculative/target_probs.h"
-#include "optimized/handful.h"
-#include "optimized/radix_select.h"
-#include "optimized/tensors.h"
+#include "optimized/common/radix_select.h"
+#include "optimized/common/score_loads.h"
+#include "optimized/common/tensors.h"
 
 namespace attncheck::optimized {
 
@@ -23,20 +23,21 @@ struct Scores {
         in_quads(has_quads(target.logits) && (!target.bias || has_quads(*target.bias))) {}
 
   // `tokens.first` is a multiple of kQuad. Those past the vocabulary score -inf.
-  GPU_DEVICE Handful load(int request, int node, Places tokens, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE ThreadScores load(int request, int node, ScoreIndices tokens,
+                               gpu::Site site = gpu::Site::current()) const {
     const int64_t row = logits.table.offset(request, node);
     if (!in_quads || tokens.first >= vocab || !tokens.splits_no_quad(vocab))
       return one_by_one<1>(
           tokens, [&](int token) { return token < vocab ? score(request, node, token, site) : -gpu::kInf; });
-    Handful scores = load_quads(logits, row, tokens, site);
+    ThreadScores scores = load_quads(logits, row, tokens, site);
     if (bias.table.present) {
-      const Handful added = load_quads(bias, bias.table.offset(request), tokens, site);
+      const ThreadScores added = load_quads(bias, bias.table.offset(request), tokens, site);
       GPU_UNROLL
-      for (int i = 0; i < kHandful; ++i) scores.at[i] += added.at[i];
+      for (int i = 0; i < kThreadScores; ++i) scores.at[i] += added.at[i];
     }
-    if (mask.present || tokens[kHandful - 1] >= vocab) {
+    if (mask.present || tokens[kThreadScores - 1] >= vocab) {
       GPU_UNROLL
-      for (int first = 0; first < kHandful; first += kQuad) {
+      for (int first = 0; first < kThreadScores; first += kQuad) {
         const uint32_t bits = tokens[first] < vocab ? allowed(request, node, tokens[first]) : 0;
         GPU_UNROLL
         for (int i = 0; i < kQuad; ++i) {
@@ -71,22 +72,23 @@ struct Scores {
   }
 
   // A quad past the vocabulary repeats the first, so that no branch comes between the loads.
-  GPU_DEVICE Handful load_quads(const Reals& reals, int64_t row, Places tokens, gpu::Site site) const {
+  GPU_DEVICE ThreadScores load_quads(const Reals& reals, int64_t row, ScoreIndices tokens,
+                                     gpu::Site site) const {
     const gpu::Global<const std::byte> data = reals.table.data + row;
     const auto start = [&](int i) -> uint32_t { return tokens[i] < vocab ? tokens[i] : tokens.first; };
-    Handful values;
+    ThreadScores values;
     if (reals.dtype == DType::f32) {
       GPU_UNROLL
-      for (int i = 0; i < kHandful; i += kQuad) values.set_quad(i, data.load<Quad>(start(i) * 4U, site));
+      for (int i = 0; i < kThreadScores; i += kQuad) values.set_quad(i, data.load<Quad>(start(i) * 4U, site));
       return values;
     }
     gpu::Words<2> pairs[kQuads];
     GPU_UNROLL
-    for (int i = 0; i < kHandful; i += kQuad)
+    for (int i = 0; i < kThreadScores; i += kQuad)
       pairs[i / kQuad] = data.load<gpu::Words<2>>(start(i) * 2U, site);
     const auto widen_all = [&](DType dtype) {
       GPU_UNROLL
-      for (int i = 0; i < kHandful; ++i)
+      for (int i = 0; i < kThreadScores; ++i)
         values.at[i] = widen(pairs[i / kQuad].at[i / 2 % 2] >> (i % 2 * 16), dtype);
     };
     if (reals.dtype == DType::f16) {
@@ -103,9 +105,9 @@ struct Argmax {
   float score = -gpu::kInf;
   int token = 0;
 
-  GPU_DEVICE void offer(Places tokens, const Handful& scores) {
+  GPU_DEVICE void offer(ScoreIndices tokens, const ThreadScores& scores) {
     GPU_UNROLL
-    for (int i = 0; i < kHandful; ++i) {
+    for (int i = 0; i < kThreadScores; ++i) {
       if (scores.at[i] > score) *this = {scores.at[i], tokens[i]};
     }
   }

@@ -2,8 +2,8 @@
 // shared memory. Each cut is a least score, found by a radix select on that list, or on the row if the list
 // falls short: top-k counts tokens, and top-p weighs them in fixed point. Integer atomics and ordered sums
 // give the same bits on every run.
-#include "optimized/call.h"
-#include "optimized/shortlist.h"
+#include "optimized/common/call.h"
+#include "optimized/common/shortlist.h"
 #include "optimized/speculative/scores.h"
 #include "optimized/speculative/team.h"
 
@@ -17,7 +17,7 @@ struct ScoreRow {
 
   static GPU_DEVICE int begin() { return 0; }
   GPU_DEVICE int end() const { return scores->vocab; }
-  GPU_DEVICE Handful load(Places tokens, gpu::Site site = gpu::Site::current()) const {
+  GPU_DEVICE ThreadScores load(ScoreIndices tokens, gpu::Site site = gpu::Site::current()) const {
     return scores->load(request, node, tokens, site);
   }
 };
@@ -121,8 +121,8 @@ struct TargetProbs {
   static GPU_DEVICE Argmax survey(const ScoreRow& row, Top& top) {
     Argmax mine;
     for (int tile = 0; tile < row.end(); tile += kTile) {
-      const Places tokens = places_in_tile<kThreads>(tile);
-      const Handful handful = row.load(tokens);
+      const ScoreIndices tokens = indices_in_tile<kThreads>(tile);
+      const ThreadScores handful = row.load(tokens);
       mine.offer(tokens, handful);
       if (top.is_open()) top.add(tokens, handful);
     }
@@ -153,7 +153,8 @@ struct TargetProbs {
 
   // Any thread may write to the row afterwards.
   static GPU_DEVICE void clear(const FloatRow<float>& out) {
-    for (Places at = places_in_tile<kThreads>(0); at.first < out.length; at.first += kTile) out.store(at, {});
+    for (ScoreIndices at = indices_in_tile<kThreads>(0); at.first < out.length; at.first += kTile)
+      out.store(at, {});
     gpu::barrier();
   }
 
@@ -168,8 +169,8 @@ struct TargetProbs {
       }
       return;
     }
-    for (Places at = places_in_tile<kThreads>(0); at.first < row.end(); at.first += kTile) {
-      Handful handful = row.load(at);
+    for (ScoreIndices at = indices_in_tile<kThreads>(0); at.first < row.end(); at.first += kTile) {
+      ThreadScores handful = row.load(at);
       GPU_UNROLL
       for (float& value : handful.at) value = weights(value) * scale;
       out.store(at, handful);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/speculative/draft_tree.h"
-#include "optimized/call.h"
-#include "optimized/tensors.h"
+#include "optimized/common/call.h"
+#include "optimized/common/tensors.h"
 
 namespace attncheck::optimized {
 

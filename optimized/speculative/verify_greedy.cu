@@ -16,7 +16,7 @@ struct VerifyGreedy {
   GPU_DEVICE void run(int request) const {
     tree.run<Members>(request, [&](int node, int first_child) {
       Argmax mine;
-      for (Places at{Members::rank() * kQuad, Members::kSize * kQuad}; at.first < scores.vocab;
+      for (ScoreIndices at{Members::rank() * kQuad, Members::kSize * kQuad}; at.first < scores.vocab;
            at.first += kSweepTile<Members::kSize>) {
         mine.offer(at, scores.load(request, node, at));
       }

@@ -2,9 +2,9 @@
 
 #include "core/attention/request.h"
 #include "core/error.h"
-#include "harness/faults/hunt.h"
-#include "harness/placement_spec.h"
-#include "property_tests/support.h"
+#include "faults/search.h"
+#include "harness/generate/placement_spec.h"
+#include "property_tests/support/support.h"
 
 namespace attncheck::testing {
 namespace {
@@ -28,10 +28,10 @@ TEST(Generator, QuickRunsReachTheEdgesAndTheLongContexts) {
   const CaseSource source = source_of("attention");
   std::map<std::string, int64_t> seen;
   for (int64_t index = 0; index < 400; ++index) {
-    std::set<std::string> traits;
-    for (const auto& [name, value] : Examination(source.generate(index), source.contract).traits())
-      traits.insert(name + "=" + to_string(value));
-    for (const std::string& trait : traits) ++seen[trait];
+    std::set<std::string> setting_values;
+    for (const auto& [name, value] : CaseCheck(source.generate(index), source.contract).setting_values())
+      setting_values.insert(name + "=" + to_string(value));
+    for (const std::string& trait : setting_values) ++seen[trait];
   }
   EXPECT_GE(seen["many_tiles=true"], 40);
   EXPECT_GE(seen["long_context=true"], 8);
@@ -57,8 +57,7 @@ TEST(Generator, CasesStayInsideAContract) {
                "head_dim": {"multiple_of": 24}, "padding": false, "shared_pages": false, "strided": false}})",
           R"({"conventions": {"causal": "top_left"}})"}) {
     const CaseSource source = source_of("attention", {}, contract);
-    for_cases(source, 80,
-              [&](const Case& c) { EXPECT_EQ(Examination(c, source.contract).unsupported(), ""); });
+    for_cases(source, 80, [&](const Case& c) { EXPECT_EQ(CaseCheck(c, source.contract).unsupported(), ""); });
   }
 }
 
@@ -83,7 +82,7 @@ TEST(Generator, UnusualSettingsCanBeMet) {
                                 {"lq_above_lk=true", "empty_rows=false"}}) {
     const CaseSource source = source_of("attention", settings, R"({"supports": {"wide_descale": "any"}})");
     for_cases(source, 2, [&](const Case& c) {
-      EXPECT_EQ(source.domain.first_outside(Examination(c, source.contract).signature().traits),
+      EXPECT_EQ(source.allowed.first_outside(CaseCheck(c, source.contract).info().setting_values),
                 std::nullopt);
     });
     EXPECT_NO_THROW(source.generate(3));  // the index of a long context
@@ -119,8 +118,8 @@ TEST(Generator, UnusualInputGoesOnlyToAContractThatNamesIt) {
     const CaseSource source =
         source_of("attention", {setting}, fmt::format(R"({{"supports": {{"{}": "any"}}}})", name));
     for_cases(source, 3, [&](const Case& c) {
-      EXPECT_EQ(Examination(c, source.contract).unsupported(), "");
-      EXPECT_EQ(Examination(c, usual).unsupported(), "the contract does not support " + setting);
+      EXPECT_EQ(CaseCheck(c, source.contract).unsupported(), "");
+      EXPECT_EQ(CaseCheck(c, usual).unsupported(), "the contract does not support " + setting);
     });
   }
 }
@@ -130,7 +129,7 @@ TEST(Generator, ADefaultRunTakesEachLargeTensorFar) {
   std::set<std::string> far;
   for_cases(source, 200, [&](const Case& c) {
     const Placement placement = Placement::parse(c.placement);
-    for (const auto& [name, tensor] : shapes_of(c, Examination(c, source.contract).signature())) {
+    for (const auto& [name, tensor] : shapes_of(c, CaseCheck(c, source.contract).info())) {
       if (placement.reach(name, tensor) > UINT32_MAX) far.insert(name);
     }
   });
@@ -142,13 +141,13 @@ TEST(Generator, ExtraCallsStayInsideTheContract) {
     const CaseSource source =
         source_of("attention", {calls}, R"({"supports": {"custom_scale": false, "batch": 4}})");
     for_cases(source, 5, [&](const Case& c) {
-      Examination examination(c, source.contract);
-      const std::optional<Case> first = examination.next();
+      CaseCheck check(c, source.contract);
+      const std::optional<Case> first = check.next();
       ASSERT_TRUE(first);
-      EXPECT_EQ(Examination(*first, source.contract).unsupported(), "");
-      examination.submit(Backend(faults::backend_name(faults::model_named("plain"))).execute(*first));
-      EXPECT_FALSE(examination.verdict().failed());
-      EXPECT_FALSE(examination.next());
+      EXPECT_EQ(CaseCheck(*first, source.contract).unsupported(), "");
+      check.submit(Backend(faults::backend_name(faults::model_named("plain"))).execute(*first));
+      EXPECT_FALSE(check.verdict().failed());
+      EXPECT_FALSE(check.next());
     });
   }
 }
@@ -159,7 +158,7 @@ TEST(Generator, ASavedCaseIsSkippedForPoisonThatTheContractRulesOut) {
     for (const char* contract :
          {R"({"supports": {"poison": "stale"}})", R"({"supports": {"finite_unused": ["q"]}})"}) {
       for_cases(source, 3, [&](const Case& c) {
-        EXPECT_EQ(Examination(c, source.operation->contract(contract)).unsupported().empty(),
+        EXPECT_EQ(CaseCheck(c, source.operation->contract(contract)).unsupported().empty(),
                   poison == std::string("poison=stale"));
       });
     }

@@ -1,7 +1,7 @@
 // The reference against a plain long-double loop that reads the tensors by name and shares no code with it.
 #include <cmath>
 
-#include "property_tests/support.h"
+#include "property_tests/support/support.h"
 
 namespace attncheck::testing {
 namespace {

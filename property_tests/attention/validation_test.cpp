@@ -1,4 +1,4 @@
-#include "property_tests/support.h"
+#include "property_tests/support/support.h"
 
 namespace attncheck::testing {
 namespace {
@@ -20,7 +20,7 @@ using Change = std::function<void(Case&)>;
 void validate(const Change& change) {
   Case c = paged_case();
   change(c);
-  const Examination examination(c, operation_named(c.op).contract(c.contract));
+  const CaseCheck check(c, operation_named(c.op).contract(c.contract));
 }
 
 Change input(const std::string& name, const Tensor& value) {
@@ -122,9 +122,9 @@ TEST(Validation, AKernelIsPassedAScalarWithOneAxis) {
   c.inputs["v_descale"] = tensor(DType::f32, {}, {0.5});
   c.inputs.at("v_cache").fill(1);
   Backend backend("emu-cuda");
-  Examination examination(c, operation_named(c.op).contract(backend.contract(c.op).value_or("")));
-  EXPECT_EQ(examination.next().value_or(c).inputs.at("v_descale").shape, Shape{1});
-  EXPECT_EQ(examination.run(backend.executor()).outcome, Outcome::pass) << examination.verdict().detail;
+  CaseCheck check(c, operation_named(c.op).contract(backend.contract(c.op).value_or("")));
+  EXPECT_EQ(check.next().value_or(c).inputs.at("v_descale").shape, Shape{1});
+  EXPECT_EQ(check.run(backend.kernel_fn()).outcome, Outcome::pass) << check.verdict().detail;
 }
 
 TEST(Validation, OnlyEmptyStatesMayHoldNaN) {

@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "harness/faults/hunt.h"
-#include "property_tests/support.h"
+#include "faults/search.h"
+#include "property_tests/support/support.h"
 #include "reference/attention/attention.h"
 #include "reference/attention/state.h"
 
@@ -31,11 +31,11 @@ Backend model_backend(const std::string& name) {
 Tally check(const CaseSource& source, Backend&& kernel, bool stop_at_failure) {
   Tally tally;
   for (int64_t index = 0; index < cases(100) && (!stop_at_failure || tally.failed == 0); ++index) {
-    Examination examination(source.generate(index), source.contract);
-    const Verdict& verdict = examination.run(kernel.executor());
+    CaseCheck check(source.generate(index), source.contract);
+    const Verdict& verdict = check.run(kernel.kernel_fn());
     tally.passed += verdict.outcome == Outcome::pass ? 1 : 0;
     if (verdict.failed() && tally.failed++ == 0)
-      tally.first_failure = fmt::format("case {}: {}: {}", index, examination.summary(), verdict.detail);
+      tally.first_failure = fmt::format("case {}: {}: {}", index, check.summary(), verdict.detail);
   }
   return tally;
 }
@@ -76,8 +76,8 @@ TEST(Verdict, AStridedCaseRunsUnderAnotherLayoutOfLse) {
   const Contract other = source.operation->contract(faults::model_named("sink-outside-lse").contract);
   Backend kernel = model_backend("sink-outside-lse");
   for_cases(source, 30, [&](const Case& c) {
-    Examination examination(Examination(c, source.contract).record(), other);
-    EXPECT_FALSE(examination.run(kernel.executor()).failed()) << examination.verdict().detail;
+    CaseCheck check(CaseCheck(c, source.contract).record(), other);
+    EXPECT_FALSE(check.run(kernel.kernel_fn()).failed()) << check.verdict().detail;
   });
 }
 
@@ -119,14 +119,14 @@ Verdict judge_two_keys(DType dtype, double q, double v, double out, const Params
                           {"v_descale", tensor(DType::f32, {1}, {descale})},
                           {"cu_seqlens_q", Tensor::of(DType::i32, {0, 1})},
                           {"cu_seqlens_k", Tensor::of(DType::i32, {0, 2})}}};
-  return Examination(c, operation_named("attention").contract(""))
+  return CaseCheck(c, operation_named("attention").contract(""))
       .judge({{"out", tensor(dtype, {1, 1, 1}, {out})}});
 }
 
 TEST(Verdict, NaNFailsEvenWhereTheBoundIsUseless) {
   EXPECT_EQ(judge_two_keys(DType::bf16, 1e6, 1, 0).outcome, Outcome::weak);
-  EXPECT_EQ(judge_two_keys(DType::bf16, 1e6, 1, kNaN).fault, Fault::not_finite);
-  EXPECT_EQ(judge_two_keys(DType::bf16, 1, 1, 0).fault, Fault::wrong);
+  EXPECT_EQ(judge_two_keys(DType::bf16, 1e6, 1, kNaN).kind, FailureKind::not_finite);
+  EXPECT_EQ(judge_two_keys(DType::bf16, 1, 1, 0).kind, FailureKind::wrong);
   EXPECT_EQ(judge_two_keys(DType::bf16, 1, 1, 1).outcome, Outcome::pass);
 }
 
@@ -142,7 +142,7 @@ Verdict judge_changed(Case c, const std::string& contract,
     actual[name] = tensor(name == "lse" ? DType::f32 : c.inputs.at("q").dtype, exact.shape, values);
   }
   change(actual);
-  return Examination(std::move(c), attention.contract(contract)).judge(actual);
+  return CaseCheck(std::move(c), attention.contract(contract)).judge(actual);
 }
 
 // One query a request, all logits 0, and values that count from -3 to 3 over and over.

@@ -4,8 +4,8 @@
 #include <set>
 #include <sstream>
 
-#include "harness/faults/hunt.h"
-#include "property_tests/support.h"
+#include "faults/search.h"
+#include "property_tests/support/support.h"
 
 namespace attncheck::testing {
 namespace {
@@ -20,12 +20,12 @@ TEST(Faults, AreCaughtAtTheStatedRateAndOnlyForTheirFlaw) {
   for (const Model& model : faults::planted_faults()) {
     if (contains(costly, model.name)) continue;
     const CaseSource source = faults::source_of(model, seed());
-    const faults::Hunt hunt =
+    const faults::SearchResult hunt =
         faults::hunt(source, faults::backend_name(model), faults::kMostCases, Seconds(0));
     if (hunt.cases > faults::kRunCases) late.push_back(model.name);
     ASSERT_TRUE(hunt.failure) << model.name;
-    Backend mended(faults::backend_name(model, faults::Variant::mended));
-    const Verdict control = Examination(hunt.failure->smallest, source.contract).run(mended.executor());
+    Backend without_fault(faults::backend_name(model, faults::Variant::without_fault));
+    const Verdict control = CaseCheck(hunt.failure->smallest, source.contract).run(without_fault.kernel_fn());
     EXPECT_TRUE(control.outcome == Outcome::pass || control.outcome == Outcome::weak)
         << model.name << ": " << control.detail;
   }
@@ -34,8 +34,8 @@ TEST(Faults, AreCaughtAtTheStatedRateAndOnlyForTheirFlaw) {
 
 TEST(Faults, CorrectKernelsPass) {
   for (const Model& model : faults::correct_kernels()) {
-    const faults::Hunt hunt = faults::hunt(faults::source_of(model, faults::own_seed(model, seed())),
-                                           faults::backend_name(model), cases(6), Seconds(0));
+    const faults::SearchResult hunt = faults::hunt(faults::source_of(model, faults::own_seed(model, seed())),
+                                                   faults::backend_name(model), cases(6), Seconds(0));
     ASSERT_FALSE(hunt.failure) << model.name << ": " << hunt.failure->summary << ": "
                                << hunt.failure->verdict.detail;
     EXPECT_GE(hunt.passed, cases(3)) << model.name;

@@ -1,4 +1,4 @@
-// libFuzzer's entry point. docs/testing.md has the command.
+// libFuzzer's entry point. docs/internals/testing.md has the command.
 #include "property_tests/fuzz/exercise.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "core/error.h"
-#include "harness/examination.h"
+#include "harness/check/case_check.h"
 
 namespace attncheck::testing {
 
@@ -15,10 +15,10 @@ inline bool exercise_case_reader(std::string_view data) {
   try {
     const Case c = parse_case(bytes);
     const Operation& operation = operation_named(c.op);
-    const Examination examination(c, operation.contract(c.contract));
-    const bool is_small = checked_bytes(DType::u8, examination.signature().outputs.at(0).shape) < 4096;
+    const CaseCheck check(c, operation.contract(c.contract));
+    const bool is_small = checked_bytes(DType::u8, check.info().outputs.at(0).shape) < 4096;
     if (is_small && c.actual.empty()) operation.reference(c);
-    if (is_small && !c.actual.empty()) examination.judge(c.actual);
+    if (is_small && !c.actual.empty()) check.judge(c.actual);
     return true;
   } catch (const BadInput&) {
     return false;

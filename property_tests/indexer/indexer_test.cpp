@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <map>
 
-#include "harness/indexer/index_batch.h"
+#include "harness/ops/indexer/index_batch.h"
 #include "property_tests/indexer/runs.h"
 #include "reference/indexer/index_logits.h"
 #include "reference/indexer/topk.h"
@@ -33,11 +33,11 @@ Change on_input(const std::string& name, double (*change)(double)) {
 double to_bf16(double x) { return decode(kBF16, encode(kBF16, x)); }
 
 // The reference, on a changed call.
-Executor logits_kernel(const Change& before) {
+KernelFn logits_kernel(const Change& before) {
   return [=](Case call) {
     before(call);
     const Tensor exact = reference::index_logits(IndexLogitsArgs::read(call.inputs, call.params));
-    return Execution{{}, {{"logits", mapped(exact, DType::f32, std::identity())}}};
+    return CallResult{{}, {{"logits", mapped(exact, DType::f32, std::identity())}}};
   };
 }
 
@@ -86,19 +86,19 @@ TEST(LogitsValidation, SaysWhatAndWhere) {
 }
 
 // The reference as a kernel, on a changed call. It gives the outputs that the call asks for.
-Executor indexer_kernel(const Change& before, const std::function<void(const Case&, Tensors&)>& after = {}) {
+KernelFn indexer_kernel(const Change& before, const std::function<void(const Case&, Tensors&)>& after = {}) {
   return [=](const Case& call) {
     Case changed = call;
     before(changed);
     Tensors all = reference::indexer(IndexerArgs::read(changed.inputs, changed.params));
     if (after) after(call, all);
-    Execution execution;
+    CallResult call_result;
     for (const auto& [name, wanted] : call.actual) {
       const Tensor& made = all.at(name);
-      execution.outputs[name] =
+      call_result.outputs[name] =
           made.dtype == wanted.dtype ? made : mapped(made, wanted.dtype, std::identity());
     }
-    return execution;
+    return call_result;
   };
 }
 
@@ -114,16 +114,16 @@ TEST(IndexerVerdict, AcceptsOurKernelWithAnyOfItsIntermediates) {
     for (size_t i = 0; i < optional.size(); ++i) {
       if ((index >> i & 1) != 0) contract.omits.push_back(optional[i]);
     }
-    Examination examination(source.generate(index), contract);
-    const Verdict& verdict = examination.run(backend.executor());
+    CaseCheck check(source.generate(index), contract);
+    const Verdict& verdict = check.run(backend.kernel_fn());
     EXPECT_FALSE(verdict.failed() || verdict.outcome == Outcome::skip)
-        << examination.summary() << ", without " << join(contract.omits) << ": " << verdict.detail;
+        << check.summary() << ", without " << join(contract.omits) << ": " << verdict.detail;
   }
 }
 
 TEST(IndexerVerdict, CatchesFaultsWithAndWithoutIntermediates) {
   const Change none = [](Case&) {};
-  const std::map<std::string, Executor> faults{
+  const std::map<std::string, KernelFn> faults{
       {"the other style of RoPE", indexer_kernel([](Case& call) {
          call.params["rope_style"] = call.params["rope_style"] == Value("neox") ? "interleaved" : "neox";
        })},

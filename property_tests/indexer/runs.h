@@ -2,38 +2,38 @@
 #pragma once
 
 #include "core/error.h"
-#include "property_tests/support.h"
+#include "property_tests/support/support.h"
 
 namespace attncheck::testing {
 
 struct RunResult {
   int64_t passed = 0;
   std::string failure;  // the first, at which the run stopped
-  Fault fault = Fault::none;
+  FailureKind kind = FailureKind::none;
 };
 
-inline RunResult run_until_failure(const CaseSource& source, const Executor& kernel, int64_t count) {
+inline RunResult run_until_failure(const CaseSource& source, const KernelFn& kernel, int64_t count) {
   RunResult result;
   for (int64_t index = 0; index < count && result.failure.empty(); ++index) {
-    Examination examination(source.generate(index), source.contract);
-    const Verdict& verdict = examination.run(kernel);
+    CaseCheck check(source.generate(index), source.contract);
+    const Verdict& verdict = check.run(kernel);
     result.passed += verdict.outcome == Outcome::pass ? 1 : 0;
-    result.fault = verdict.fault;
+    result.kind = verdict.kind;
     if (verdict.failed())
-      result.failure = fmt::format("case {}: {}: {}", index, examination.summary(), verdict.detail);
+      result.failure = fmt::format("case {}: {}: {}", index, check.summary(), verdict.detail);
   }
   return result;
 }
 
 inline Verdict verdict_on(const Case& c, const Tensors& actual, const std::string& contract = "{}") {
-  return Examination(c, operation_named(c.op).contract(contract)).judge(actual);
+  return CaseCheck(c, operation_named(c.op).contract(contract)).judge(actual);
 }
 
 // Whether the case, with one input replaced, is refused with this text.
 inline ::testing::AssertionResult refuses(Case c, const std::string& name, const Tensor& input,
                                           const std::string& text) {
   c.inputs[name] = input;
-  return rejects([&] { Examination(c, operation_named(c.op).contract("")); }, text);
+  return rejects([&] { CaseCheck(c, operation_named(c.op).contract("")); }, text);
 }
 
 inline Tensor ints(const std::vector<int64_t>& values) { return Tensor::of(DType::i32, values); }

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "harness/faults/hunt.h"
+#include "faults/search.h"
 #include "property_tests/indexer/runs.h"
 
 namespace attncheck::testing {
@@ -16,7 +16,7 @@ using Scores = std::vector<double>;
 using Choose = std::function<Places(Scores, int64_t k)>;
 
 // A kernel that chooses each row's places in its own way. A place of -1 is written as -1.
-Executor kernel_of(const Choose& choose) {
+KernelFn kernel_of(const Choose& choose) {
   return [choose](const Case& call) {
     const TopkArgs args = TopkArgs::read(call.inputs, call.params);
     const Tensor indices = Tensor::full(DType::i32, {args.tokens(), args.k}, -1);
@@ -26,7 +26,7 @@ Executor kernel_of(const Choose& choose) {
       for (const int64_t j : choose(args.window(row), args.k))
         indices.write(indices.at(row, column++), j < 0 ? -1 : static_cast<double>(names[j]));
     }
-    return Execution{{}, {{"indices", indices}}};
+    return CallResult{{}, {{"indices", indices}}};
   };
 }
 
@@ -55,7 +55,7 @@ TEST(TopkVerdict, CatchesABinOverflowInAnyFiftyCases) {
   for (int64_t run = 0; run < cases(4); ++run, ++source.seed) {
     for (const char* fault : {"bin-buffer-of-4096", "bin-buffer-of-16384"}) {
       Backend kernel(faults::backend_name(faults::model_named(fault)));
-      const std::string failure = run_until_failure(source, kernel.executor(), 50).failure;
+      const std::string failure = run_until_failure(source, kernel.kernel_fn(), 50).failure;
       EXPECT_NE(failure.find("is left out with"), std::string::npos) << fault << ", seed " << source.seed;
     }
   }
@@ -83,9 +83,9 @@ TEST(TopkVerdict, CatchesSmallFaultsOfOrder) {
 }
 
 TEST(TopkVerdict, CatchesFaultsAtTheEdgesOfTheWindowAndInTheTransforms) {
-  const Executor right = kernel_of(top_places);
+  const KernelFn right = kernel_of(top_places);
   for (const char* ignored : {"starts", "offsets"}) {
-    const Executor kernel = [&](Case call) {
+    const KernelFn kernel = [&](Case call) {
       if (call.inputs.contains(ignored))
         call.inputs[ignored] = Tensor::zeros(DType::i32, call.inputs[ignored].shape);
       return right(call);

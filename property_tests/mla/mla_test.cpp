@@ -1,12 +1,12 @@
 // Validation, the generators and the verdicts of latent attention.
-#include "harness/attention/mla.h"
+#include "harness/ops/mla/mla.h"
 
 #include <cmath>
 #include <numeric>
 #include <set>
 
 #include "core/attention/request.h"
-#include "property_tests/support.h"
+#include "property_tests/support/support.h"
 
 namespace attncheck::testing {
 namespace {
@@ -98,12 +98,12 @@ TEST(Mla, BadInputIsNamed) {
   for (const Bad& bad : table) {
     Case c = small_case(bad.op);
     const Contract contract = operation_named(bad.op).contract("");
-    EXPECT_NO_THROW(Examination(c, contract));
+    EXPECT_NO_THROW(CaseCheck(c, contract));
     for (const auto& [name, value] : bad.params) c.params[name] = value;
     for (const auto& [name, value] : bad.inputs) c.inputs[name] = value;
     c.params.erase(bad.erased);
     c.inputs.erase(bad.erased);
-    EXPECT_TRUE(rejects([&] { Examination(c, contract); }, bad.message));
+    EXPECT_TRUE(rejects([&] { CaseCheck(c, contract); }, bad.message));
   }
 }
 
@@ -118,10 +118,9 @@ TEST(Mla, RealSizesAreAmongAnyTenCases) {
     const CaseSource source = source_of(op);
     int64_t real = 0;
     for (int64_t index = 40; index < 50; ++index)
-      real +=
-          Examination(source.generate(index), source.contract).summary().find("512+64") != std::string::npos
-              ? 1
-              : 0;
+      real += CaseCheck(source.generate(index), source.contract).summary().find("512+64") != std::string::npos
+                  ? 1
+                  : 0;
     EXPECT_GT(real, 0) << op;
   }
 }
@@ -140,12 +139,12 @@ double rounded(double value, DType dtype) {
   return decode(format_of(dtype), encode(format_of(dtype), static_cast<float>(value)));
 }
 
-Executor executor_of(const std::function<Tensors(Case)>& model) {
+KernelFn executor_of(const std::function<Tensors(Case)>& model) {
   return [model](Case call) {
     for (auto& [name, input] : call.inputs) input = input.clone();
-    Execution execution{{}, model(call)};
-    for (auto& [name, output] : execution.outputs) output = converted(output, call.actual.at(name).dtype);
-    return execution;
+    CallResult call_result{{}, model(call)};
+    for (auto& [name, output] : call_result.outputs) output = converted(output, call.actual.at(name).dtype);
+    return call_result;
   };
 }
 
@@ -160,7 +159,7 @@ std::vector<Verdict> verdicts(const std::string& op, const Names& settings,
                     R"(}, "arithmetic": {)" + arithmetic + "}}");
   std::vector<Verdict> found;
   for (int64_t index = 0; index < cases(30) && (found.empty() || !found.back().failed()); ++index) {
-    found.push_back(Examination(source.generate(index), source.contract).run(executor_of(model)));
+    found.push_back(CaseCheck(source.generate(index), source.contract).run(executor_of(model)));
   }
   return found;
 }
@@ -309,7 +308,7 @@ TEST(Mla, FaultsAreCaught) {
 }
 
 TEST(Mla, AFailureAtRealSizesShrinks) {
-  const Executor faulty = executor_of([](const Case& c) {
+  const KernelFn faulty = executor_of([](const Case& c) {
     Tensors outputs = solve(c);
     outputs.at("out").fill(kNaN);
     return outputs;
@@ -317,7 +316,7 @@ TEST(Mla, AFailureAtRealSizesShrinks) {
   for (const char* op : {"mla_decode", "mla_prefill", "sparse_mla"}) {
     const CaseSource source = source_of(op, {"heads=4", "latent_dim=512", "rope_dim=64"});
     Trial trial(source, 0, [] { return Seconds(600); });
-    const TrialResult& result = trial.run(faulty);
+    const CaseResult& result = trial.run(faulty);
     EXPECT_NE(result.smallest_summary.find(" 16+8"), std::string::npos) << result.smallest_summary;
     EXPECT_EQ(result.smallest.inputs.at("q").shape[1], 1) << result.smallest_summary;
   }

@@ -1,4 +1,4 @@
-"""The short form of the runs in docs/adapters.md."""
+"""The short form of the runs in docs/guide/adapters.md."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-// The error bound of one attention row. docs/verdict.md derives it, under the same names.
+// The error bound of one attention row. docs/internals/verdict.md derives it, under the same names.
 #pragma once
 
 #include "reference/attention/softmax.h"

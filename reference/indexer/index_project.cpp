@@ -1,4 +1,4 @@
-// docs/operations/indexer-inputs.md derives the bounds.
+// docs/operations/indexer.md derives the bounds.
 #include "reference/indexer/index_project.h"
 
 #include <Eigen/Core>

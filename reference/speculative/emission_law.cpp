@@ -31,7 +31,7 @@ StepLaw law_of_target(std::vector<double> p) {
   return {std::move(p), {}, std::move(none), kCoinGrid};
 }
 
-void add_final_token(StepLaw& law, const Lottery& lottery, double rejected) {
+void add_final_token(StepLaw& law, const WeightedSampler& lottery, double rejected) {
   std::vector<double> boundaries(law.drawn.size());
   for (int64_t x = 0; x < std::ssize(boundaries); ++x) boundaries[x] = lottery.through(x) / lottery.total();
   integrate(std::move(boundaries),
@@ -88,7 +88,7 @@ Law chain_law(const VerifyChainArgs& args, int64_t request, bool drafting) {
       });
     };
     if (position < args.steps() && drafting) {
-      const Lottery drafts(rule.q);
+      const WeightedSampler drafts(rule.q);
       for (int64_t x = 0; x < args.vocab(); ++x) {
         if (rule.q[x] > 0) try_draft(x, rule.q[x] / drafts.total());
       }

@@ -30,13 +30,13 @@ std::vector<double> row_of(const Tensor& probs, int64_t request, int64_t row) {
   return values;
 }
 
-Lottery::Lottery(std::vector<double> weights, const std::vector<double>& fallback)
+WeightedSampler::WeightedSampler(std::vector<double> weights, const std::vector<double>& fallback)
     : weights_(std::move(weights)), running_(weights_.size()) {
   if (std::all_of(weights_.begin(), weights_.end(), [](double w) { return w == 0; })) weights_ = fallback;
   std::partial_sum(weights_.begin(), weights_.end(), running_.begin());
 }
 
-int64_t Lottery::draw(double coin) const {
+int64_t WeightedSampler::draw(double coin) const {
   const auto found = std::upper_bound(running_.begin(), running_.end(), coin * total());
   if (found != running_.end()) return found - running_.begin();
   return weights_.rend() - 1 -
@@ -61,10 +61,10 @@ const TreeRule::Child* TreeRule::accepted(double coin) const {
   return nullptr;
 }
 
-Lottery TreeRule::after_rejection() const {
+WeightedSampler TreeRule::after_rejection() const {
   std::vector<double> rest = p;
   for (const Child& child : children) rest[child.token] = 0;
-  return Lottery(std::move(rest), p);
+  return WeightedSampler(std::move(rest), p);
 }
 
 ChainRule::ChainRule(const VerifyChainArgs& args, int64_t request, int64_t position)
@@ -77,10 +77,10 @@ ChainRule::ChainRule(const VerifyChainArgs& args, int64_t request, int64_t posit
   }
 }
 
-Lottery ChainRule::after_rejection() const {
+WeightedSampler ChainRule::after_rejection() const {
   std::vector<double> excess(p.size());
   for (size_t x = 0; x < p.size(); ++x) excess[x] = std::max(p[x] - q[x], 0.0);
-  return Lottery(std::move(excess), p);
+  return WeightedSampler(std::move(excess), p);
 }
 
 Tensors verify_sampling(const VerifySamplingArgs& args) {
@@ -106,7 +106,7 @@ Tensors verify_chain(const VerifyChainArgs& args) {
       const bool drafted = s < args.steps();
       const int64_t draft = !drafted            ? -1
                             : args.draft_tokens ? args.draft_tokens->integer(b, s)
-                                                : Lottery(rule.q).draw(purse.fresh());
+                                                : WeightedSampler(rule.q).draw(purse.fresh());
       accepted = drafted && rule.accepts(draft, purse.coin(b, s));
       const int64_t token = accepted ? draft : rule.after_rejection().draw(purse.final_coin(b));
       tokens.write(tokens.at(b, s), static_cast<double>(token));

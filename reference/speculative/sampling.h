@@ -12,10 +12,10 @@ namespace attncheck::reference {
 std::vector<double> row_of(const Tensor& probs, int64_t request, int64_t row);
 
 // A draw from weights.
-class Lottery {
+class WeightedSampler {
  public:
   // From `fallback` if the weights are all 0.
-  explicit Lottery(std::vector<double> weights, const std::vector<double>& fallback = {});
+  explicit WeightedSampler(std::vector<double> weights, const std::vector<double>& fallback = {});
 
   // The lowest token whose running sum exceeds coin * total.
   int64_t draw(double coin) const;
@@ -45,7 +45,7 @@ struct TreeRule {
   TreeRule(const VerifySamplingArgs& args, int64_t request, int64_t node, const std::vector<int64_t>& tried);
 
   const Child* accepted(double coin) const;  // or null
-  Lottery after_rejection() const;
+  WeightedSampler after_rejection() const;
 };
 
 // The rule at one position of a chain.
@@ -56,7 +56,7 @@ struct ChainRule {
   ChainRule(const VerifyChainArgs& args, int64_t request, int64_t position);
 
   bool accepts(int64_t draft, double coin) const { return coin * q[draft] < p[draft]; }
-  Lottery after_rejection() const;
+  WeightedSampler after_rejection() const;
 };
 
 // With a seed, these draw their own coins.

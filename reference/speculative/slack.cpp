@@ -20,7 +20,7 @@ double summation_error(const std::vector<double>& weights) {
 
 // Two sums, and eight roundings for the weights themselves, a normalization, the product with the coin, and a
 // running sum recovered by subtraction.
-double draw_slack(const Lottery& lottery) {
+double draw_slack(const WeightedSampler& lottery) {
   return 2 * summation_error(lottery.weights()) + 8 * kEps * lottery.total() + kTiniest;
 }
 

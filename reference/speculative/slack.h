@@ -1,5 +1,5 @@
 // How far fp32 arithmetic can move the boundaries of a sampled rule; see
-// docs/operations/sampling-verdicts.md.
+// docs/internals/bounds/speculative.md.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,7 @@ namespace attncheck::reference {
 double summation_error(const std::vector<double>& weights);
 
 // The most that rounding can move a lottery's running sum against coin * total.
-double draw_slack(const Lottery& lottery);
+double draw_slack(const WeightedSampler& lottery);
 
 // Likewise for the boundary of the child at `place` among those tried.
 double boundary_slack(const VerifySamplingArgs& args, const TreeRule& rule, int64_t place);

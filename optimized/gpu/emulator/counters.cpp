@@ -180,12 +180,12 @@ void* count_global(Access access, const void* address, int bytes, Site site) {
   return const_cast<void*>(address);
 }
 
-Ticket count_fetch(const void* address, int bytes, Site site) {
+PendingLoad count_fetch(const void* address, int bytes, Site site) {
   recorder.fetches.push_back({&note_global(Access::read, address, bytes, site), bytes, warp_mmas()});
-  return static_cast<Ticket>(recorder.fetches.size() - 1);
+  return static_cast<PendingLoad>(recorder.fetches.size() - 1);
 }
 
-void count_arrival(Ticket ticket) {
+void count_arrival(PendingLoad ticket) {
   Fetch& fetch = recorder.fetches[ticket];
   const int bytes = std::exchange(fetch.bytes, 0);
   if (warp_mmas() == fetch.mmas) return;

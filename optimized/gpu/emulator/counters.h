@@ -37,7 +37,7 @@ std::string to_string(const Counters& counters);
 void start_counting_block();
 void* count_global(Access access, const void* address, int bytes, Site site);  // both return `address`
 void* count_shared(Access access, const void* address, int bytes, Site site);
-Ticket count_fetch(const void* address, int bytes, Site site);
+PendingLoad count_fetch(const void* address, int bytes, Site site);
 void count_mma(Site site);  // once for the warp
 void count_warp_requests();
 

@@ -9,8 +9,8 @@
 #endif
 
 #ifdef EMULATOR_OWN_SWITCH
-// (void** save, void* resume, const Baton*). The baton goes in both registers that can hold a result. Kernels
-// leave the floating-point modes alone, so those are not saved.
+// (void** save, void* resume, const SwitchValue*). The baton goes in both registers that can hold a result.
+// Kernels leave the floating-point modes alone, so those are not saved.
 asm(R"(
   .pushsection .text
   .p2align 6
@@ -76,7 +76,7 @@ namespace {
 struct Handover {
   Fiber* from;
   Fiber* to;
-  const Baton* baton;
+  const SwitchValue* baton;
 };
 
 Handover handover;
@@ -101,7 +101,7 @@ void Fiber::restart(void (*entry)(), int index) {
                                                    });
 }
 
-const Baton& Fiber::jump(Fiber& next, const Baton& baton) {
+const SwitchValue& Fiber::jump(Fiber& next, const SwitchValue& baton) {
 #ifdef EMULATOR_ASAN
   __sanitizer_start_switch_fiber(&fake_stack_, next.bottom_, next.size_);
 #endif

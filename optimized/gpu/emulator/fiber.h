@@ -25,7 +25,7 @@ extern "C" __attribute__((visibility("hidden"))) void attncheck_switch_fiber();
 namespace attncheck::gpu::emulator {
 
 // What a switch hands to the fiber that it resumes.
-struct alignas(16) Baton {
+struct alignas(16) SwitchValue {
   std::byte bytes[16];
 };
 
@@ -38,12 +38,12 @@ class Fiber {
   // Returns the baton with which this fiber is resumed, as an integer or a vector. Make it a tail call: the
   // processor would mispredict each return on the way back to the kernel, having seen another fiber's calls.
   template <class Result = void>
-  Result switch_to(Fiber& next, const Baton& baton) {
+  Result switch_to(Fiber& next, const SwitchValue& baton) {
 #ifdef EMULATOR_OWN_SWITCH
-    return reinterpret_cast<Result (*)(void**, void*, const Baton*)>(attncheck_switch_fiber)(
+    return reinterpret_cast<Result (*)(void**, void*, const SwitchValue*)>(attncheck_switch_fiber)(
         &context_, next.context_, &baton);
 #else
-    [[maybe_unused]] const Baton& received = jump(next, baton);
+    [[maybe_unused]] const SwitchValue& received = jump(next, baton);
     if constexpr (!std::is_void_v<Result>) {
       Result result;
       std::memcpy(&result, &received, sizeof result);
@@ -54,7 +54,7 @@ class Fiber {
 
  private:
 #ifndef EMULATOR_OWN_SWITCH
-  const Baton& jump(Fiber& next, const Baton& baton);
+  const SwitchValue& jump(Fiber& next, const SwitchValue& baton);
   void arrive(void* previous_context);
 
   void (*entry_)() = nullptr;

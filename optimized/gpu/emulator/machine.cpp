@@ -153,7 +153,7 @@ void launch(const Launch& launch, void* stream) {
   }
 }
 
-const char* lasting(const char* name) {
+const char* intern_name(const char* name) {
   static std::mutex guard;
   static std::set<std::string, std::less<>> names;
   const std::lock_guard lock(guard);

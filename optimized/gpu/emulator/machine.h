@@ -55,7 +55,7 @@ struct Launch {
 void launch(const Launch& launch, void* stream);
 
 // A copy of a buffer's name, for a graph that outlives the call that it captured.
-const char* lasting(const char* name);
+const char* intern_name(const char* name);
 
 // The rest is called from inside a kernel.
 
@@ -92,11 +92,11 @@ template <int kBytes, Access kAccess>
 void* check_shared(const void* address, Site site);
 
 // Stands for a read whose value has not been used yet, while settings.count is on.
-using Ticket = uint32_t;
-inline constexpr Ticket kNoTicket = 0;
+using PendingLoad = uint32_t;
+inline constexpr PendingLoad kNoTicket = 0;
 
-Ticket check_fetch(const Buffer& buffer, const void* address, int bytes, Site site);
-void count_arrival(Ticket ticket);
+PendingLoad check_fetch(const Buffer& buffer, const void* address, int bytes, Site site);
+void count_arrival(PendingLoad ticket);
 
 // 16 bytes, or zeros if not `valid`. They land when this thread waits for their group, and not before.
 void start_copy(void* to, const Buffer& buffer, const void* from, bool valid, Site site);

@@ -56,7 +56,7 @@ struct Copy {
   int64_t offset;
   const void* from;
   int group;
-  Ticket ticket;
+  PendingLoad ticket;
 };
 
 struct Copies {
@@ -191,7 +191,7 @@ void* check_global(const Buffer& buffer, const void* address, int bytes, Access 
   return const_cast<void*>(address);
 }
 
-Ticket check_fetch(const Buffer& buffer, const void* address, int bytes, Site site) {
+PendingLoad check_fetch(const Buffer& buffer, const void* address, int bytes, Site site) {
   check_range(buffer, address, bytes, Access::read, site);
   return settings.count ? count_fetch(address, bytes, site) : kNoTicket;
 }
@@ -247,7 +247,7 @@ void pass_barrier() {
 }
 
 void start_copy(void* to, const Buffer& buffer, const void* from, bool valid, Site site) {
-  Ticket ticket = kNoTicket;
+  PendingLoad ticket = kNoTicket;
   if (valid && scheduler.launch->vendor.lanes == kAmd.lanes) {  // whose copies are complete at once
     check_global(buffer, from, kCopyBytes, Access::read, site);
   } else if (valid) {

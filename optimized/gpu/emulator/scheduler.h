@@ -34,7 +34,7 @@ struct Scheduler {
   const Launch* launch = nullptr;
   int last_lane = 0;
   Stop warp_stop;  // that of the running warp's first lane
-  alignas(64) std::array<Baton, kMostLanes> results{};
+  alignas(64) std::array<SwitchValue, kMostLanes> results{};
   std::array<Fiber, kMostThreads> fibers;
 };
 

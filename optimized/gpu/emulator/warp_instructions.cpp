@@ -40,7 +40,7 @@ Operands operands;
 
 template <class Vector>
 void give(int lane, Vector result) {
-  static_assert(sizeof result == sizeof(Baton));
+  static_assert(sizeof result == sizeof(SwitchValue));
   std::memcpy(&scheduler.results[lane], &result, sizeof result);
 }
 

@@ -1,1 +1,1 @@
-"""Other projects' kernels, each with its contract: `pytorch`, `vllm` and `sglang`. See docs/adapters.md."""
+"""Other projects' kernels, each with its contract: `pytorch`, `vllm` and `sglang`. See docs/guide/adapters.md."""

@@ -1,0 +1,33 @@
+// Models of kernels, with planted faults and without. docs/internals/faults.md describes them.
+#pragma once
+
+#include <vector>
+
+#include "faults/model.h"
+
+namespace attncheck::faults {
+
+// Contracts that models of both kinds carry.
+inline constexpr const char* kRepeatable = R"({"promises": {"repeatable": true}})";
+inline constexpr const char* kOwnCoins = R"({"conventions": {"coins": "own"}})";
+
+const std::vector<Model>& planted_faults();
+const std::vector<Model>& correct_kernels();
+
+// A public bug that has no model, and so counts in no rate.
+struct Unmodelled {
+  std::string name;
+  std::string reason;
+};
+const std::vector<Unmodelled>& unmodelled_faults();
+
+// The options of the models' backend are NAME, or NAME+VARIANT for a conventional test. In each variant the
+// workspace starts as zeros. `mended` has no fault, and `naive` also does all that it can in the input's
+// type.
+enum class Variant : uint8_t { clean, without_fault, naive };
+inline const Names kVariantNames{"clean", "mended", "naive"};
+
+const Model& model_named(std::string_view name);
+Model variant_of(Model model, Variant variant);
+
+}  // namespace attncheck::faults

@@ -1,0 +1,168 @@
+#include "faults/models/flash.h"
+
+#include <algorithm>
+
+namespace attncheck::faults {
+namespace {
+
+constexpr float kLag = 8 / kLog2e;  // a lagging maximum lets weights grow to 2^8
+
+}  // namespace
+
+Flash::Flash(const Call& call, DType input)
+    : tile(call.options.tile),
+      call_(call),
+      options_(call.options),
+      input_(input),
+      query_(Rounder::of(options_, "query", options_.query, input, true)),
+      kv_(Rounder::of(options_, "kv", options_.kv, input, true)),
+      flush_(Rounder::of(options_, "", options_.flushes_subnormals ? "auto" : "none", input, true)),
+      logits_(Rounder::of(options_, "logits", options_.logits, input)),
+      weights_(Rounder::of(options_, "weights", options_.weights, input, true)),
+      sums_(Rounder::of(options_, "sums", options_.sums, input)),
+      partials_(Rounder::of(options_, "partials", options_.partials, input)),
+      out_(Rounder::of(options_, "out", contains(options_.truncated, "out") ? "input" : "none",
+                       call.outputs.at("out").dtype)) {}
+
+void Flash::prepare(Keys& keys) const {
+  for (const auto& [matrix, scale] : {std::pair{&keys.k, &keys.k_scale}, {&keys.v, &keys.v_scale}}) {
+    if (kv_.rounds()) multiply(matrix->all(), std::exchange(*scale, 1.0F));
+    (kv_.rounds() ? kv_ : flush_).apply(matrix->all());
+  }
+}
+
+float Flash::prepare(std::span<float> query, float scale) const {
+  if (call_.has(Fault::scale_one_percent_off)) scale *= 1.01F;
+  if (query_.rounds()) multiply(query, std::exchange(scale, 1.0F));
+  (query_.rounds() ? query_ : flush_).apply(query);
+  return scale;
+}
+
+// With 16-bit inputs, tanh has the 11 bits of the hardware's approximation.
+float Flash::capped(float logit) const {
+  if (softcap == 0 || call_.has(Fault::softcap_ignored)) return logit;
+  const float x = logit / softcap;
+  if (call_.has(Fault::tanh_from_exponentials))
+    return softcap * (std::exp(x) - std::exp(-x)) / (std::exp(x) + std::exp(-x));
+  static const Rounder approximate(Format{8, 11, 127, Specials::ieee}, false);
+  return softcap * (weights_.rounds() && input_ != DType::f32 ? approximate(std::tanh(x)) : std::tanh(x));
+}
+
+State Flash::attend(std::span<const float> query, float scale, const Keys& keys, int64_t begin,
+                    int64_t end) const {
+  scale *= keys.k_scale;
+  State state{Floats(keys.v.stride())};
+  Floats& sums = state.out;
+  const bool in_stages = options_.accumulator_bits < 24 && !call_.has(Fault::unemptied_accumulator);
+  Floats stage(in_stages ? sums.size() : 0);
+  Floats logits(std::min(tile, end - begin));
+  float top = call_.has(Fault::finite_first_maximum) ? -5e4F * scale : kNothing;
+  float total = 0;
+  const int64_t tiles = ceil_div(end - begin, tile);
+  for (int64_t n = 0; n < tiles; ++n) {
+    const int64_t first = begin + (options_.backwards ? tiles - 1 - n : n) * tile;
+    const int64_t count = std::min(tile, end - first);
+    float highest = kNothing;
+    bool any = false;
+    for (int64_t i = 0; i < count; ++i) {
+      logits[i] = keys.bias[first + i];
+      if (logits[i] == kNothing) continue;
+      logits[i] += capped(logits_(dot(query, keys.k[first + i]) * scale));
+      highest = std::max(highest, logits[i]);
+      any = true;
+    }
+    if (!any) {
+      if (top == kNothing && windowed && call_.has(Fault::maximum_stuck_at_zero)) top = 0;
+      if (top == kNothing && masked && call_.has(Fault::masked_first_tile)) total = std::exp(top - highest);
+      continue;
+    }
+    if (highest > top + (options_.lagging_maximum ? kLag : 0)) {
+      const float shrink = std::exp(top - highest);
+      top = highest;
+      total *= shrink;
+      multiply(sums, shrink);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      if (logits[i] == kNothing && !keys.unguarded[first + i]) continue;
+      const float weight = exp_below(options_, logits[i], top);
+      const float rounded = weights_(weight * options_.weight_scale) / options_.weight_scale;
+      total += options_.sums_rounded_weights ? rounded : weight;
+      add_times(in_stages ? stage : sums, rounded, keys.v[first + i], options_.accumulator_bits);
+    }
+    for (size_t c = 0; c < stage.size(); ++c) sums[c] += std::exchange(stage[c], 0.0F);
+    sums_.apply(sums);
+  }
+  if (total == 0 && !call_.has(Fault::masked_split_multiplied)) return {Floats(sums.size())};
+  multiply(sums, keys.v_scale / total);
+  state.lse = top + std::log(total);
+  return state;
+}
+
+State Flash::merge_at_once(std::span<const State> states, const Rounder& weights) const {
+  State merged{Floats(states[0].out.size())};
+  float top = kNothing;
+  for (const State& state : states) top = std::isnan(state.lse) ? state.lse : std::max(top, state.lse);
+  if (top == kNothing && !call_.has(Fault::empty_merge)) return merged;
+  if (call_.has(Fault::unshifted_merge)) top = 0;
+  const float unit = call_.has(Fault::merges_base_2) ? kLog2e : 1;
+  float total = 0;
+  for (const State& state : states) {
+    if (state.lse == kNothing && top > kNothing && !call_.has(Fault::masked_split_multiplied)) continue;
+    const float weight = exp_below(options_, state.lse * unit, top * unit);
+    total += weight;
+    add_times(merged.out, weights(weight), state.out);
+  }
+  multiply(merged.out, 1 / total);
+  merged.lse = top + std::log(total) / unit;
+  return merged;
+}
+
+State Flash::merge(std::vector<State> states, const Rounder& weights) const {
+  if (options_.backwards) std::ranges::reverse(states);
+  if (!options_.merges_in_pairs) return merge_at_once(states, weights);
+  for (size_t i = 1; i + 1 < states.size(); ++i) {
+    states[i] = merge_at_once(std::span(states).subspan(i - 1, 2), weights);
+    partials_.apply(states[i].out);
+  }
+  return merge_at_once(std::span(states).last(std::min<size_t>(states.size(), 2)), weights);
+}
+
+State Flash::reduce(std::vector<State> splits) const {
+  if (splits.size() == 1) return std::move(splits[0]);
+  for (State& split : splits) partials_.apply(split.out);
+  return merge(std::move(splits), {});
+}
+
+void Flash::finish(State state, float sink, const Tensor& out, int64_t token, int64_t head) const {
+  if (state.lse == kNothing) std::ranges::fill(state.out, 0.0F);
+  const float keys_lse = state.lse;
+  if (!call_.has(Fault::sink_ignored)) add_sink(state, sink);
+  out_.apply(state.out);
+  store_row(out, out.at(token, head), state.out);
+  const auto lses = call_.outputs.find("lse");
+  if (lses == call_.outputs.end()) return;
+  float lse = (options_.sink_in_lse ? state.lse : keys_lse) * (options_.lse_in_base_2 ? kLog2e : 1);
+  if (lse == kNothing) lse = call_.has(Fault::empty_lse_positive) ? INFINITY : options_.empty_lse;
+  lses->second.write(options_.lse_heads_first ? lses->second.at(head, token) : lses->second.at(token, head),
+                     lse);
+}
+
+std::vector<int64_t> even_cuts(int64_t keys, int64_t splits, int64_t tile) {
+  const int64_t length = round_up(ceil_div(keys, splits), tile);
+  std::vector<int64_t> cuts{0};
+  do {
+    cuts.push_back(std::min(cuts.back() + length, keys));
+  } while (cuts.back() < keys);
+  return cuts;
+}
+
+void add_sink(State& state, float sink) {
+  if (sink == kNothing) return;
+  const float top = std::max(state.lse, sink);
+  const float kept = std::exp(state.lse - top);
+  const float total = kept + std::exp(sink - top);
+  multiply(state.out, kept / total);
+  state.lse = top + std::log(total);
+}
+
+}  // namespace attncheck::faults

@@ -1,0 +1,175 @@
+#include "harness/backend/backend.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <link.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "core/error.h"
+#include "harness/backend/channel.h"
+
+namespace attncheck {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr Seconds kStartTime{120};  // a first CUDA context can take a while, and longer under a sanitizer
+
+Deadline after(Seconds time) {
+  return std::chrono::steady_clock::now() + std::chrono::duration_cast<Deadline::duration>(time);
+}
+
+// The worker's command line.
+Names worker_command(const std::string& name) {
+  const size_t slash = name.rfind('/');
+  const size_t colon = name.find(':', slash == std::string::npos ? 0 : slash);
+  const std::string base = name.substr(0, colon);
+  const std::string options = colon == std::string::npos ? "" : name.substr(colon + 1);
+  const bool is_library = base.ends_with(".so") || (slash != std::string::npos && !base.ends_with(".py"));
+  const std::string worker = (installation() / "bin" / "attncheck-worker").string();
+  if (is_library) return {worker, fs::absolute(base).string(), options};
+  if (base.find('.') != std::string::npos) {
+    const char* python = std::getenv("ATTNCHECK_PYTHON");
+    return {python == nullptr || *python == '\0' ? "python3" : python, "-m", "attncheck._worker", base,
+            options};
+  }
+  expect_known("backend", base, kOwnBackends);
+  const fs::path library = installation() / "lib" / fmt::format("libattncheck-{}.so", base);
+  if (!fs::exists(library))
+    throw MissingDevice(fmt::format("the {0} backend is not built here; build the '{0}' preset", base));
+  return {worker, library.string(), options};
+}
+
+}  // namespace
+
+// This code is part of a program in bin/, whose name in the link map is empty, or of a library in lib/.
+fs::path installation() {
+  Dl_info symbol{};
+  link_map* object = nullptr;
+  dladdr1(&kStartTime, &symbol, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
+  const bool in_library = object != nullptr && object->l_name[0] != '\0';
+  return (in_library ? fs::path(object->l_name) : fs::read_symlink("/proc/self/exe"))
+      .parent_path()
+      .parent_path();
+}
+
+std::string read_contract(const std::string& file_or_name) {
+  fs::path file = file_or_name;
+  if (file_or_name.find_first_of("./") == std::string::npos && !fs::is_regular_file(file)) {
+    const fs::path folder = installation() / "share" / "contracts";
+    Names names;
+    std::error_code absent;
+    for (const auto& entry : fs::directory_iterator(folder, absent)) names.push_back(entry.path().stem());
+    std::sort(names.begin(), names.end());
+    expect_known("contract", file_or_name, names);
+    file = folder / (file_or_name + ".json");
+  }
+  std::string text = read_text_file(file);
+  if (text.empty()) reject("{} is empty; the default contract is {{}}", file_or_name);
+  return text;
+}
+
+bool device_is_required() {
+  const char* setting = std::getenv("ATTNCHECK_REQUIRE_DEVICE");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+Backend::Backend(std::string name, Seconds timeout) : name_(std::move(name)), timeout_(timeout) {
+  try {
+    start();
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+std::string Backend::best_available() {
+  Names reasons;
+  for (const std::string& name : kOwnBackends) {
+    if (name.starts_with("emu-") && device_is_required()) break;
+    try {
+      return Backend(name).name();
+    } catch (const MissingDevice& missing) {
+      reasons.emplace_back(missing.what());
+    }
+  }
+  throw MissingDevice(join(reasons, "; "));
+}
+
+void Backend::start() {
+  socket_ = spawn_connected(worker_command(name_), worker_);
+  Case hello;
+  try {
+    hello = receive_message(socket_.get(), after(kStartTime));
+  } catch (const ChannelClosed&) {
+    reject("backend {} {} while it was being opened", name_, stop());
+  } catch (const ChannelTimeout&) {
+    reject("backend {} did not open within {:g} s", name_, kStartTime.count());
+  }
+  description_ = hello.notes["message"];
+  // Ours cannot load without the vendor's runtime, which is as good as having no device.
+  const bool ours = contains(kOwnBackends, name_.substr(0, name_.find(':')));
+  if (hello.op == "no device" || (hello.op == "not loaded" && ours))
+    throw MissingDevice(fmt::format("backend {}: {}", name_, description_));
+  if (hello.op != "open") reject("backend {}: {}", name_, description_);
+  device_ = static_cast<attncheck_device>(std::stoi(hello.notes["device"]));
+  names_its_operations_ = !hello.notes.contains("any operation");
+}
+
+// Closing the socket asks the worker to end, which lets tools such as sanitizers write their reports.
+std::string Backend::stop() {
+  if (worker_ == 0) return "";
+  socket_ = FileDescriptor();
+  int status = 0;
+  for (const Deadline patience = after(Seconds(5)); waitpid(worker_, &status, WNOHANG) == 0;) {
+    if (std::chrono::steady_clock::now() > patience) kill(worker_, SIGKILL);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  worker_ = 0;
+  if (WIFSIGNALED(status))
+    return fmt::format("died of signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
+  return fmt::format("exited with status {}", WEXITSTATUS(status));
+}
+
+std::optional<std::string> Backend::contract(const std::string& op) {
+  if (worker_ == 0) start();
+  try {
+    send_message(socket_.get(), {.op = op, .notes = {{"request", "contract"}}}, after(kStartTime));
+    Case reply = receive_message(socket_.get(), after(kStartTime));
+    return reply.notes.contains("text") ? std::optional(reply.notes["text"]) : std::nullopt;
+  } catch (const std::runtime_error&) {
+    reject("backend {} {} when asked for a contract", name_, stop());
+  }
+}
+
+CallResult Backend::execute(const Case& call) {
+  if (worker_ == 0) start();
+  try {
+    const Deadline deadline = after(timeout_);
+    send_message(socket_.get(), call, deadline);
+    Case reply = receive_message(socket_.get(), deadline);
+    const Verdict verdict{enum_named<Outcome>("outcome", reply.op, kOutcomeNames),
+                          enum_named<FailureKind>("fault", reply.notes["fault"], kFailureKindNames),
+                          reply.notes["message"]};
+    kernel_time_ = std::chrono::nanoseconds(std::stoll(reply.notes["nanoseconds"]));
+    // Its memory, or the device's context, may be damaged.
+    if (verdict.failed() && !reply.notes.contains("unharmed")) stop();
+    return {verdict, reply.actual};
+  } catch (const ChannelClosed&) {
+    return {Verdict::failure(FailureKind::crash, "the kernel's process " + stop()), {}};
+  } catch (const ChannelTimeout&) {
+    kill(worker_, SIGKILL);
+    stop();
+    return {Verdict::failure(FailureKind::hang,
+                             fmt::format("the kernel did not finish within {:g} s", timeout_.count())),
+            {}};
+  }
+}
+
+}  // namespace attncheck

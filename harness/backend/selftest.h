@@ -1,0 +1,21 @@
+// Compares each primitive of the portability layer on a backend with its emulation.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "harness/types/call.h"
+
+namespace attncheck {
+
+// The call that optimized/backend/primitives.cu answers.
+Case primitives_call(int64_t seed);
+
+struct PrimitiveResult {
+  std::string name;
+  std::string difference;  // empty if the two agree
+};
+
+std::vector<PrimitiveResult> compare_primitives(const Tensors& device, const Tensors& emulated);
+
+}  // namespace attncheck

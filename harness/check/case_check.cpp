@@ -1,0 +1,278 @@
+#include "harness/check/case_check.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+
+namespace attncheck {
+namespace {
+
+bool is_aligned(const Layout& layout, const Shape& shape, int64_t alignment) {
+  for (size_t axis = 0; axis + 1 < shape.size(); ++axis) {
+    if (shape[axis] > 1 && layout.strides[axis] % alignment != 0) return false;
+  }
+  return layout.offset % alignment == 0 && layout.strides.back() == 1;
+}
+
+bool holds_nan(const Tensor& tensor) {
+  const Tensor flat = tensor.reshaped({tensor.numel()});
+  for (int64_t i = 0; i < flat.numel(); ++i) {
+    if (std::isnan(flat.real(i))) return true;
+  }
+  return false;
+}
+
+// A real number as large as the huge poison may be data, in FP8 above all, so only a whole row of them
+// counts.
+bool holds(const Tensor& tensor, Poison poison) {
+  const Tensor flat = tensor.reshaped({tensor.numel()});
+  const bool real = is_real(tensor.dtype);
+  if (real && poison == Poison::nan) return flat.first_non_finite(flat.data) >= 0;
+  const int64_t row = real && tensor.rank() > 0 ? tensor.shape.back() : 1;
+  const double value = poison_value(tensor.dtype, poison);
+  const auto is_poison = [&](int64_t i) {
+    return poison == Poison::nan ? flat.integer(i) < 0 : flat.real(i) == value;
+  };
+  for (int64_t first = 0; first < flat.numel(); first += row) {
+    int64_t run = 0;
+    while (run < row && is_poison(first + run)) ++run;
+    if (run == row) return true;
+  }
+  return false;
+}
+
+// Compares `second` with the rows of `first` from `first_row` on.
+std::string difference(const Tensors& first, int64_t first_row, const Tensors& second) {
+  for (const auto& [name, part] : second) {
+    const Tensor whole = first.at(name).slice(0, first_row, first_row + part.shape[0]).compact();
+    const int64_t flat = first_difference(whole, part);
+    if (flat < 0) continue;
+    Shape index = unravel(flat, part.shape);
+    index[0] += first_row;
+    return fmt::format("{}{} is {:.9g}, then {:.9g}", name, to_string(index),
+                       whole.reshaped({part.numel()}).real(flat), part.reshaped({part.numel()}).real(flat));
+  }
+  return "";
+}
+
+}  // namespace
+
+CaseCheck::CaseCheck(Case c, Contract contract)
+    : operation_(contract.operation),
+      case_(std::move(c)),
+      contract_(std::move(contract)),
+      info_(operation_->validate(case_, contract_)),
+      placement_(Placement::parse(case_.placement)) {
+  const Tensors tensors = shapes_of(case_, info_);
+  // A layout drawn for an output does not carry over to a convention that gives it another shape.
+  if (!case_.contract.empty()) {
+    for (const Output& drawn : operation_->outputs(case_, operation_->contract(case_.contract))) {
+      if (drawn.shape != tensors.at(drawn.name).shape && placement_.layouts.erase(drawn.name) > 0)
+        case_.placement = placement_.to_json();
+    }
+  }
+  const auto& far = placement_.far_pages;
+  const auto same = [](const Names& a, const Names& b) {
+    return std::is_permutation(a.begin(), a.end(), b.begin(), b.end());
+  };
+  if (far && (far->caches.empty() || !same(far->caches, info_.caches) || !same(far->tables, info_.tables))) {
+    reject("far_pages must name this case's paged caches, [{}], and its page tables, [{}]",
+           join(info_.caches), join(info_.tables));
+  }
+  if (far && (!same(far->slots, info_.slots) || far->page_size != info_.page_size)) {
+    reject("far_pages must name this case's lists of slots, [{}], and a page_size of {}", join(info_.slots),
+           info_.page_size);
+  }
+  placement_.check(tensors);
+  case_.params = info_.params;
+  case_.contract = contract_.to_json();
+
+  plan_calls();
+  if (const std::string reason = unsupported(); !reason.empty()) verdict_ = Verdict::skipped(reason);
+}
+
+// An extra call is made only if the contract covers it too.
+void CaseCheck::plan_calls() {
+  steps_ = {Step::main};
+  if (!contract_.supports.allows("calls", name_of(placement_.calls))) return;
+  if (placement_.calls == Calls::twice) steps_.push_back(Step::again);
+  if (placement_.calls == Calls::after_other && operation_->warm_up_case != nullptr &&
+      adopt_extra(operation_->warm_up_case(case_), 0))
+    steps_.insert(steps_.begin(), Step::other);
+  if (placement_.calls == Calls::alone && operation_->single_request != nullptr) {
+    const std::optional<SingleRequest> single = operation_->single_request(case_, placement_.seed);
+    if (single && adopt_extra(single->alone, single->first_row)) steps_.push_back(Step::alone);
+  }
+}
+
+// False if the contract does not cover the case.
+bool CaseCheck::adopt_extra(Case c, int64_t first_row) {
+  CaseInfo info = operation_->validate(c, contract_);
+  if (contract_.supports.first_outside(info.setting_values)) return false;
+  extra_ = {std::move(c), std::move(info), first_row};
+  return true;
+}
+
+SettingValues CaseCheck::setting_values() const {
+  bool strided = false;
+  bool far = false;
+  for (const auto& [name, tensor] : shapes_of(case_, info_)) {
+    strided = strided || placement_.layout_of(name, tensor).strides != compact_strides(tensor.shape);
+    far = far || (placement_.reach(name, tensor) > INT32_MAX && tensor.numel() <= INT32_MAX);
+  }
+  SettingValues all = info_.setting_values;
+  all.emplace_back("strided", strided);
+  all.emplace_back("far_offsets", far);
+  all.emplace_back("calls", name_of(steps_.size() > 1 ? placement_.calls : Calls::once));
+  return all;
+}
+
+std::string CaseCheck::summary() const {
+  std::string text = info_.summary;
+  for (const auto& [name, value] : setting_values()) {
+    if ((name == "strided" || name == "far_offsets") && value == Value(true)) text += "; " + name;
+  }
+  if (steps_.size() > 1) text += "; calls " + name_of(placement_.calls);
+  return text;
+}
+
+bool CaseCheck::allows(Poison poison) const { return contract_.supports.allows("poison", name_of(poison)); }
+
+std::string CaseCheck::unsupported() const {
+  SettingValues needed = setting_values();
+  // A contract that asks for strides, far offsets or more calls is not broken by a case too small to show
+  // them.
+  std::erase_if(needed, [](const auto& trait) {
+    return trait.first == "calls" ||
+           ((trait.first == "strided" || trait.first == "far_offsets") && trait.second == Value(false));
+  });
+  if (const auto outside = contract_.supports.first_outside(needed))
+    return "the contract does not support " + *outside;
+  const Tensors tensors = shapes_of(case_, info_);
+  for (const std::string& name : info_.row_tensors) {
+    const Tensor& tensor = tensors.at(name);
+    if (contract_.alignment > 1 &&
+        !is_aligned(placement_.layout_of(name, tensor), tensor.shape, contract_.alignment)) {
+      return fmt::format("the contract needs the rows of {} aligned to {} elements", name,
+                         contract_.alignment);
+    }
+  }
+  for (const auto& [name, tensor] : case_.inputs) {
+    const bool has_unused = contains(info_.row_tensors, name) || contains(info_.tables, name);
+    for (const Poison poison : {Poison::nan, Poison::huge}) {
+      if (!contains(contract_.finite_unused, name) && (!has_unused || allows(poison))) continue;
+      if (poison == Poison::nan && contains(info_.scores, name) ? holds_nan(tensor) : holds(tensor, poison))
+        return fmt::format("the contract needs ordinary values in the unused parts of {}", name);
+    }
+  }
+  return against_conventions();
+}
+
+std::string CaseCheck::against_conventions() const {
+  return operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
+}
+
+// An extra case's tensors are no larger than the main one's, so the same strides fit.
+Case CaseCheck::call_for(const Case& c, const CaseInfo& info) const {
+  Case call{c.op, info.params, c.inputs, {}, {}, {}, {}, {}};
+  Placement placement = placement_;
+  for (auto& [name, tensor] : call.inputs) {  // a kernel is passed [] as [1]
+    if (tensor.rank() > 0) continue;
+    tensor = tensor.reshaped({1});
+    placement.layouts.erase(name);
+  }
+  if (operation_->to_kernel != nullptr) operation_->to_kernel(call, placement, contract_);
+  for (const Output& output : info.outputs) {
+    if (output.optional && contains(contract_.omits, output.name)) continue;
+    if (const auto input = call.inputs.find(output.name); input != call.inputs.end()) {
+      call.actual[output.name] = input->second.clone();
+    } else {
+      fill_unwritten(call.actual[output.name] = Tensor::zeros(output.dtype, output.shape));
+    }
+  }
+  placement.seed ^= static_cast<int64_t>(done_);
+  if (!contract_.finite_unused.empty() || !allows(placement.poison))
+    placement.poison = Poison::stale;  // also between rows
+  call.placement = placement.to_json();
+  return call;
+}
+
+std::optional<Case> CaseCheck::next() const {
+  if (done_ == steps_.size() || verdict_.failed() || verdict_.outcome == Outcome::skip) return std::nullopt;
+  const bool extra = steps_[done_] == Step::other || steps_[done_] == Step::alone;
+  return extra ? call_for(extra_.c, extra_.info) : call_for(case_, info_);
+}
+
+void CaseCheck::submit(const CallResult& call_result) {
+  const Step step = steps_[done_++];
+  if (call_result.verdict.outcome != Outcome::pass) {
+    verdict_ = call_result.verdict;
+  } else if (step != Step::other) {
+    verdict_ = assess(step, call_result.outputs);
+  }
+}
+
+Verdict CaseCheck::assess(Step step, const Tensors& outputs) {
+  if (step == Step::main) {
+    case_.actual = outputs;
+    Verdict verdict = operation_->judge(case_, contract_, outputs);
+    for (const Output& output : info_.outputs) {
+      if (verdict.kind == FailureKind::unwritten && output.optional && verdict.output == output.name)
+        verdict.detail += fmt::format(R"(; a kernel that writes none declares "omits": ["{}"])", output.name);
+    }
+    return verdict;
+  }
+  const bool alone = step == Step::alone;
+  const Case& second = alone ? extra_.c : case_;
+  const std::string differs =
+      difference(operation_->defined_outputs(case_, contract_, case_.actual), alone ? extra_.first_row : 0,
+                 operation_->defined_outputs(second, contract_, outputs));
+  if (differs.empty()) return verdict_;
+  if (alone && contract_.batch_invariant) {
+    return Verdict::failure(FailureKind::batch_dependent,
+                            differs + " with the request alone; the contract promises batch invariance");
+  }
+  if (!alone && contract_.repeatable) {
+    return Verdict::failure(FailureKind::unrepeatable,
+                            differs + " in a second call; the contract promises the same bits");
+  }
+  Verdict verdict = operation_->judge(second, contract_, outputs);
+  verdict.detail += alone ? "; with one request run alone" : "; in a second call";
+  return verdict.failed() ? verdict : verdict_;
+}
+
+const Verdict& CaseCheck::run(const KernelFn& execute) {
+  case_.actual.clear();
+  while (const auto call = next()) submit(execute(*call));
+  return verdict_;
+}
+
+Verdict CaseCheck::judge(const Tensors& actual) const {
+  expect_outputs(actual, info_.outputs);
+  const std::string reason = against_conventions();
+  return reason.empty() ? operation_->judge(case_, contract_, actual) : Verdict::skipped(reason);
+}
+
+void expect_outputs(const Tensors& given, const std::vector<Output>& outputs) {
+  const std::string prefix = "actual.";
+  Names names;
+  for (const Output& output : outputs) names.push_back(prefix + output.name);
+  for (const auto& tensor : given) expect_known("output", prefix + tensor.first, names);
+  for (const Output& output : outputs) {
+    const auto found = given.find(output.name);
+    if (found == given.end() && output.optional) continue;
+    if (found == given.end()) reject("the file has no '{}{}'", prefix, output.name);
+    const Tensor& tensor = found->second;
+    if (tensor.shape != output.shape) {
+      reject("{}{} has shape {}, but must be {}", prefix, output.name, to_string(tensor.shape),
+             to_string(output.shape));
+    }
+    if (tensor.dtype != output.dtype) {
+      reject("{}{} is {}, but the case's types and parameters make it {}", prefix, output.name,
+             name_of(tensor.dtype), name_of(output.dtype));
+    }
+  }
+}
+
+}  // namespace attncheck

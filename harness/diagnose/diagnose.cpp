@@ -1,0 +1,172 @@
+#include "harness/diagnose/diagnose.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "harness/diagnose/cause_ranking.h"
+#include "harness/diagnose/experiments.h"
+#include "harness/diagnose/hypotheses.h"
+#include "harness/types/error_map.h"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kOtherCases = 60;  // run at most, in search of more failures
+
+// The fits that count where there is no other failure to refute them.
+std::vector<Fit> credible_alone(std::vector<Fit> fits, const Verdict& verdict) {
+  constexpr double kBeyondRounding = 1000;  // times the bound; the loosest contracts excuse even such errors
+  constexpr double kNearBound = 1.25;       // where a fitted factor can mimic biased rounding
+  if (verdict.share > kBeyondRounding)
+    std::erase_if(fits, [](const Fit& fit) { return fit.evidence == Evidence::looser; });
+  for (Fit& fit : fits) {
+    if (fit.evidence == Evidence::fitted && verdict.kind == FailureKind::wrong && verdict.share < kNearBound)
+      fit.strength = std::min(fit.strength, Strength::fair);
+  }
+  return fits;
+}
+
+std::string pattern_of(const Failure& failure) {
+  const ErrorMap* own = failure.smallest.verdict.map.get();
+  const bool is_dull = own == nullptr || own->cells.size() == 1;
+  const bool unshrunk = is_dull && failure.unshrunk && failure.unshrunk->verdict.map;
+  const Verdict& verdict = unshrunk ? failure.unshrunk->verdict : failure.smallest.verdict;
+  if (!verdict.map) return "";
+  const bool has_size = std::isfinite(verdict.share) && verdict.share > 1;
+  return fmt::format("{}{}{}", unshrunk ? "before shrinking, " : "", verdict.map->text(),
+                     has_size ? fmt::format("; up to {:.3g} times the bound", verdict.share) : "");
+}
+
+// What the kind of a failure says by itself.
+std::optional<Diagnosis> cause_of_kind(const JudgedCase& failed) {
+  const Verdict& verdict = failed.verdict;
+  const auto says = [&](const char* words) { return verdict.detail.find(words) != std::string::npos; };
+  if (verdict.kind == FailureKind::unwritten) {
+    const std::string where = verdict.map && verdict.map->cells.size() > 1 ? verdict.map->text() : "";
+    return Diagnosis{cause::kUnwritten,
+                     "part of an output is never written" + (where.empty() ? "" : ": " + where)};
+  }
+  if (verdict.kind == FailureKind::memory)
+    return Diagnosis{cause::kOverrun, "the kernel writes outside its outputs"};
+  if ((verdict.kind == FailureKind::crash && says("signal 11")) ||
+      (verdict.kind == FailureKind::error && (says("out of bounds") || says("illegal memory access"))))
+    return Diagnosis{cause::kOverrun,
+                     "an invalid memory access, perhaps outside a tensor or through a null pointer"};
+  return std::nullopt;
+}
+
+class Diagnoser {
+ public:
+  Diagnoser(const Failure& failure, const Examiner& examine, Seconds time)
+      : failure_(failure), rerunner_(failure.smallest.c, examine, time) {}
+
+  Diagnosis diagnosis() {
+    Diagnosis found = find_cause();
+    if (found.cause.empty()) {
+      if (found.unsure.empty()) found.unsure = "no known cause fits";
+      if (rerunner_.is_out_of_time()) found.unsure += ", but the time ran out";
+      if (const std::string pattern = pattern_of(failure_); !pattern.empty()) found.unsure += "; " + pattern;
+    } else if (rerunner_.is_out_of_time()) {
+      found.likely += " (the time ran out, so other causes may fit too)";
+    }
+    if (found.passes.empty() && failure_.smallest.verdict.kind != FailureKind::hang)
+      found.passes =
+          join(failure_.passes ? *failure_.passes : needed_arguments(failure_.smallest, rerunner_), ", or ");
+    return found;
+  }
+
+ private:
+  Diagnosis find_cause() {
+    const JudgedCase& smallest = failure_.smallest;
+    const FailureKind kind = smallest.verdict.kind;
+    if (kind == FailureKind::hang) return {.unsure = "a hang is not looked into"};
+    if (kind == FailureKind::unrepeatable)
+      return {cause::kUnrepeatable, "the result depends on timing, as with atomics, or on an earlier call"};
+    if (kind == FailureKind::batch_dependent)
+      return {cause::kBatchDependent, "how a request is split or tiled depends on the rest of its batch"};
+    if (std::optional<Diagnosis> found = vary_placement(smallest, rerunner_)) return *found;
+
+    const std::optional<JudgedCase> single = as_single_call(smallest);
+    if (!single) {
+      if (Placement::parse(smallest.c.placement).calls != Calls::twice) return {};
+      return {cause::kUnrepeatable, "a second call on the same case gives another output, and a wrong one"};
+    }
+    const Refilled refilled = refill_unused(*single, rerunner_, /*locate=*/true);
+    if (!refilled.failed) return refilled.dependence.value_or(Diagnosis{});
+
+    CauseRanking ranking;
+    add_failure(*refilled.failed, ranking);
+    if (failure_.unshrunk) add_refilled(*failure_.unshrunk, ranking);
+    for (int64_t n = 0;
+         failure_.other_case && n < kOtherCases && ranking.wants_more() && !rerunner_.is_out_of_time(); ++n) {
+      const std::optional<JudgedCase> other = rerunner_.run(failure_.other_case(n));
+      if (other && other->verdict.failed()) add_refilled(*other, ranking);
+    }
+
+    // What an experiment has shown outweighs what wrong rows merely have in common.
+    Diagnosis voted = is_from_file() ? ranking.result_of_file() : ranking.result();
+    if (!voted.cause.empty() && !(ranking.is_circumstantial() && refilled.dependence)) return voted;
+    if (refilled.dependence) return *refilled.dependence;
+    if (!rerunner_.has_kernel() && kind == FailureKind::not_finite) {
+      if (const std::string places = unused_nans(smallest.c, rerunner_); !places.empty()) {
+        voted.unsure = fmt::format("unused memory may be read: it holds NaN at {}{}{}", places,
+                                   voted.unsure.empty() ? "" : "; ", voted.unsure);
+      }
+    }
+    return cause_of_kind(*refilled.failed).value_or(voted);
+  }
+
+  bool is_from_file() const { return failure_.other_case == nullptr; }
+
+  // The failure may have come in an extra call, whose outputs are not recorded.
+  std::optional<JudgedCase> as_single_call(const JudgedCase& failed) const {
+    const Placement placement = Placement::parse(failed.c.placement);
+    const bool is_extra =
+        failed.verdict.detail.ends_with("in a second call") || failed.verdict.detail.ends_with("run alone");
+    if (!is_extra) return failed;
+    if (placement.calls != Calls::alone) return std::nullopt;
+    std::optional<JudgedCase> alone =
+        rerunner_.run(rerunner_.operation().single_request(failed.c, placement.seed)->alone);
+    return alone && alone->verdict.failed() ? alone : std::nullopt;
+  }
+
+  void add_refilled(const JudgedCase& failed, CauseRanking& ranking) const {
+    if (const std::optional<JudgedCase> single = as_single_call(failed)) {
+      if (const Refilled refilled = refill_unused(*single, rerunner_, /*locate=*/false); refilled.failed)
+        add_failure(*refilled.failed, ranking);
+    }
+  }
+
+  // A case that the time limit cuts short refutes nothing, and so is heard only if it is the first.
+  void add_failure(const JudgedCase& failed, CauseRanking& ranking) const {
+    const FailureKind kind = failed.verdict.kind;
+    if (kind != FailureKind::wrong && kind != FailureKind::not_finite && kind != FailureKind::unwritten)
+      return;
+    HypothesisTester tester(failed, rerunner_, ranking.fits().empty() ? nullptr : &ranking.fits());
+    if (rerunner_.operation().hypotheses != nullptr) rerunner_.operation().hypotheses(tester);
+    argument_hypotheses(tester);
+    contract_hypotheses(tester);
+    if (rerunner_.is_out_of_time() && ranking.cases() > 0) return;
+    ranking.add(is_from_file() ? credible_alone(tester.fits(), failed.verdict) : tester.fits());
+  }
+
+  const Failure& failure_;
+  Rerunner rerunner_;
+};
+
+}  // namespace
+
+Diagnosis diagnose(const Failure& failure, const Examiner& examine, Seconds time) {
+  try {
+    return Diagnoser(failure, examine, time).diagnosis();
+  } catch (const std::exception& error) {
+    return {.unsure = fmt::format("the diagnosis broke off: {}", error.what())};
+  }
+}
+
+Diagnosis diagnose(const Case& record, const Verdict& verdict, const Examiner& examine) {
+  return verdict.failed() ? diagnose({{record, verdict}}, examine, kDiagnosisTime) : Diagnosis{};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,71 @@
+#include "harness/diagnose/hypothesis_tester.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace attncheck {
+
+Strength strength_of(const Verdict& without, const Verdict& with) {
+  if (with.outcome != Outcome::pass) return Strength::slight;
+  const bool is_exact = without.share == 0;
+  const bool explains = is_exact || without.share > 3 || with.rms_error < without.rms_error / 2;
+  if (!explains) return Strength::slight;
+  return with.magnitude > 0 ? Strength::strong : Strength::fair;  // zeros and integers agree more easily
+}
+
+bool HypothesisTester::wants(cause::Name cause) const {
+  const auto has_cause = [&](const Fit& fit) { return std::string_view(fit.cause) == cause; };
+  return (earlier_ == nullptr || std::ranges::any_of(*earlier_, has_cause)) && !rerunner_.is_out_of_time();
+}
+
+// A looser contract is costly to try, so only those are that have passed an earlier case.
+bool HypothesisTester::wants(const Hypothesis& hypothesis) const {
+  if (hypothesis.evidence != Evidence::looser || earlier_ == nullptr) return wants(hypothesis.cause);
+  const auto is_better = [](const Fit& fit) {
+    return fit.evidence == Evidence::exact && fit.strength == Strength::strong;
+  };
+  const auto is_same = [&](const Fit& fit) { return fit.claim == hypothesis.claim; };
+  return std::ranges::none_of(fits_, is_better) && std::ranges::any_of(*earlier_, is_same) &&
+         wants(hypothesis.cause);
+}
+
+void HypothesisTester::as_if(const Hypothesis& hypothesis,
+                             const std::function<void(Case&, Contract&)>& change) {
+  if (!wants(hypothesis)) return;
+  Case other = c();
+  Contract terms = contract();
+  try {
+    change(other, terms);
+    const std::vector<Output> outputs = rerunner_.operation().validate(other, terms).outputs;
+    for (const Output& output : outputs) {
+      const auto given = other.actual.find(output.name);
+      if (given != other.actual.end() && is_fp8(output.dtype) && is_fp8(given->second.dtype))
+        given->second.dtype = output.dtype;
+    }
+    expect_outputs(other.actual, outputs);
+    const Verdict under = rerunner_.operation().judge(other, terms, other.actual);
+    if (under.failed()) return;
+    if (hypothesis.evidence != Evidence::looser) {
+      accept(hypothesis, strength_of(verdict(), under));
+    } else {  // a contract that would miss an error of a quarter of the output excuses anything
+      const bool is_sharp = under.outcome == Outcome::pass && under.typical_bound <= under.magnitude / 4;
+      accept(hypothesis, is_sharp ? Strength::fair : Strength::slight);
+    }
+  } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): what is no valid case does not fit
+  }
+}
+
+void HypothesisTester::as_if_input(const Hypothesis& hypothesis, const std::string& name,
+                                   const std::function<double(double, int64_t)>& change) {
+  if (!c().inputs.contains(name)) return;
+  as_if(hypothesis,
+        [&](Case& other, Contract& /*terms*/) { other.inputs[name] = mapped(other.inputs[name], change); });
+}
+
+void HypothesisTester::as_if_param(const Hypothesis& hypothesis, const std::string& name,
+                                   const Value& value) {
+  as_if(hypothesis, [&](Case& other, Contract& /*terms*/) { other.params[name] = value; });
+}
+
+}  // namespace attncheck

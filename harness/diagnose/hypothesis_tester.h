@@ -1,0 +1,69 @@
+// One failed case, and the hypotheses that fit it.
+#pragma once
+
+#include <vector>
+
+#include "harness/diagnose/rerunner.h"
+#include "harness/types/causes.h"
+
+namespace attncheck {
+
+// How a hypothesis fits. Where several causes do, the one that explains most is preferred.
+enum class Evidence : uint8_t {
+  exact,          // it gives the whole output
+  partial,        // it gives the wrong rows, or says less than an exact one that gives the same
+  fitted,         // it gives them once a number or a place is chosen to suit
+  looser,         // the output passes under a looser contract
+  circumstantial  // the wrong rows have something in common, or the failure goes with a change of values
+};
+
+// How unlikely it is that a fit is chance. A slight one names no cause; a fair one wants more cases.
+enum class Strength : uint8_t { slight, fair, strong };
+
+struct Hypothesis {
+  cause::Name cause;
+  std::string claim;        // the same in every case
+  std::string particulars;  // of this case
+  Evidence evidence = Evidence::exact;
+};
+
+struct Fit : Hypothesis {
+  Strength strength = Strength::slight;
+};
+
+// For a verdict that fails without a hypothesis and passes with it. Near its bound, any change may do that.
+Strength strength_of(const Verdict& without, const Verdict& with);
+
+class HypothesisTester {
+ public:
+  // With `earlier`, the fits of other cases, only their causes are looked into.
+  HypothesisTester(const JudgedCase& failed, const Rerunner& rerunner,
+                   const std::vector<Fit>* earlier = nullptr)
+      : failed_(failed), rerunner_(rerunner), earlier_(earlier) {}
+
+  const Case& c() const { return failed_.c; }
+  const Verdict& verdict() const { return failed_.verdict; }
+  const Contract& contract() const { return rerunner_.contract(); }
+  const Rerunner& rerunner() const { return rerunner_; }
+
+  bool wants(cause::Name cause) const;
+
+  // Fits if the kernel's outputs pass for the changed case. Tensors are shared: replace them, never write.
+  void as_if(const Hypothesis& hypothesis, const std::function<void(Case&, Contract&)>& change);
+  void as_if_input(const Hypothesis& hypothesis, const std::string& name,
+                   const std::function<double(double, int64_t)>& change);
+  void as_if_param(const Hypothesis& hypothesis, const std::string& name, const Value& value);
+
+  void accept(const Hypothesis& hypothesis, Strength strength) { fits_.push_back({hypothesis, strength}); }
+  const std::vector<Fit>& fits() const { return fits_; }
+
+ private:
+  bool wants(const Hypothesis& hypothesis) const;
+
+  const JudgedCase& failed_;
+  const Rerunner& rerunner_;
+  const std::vector<Fit>* earlier_;
+  std::vector<Fit> fits_;
+};
+
+}  // namespace attncheck

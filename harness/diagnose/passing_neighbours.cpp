@@ -1,0 +1,68 @@
+#include "harness/diagnose/passing_neighbours.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/error.h"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kMostChanges = 5;
+
+// A trait such as `lk` has a value for each request.
+using ValuesByName = std::map<std::string, std::vector<Value>>;
+
+// These follow from others, or say nothing new.
+const Names kDerived{"empty_rows",  "many_tiles",        "long_context",    "lq_above_lk", "long_rows",
+                     "large_vocab", "unequal_head_dims", "other_out_dtype", "calls"};
+
+ValuesByName settings_of(const SettingValues& setting_values) {
+  ValuesByName settings;
+  for (const auto& [name, value] : setting_values) {
+    if (!contains(kDerived, name)) settings[name].push_back(value);
+  }
+  return settings;
+}
+
+std::string change_text(const std::string& name, const std::vector<Value>& before,
+                        const std::vector<Value>& after) {
+  const auto changed = std::ranges::mismatch(before, after).in2;
+  const bool is_optional = name == "softcap" || name == "num_splits";
+  if (*changed == Value(false) || *changed == Value("none") || as_real(*changed) == (is_optional ? 0 : -1))
+    return "without " + name;
+  if (*changed == Value(true)) return "with " + name;
+  const bool is_one_of_many = after.size() > 1 && as_integer(*changed);
+  return fmt::format("with {} {}{}", name, to_string(*changed),
+                     is_one_of_many ? fmt::format(" at index {}", changed - after.begin()) : "");
+}
+
+}  // namespace
+
+// Shrinking tries a size's values in ascending order, so the last to pass is the nearest.
+Names passing_neighbours(const SettingValues& failing, const std::vector<SettingValues>& passing) {
+  const ValuesByName before = settings_of(failing);
+  std::vector<std::pair<std::string, std::string>> changes;  // the traits that differ, and the words
+  for (const SettingValues& setting_values : passing) {
+    const ValuesByName after = settings_of(setting_values);
+    Names names;
+    Names texts;
+    for (const auto& [name, values] : after) {
+      if (!before.contains(name) || before.at(name) == values || before.at(name).size() != values.size())
+        continue;
+      names.push_back(name);
+      texts.push_back(change_text(name, before.at(name), values));
+    }
+    if (names.empty() || names.size() > 2) continue;
+    const std::string key = join(names);
+    std::erase_if(changes, [&](const auto& change) { return change.first == key; });
+    changes.emplace_back(key, join(texts, " and "));
+  }
+  const auto is_double = [](const auto& change) { return change.first.find(',') != std::string::npos; };
+  if (!std::ranges::all_of(changes, is_double)) std::erase_if(changes, is_double);
+  Names texts;
+  for (size_t i = 0; i < std::min(changes.size(), kMostChanges); ++i) texts.push_back(changes[i].second);
+  return texts;
+}
+
+}  // namespace attncheck

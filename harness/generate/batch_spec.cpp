@@ -1,0 +1,218 @@
+#include "harness/generate/batch_spec.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/copied_rows.h"
+#include "core/limits.h"
+#include "harness/ops/registry.h"
+
+namespace attncheck {
+namespace {
+
+// By index, so that every run has its share of each kind.
+bool is_idle(const DrawContext& context) { return context.index % 100 == 50; }
+bool is_crowded(const DrawContext& context) { return context.index % 20 == 3; }
+bool is_long(const DrawContext& context) { return context.index % 20 == 9; }
+
+bool is_index(const Tensor& tensor) { return tensor.dtype == DType::i32 || tensor.dtype == DType::i64; }
+
+Tensor widened(const Tensor& indices) {
+  const Tensor from = indices.reshaped({indices.numel()});
+  const Tensor to = Tensor::zeros(DType::i64, from.shape);
+  std::vector<double> values(from.numel());
+  from.read_row(from.data, values.data());
+  to.write_row(to.data, values.data());
+  return to.reshaped(indices.shape);
+}
+
+int64_t propose_length(Draw& d, int64_t longest, int64_t page_size) {
+  if (d.chance(0.12)) return std::min(longest, d.between(0, 1));
+  // Around the end of a page, or a little before it, so that what is appended crosses; or around a tile's.
+  const int64_t edge = page_size > 1 && d.chance(0.7)
+                           ? page_size * d.between(1, 3) + d.between(d.chance(0.5) ? -8 : -1, 1)
+                           : d.one_of({16, 32, 64, 128, 256, 512}) * d.between(1, 2) + d.between(-1, 1);
+  if (d.chance(0.5) && edge >= 0 && edge <= longest) return edge;
+  return std::min(longest, d.log_between(1, std::max<int64_t>(longest, 1)));
+}
+
+}  // namespace
+
+BatchSpec BatchSpec::draw(Draw& d, const DrawContext& context) {
+  const bool full = context.size == Size::full;
+  BatchSpec s;
+  s.seed = d.bits();
+  s.requests.resize(d.integer("batch", [&]() -> int64_t {
+    if (is_idle(context) && d.chance(0.9)) return 0;  // not always, in case a pinned feature needs a request
+    if (is_crowded(context))                          // past what one warp or one block can scan
+      return d.one_of({64, 128, 256, full ? 1024 : 128}) + d.between(-1, 2);
+    return d.log_between(1, is_long(context) ? 3 : full ? 256 : 9);
+  }));
+  for (int64_t b = 0; b < s.size(); ++b) s.requests[b].id = b;
+  s.index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 3}, {"i64", 1}}));
+  s.mixed_indices = d.allowed().has("mixed_indices") && d.flag("mixed_indices", 0.15);
+  for (const char* type : {"i32", "i64"}) {
+    if (s.mixed_indices) d.require("index_dtype", type);
+  }
+  s.placement = PlacementSpec::draw(d, context);
+  return s;
+}
+
+int64_t BatchSpec::room(const DrawContext& context) const {
+  const int64_t numbers = context.size == Size::full ? 1 << 24 : is_long(context) ? 1 << 18 : 1 << 15;
+  return std::max<int64_t>(numbers / std::max<int64_t>(size(), 1), 1);
+}
+
+void BatchSpec::expect_fits(Draw& d, int64_t per_request) const {
+  if (per_request > 1'000'000'000 / std::max<int64_t>(size(), 1)) d.rule_out("at most 1e9 numbers in a case");
+}
+
+void BatchSpec::draw_lengths(Draw& d, const DrawContext& context, const Lengths& lengths) {
+  const int64_t usual = context.size == Size::full ? 131073 : is_long(context) ? 9000 : 1100;
+  const int64_t most =
+      std::min({usual, lengths.longest, lengths.per_token == 0 ? usual : room(context) / lengths.per_token});
+  const int64_t long_one = is_long(context) ? d.between(0, size() - 1) : -1;
+  expect_fits(d, lengths.per_request);
+  for (int64_t b = 0; b < size() && d.conflict().empty(); ++b) {
+    requests[b].length = d.integer(lengths.setting, [&] {
+      return b == long_one ? d.between(most / 2, most) : propose_length(d, most, lengths.page_size);
+    });
+    expect_fits(d, lengths.per_request + requests[b].length * lengths.per_token);
+  }
+}
+
+std::vector<BatchSpec> BatchSpec::shrinks() const {
+  constexpr int64_t kFew = 8;  // requests, which are worth taking one by one
+  Shrinks<BatchSpec> shrinks(*this);
+  shrinks.lower(size(), 1, [](BatchSpec& s, int64_t kept) { s.requests.resize(kept); });
+  shrinks.lower(size(), 1, [](BatchSpec& s, int64_t kept) {
+    s.requests.erase(s.requests.begin(), s.requests.end() - kept);
+  });
+  for (int64_t b = 1; b + 1 < size() && size() <= kFew; ++b)
+    shrinks.change([b](BatchSpec& s) { s.requests.erase(s.requests.begin() + b); });
+  shrinks.lower(longest(), 0, [](BatchSpec& s, int64_t most) {
+    for (Member& request : s.requests) request.length = std::min(request.length, most);
+  });
+  for (int64_t b = 0; b < size() && size() <= kFew; ++b)
+    shrinks.lower(requests[b].length, 0,
+                  [b](BatchSpec& s, int64_t length) { s.requests[b].length = length; });
+  shrinks.set(&BatchSpec::mixed_indices, false);
+  shrinks.set(&BatchSpec::index_dtype, DType::i32);
+  for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&BatchSpec::placement, simpler);
+  return shrinks.take();
+}
+
+int64_t BatchSpec::longest() const {
+  int64_t most = 0;
+  for (const Member& request : requests) most = std::max(most, request.length);
+  return most;
+}
+
+Tensor BatchSpec::seq_lens() const {
+  std::vector<int64_t> lengths;
+  for (const Member& request : requests) lengths.push_back(request.length);
+  return Tensor::of(DType::i32, lengths);
+}
+
+Tensor BatchSpec::unused(const std::string& name, DType dtype, const Shape& shape,
+                         const Contract& contract) const {
+  const double poison = poison_value(dtype, placement.poison_for(name, contract));
+  return Tensor::full(dtype, shape, dtype == DType::u8 ? static_cast<int>(poison) & 0xff : poison);
+}
+
+Case BatchSpec::finish(Case c, std::vector<Names> far, const Contract& contract) const {
+  uint64_t turn = seed;
+  for (auto& [name, tensor] : c.inputs) {
+    if (is_index(tensor) && (mixed_indices ? turn++ % 2 == 0 : index_dtype == DType::i64))
+      tensor = widened(tensor);
+  }
+  const CaseInfo info = operation_named(c.op).validate(c, contract);
+  // Rows that are spread out cost pages of memory each, so a tensor with very many stays near.
+  const Tensors tensors = shapes_of(c, info);
+  std::erase_if(
+      far, [&](const Names& group) { return group != info.caches && tensors.at(group[0]).shape[0] > 4096; });
+  placement.apply(c, info, {{}, far}, contract);
+  return c;
+}
+
+std::vector<int64_t> random_order(int64_t count, KeyedRandom random) {
+  std::vector<int64_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  for (int64_t i = 1; i < count; ++i) std::swap(order[i], order[random[i].below(i + 1)]);
+  return order;
+}
+
+int64_t draw_page_size(Draw& d) {
+  return d.integer("page_size", [&] { return d.one_of({1, 1, 1, 2, 3, 4, 4, 7, 8, 16, 16, 32, 64, 256}); });
+}
+
+Settings CopiedRowsSpec::settings(Settings more) {
+  more.insert(more.begin(), {Setting::choice("dtype", names_of(kCopiedTypes)),
+                             Setting::integer("width", 1, kMostCopiedWidth)});
+  return more;
+}
+
+CopiedRowsSpec CopiedRowsSpec::draw(Draw& d, int64_t widest) {
+  Draw::Weighted types;
+  for (const DType type : kCopiedTypes) types.emplace_back(name_of(type), size_of(type) == 2 ? 2 : 1);
+  return {dtype_named(d.choice("dtype", types)), d.integer("width", [&] {
+            const int64_t real = d.one_of({8, 16, 64, 128, 256, 576, 656, 1024, 2048, 7168});
+            return real <= widest && d.chance(0.7) ? real
+                                                   : d.log_between(1, std::clamp<int64_t>(widest, 1, 140));
+          })};
+}
+
+std::vector<CopiedRowsSpec> CopiedRowsSpec::shrinks() const {
+  Shrinks<CopiedRowsSpec> shrinks(*this);
+  shrinks.lower_to(&CopiedRowsSpec::width, {8, 64, 128});
+  shrinks.lower(&CopiedRowsSpec::width, 1);
+  shrinks.set(&CopiedRowsSpec::dtype, DType::bf16);
+  return shrinks.take();
+}
+
+void CopiedRowsSpec::fill(const Tensor& rows, int64_t row, KeyedRandom random) const {
+  std::vector<double> values(width);
+  for (int64_t i = 0; i < width; ++i)
+    values[i] = dtype == DType::u8 ? static_cast<double>(random[i].below(256)) : random[i].normal();
+  rows.write_row(rows.at(row), values.data());
+}
+
+Contract::Schema batch_schema(Settings settings, Names inputs, bool has_large_tensors) {
+  settings.insert(settings.begin(), Setting::integer("batch", 0, limits::kRequests));
+  settings.push_back(Setting::choice("index_dtype", names_of(kIndexTypes)));
+  const bool has_several_indices = inputs.size() > 2;  // at most one input holds anything else
+  if (has_several_indices) settings.push_back(Setting::opt_in(Setting::flag("mixed_indices"), false));
+  settings = with_placement_settings(std::move(settings), {"once", "twice"});
+  for (Setting& setting : settings) {
+    if (setting.name == "far_offsets" && !has_large_tensors) setting = Setting::opt_in(setting, false);
+  }
+  return {.settings = std::move(settings), .inputs = std::move(inputs)};
+}
+
+CaseInfo batch_info(const Tensor& lengths, const char* setting) {
+  constexpr int64_t kShown = 6;
+  const int64_t batch = lengths.shape[0];
+  CaseInfo info{.setting_values = {{"batch", batch}}, .summary = count_of(batch, "request")};
+  for (int64_t b = 0; b < batch; ++b) {
+    info.setting_values.emplace_back(setting, lengths.integer(b));
+    if (b < kShown) info.summary += fmt::format("{} {}", b == 0 ? " of length" : ",", lengths.integer(b));
+  }
+  if (batch > kShown) info.summary += ", ...";
+  return info;
+}
+
+void add_index_types(CaseInfo& info, const Tensors& inputs) {
+  Names types;
+  int64_t tensors = 0;
+  for (const auto& [name, tensor] : inputs) {
+    if (!is_index(tensor)) continue;
+    ++tensors;
+    if (contains(types, name_of(tensor.dtype))) continue;
+    types.push_back(name_of(tensor.dtype));
+    info.setting_values.emplace_back("index_dtype", types.back());
+  }
+  if (tensors > 1) info.setting_values.emplace_back("mixed_indices", types.size() > 1);
+  if (contains(types, "i64")) info.summary += fmt::format("; {} indices", join(types, " and "));
+}
+
+}  // namespace attncheck

@@ -1,0 +1,149 @@
+#include "harness/generate/placement_spec.h"
+
+#include <numeric>
+
+#include "core/keyed_random.h"
+#include "harness/generate/draw.h"
+
+namespace attncheck {
+namespace {
+
+// Axes in a random order, with gaps after some. Unless `permutable`, the last axis stays contiguous.
+Layout strided_layout(const Shape& shape, int64_t alignment, bool permutable, KeyedRandom random) {
+  const int rank = static_cast<int>(shape.size());
+  std::vector<int> order(rank);  // outermost first
+  std::iota(order.begin(), order.end(), 0);
+  const int movable = permutable ? rank : rank - 1;
+  if (movable > 1 && random("swap").chance(0.4)) {
+    const auto first = random("which").below(movable - 1);
+    std::swap(order[first], order[first + 1]);
+  }
+  Layout layout{Shape(rank), alignment * random("offset").below(4)};
+  int64_t stride = 1;
+  for (int i = rank - 1; i >= 0; --i) {
+    layout.strides[order[i]] = stride;
+    stride = round_up(stride * std::max<int64_t>(shape[order[i]], 1), alignment);
+    const KeyedRandom gap = random("gap")[i];
+    if (gap("some").chance(0.5)) stride += alignment * (1 + gap.below(3));
+    if (i == 1 && gap("fused").chance(0.2)) stride *= 3;  // a slice of a fused QKV tensor
+  }
+  return layout;
+}
+
+Layout aligned_layout(Shape shape, int64_t alignment) {
+  shape.back() = round_up(shape.back(), alignment);
+  return {compact_strides(shape), 0};
+}
+
+void move_pages_far(Placement& placement, const Tensors& tensors, const CaseInfo& info, int64_t far,
+                    int64_t alignment, KeyedRandom random) {
+  int64_t least_stride = INT64_MAX;
+  int64_t most_stride = 0;
+  for (const std::string& name : info.caches) {
+    Layout layout = placement.layout_of(name, tensors.at(name));
+    Tensor page = tensors.at(name).slice(0, 0, 1);
+    page.strides = layout.strides;
+    if (layout.strides[0] < page.span())
+      layout = aligned_layout(page.shape, alignment);  // pages must be outermost
+    least_stride = std::min(least_stride, layout.strides[0]);
+    most_stride = std::max(most_stride, layout.strides[0]);
+    placement.layouts[name] = layout;
+  }
+  // Every cache passes `far`, unless that would take another to more than twice it.
+  const int64_t stride = most_stride > 2 * least_stride ? most_stride : least_stride;
+  const int64_t pages = tensors.at(info.caches[0]).shape[0];
+  const int64_t shift = std::min<int64_t>(ceil_div(far, stride), INT32_MAX / info.page_size - pages);
+  placement.far_pages = {info.caches, info.tables, random.below(pages / 2 + 1),
+                         shift,       info.slots,  info.page_size};
+}
+
+// False if none of the tensors has a second row.
+bool move_rows_far(Placement& placement, const Tensors& tensors, const Names& names, int64_t far,
+                   int64_t alignment) {
+  bool moved = false;
+  for (const std::string& name : names) {
+    const Tensor& tensor = tensors.at(name);
+    if (tensor.shape[0] < 2 || tensor.numel() == 0) continue;
+    Layout layout = aligned_layout(tensor.shape, alignment);
+    layout.strides[0] = std::max(layout.strides[0], round_up(ceil_div(far, (tensor.shape[0] + 1) / 2), 256));
+    placement.layouts[name] = layout;
+    moved = true;
+  }
+  return moved;
+}
+
+}  // namespace
+
+Settings with_placement_settings(Settings settings, const Names& calls) {
+  settings.push_back(Setting::choice("poison", kPoisonNames));
+  settings.push_back(Setting::choice("calls", calls));
+  settings.push_back(Setting::flag("strided"));
+  settings.push_back(Setting::flag("far_offsets"));
+  return settings;
+}
+
+PlacementSpec PlacementSpec::draw(Draw& draw, const DrawContext& context) {
+  PlacementSpec spec;
+  spec.poison = enum_named<Poison>("poison", draw.choice("poison", {{"nan", 6}, {"huge", 2}, {"stale", 2}}),
+                                   kPoisonNames);
+  Draw::Weighted calls;
+  for (const std::string& name : draw.allowed().setting("calls").choices) {
+    const bool promised = name == "alone" && context.contract.batch_invariant;
+    calls.emplace_back(name, name == "once" ? 10 : promised ? 8 : 1);
+  }
+  spec.calls = enum_named<Calls>("calls", draw.choice("calls", calls), kCallsNames);
+  spec.strided = draw.flag("strided", 0.5);
+  // By index, so that every run reaches every tensor. 2^32 wraps unsigned offsets too, but takes twice the
+  // memory.
+  constexpr int64_t kPeriod = 8;
+  if (draw.flag("far_offsets", context.index % kPeriod == 5 ? 1 : 0))
+    spec.far = int64_t{1} << (draw.chance(0.75) ? 32 : 31);
+  spec.turn = context.index / kPeriod + context.index % kPeriod;
+  spec.seed = draw.between(0, INT32_MAX);
+  return spec;
+}
+
+std::vector<PlacementSpec> PlacementSpec::shrinks() const {
+  std::vector<PlacementSpec> simpler(4, *this);
+  simpler[0].calls = Calls::once;
+  simpler[1].far = 0;
+  simpler[2].strided = false;
+  simpler[3].poison = Poison::stale;
+  return simpler;
+}
+
+SettingValues PlacementSpec::setting_values() const { return {{"poison", name_of(poison)}}; }
+
+Poison PlacementSpec::poison_for(const std::string& name, const Contract& contract) const {
+  return contains(contract.finite_unused, name) ? Poison::stale : poison;
+}
+
+void PlacementSpec::apply(Case& c, const CaseInfo& info, const Roles& roles, const Contract& contract) const {
+  const Tensors tensors = shapes_of(c, info);
+  const KeyedRandom random(seed);
+  Placement placement{{}, {}, poison, calls, seed};
+  for (const auto& [name, tensor] : tensors) {
+    int64_t alignment = contains(info.row_tensors, name) ? contract.alignment : 1;
+    // A cache of bytes holds wider numbers too, so its rows stay as aligned as they are when it is compact.
+    if (tensor.dtype == DType::u8 && contains(info.caches, name))
+      alignment = std::max(alignment, std::gcd(tensor.shape.back(), int64_t{16}));
+    if (strided && tensor.rank() > 1) {
+      placement.layouts[name] =
+          strided_layout(tensor.shape, alignment, contains(roles.permutable, name), random(name));
+    } else if (tensor.rank() > 1 && tensor.shape.back() % alignment != 0) {
+      placement.layouts[name] = aligned_layout(tensor.shape, alignment);
+    }
+  }
+  const bool may_stride = contract.supports.allows("strided", true);
+  for (size_t i = 0; far > 0 && i < roles.far.size(); ++i) {
+    const Names& group = roles.far[(turn + i) % roles.far.size()];
+    if (group == info.caches) {
+      move_pages_far(placement, tensors, info, far, contract.alignment, random("first"));
+      break;
+    }
+    if (may_stride && move_rows_far(placement, tensors, group, far, contract.alignment)) break;
+  }
+  c.placement = placement.to_json();
+}
+
+}  // namespace attncheck

@@ -1,0 +1,109 @@
+#include "harness/judge/code_verdict.h"
+
+#include "core/error.h"
+#include "harness/types/placement.h"
+#include "reference/codes.h"
+
+namespace attncheck {
+namespace {
+
+using reference::kEps;
+
+// Between x / s and x * (1 / s): 4 eps for a reciprocal that is good to two units in the last place, 2 eps if
+// it comes from amax instead of from the scale, and the roundings of the product and of the quotient.
+constexpr double kReciprocalError = 8 * kEps;
+
+// Whether some arithmetic that the contract allows gives `code`.
+bool is_allowed(uint32_t code, float x, float scale, const Format& format, bool reciprocal) {
+  const double quotient = x / scale;
+  if (code == encode(format, quotient)) return true;
+  if (std::abs(x) < reference::kTiniest && code == encode(format, std::copysign(0.0, x)))
+    return true;  // flushed
+  int exponent = 0;
+  if (!reciprocal || std::frexp(scale, &exponent) == 0.5F) return false;  // a power of two's is exact
+  return code == encode(format, quotient * (1 - kReciprocalError)) ||
+         code == encode(format, quotient * (1 + kReciprocalError));
+}
+
+Verdict wrong_code(size_t index, uint32_t code, float x, float scale, const Format& format) {
+  const uint32_t expected = encode(format, x / scale);
+  const char* hint = is_allowed(code, x, scale, format, true)
+                         ? R"(; a kernel that multiplies by 1/scale declares "scaling": "reciprocal")"
+                         : "";
+  return Verdict::failure(
+      format.is_finite(code) ? FailureKind::wrong : FailureKind::not_finite,
+      fmt::format("code {} is {:#04x} ({}), expected {:#04x} ({}) for {:.9g} / {:.9g} = {:.9g}{}", index,
+                  code, decode(format, code), expected, decode(format, expected), x, scale, x / scale, hint));
+}
+
+std::string slot_name(int64_t slot, int64_t page_size) {
+  return fmt::format("slot {} (page {}, offset {})", slot, slot / page_size, slot % page_size);
+}
+
+}  // namespace
+
+Verdict judge_codes(std::span<const double> x, float scale, DType format, const std::byte* codes,
+                    const Contract& contract) {
+  const bool reciprocal = contract.arithmetic.scaling == "reciprocal";
+  const Format bits = format_of(format);
+  for (size_t i = 0; i < x.size(); ++i) {
+    const auto code = static_cast<uint32_t>(codes[i]);
+    const auto value = static_cast<float>(x[i]);
+    if (!is_allowed(code, value, scale, bits, reciprocal)) return wrong_code(i, code, value, scale, bits);
+  }
+  return {};
+}
+
+Verdict judge_block(std::span<const double> x, const BlockScaling& rule, const std::byte* codes,
+                    const std::byte* scale_bytes, const Contract& contract) {
+  float scale = 0;
+  std::memcpy(&scale, scale_bytes, sizeof scale);
+  const float amax = reference::amax_of(x);
+  const float usual = reference::scale_of(amax, rule, rule.divides);
+  const float other = reference::scale_of(amax, rule, !rule.divides);
+  if (scale == usual || scale == other) return judge_codes(x, scale, rule.format, codes, contract);
+  const bool unwritten = is_unwritten(scale_bytes, DType::f32);
+  return Verdict::failure(unwritten              ? FailureKind::unwritten
+                          : std::isfinite(scale) ? FailureKind::wrong
+                                                 : FailureKind::not_finite,
+                          fmt::format("the scale {}, expected {:.9g}{} for an amax of {:.9g}",
+                                      unwritten ? "was never written" : fmt::format("is {:.9g}", scale),
+                                      usual, other == usual ? "" : fmt::format(" or {:.9g}", other), amax));
+}
+
+Verdict located(const std::string& place, Verdict failure) {
+  failure.detail = place + ": " + failure.detail;
+  return failure;
+}
+
+Verdict in_output(const std::string& name, const Shape& index, Verdict failure) {
+  failure.output = name;
+  return located(name + to_string(index), std::move(failure));
+}
+
+std::string place_of(std::string_view cache, int64_t page_size, const SlotMapping::Store& store,
+                     std::string_view source) {
+  return fmt::format("{}, {}, from {}[{}]", cache, slot_name(store.slot, page_size), source, store.token);
+}
+
+Verdict judge_other_slots(std::string_view name, const Tensor& before, const Tensor& after,
+                          const SlotMapping& mapping) {
+  const int64_t page_size = before.shape[1];
+  const std::vector<SlotMapping::Store> stores = mapping.stores();
+  const Tensor undone = after.clone();
+  for (const SlotMapping::Store& store : stores) {
+    const auto slot_of = [&](const Tensor& cache) {
+      return cache.select(0, store.slot / page_size).select(0, store.slot % page_size);
+    };
+    slot_of(undone).copy_from(slot_of(before));
+  }
+  if (const int64_t changed = first_difference(before, undone); changed >= 0) {
+    const Shape at = unravel(changed, before.shape);
+    return Verdict::failure(FailureKind::wrong, fmt::format("{} changed in {}, which no token goes to", name,
+                                                            slot_name(at[0] * page_size + at[1], page_size)));
+  }
+  return mapping.slots.numel() == 0 ? Verdict{Outcome::weak, FailureKind::none, "slot_mapping is empty"}
+                                    : Verdict{};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,33 @@
+// Verdicts on FP8 codes, on the scales of their blocks, and on the caches that hold them. A kernel's scale
+// may come from either formula, and its codes are held to the scale that it wrote.
+#pragma once
+
+#include <span>
+
+#include "core/block_scaling.h"
+#include "core/cache/slots.h"
+#include "harness/types/contract.h"
+#include "harness/types/verdict.h"
+
+namespace attncheck {
+
+// A failure's detail starts with "code 5" or "the scale": `located` says of what.
+Verdict judge_codes(std::span<const double> x, float scale, DType format, const std::byte* codes,
+                    const Contract& contract);
+Verdict judge_block(std::span<const double> x, const BlockScaling& rule, const std::byte* codes,
+                    const std::byte* scale_bytes, const Contract& contract);
+
+// Puts `place` in front of a failure's detail.
+Verdict located(const std::string& place, Verdict failure);
+Verdict in_output(const std::string& name, const Shape& index, Verdict failure);  // "q_codes[1,2]: ..."
+
+// "cache, slot 9 (page 2, offset 1), from k[3]"
+std::string place_of(std::string_view cache, int64_t page_size, const SlotMapping::Store& store,
+                     std::string_view source);
+
+// The slots that no token goes to must keep their bits. `before` and `after` are [pages,P,...]. With an empty
+// mapping, the verdict is weak.
+Verdict judge_other_slots(std::string_view name, const Tensor& before, const Tensor& after,
+                          const SlotMapping& mapping);
+
+}  // namespace attncheck

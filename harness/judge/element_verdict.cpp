@@ -1,0 +1,128 @@
+#include "harness/judge/element_verdict.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+#include "harness/types/error_map.h"
+#include "harness/types/placement.h"
+
+namespace attncheck {
+namespace {
+
+const Verdict kNothingToJudge{Outcome::weak, FailureKind::none, "the case has no elements to judge"};
+
+Tensor flattened(const Tensor& tensor) { return tensor.reshaped({tensor.numel()}); }
+
+std::vector<double> values_of(const Tensor& tensor) {
+  const Tensor flat = flattened(tensor);
+  std::vector<double> values(flat.numel());
+  if (!values.empty()) flat.read_row(flat.data, values.data());
+  return values;
+}
+
+Verdict counted(Verdict verdict, int64_t wrong, int64_t judged) {
+  verdict.detail += fmt::format("; {} of {}", wrong, count_of(judged, "element"));
+  return verdict;
+}
+
+}  // namespace
+
+Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& index, double expected,
+                      double allowed, std::string_view wanted) {
+  const std::byte* element =
+      actual.data + size_of(actual.dtype) *
+                        std::inner_product(index.begin(), index.end(), actual.strides.begin(), int64_t{0});
+  const double value = actual.read_real(element);
+  const bool unwritten = is_unwritten(element, actual.dtype);
+  const bool not_finite = std::isnan(value) || (std::isinf(value) && std::isfinite(expected));
+  const double needed = std::log10(std::abs(expected) / (allowed + 1e-300) + 1) + 2;
+  const int digits = allowed == 0 ? 10 : static_cast<int>(std::clamp(needed, 4.0, 9.0));
+  Verdict failure =
+      Verdict::failure(unwritten    ? FailureKind::unwritten
+                       : not_finite ? FailureKind::not_finite
+                                    : FailureKind::wrong,
+                       fmt::format("{}{} {}, expected {}", name, to_string(index),
+                                   unwritten ? "was never written" : fmt::format("is {:.{}g}", value, digits),
+                                   wanted.empty() ? fmt::format("{:.{}g} ± {:.2g}", expected, digits, allowed)
+                                                  : std::string(wanted)));
+  failure.output = name;
+  return failure;
+}
+
+Verdict judge_exact(const Tensors& expected, const Tensors& actual) {
+  int64_t elements = 0;
+  for (const auto& [name, tensor] : expected) {
+    elements += tensor.numel();
+    const int64_t first = first_difference(tensor, actual.at(name));
+    if (first < 0) continue;
+    const Tensor wanted = flattened(tensor);
+    const Tensor given = flattened(actual.at(name));
+    std::vector<double> shares(wanted.numel());
+    for (int64_t i = first; i < wanted.numel(); ++i)
+      shares[i] = std::equal(wanted.at(i), wanted.at(i + 1), given.at(i)) ? 0 : kInfinity;
+    const double value = wanted.real(first);
+    Verdict failure =
+        wrong_element(name, actual.at(name), unravel(first, tensor.shape), value, 0,
+                      std::isnan(value) ? "the NaN that was there" : fmt::format("{:.10g}", value));
+    failure.map = ErrorMap::of(name, tensor.shape, shares);
+    return counted(failure, std::ranges::count(shares, kInfinity), tensor.numel());
+  }
+  return elements == 0 ? kNothingToJudge : Verdict{};
+}
+
+Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& expected, const Tensor& bound,
+                     const reference::Rounding& rounding) {
+  const std::vector<double> given = values_of(actual);
+  const std::vector<double> exact = values_of(expected);
+  const std::vector<double> bounds = values_of(bound);
+  const double limit = largest(format_of(actual.dtype));
+  Verdict verdict;
+  std::vector<double> allowances;
+  int64_t worst = 0;
+  int64_t wrong = 0;
+  bool rejects_zeros = false;
+  for (int64_t i = 0; i < std::ssize(given); ++i) {
+    if (std::isnan(bounds[i])) continue;
+    const double share = share_of_bound(given[i], exact[i], bounds[i], rounding, limit);
+    if (share > verdict.share) worst = i;
+    verdict.share = std::max(verdict.share, share);
+    wrong += share > 1 ? 1 : 0;
+    verdict.magnitude += exact[i] * exact[i];
+    verdict.rms_error += (given[i] - exact[i]) * (given[i] - exact[i]);
+    rejects_zeros = rejects_zeros || share_of_bound(0, exact[i], bounds[i], rounding, limit) > 1;
+    allowances.push_back(bounds[i] + rounding.at(exact[i]));
+  }
+  const int64_t judged = std::ssize(allowances);
+  if (judged == 0) return kNothingToJudge;
+  verdict.magnitude = std::sqrt(verdict.magnitude / static_cast<double>(judged));
+  verdict.rms_error = std::sqrt(verdict.rms_error / static_cast<double>(judged));
+  if (wrong > 0) {
+    Verdict failure = wrong_element(name, actual, unravel(worst, actual.shape), exact[worst],
+                                    bounds[worst] + rounding.at(exact[worst]));
+    failure.share = verdict.share;
+    failure.rms_error = verdict.rms_error;
+    std::vector<double> shares(given.size());
+    for (size_t i = 0; i < given.size(); ++i)
+      shares[i] = std::isnan(bounds[i]) ? 0 : share_of_bound(given[i], exact[i], bounds[i], rounding, limit);
+    failure.map = ErrorMap::of(std::string(name), actual.shape, shares);
+    return counted(failure, wrong, judged);
+  }
+  std::nth_element(allowances.begin(), allowances.begin() + judged / 2, allowances.end());
+  verdict.typical_bound = allowances[judged / 2];
+  if (!rejects_zeros && verdict.magnitude > 0) {
+    verdict.outcome = Outcome::weak;
+    verdict.detail = fmt::format("the bound is so wide that zeros in {} would pass", name);
+  }
+  return verdict;
+}
+
+Verdict both(const Verdict& first, const Verdict& second) {
+  if (first.failed()) return first;
+  if (second.failed()) return second;
+  Verdict verdict = first.outcome == Outcome::weak && second.outcome != Outcome::weak ? second : first;
+  verdict.share = std::max(first.share, second.share);
+  return verdict;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,39 @@
+// Verdicts on outputs whose elements are judged one by one: bit for bit, or each within its own bound.
+#pragma once
+
+#include <cmath>
+#include <string_view>
+
+#include "core/tensor.h"
+#include "harness/types/verdict.h"
+#include "reference/arithmetic.h"
+
+namespace attncheck {
+
+// Holds each tensor of `expected` to the one of that name in `actual`. With no element at all, it is weak.
+Verdict judge_exact(const Tensors& expected, const Tensors& actual);
+
+// `expected` and `bound` are float64, of the shape of `actual`. The bound is on the value before its last
+// rounding, and is NaN where an element is not judged. If zeros would pass everywhere, it is weak.
+Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& expected, const Tensor& bound,
+                     const reference::Rounding& rounding);
+
+// The verdict on two parts of a result: the first failure, else a pass unless both are weak.
+Verdict both(const Verdict& first, const Verdict& second);
+
+// The part of `bound` that an element's error takes, beyond its rounding to a type that ends at `limit`.
+inline double share_of_bound(double actual, double expected, double bound,
+                             const reference::Rounding& rounding, double limit) {
+  if (std::isnan(actual)) return kInfinity;
+  if (std::isinf(actual)) {  // right only if the result can overflow the output's type
+    return std::copysign(1.0, actual) * expected + bound > limit && bound < kInfinity ? 0 : kInfinity;
+  }
+  const double excess = std::abs(actual - expected) - rounding.at(actual);
+  return excess <= 0 ? 0 : excess / bound;
+}
+
+// The failure "out[1,2] is 3, expected 4 ± 0.1". `wanted`, if given, stands in place of "4 ± 0.1".
+Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& index, double expected,
+                      double allowed, std::string_view wanted = {});
+
+}  // namespace attncheck

@@ -1,0 +1,456 @@
+// Draws specs of attention.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/arguments.h"
+#include "harness/generate/draw.h"
+#include "harness/ops/attention/attention.h"
+#include "harness/ops/attention/attention_spec.h"
+
+namespace attncheck {
+namespace {
+
+// Caps on one case, by Size: multiply-adds on whole tiles of 16 rows, and numbers in its tensors.
+constexpr double kMostWork[] = {1.5e8, 2e10};
+constexpr double kMostNumbers[] = {4e6, 3e8};
+
+// A path runs several passes, and a long prefix makes every request long. Its quick cases get this share.
+constexpr double kPathShare = 1.0 / 3;
+
+// Pins can take a case past those caps, but not past this: 8 GB in 16 bits, in each of several copies.
+constexpr double kMostPinnedNumbers = 4e9;
+
+// A weight that wins a draw, unless the domain rules its option out.
+constexpr double kSurely = 1e9;
+
+enum class Length : uint8_t { brief, many_tiles, long_context };
+
+class SpecDrawer {
+ public:
+  SpecDrawer(Draw& draw, const DrawContext& context, Path path)
+      : d_(draw), context_(context), full_(context.size == Size::full), plain_(path == Path::plain) {
+    s_.path = path;
+  }
+
+  AttentionSpec draw() {
+    s_.seed = d_.bits();
+    draw_types();
+    draw_heads();
+    draw_memory();
+    draw_features();
+    draw_descales();
+    draw_side_inputs();
+    draw_requests();
+    draw_windows();
+    fit_budget();
+    draw_sharing();
+    draw_values();
+    require_consequences();
+    s_.placement = PlacementSpec::draw(d_, context_);
+    if (context_.contract.batch_invariant && length_class_ == Length::long_context) isolate_longest();
+    return s_;
+  }
+
+ private:
+  // A path lacks the settings of features that it never has.
+  bool has(const char* name) const { return plain_ || d_.allowed().has(name); }
+  bool flag(const char* name, double probability) { return has(name) && d_.flag(name, probability); }
+  int64_t optional(const char* name, int64_t off, double probability, const std::function<Value()>& propose) {
+    return has(name) ? std::get<int64_t>(d_.optional(name, probability, propose)) : off;
+  }
+
+  // Errors of accumulation grow only in a long sum of like terms, so every fourth long context is one: values
+  // of one sign, and nothing that favours the last keys.
+  bool is_long_sum() const { return full_ ? context_.index % 16 == 7 : context_.index % 100 == 28; }
+
+  void draw_types() {
+    s_.dtype = dtype_named(d_.choice(
+        "dtype", {{"bf16", 42}, {"f16", 40}, {"f32", 20}, {"e4m3fn", 6}, {"e4m3fnuz", 6}, {"e5m2", 6}}));
+    Draw::Weighted kv_types{{name_of(s_.dtype), 12}};
+    if (!is_fp8(s_.dtype)) kv_types.insert(kv_types.end(), {{"e4m3fn", 1}, {"e4m3fnuz", 1}, {"e5m2", 1}});
+    s_.kv_dtype = dtype_named(d_.choice("kv_dtype", kv_types));
+    const DType usual = default_out_dtype(s_.dtype);
+    const bool other = d_.flag("other_out_dtype", 0.2);
+    Draw::Weighted out_types;
+    for (const DType type : kOutputTypes) {
+      if ((type != usual) == other) out_types.emplace_back(name_of(type), type == DType::f32 ? 2 : 1);
+    }
+    s_.out_dtype = dtype_named(d_.choice("out_dtype", out_types));
+    s_.index_dtype = dtype_named(d_.choice("index_dtype", {{"i32", 85}, {"i64", 15}}));
+    s_.mixed_indices = d_.flag("mixed_indices", 0.1);
+    for (const char* type : {"i32", "i64"}) {
+      if (s_.mixed_indices) d_.require("index_dtype", type);
+    }
+  }
+
+  void draw_heads() {
+    const bool real_model = full_ && d_.chance(0.7);
+    s_.kv_heads = d_.integer("kv_heads", [&] {
+      return real_model ? d_.one_of({1, 2, 4, 8, 8, 8, 32}) : d_.one_of({1, 1, 2, 2, 2, 3, 4});
+    });
+    s_.group = d_.integer("group", [&] {
+      if (real_model) return s_.kv_heads == 32 ? 1 : d_.one_of({4, 4, 5, 7, 8, 16});
+      return d_.one_of({1, 1, 1, 1, 2, 2, 3, 4, 4, 5, 7, 8, 16, 17, 33});
+    });
+    const auto any_width = [&] {
+      if (real_model) return d_.one_of({64, 128, 128, 128, 256});
+      if (d_.chance(0.1)) return d_.between(1, 256);
+      return d_.chance(0.3) ? 8 * d_.between(1, 32)
+                            : d_.one_of({8, 16, 32, 64, 64, 64, 80, 96, 128, 128, 128, 256});
+    };
+    const bool unequal = d_.flag("unequal_head_dims", 0.15);
+    const bool latent = unequal && d_.chance(0.4);
+    s_.head_dim = d_.integer("head_dim", [&] { return latent ? 192 : any_width(); });
+    s_.head_dim_v =
+        unequal ? d_.integer("head_dim_v", [&] { return latent ? 128 : any_width(); }) : s_.head_dim;
+    d_.require("head_dim_v", s_.head_dim_v);
+    d_.require("unequal_head_dims", s_.head_dim != s_.head_dim_v);
+  }
+
+  void draw_memory() {
+    const Draw::Weighted forms{{"ragged", 3}, {"block_table", 4}, {"csr", 3}};
+    s_.form =
+        plain_ ? enum_named<KeyForm>("form", d_.choice("form", forms), kKeyFormNames) : KeyForm::block_table;
+    s_.spare = d_.between(0, 3);
+    s_.padding = d_.flag("padding", 0.15) ? d_.between(1, 9) : 0;
+    if (s_.form == KeyForm::ragged) {
+      d_.leave_out("layout");
+      d_.leave_out("page_size");
+      return;
+    }
+    s_.heads_first = has("layout") && d_.choice("layout", {{"NHD", 3}, {"HND", 2}}) == "HND";
+    s_.shuffled = true;
+    if (s_.path == Path::dcp) {
+      draw_shards();
+      return;
+    }
+    s_.page_size = d_.integer("page_size", [&] {
+      return d_.chance(0.25) ? d_.log_between(1, 300) : d_.one_of({1, 1, 4, 8, 16, 16, 16, 32, 64, 128, 256});
+    });
+  }
+
+  // Runs are of one token, of a whole page, or of a part of one.
+  void draw_shards() {
+    s_.ranks = d_.integer("ranks", [&] { return d_.one_of({1, 2, 2, 2, 3, 3, 4, 4, 5, 8, full_ ? 16 : 2}); });
+    const auto page = [&] {
+      return d_.chance(0.25) ? d_.log_between(1, 100)
+                             : d_.one_of({1, 4, 8, 16, 16, 16, 32, 64, full_ ? 256 : 4});
+    };
+    const int64_t wanted = d_.integer("page_size", page);
+    s_.interleave = d_.integer("interleave", [&] {
+      return d_.chance(0.3) ? wanted : d_.chance(0.3) ? 1 : std::gcd(wanted, d_.one_of({2, 4, 6, 8, 15, 16}));
+    });
+    s_.page_size = round_up(wanted, s_.interleave);
+    d_.require("page_size", s_.page_size);
+  }
+
+  void draw_features() {
+    s_.causal = !plain_ || d_.flag("causal", 0.6);
+    s_.softcap = std::get<double>(
+        d_.optional("softcap", 0.14, [&] { return static_cast<double>(d_.one_of({3, 10, 60, 100})) / 2; }));
+    s_.num_splits = optional("num_splits", 0, 0.3, [&] { return d_.one_of({1, 2, 2, 3, 4, 7, 16, 64}); });
+    if (d_.flag("custom_scale", 0.3)) s_.scale_factor = d_.chance(0.5) ? d_.real(0.3, 0.9) : d_.real(1.1, 4);
+    s_.negative_scale = d_.flag("negative_scale", 0.06);
+    if (s_.negative_scale) d_.require("custom_scale", true);
+    // Sinks and positions are where the paths go wrong, so they have more of both.
+    const Draw::Weighted slopes{{"none", is_long_sum() ? kSurely
+                                         : plain_      ? 86
+                                                       : 36},
+                                {"head", 7},
+                                {"request", 7}};
+    if (has("alibi")) s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", slopes), kScopeNames);
+    s_.sinks = d_.flag("sinks", plain_ ? 0.16 : 0.35);
+    if (flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
+    s_.positions = flag("positions", s_.mask == Mask::tree ? 0.8 : 0.04);
+    s_.keep_own_key = !d_.allowed().allows("empty_rows", true);
+  }
+
+  void draw_descales() {
+    if (!has("descale")) return;
+    s_.wide_descale = d_.flag("wide_descale", 0.08);
+    if (s_.wide_descale && is_fp8(s_.dtype)) d_.rule_out("wide_descale");
+    Draw::Weighted scopes;
+    if (!s_.wide_descale) scopes = {{"none", 1}};
+    if (s_.wide_descale || is_fp8(s_.kv_dtype))
+      scopes.insert(scopes.end(), {{"tensor", 3}, {"head", 3}, {"request", 3}});
+    if (!plain_) std::erase(scopes, Draw::Weighted::value_type{"request", 3});
+    s_.descale = enum_named<Scope>("descale", d_.choice("descale", scopes), kScopeNames);
+  }
+
+  void draw_side_inputs() {
+    const auto type_of = [&](const char* name, bool present, const DTypes& types) {
+      Draw::Weighted options;
+      for (const DType type : types) options.emplace_back(name_of(type), 1);
+      if (!present) d_.leave_out(name);
+      return present ? dtype_named(d_.choice(name, options)) : types[0];
+    };
+    s_.mask_dtype = type_of("mask_dtype", s_.mask != Mask::none, kMaskTypes);
+    s_.sink_dtype = type_of("sink_dtype", s_.sinks, kOutputTypes);
+    s_.alibi_dtype = type_of("alibi_dtype", s_.alibi != Scope::none, kOutputTypes);
+    s_.infinite_sinks = d_.flag("infinite_sinks", s_.sinks ? 0.35 : 0);
+    if (s_.infinite_sinks && !s_.sinks) d_.rule_out("infinite_sinks");
+  }
+
+  // Half the time, a length is moved to within one of a multiple of a page, a tile or a split.
+  int64_t near_edge(int64_t least, int64_t most) {
+    const int64_t length = d_.log_between(least, most);
+    const int64_t unit = d_.one_of({s_.page_size, s_.page_size, 16, 32, 64, 64, 128, 256});
+    const int64_t edge = std::max<int64_t>(1, (length + unit / 2) / unit) * unit + d_.between(-1, 1);
+    return d_.chance(0.5) && edge >= least && edge <= most ? edge : length;
+  }
+
+  int64_t draw_keys(Length length_class) {
+    if (length_class == Length::long_context) {
+      if (full_) return d_.chance(0.3) ? 131072 + d_.between(-1, 1) : near_edge(kLongContext + 1, 131072);
+      return near_edge(kLongContext + 1, 9000);
+    }
+    if (length_class == Length::many_tiles) return near_edge(kManyTiles + 1, full_ ? kLongContext : 1100);
+    return d_.chance(0.12) ? d_.between(0, 2) : near_edge(3, kManyTiles);
+  }
+
+  int64_t draw_queries(int64_t keys, double decode_share) {
+    if (d_.chance(decode_share)) return d_.chance(0.7) ? 1 : d_.between(2, 8);
+    const double kind = d_.real(0, 1);
+    if (kind < 0.06) return 0;
+    if (kind < 0.14) return keys + near_edge(1, 150);
+    if (kind < 0.28) return d_.between(5, 8);
+    if (kind < 0.55 && keys <= kLongContext) return keys;
+    return std::min(keys, near_edge(2, full_ ? 2048 : 200));
+  }
+
+  void draw_requests() {
+    // Long contexts and idle batches go by index, so that every run has its share.
+    const int64_t index = context_.index;
+    const int64_t period = full_ ? 4 : context_.contract.batch_invariant ? 13 : 25;
+    const bool due = index % period == 3 && d_.allowed().allows("many_tiles", true);
+    const bool is_long = d_.flag("long_context", due ? 1 : 0);
+    const bool is_tiled =
+        is_long || d_.flag("many_tiles", index % 6 == 1 || (full_ && index % 2 == 0) ? 1 : 0);
+    length_class_ = is_long ? Length::long_context : is_tiled ? Length::many_tiles : Length::brief;
+    const int64_t batch = d_.integer("batch", [&] {
+      if (!is_tiled && index % 200 == 50) return int64_t{0};
+      return d_.chance(full_ ? 0.3 : 0.06) ? d_.log_between(8, full_ ? 256 : 70)
+                                           : d_.one_of({1, 1, 2, 2, 3, 3, 4, 5, 6});
+    });
+    const double decode_share = static_cast<double>(d_.one_of({0, 1, 1, 2})) / 2;
+    if (!plain_) {
+      draw_path_requests(batch, decode_share);
+      return;
+    }
+    const bool top_left = context_.contract.conventions.causal == "top_left";
+    for (int64_t id = 0; id < batch; ++id) {
+      const Length length_class = id == 0 || d_.chance(0.3) ? length_class_ : Length::brief;
+      const int64_t keys = d_.integer("lk", [&] { return draw_keys(length_class); });
+      const int64_t queries = d_.integer("lq", [&] {
+        int64_t drawn = std::max<int64_t>(draw_queries(keys, decode_share),
+                                          id == 0 && (is_tiled || index % 200 != 150) ? 1 : 0);
+        if (s_.positions || (s_.keep_own_key && may_hide_keys()) || !d_.allowed().allows("lq_above_lk", true))
+          drawn = std::min(drawn, keys);
+        return top_left && may_depend_on_position() ? keys : drawn;
+      });
+      s_.requests.push_back({id, queries, keys});
+    }
+    if (s_.padding > 0 && batch > 1 && d_.allowed().allows("lk", int64_t{1}) &&
+        d_.allowed().allows("lq", int64_t{1})) {
+      s_.requests.back() = {batch - 1, 1,
+                            s_.keep_own_key || top_left ? 1 : d_.between(0, 1)};  // as a graph pads its batch
+    }
+  }
+
+  // Every query has a key of its own, after the prefix if there is one. Either of those may be the long part.
+  void draw_path_requests(int64_t batch, double decode_share) {
+    const bool cascade = s_.path == Path::cascade;
+    const bool long_prefix = cascade && d_.chance(0.65);
+    int64_t prefix = !cascade ? 0 : d_.integer("common_prefix_len", [&] {
+      return round_up(std::max<int64_t>(1, draw_keys(long_prefix ? length_class_ : Length::brief)),
+                      s_.page_size);
+    });
+    for (int64_t id = 0; id < batch; ++id) {
+      const Length length_class = !long_prefix && (id == 0 || d_.chance(0.3)) ? length_class_ : Length::brief;
+      int64_t keys = d_.integer("lk", [&] { return prefix + draw_keys(length_class); });
+      const int64_t own = std::max<int64_t>(keys - prefix, 0);
+      const int64_t most = d_.chance(0.25) ? own : (own + 1) / 2;
+      const int64_t queries = d_.integer("lq", [&] {
+        return std::max<int64_t>(std::min(most, draw_queries(most, decode_share)), id == 0 ? 1 : 0);
+      });
+      if (keys < prefix + queries && d_.allowed().allows("lk", prefix + queries)) keys = prefix + queries;
+      prefix = std::clamp<int64_t>((keys - queries) / s_.page_size * s_.page_size, 0, prefix);
+      s_.requests.push_back({id, queries, keys});
+    }
+    if (cascade) {
+      s_.shared_pages = prefix / s_.page_size;
+      d_.require("common_prefix_len", s_.shared_keys());
+    } else if (const int64_t length = d_.between(0, 1); s_.padding > 0 && batch > 1 &&
+                                                        d_.allowed().allows("lk", length) &&
+                                                        d_.allowed().allows("lq", length)) {
+      s_.requests.back() = {batch - 1, length, length};  // as a graph pads its batch
+    }
+    if (!s_.fits_path()) d_.rule_out(cascade ? "common_prefix_len" : "lq");
+  }
+
+  bool may_hide_keys() const { return s_.causal || s_.window_right >= 0 || s_.mask != Mask::none; }
+
+  bool may_depend_on_position() const {
+    return (s_.causal && s_.mask == Mask::none) || s_.alibi != Scope::none;
+  }
+
+  void draw_windows() {
+    int64_t longest = 1;
+    bool square = true;
+    for (const RequestSpec& request : s_.requests) {
+      longest = std::max(longest, request.keys);
+      square = square && request.queries == request.keys;
+    }
+    const double weight = square || context_.contract.conventions.causal != "top_left" ? 1 : 0;
+    const auto window = [&] { return d_.chance(0.2) ? d_.between(0, 2) : near_edge(1, longest + 2); };
+    s_.window_left = optional("window_left", -1, is_long_sum() ? 0 : 0.25 * weight, window);
+    s_.window_right = optional("window_right", -1, (s_.causal ? 0.04 : 0.3) * weight, window);
+  }
+
+  bool exceeds(double most_work, double most_numbers) const {
+    double work = 0;
+    auto numbers = static_cast<double>(std::max<int64_t>(s_.spare, 1) * s_.page_keys());
+    for (const RequestSpec& request : s_.requests) {
+      work += static_cast<double>(round_up(request.queries * s_.group, 16)) *
+              static_cast<double>(round_up(request.keys, 64));
+      numbers += static_cast<double>(round_up(request.keys, s_.page_keys()) + request.queries * s_.group);
+    }
+    // Masking and softmax cost as much as 64 more channels would.
+    const auto width = static_cast<double>(s_.kv_heads * (s_.head_dim + s_.head_dim_v + 64));
+    return work * width > most_work || numbers * width > most_numbers;
+  }
+
+  // A long request keeps a few short neighbours, which cost little: an uneven batch is where schedules fail.
+  bool may_lose_requests() const {
+    int64_t other_keys = 0;
+    for (size_t b = 1; b < s_.requests.size(); ++b) other_keys += s_.requests[b].keys;
+    const bool is_uneven = length_class_ == Length::long_context && 8 * other_keys < s_.requests[0].keys;
+    return s_.requests.size() > (is_uneven ? 4 : 1);
+  }
+
+  // Halves something at random until the case is affordable. The first request keeps its keys, and pins hold.
+  void fit_budget() {
+    const AllowedSettings& allowed = d_.allowed();
+    const bool keep_square = context_.contract.conventions.causal == "top_left";
+    const auto size = static_cast<size_t>(context_.size);
+    const double most_work = kMostWork[size] * (plain_ || full_ ? 1 : kPathShare);
+    for (int attempt = 0; attempt < 400 && !s_.requests.empty() && exceeds(most_work, kMostNumbers[size]);
+         ++attempt) {
+      const int64_t batch = std::ssize(s_.requests);
+      RequestSpec& request = s_.requests[d_.between(0, batch - 1)];
+      const auto halve = [&](const char* name, int64_t& value) {
+        if (allowed.allows(name, (value + 1) / 2)) value = (value + 1) / 2;
+      };
+      const int64_t what = d_.between(0, 9);
+      const bool is_cheap =
+          length_class_ == Length::long_context && request.keys <= kManyTiles && request.queries <= 8;
+      if (what < 5 && is_cheap) continue;  // next to the long request, it costs nothing
+      if (what < 5 && keep_square && request.queries == request.keys) {
+        halve("lk", request.keys);
+        request.queries = request.keys;
+      } else if (what < 5) {
+        halve("lq", request.queries);
+      } else if (what < 7 && may_lose_requests() && allowed.allows("batch", batch - 1 - batch / 8)) {
+        s_.requests.resize(batch - 1 - batch / 8);
+      } else if (what == 7 && (!full_ || attempt > 40)) {
+        halve("kv_heads", s_.kv_heads);
+      } else if (what == 8 && attempt > 40) {
+        halve("group", s_.group);
+      }
+    }
+    if (exceeds(kInfinity, kMostPinnedNumbers)) d_.rule_out("at most 4e9 numbers in a case");
+    if (!s_.requests.empty())
+      std::swap(s_.requests[0], s_.requests[d_.between(0, std::ssize(s_.requests) - 1)]);
+  }
+
+  void draw_sharing() {
+    if (s_.path == Path::cascade) return;
+    std::vector<int64_t> whole_pages;
+    for (const RequestSpec& request : s_.requests) whole_pages.push_back(request.keys / s_.page_keys());
+    std::sort(whole_pages.rbegin(), whole_pages.rend());
+    const bool possible = s_.form != KeyForm::ragged && whole_pages.size() > 1 && whole_pages[1] > 0;
+    if (possible && d_.flag("shared_pages", 0.35)) s_.shared_pages = d_.between(1, whole_pages[1]);
+    d_.require("shared_pages", s_.shared_pages > 0);
+  }
+
+  void draw_values() {
+    const double plain = length_class_ == Length::brief ? 2 : 1;  // at length, ordinary values show little
+    s_.family = enum_named<Family>("family",
+                                   d_.choice("family", {{"normal", plain},
+                                                        {"needle", 4},
+                                                        {"comb", 2.5},
+                                                        {"sharp", 1.5},
+                                                        {"shifted", 1.5},
+                                                        {"offset", is_long_sum() ? kSurely : 1.2}}),
+                                   kFamilyNames);
+    if (s_.family == Family::shifted)
+      s_.shift = static_cast<double>(d_.one_of({-20, -20, -60000, -60000, 100}));
+    if (s_.family == Family::shifted && s_.softcap > 0 && d_.chance(0.7))
+      s_.shift = s_.softcap * static_cast<double>(d_.one_of({-100, 100}));
+  }
+
+  // A promise of batch invariance is likeliest to break in a request that is long enough to be split.
+  void isolate_longest() {
+    std::vector<int64_t> keys;
+    for (const RequestSpec& request : s_.requests) {
+      if (request.queries > 0) keys.push_back(request.keys);
+    }
+    if (keys.empty() || !d_.allowed().allows("calls", name_of(Calls::alone))) return;
+    s_.placement.calls = Calls::alone;
+    s_.placement.seed +=
+        (std::ranges::max_element(keys) - keys.begin()) - s_.placement.seed % std::ssize(keys);
+  }
+
+  void require_consequences() {
+    const auto any = [&](auto test) { return std::any_of(s_.requests.begin(), s_.requests.end(), test); };
+    const bool above = any([](const RequestSpec& r) { return r.queries > r.keys; });
+    d_.require("lq_above_lk", above);
+    if (above && s_.positions) d_.rule_out("positions");
+    const bool masks_ahead = s_.causal || s_.window_right >= 0;
+    const bool empty = any([&](const RequestSpec& r) {
+      return r.queries > r.keys && (r.keys == 0 || (masks_ahead && s_.mask == Mask::none));
+    });
+    if (s_.keep_own_key ? empty || (above && may_hide_keys())
+                        : !empty && !d_.allowed().allows("empty_rows", false))
+      d_.rule_out("empty_rows");
+    d_.require("many_tiles", any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kManyTiles; }));
+    d_.require("long_context",
+               any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kLongContext; }));
+    for (const RequestSpec& request : s_.requests) {
+      d_.require("lq", request.queries);
+      d_.require("lk", request.keys);
+    }
+  }
+
+  Draw& d_;
+  const DrawContext& context_;
+  bool full_;
+  bool plain_;
+  Length length_class_ = Length::brief;
+  AttentionSpec s_;
+};
+
+}  // namespace
+
+AttentionSpec AttentionSpec::draw(Draw& draw, const DrawContext& context, Path path) {
+  return SpecDrawer(draw, context, path).draw();
+}
+
+bool AttentionSpec::fits_path() const {
+  if (path == Path::plain) return true;
+  const int64_t prefix = path == Path::cascade ? shared_keys() : 0;
+  return causal && form == KeyForm::block_table && page_size % interleave == 0 &&
+         (path == Path::dcp || prefix > 0) &&
+         std::ranges::all_of(requests, [&](const RequestSpec& r) { return r.keys - r.queries >= prefix; });
+}
+
+SettingValues AttentionSpec::setting_values() const {
+  SettingValues all = placement.setting_values();
+  all.emplace_back("family", kFamilyNames[static_cast<size_t>(family)]);
+  return all;
+}
+
+double AttentionSpec::scale() const { return scale_factor / std::sqrt(static_cast<double>(head_dim)); }
+
+}  // namespace attncheck

@@ -1,0 +1,88 @@
+// The simpler specs that a failing spec of attention is tried against.
+#include <algorithm>
+
+#include "core/attention/attention.h"
+#include "harness/generate/generator.h"
+#include "harness/ops/attention/attention_spec.h"
+
+namespace attncheck {
+namespace {
+
+void shrink_requests(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks) {
+  for (size_t b = 0; b < spec.requests.size(); ++b) {
+    const RequestSpec& request = spec.requests[b];
+    // Together first, which keeps the queries' positions.
+    shrinks.lower(std::min(request.queries, request.keys), 1, [&](AttentionSpec& s, int64_t value) {
+      const int64_t drop = std::min(request.queries, request.keys) - value;
+      s.requests[b] = {request.id, request.queries - drop, request.keys - drop};
+    });
+    shrinks.lower(request.queries, 1,
+                  [b](AttentionSpec& s, int64_t value) { s.requests[b].queries = value; });
+    shrinks.lower(request.keys, spec.positions ? request.queries : 1,
+                  [b](AttentionSpec& s, int64_t value) { s.requests[b].keys = value; });
+  }
+}
+
+void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks) {
+  using S = AttentionSpec;
+  for (const auto flag : {&S::positions, &S::sinks, &S::infinite_sinks, &S::negative_scale, &S::wide_descale,
+                          &S::mixed_indices, &S::causal, &S::heads_first, &S::shuffled})
+    shrinks.set(flag, false);
+  for (const auto count : {&S::shared_pages, &S::padding, &S::spare, &S::num_splits}) shrinks.set(count, 0);
+  for (const auto window : {&S::window_left, &S::window_right}) shrinks.set(window, -1);
+  for (const auto scope : {&S::alibi, &S::descale}) shrinks.set(scope, Scope::none);
+  shrinks.set(&S::mask, Mask::none);
+  shrinks.set(&S::softcap, 0);
+  shrinks.set(&S::scale_factor, 1);
+  shrinks.set(&S::index_dtype, DType::i32);
+  shrinks.set(&S::mask_dtype, DType::u8);
+  for (const auto type : {&S::sink_dtype, &S::alibi_dtype}) shrinks.set(type, DType::f32);
+  if (spec.descale == Scope::none) shrinks.set(&S::kv_dtype, spec.dtype);
+  shrinks.change([](S& s) { s.dtype = is_fp8(s.dtype) ? DType::bf16 : s.dtype; });
+  shrinks.set(&S::out_dtype, default_out_dtype(spec.dtype));
+  shrinks.change([](S& s) {
+    s.form = KeyForm::ragged;
+    s.page_size = 1;
+    s.shared_pages = 0;
+    s.heads_first = s.shuffled = false;
+  });
+  for (const PlacementSpec& placement : spec.placement.shrinks()) shrinks.set(&S::placement, placement);
+}
+
+}  // namespace
+
+// The steps that save the most time come first.
+std::vector<AttentionSpec> AttentionSpec::shrinks() const {
+  using S = AttentionSpec;
+  Shrinks<S> shrinks(*this);
+  for (size_t b = 0; b < requests.size(); ++b) shrinks.set(&S::requests, {requests[b]});
+  for (int64_t b = 0; requests.size() > 2 && b < std::ssize(requests); ++b) {
+    shrinks.change([b](S& s) { s.requests.erase(s.requests.begin() + b); });
+  }
+  shrinks.lower(&S::kv_heads, 1);
+  shrinks.lower(&S::group, 1);
+  const std::vector<int64_t> widths{8, 16, 32, 64, 128};
+  for (const int64_t width : widths) {
+    if (width < std::max(head_dim, head_dim_v))
+      shrinks.change([width](S& s) { s.head_dim = s.head_dim_v = width; });
+  }
+  if (path == Path::cascade) {
+    shrinks.lower(shared_pages, 1, [](S& s, int64_t pages) {
+      for (RequestSpec& request : s.requests) request.keys -= (s.shared_pages - pages) * s.page_size;
+      s.shared_pages = pages;
+    });
+  }
+  shrinks.lower(&S::ranks, 1);
+  shrinks.lower(&S::interleave, 1);
+  shrink_requests(*this, shrinks);
+  shrink_features(*this, shrinks);
+  shrinks.lower(&S::window_left, 0);
+  shrinks.lower(&S::window_right, 0);
+  shrinks.lower(&S::num_splits, 1);
+  shrinks.lower_to(&S::page_size, {1, 4, 16, 64});
+  std::vector<S> simpler = shrinks.take();
+  std::erase_if(simpler, [](const S& s) { return !s.fits_path(); });
+  return simpler;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,92 @@
+// A case of attention before it has tensors. docs/internals/generators.md describes the distribution.
+#pragma once
+
+#include <vector>
+
+#include "core/attention/paging.h"
+#include "harness/generate/placement_spec.h"
+
+namespace attncheck {
+
+enum class Family : uint8_t { normal, needle, comb, sharp, shifted, offset };
+inline const Names kFamilyNames{"normal", "needle", "comb", "sharp", "shifted", "offset"};
+
+// What a descale or a slope varies over.
+enum class Scope : uint8_t { none, tensor, head, request };
+inline const Names kScopeNames{"none", "tensor", "head", "request"};
+
+enum class Mask : uint8_t { none, random, tree, blocks };
+
+// The operation that the case is for. Each but the first equals causal attention over a block table.
+enum class Path : uint8_t { plain, cascade, dcp };
+
+struct RequestSpec {
+  int64_t id = 0;  // keys its values, and survives shrinking
+  int64_t queries = 0;
+  int64_t keys = 0;
+
+  bool operator==(const RequestSpec&) const = default;
+};
+
+struct AttentionSpec {
+  uint64_t seed = 0;
+  Path path = Path::plain;
+  std::vector<RequestSpec> requests;
+  int64_t kv_heads = 1;
+  int64_t group = 1;
+  int64_t head_dim = 8;
+  int64_t head_dim_v = 8;
+  DType dtype = DType::bf16;
+  DType kv_dtype = DType::bf16;
+  DType out_dtype = DType::bf16;
+  DType index_dtype = DType::i32;
+  DType mask_dtype = DType::u8;
+  DType sink_dtype = DType::f32;
+  DType alibi_dtype = DType::f32;
+  bool mixed_indices = false;
+
+  KeyForm form = KeyForm::ragged;
+  bool heads_first = false;
+  int64_t page_size = 1;
+  int64_t shared_pages = 0;  // requests that have this many whole pages share them; a cascade's prefix
+  int64_t spare = 0;         // unused pages or rows, and table entries
+  int64_t padding = 0;       // query rows past the last request
+  bool shuffled = false;
+  int64_t ranks = 1;  // each holds one page for every entry of the table
+  int64_t interleave = 1;
+
+  bool causal = false;
+  int64_t window_left = -1;
+  int64_t window_right = -1;
+  double softcap = 0;
+  double scale_factor = 1;      // times the default scale
+  bool negative_scale = false;  // and q is negated too, so the logits stay
+  int64_t num_splits = 0;
+  Scope alibi = Scope::none;
+  Scope descale = Scope::none;
+  bool wide_descale = false;  // q, K and V all have one, whatever their types
+  bool sinks = false;
+  bool infinite_sinks = false;
+  Mask mask = Mask::none;
+  bool positions = false;
+  bool keep_own_key = false;  // whatever the mask, so that no row is empty
+
+  Family family = Family::normal;
+  double shift = 0;  // of all logits, in the shifted family
+  PlacementSpec placement;
+
+  bool operator==(const AttentionSpec&) const = default;
+
+  static AttentionSpec draw(Draw& draw, const DrawContext& context, Path path = Path::plain);
+  std::vector<AttentionSpec> shrinks() const;
+  Case build(const Contract& contract) const;
+  SettingValues setting_values() const;
+
+  int64_t heads() const { return kv_heads * group; }
+  int64_t page_keys() const { return ranks * page_size; }  // under one entry of the table
+  int64_t shared_keys() const { return shared_pages * page_keys(); }
+  bool fits_path() const;
+  double scale() const;  // its magnitude
+};
+
+}  // namespace attncheck

@@ -1,0 +1,313 @@
+// Hypotheses about masks, heads and merges, for the operations that yield an attention state.
+#include <algorithm>
+#include <numbers>
+#include "core/attention/cascade_attention.h"
+
+#include "core/error.h"
+#include "harness/diagnose/hypotheses.h"
+#include "harness/ops/attention/attention_paths.h"
+#include "harness/ops/attention/hypotheses/softmax_rows.h"
+#include "reference/attention/dcp_attention.h"
+#include "reference/attention/merge_states.h"
+#include "reference/mla/mla.h"
+
+namespace attncheck {
+namespace {
+
+// A key as a kernel's mask meets it.
+struct Pair {
+  const Request& request;
+  int64_t i;
+  int64_t j;
+  int64_t ahead;  // the key's position less the query's
+};
+
+// The mask as a kernel may have it.
+struct Rule {
+  bool causal;
+  std::optional<int64_t> left;
+  std::optional<int64_t> right;
+  std::function<bool(const Pair&)> mask;
+  int64_t causal_shift = 0;
+  int64_t query_shift = 0;
+  bool top_left = false;
+
+  static Rule of(const AttentionArgs& args) {
+    Rule rule{args.causal && !args.custom_mask};
+    if (args.window_left >= 0) rule.left = args.window_left;
+    if (args.window_right >= 0) rule.right = args.window_right;
+    if (args.custom_mask)
+      rule.mask = [](const Pair& p) { return entry(p.request, p.request.mask_offset, p.i, p.j); };
+    return rule;
+  }
+
+  static bool entry(const Request& request, int64_t offset, int64_t i, int64_t j) {
+    return request.args->custom_mask->integer(offset + i * request.keys + j) != 0;
+  }
+
+  bool sees(const Pair& p) const {
+    return (!causal || p.ahead <= causal_shift) && (!left || p.ahead >= -*left) &&
+           (!right || p.ahead <= *right) && (!mask || mask(p));
+  }
+};
+
+class Attention {
+ public:
+  using ProblemOf = std::function<reference::Problem(const AttentionArgs&)>;
+
+  Attention(HypothesisTester& tester, const AttentionArgs& args, const reference::Arithmetic& arithmetic,
+            const ProblemOf& problem_of)
+      : args_(args),
+        requests_(requests_of(args)),
+        rows_(tester, problem_of(args), problem_of(unmasked(args)), arithmetic) {}
+
+  void propose() const {
+    causality();
+    windows();
+    custom_masks();
+    kv_heads();
+    softmax_hypotheses(rows_, args_.paging.page_size);
+  }
+
+  // For a kernel that attends to chunks apart and merges them. `chunk_of` says which one a key is in.
+  void merges(const std::function<int64_t(const Request&, int64_t)>& chunk_of) const {
+    for (const double factor : {std::numbers::log2e, std::numbers::ln2}) {
+      const char* claim = factor > 1 ? "the merge takes LSEs in base 2 for natural ones"
+                                     : "the merge takes natural LSEs for ones in base 2";
+      rows_.consider({cause::kLseBase, claim}, [&](const Row& row) {
+        const Request& request = request_of(row);
+        const RowNumbers n = rows_.numbers(row, /*with_values=*/false);
+        const double top = n.top();
+        std::map<int64_t, double> masses;
+        for (int64_t j = 0; j < n.keys(); ++j)
+          masses[chunk_of(request, n.first + j)] += std::max(std::exp(n.logit(j) - top), 1e-300);
+        return std::optional(Alteration{.ignores_lse = true, .shift = [=, &request](int64_t j) {
+                                          return (factor - 1) * std::log(masses.at(chunk_of(request, j)));
+                                        }});
+      });
+    }
+  }
+
+ private:
+  static AttentionArgs unmasked(AttentionArgs args) {
+    args.causal = false;
+    args.window_left = args.window_right = -1;
+    args.custom_mask.reset();
+    return args;
+  }
+
+  const Request& request_of(const Row& row) const {
+    return *std::ranges::find_if(requests_,
+                                 [&](const Request& r) { return row.token < r.first_token + r.queries; });
+  }
+
+  void consider(const Hypothesis& hypothesis, const std::function<void(Rule&)>& change) const {
+    Rule rule = Rule::of(args_);
+    change(rule);
+    rows_.consider(hypothesis, [&](const Row& row) {
+      const Request& request = request_of(row);
+      const int64_t i = row.token - request.first_token;
+      const double slope = args_.alibi_slopes ? args_.alibi_slopes->real(request.index, row.head_index) : 0;
+      return std::optional(
+          Alteration{.unmasked = true, .shift = [=, &rule, &request](int64_t j) {
+                       const int64_t right = request.key_position(j) - request.query_position(i);
+                       const int64_t ahead = (rule.top_left ? j - i : right) - rule.query_shift;
+                       return rule.sees({request, i, j, ahead})
+                                  ? slope * static_cast<double>(std::abs(right) - std::abs(ahead))
+                                  : -kInfinity;
+                     }});
+    });
+  }
+
+  void causality() const {
+    consider({cause::kTopLeft, "queries are aligned top-left, not bottom-right", "query i is at position i"},
+             [](Rule& rule) { rule.top_left = true; });
+    if (!Rule::of(args_).causal) return;
+    consider({cause::kCausalOffset, "the causal mask is off by one", "each query sees the next key too"},
+             [](Rule& rule) { rule.causal_shift = 1; });
+    consider({cause::kCausalOffset, "the causal mask is one short", "no query sees its own key"},
+             [](Rule& rule) { rule.causal_shift = -1; });
+    consider({cause::kCausalOffset, "the causal mask is not applied"},
+             [](Rule& rule) { rule.causal = false; });
+    for (const int shift : {1, -1}) {
+      consider({cause::kCausalOffset,
+                fmt::format("the queries' positions are one too {}", shift > 0 ? "high" : "low"), "",
+                Evidence::partial},
+               [&](Rule& rule) { rule.query_shift = shift; });
+    }
+  }
+
+  void windows() const {
+    for (const auto side : {&Rule::left, &Rule::right}) {
+      const std::optional<int64_t> radius = Rule::of(args_).*side;
+      if (!radius) continue;
+      const char* name = side == &Rule::left ? "window_left" : "window_right";
+      for (const int step : {1, -1}) {
+        consider({cause::kWindow, fmt::format("the window is one key too {}", step > 0 ? "wide" : "narrow"),
+                  *radius + step < 0 ? fmt::format("with {} 0, a query misses its own key", name)
+                                     : fmt::format("the output matches {} {}", name, *radius + step)},
+                 [&](Rule& rule) { rule.*side = *radius + step; });
+      }
+    }
+  }
+
+  void custom_masks() const {
+    if (!args_.custom_mask) return;
+    consider({cause::kMask, "a causal mask is used in place of custom_mask"}, [](Rule& rule) {
+      rule.mask = nullptr;
+      rule.causal = true;
+    });
+    consider({cause::kMask, "custom_mask is ignored"}, [](Rule& rule) { rule.mask = nullptr; });
+    consider({cause::kMask, "a causal mask is applied on top of custom_mask"},
+             [](Rule& rule) { rule.causal = true; });
+    const auto misread = [&](const char* claim, const std::function<bool(const Pair&)>& mask) {
+      consider({cause::kMask, claim}, [&](Rule& rule) { rule.mask = mask; });
+    };
+    misread("custom_mask is inverted",
+            [](const Pair& p) { return !Rule::entry(p.request, p.request.mask_offset, p.i, p.j); });
+    misread("every query gets the first row of custom_mask",
+            [](const Pair& p) { return Rule::entry(p.request, p.request.mask_offset, 0, p.j); });
+    misread("every request reads custom_mask from its start",
+            [](const Pair& p) { return Rule::entry(p.request, 0, p.i, p.j); });
+    misread("custom_mask is transposed", [](const Pair& p) {
+      return Rule::entry(p.request, p.request.mask_offset + p.j * p.request.queries, 0, p.i);
+    });
+  }
+
+  void kv_heads() const {
+    constexpr int64_t kMostTried = 64;
+    const Hypothesis hypothesis{cause::kKvHead, "a query head reads the wrong KV head", "",
+                                Evidence::partial};
+    rows_.consider(hypothesis, [&](const Row& row) -> std::optional<Alteration> {
+      for (int64_t kv_head = 0; kv_head < std::min(args_.kv_heads(), kMostTried); ++kv_head) {
+        const reference::Head* other = rows_.row_at(row.token, kv_head * args_.group()).head;
+        if (kv_head == row.head_index / args_.group()) continue;
+        Alteration alteration{.source = other,
+                              .particulars = fmt::format("head {} matches KV head {}, not {}", row.head_index,
+                                                         kv_head, row.head_index / args_.group())};
+        if (!rows_.judge(row, alteration).failed()) return alteration;
+        if (other->scale == row.head->scale && other->value_scale == row.head->value_scale) continue;
+        alteration.scale = other->scale / row.head->scale;  // with that head's descales
+        alteration.value_scale = other->value_scale / row.head->value_scale;
+        if (!rows_.judge(row, alteration).failed()) return alteration;
+      }
+      return std::nullopt;
+    });
+  }
+
+  const AttentionArgs& args_;
+  std::vector<Request> requests_;
+  SoftmaxRows rows_;
+};
+
+reference::Problem plain_problem(const AttentionArgs& args) { return reference::attention_problem(args); }
+
+int64_t context_or_new(const Request& request, int64_t key) {
+  return key < request.keys - request.queries ? 0 : 1;
+}
+
+// The same packed cache, with every scale changed.
+Tensor with_scales(const SparseMlaArgs& args, double (*round)(double)) {
+  SparseMlaArgs copy = args;
+  copy.kv_cache = args.kv_cache.clone();
+  for (int64_t slot = 0; slot < copy.kv_cache.shape[0] * copy.page_size(); ++slot) {
+    const Tensor scales = PackedParts(copy.layout(), copy.entry(slot)).scales;
+    scales.copy_from(mapped(scales, [&](double x, int64_t /*i*/) { return std::exp2(round(std::log2(x))); }));
+  }
+  return copy.kv_cache;
+}
+
+}  // namespace
+
+void attention_hypotheses(HypothesisTester& tester) {
+  const auto args = AttentionArgs::read(tester.c().inputs, tester.c().params);
+  Attention(tester, args, tester.contract().arithmetic_for(args.q.dtype, args.out_dtype), plain_problem)
+      .propose();
+}
+
+void cascade_attention_hypotheses(HypothesisTester& tester) {
+  const auto args = CascadeArgs::read(tester.c().inputs, tester.c().params);
+  const Attention attention(tester, args.whole,
+                            path_arithmetic(args.whole, tester.contract(), /*merges=*/1, /*stores=*/1),
+                            plain_problem);
+  attention.propose();
+  attention.merges(
+      [&](const Request& /*request*/, int64_t key) { return key < args.common_prefix_len ? 0 : 1; });
+}
+
+void dcp_attention_hypotheses(HypothesisTester& tester) {
+  const auto args = DcpArgs::read(tester.c().inputs, tester.c().params);
+  const AttentionArgs whole = args.whole();
+  const Attention attention(
+      tester, whole,
+      path_arithmetic(args.fresh, tester.contract(), /*merges=*/2, /*stores=*/args.ranks() + 1),
+      [&](const AttentionArgs& a) {
+        return reference::attention_problem(a, {}, reference::key_finder(args));
+      });
+  attention.propose();
+  attention.merges(context_or_new);
+  attention.merges([&](const Request& request, int64_t key) {
+    return context_or_new(request, key) == 0 ? key / args.interleave % args.ranks() : -1;
+  });
+}
+
+void mla_hypotheses(HypothesisTester& tester) {
+  const Case& c = tester.c();
+  const bool prefill = c.op == "mla_prefill";
+  const MlaArgs args =
+      prefill ? MlaArgs::read_prefill(c.inputs, c.params) : MlaArgs::read_decode(c.inputs, c.params);
+  const auto arithmetic = tester.contract().arithmetic_for(args.attention.q.dtype, args.attention.out_dtype);
+  const Attention attention(tester, args.attention, arithmetic, [&](const AttentionArgs& a) {
+    MlaArgs other = args;
+    other.attention = a;
+    return prefill ? reference::mla_prefill_problem(other, arithmetic) : reference::mla_decode_problem(other);
+  });
+  attention.propose();
+  if (!prefill) return;
+  attention.merges(context_or_new);
+  const std::vector<int64_t> usual{16, 32, 64, 128, 256, 512, 1024, 2048};
+  for (const int64_t chunk : args.chunk_tokens > 0 ? std::vector{args.chunk_tokens} : usual) {
+    attention.merges([&](const Request& /*request*/, int64_t key) { return key / chunk; });
+    attention.merges([&](const Request& request, int64_t key) {
+      return context_or_new(request, key) == 0 ? key / chunk : -1;
+    });
+  }
+}
+
+void sparse_mla_hypotheses(HypothesisTester& tester) {
+  const auto args = SparseMlaArgs::read(tester.c().inputs, tester.c().params);
+  const reference::Problem problem = reference::sparse_mla_problem(args);
+  softmax_hypotheses(
+      {tester, problem, problem, tester.contract().arithmetic_for(args.q.dtype, args.out_dtype)}, 1);
+  tester.as_if_input({cause::kExtraKeys, "a negative index attends to slot 0"}, "indices",
+                     [](double slot, int64_t /*i*/) { return std::max(slot, 0.0); });
+  if (!args.is_packed()) return;
+  const std::vector<std::pair<const char*, double (*)(double)>> roundings{
+      {"down", [](double x) { return std::floor(x); }},
+      {"up", [](double x) { return std::ceil(x); }},
+      {"off", [](double x) { return std::round(x); }},
+      {"off",
+       [](double x) { return std::floor(x + std::log2(4.0 / 3)); }}};  // half way is 1.5, not the root of 2
+  for (const auto& rounding : roundings) {
+    tester.as_if({cause::kScaleRounded,
+                  fmt::format("the cache's scales are rounded {} to powers of two", rounding.first)},
+                 [&](Case& other, Contract& /*terms*/) {
+                   other.inputs["kv_cache"] = with_scales(args, rounding.second);
+                 });
+  }
+}
+
+void merge_states_hypotheses(HypothesisTester& tester) {
+  const auto args = MergeStatesArgs::read(tester.c().inputs, tester.c().params);
+  const reference::Problem problem = reference::merge_states_problem(args);
+  Contract contract = tester.contract();
+  if (contract.arithmetic.weights == "auto") contract.arithmetic.weights = "f32";  // as in its verdict
+  const SoftmaxRows rows(tester, problem, problem, contract.arithmetic_for(args.outs.dtype, args.outs.dtype));
+  softmax_hypotheses(rows, 1);
+  rows.consider({cause::kLseBase, "the merge takes LSEs in base 2 for natural ones"},
+                Alteration{.bias = std::numbers::log2e, .ignores_lse = true});
+  rows.consider({cause::kLseBase, "the merge takes natural LSEs for ones in base 2"},
+                Alteration{.bias = std::numbers::ln2, .ignores_lse = true});
+}
+
+}  // namespace attncheck

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "harness/types/operation.h"
+
+namespace attncheck {
+
+Operation pad_sequences_operation();
+
+}  // namespace attncheck

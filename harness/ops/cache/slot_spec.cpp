@@ -1,0 +1,131 @@
+#include "harness/ops/cache/slot_spec.h"
+
+#include <cstring>
+
+#include "core/limits.h"
+#include "harness/generate/batch_spec.h"
+#include "harness/generate/generator.h"
+
+namespace attncheck {
+namespace {
+
+bool has_padding(const SlotMapping& mapping) { return std::ssize(mapping.stores()) < mapping.slots.shape[0]; }
+
+}  // namespace
+
+Settings SlotSpec::settings(Settings own, const Settings& more) {
+  own.insert(own.end(), more.begin(), more.end());
+  own.insert(own.end(), {Setting::integer("tokens", 0, limits::kTokens),
+                         Setting::integer("page_size", 1, limits::kTokens),
+                         Setting::choice("index_dtype", names_of(kIndexTypes)), Setting::flag("padding"),
+                         Setting::flag("extra_rows")});
+  return with_placement_settings(own, {"once", "twice"});
+}
+
+SettingValues SlotSpec::setting_values_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size) {
+  return {{"tokens", tokens},
+          {"page_size", page_size},
+          {"index_dtype", name_of(mapping.slots.dtype)},
+          {"padding", has_padding(mapping)},
+          {"extra_rows", mapping.slots.shape[0] < tokens}};
+}
+
+std::string SlotSpec::summary_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size) {
+  const int64_t extra = tokens - mapping.slots.shape[0];
+  return fmt::format("{}; page {}{}{}", count_of(tokens, "token"), page_size,
+                     has_padding(mapping) ? "; padding" : "",
+                     extra > 0 ? "; " + count_of(extra, "extra row") : "");
+}
+
+SlotSpec SlotSpec::draw(Draw& d, const DrawContext& context, int64_t width) {
+  const int64_t most = 2 + (context.size == Size::full ? 4'000'000 : 40'000) / width;
+  SlotSpec s;
+  s.seed = d.bits();
+  s.tokens = d.integer("tokens", [&] {
+    return context.index % 100 == 50
+               ? 0
+               : d.log_between(1, std::min<int64_t>(most, context.size == Size::full ? 8192 : 140));
+  });
+  s.page_size = d.integer(
+      "page_size", [&] { return d.chance(0.3) ? d.between(2, 70) : d.one_of({1, 1, 16, 32, 64, 64}); });
+  s.index_dtype = dtype_named(d.choice("index_dtype", {{"i64", 2}, {"i32", 1}}));
+  s.padding = d.flag("padding", s.tokens > 1 ? 0.55 : 0);
+  s.extra_rows = d.flag("extra_rows", s.tokens > 2 ? 0.3 : 0);
+  if (s.tokens < (s.padding ? 1 : 0) + (s.extra_rows ? 1 : 0)) d.rule_out("tokens");
+  if (s.pages() * s.page_size * width > 300'000'000) d.rule_out("at most 3e8 numbers in a case");
+  s.scattered = d.chance(0.5);
+  return s;
+}
+
+std::vector<SlotSpec> SlotSpec::shrinks() const {
+  Shrinks<SlotSpec> shrinks(*this);
+  shrinks.lower(&SlotSpec::tokens, 1);
+  shrinks.lower_to(&SlotSpec::page_size, {1, 2, 16});
+  for (const auto flag : {&SlotSpec::extra_rows, &SlotSpec::padding, &SlotSpec::scattered})
+    shrinks.set(flag, false);
+  shrinks.set(&SlotSpec::index_dtype, DType::i64);
+  return shrinks.take();
+}
+
+int64_t SlotSpec::mapped() const {
+  return extra_rows ? std::max<int64_t>(0, tokens - 1 - KeyedRandom(seed)("extra").below(1 + tokens / 4))
+                    : tokens;
+}
+
+// With padding, the last entry is always negative and the first is not, unless they are the same.
+bool SlotSpec::is_stored(int64_t token) const {
+  if (token >= mapped()) return false;
+  return !padding ||
+         (token + 1 < mapped() && (token == 0 || KeyedRandom(seed)("stored")[token].chance(0.75)));
+}
+
+Tensor SlotSpec::slot_mapping() const {
+  const KeyedRandom random(seed);
+  const int64_t run = scattered ? 1 : page_size;
+  std::vector<int64_t> order = random_order(pages() * page_size / run, random("order"));
+  if (random("edge").chance(0.5))  // the cache's first or last slot, or page
+    std::swap(order[0],
+              *std::find(order.begin(), order.end(), random("last").below(2) * (std::ssize(order) - 1)));
+  const int64_t start = random("start").below(run);
+  std::vector<int64_t> slots(mapped());
+  for (int64_t token = 0; token < mapped(); ++token) {
+    const int64_t at = start + token;
+    const KeyedRandom negative = random("negative")[token];
+    const int64_t nowhere = negative("usual").chance(0.8) ? -1 : -2 - negative.below(2 * page_size);
+    slots[token] = is_stored(token) ? order[at / run] * run + at % run : nowhere;
+  }
+  return Tensor::of(index_dtype, slots);
+}
+
+Tensor SlotSpec::rows(DType dtype, const Shape& token_shape, Poison poison,
+                      const std::function<void(std::span<double>, int64_t, int64_t)>& fill) const {
+  Shape shape{tokens};
+  shape.insert(shape.end(), token_shape.begin(), token_shape.end());
+  Tensor all = Tensor::full(dtype, shape, poison_value(dtype, poison));
+  const Tensor by_head = all.rank() == 2 ? all.unsqueezed(1) : all;
+  std::vector<double> row(shape.back());
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t head = 0; head < by_head.shape[1] && is_stored(token); ++head) {
+      fill(row, token, head);
+      by_head.write_row(by_head.at(token, head), row.data());
+    }
+  }
+  return all;
+}
+
+void SlotSpec::fill_cache(const Tensor& cache, Poison poison) const {
+  const bool bytes = cache.dtype == DType::u8;
+  cache.fill(bytes ? (poison == Poison::nan ? 0xff : 0x7b) : poison_value(cache.dtype, poison));
+  const int64_t row_bytes = cache.shape.back() * size_of(cache.dtype);
+  for (int64_t first = 0; first < cache.bytes(); first += row_bytes) {
+    const KeyedRandom row = KeyedRandom(seed)("cache")[first / row_bytes];
+    if (poison != Poison::stale && row.chance(0.5)) continue;
+    for (int64_t at = 0; at < row_bytes; at += 8) {
+      const uint64_t bits =
+          (row[at].bits() & 0x0f0f0f0f0f0f0f0f) | 0x3030303030303030;  // ordinary in every type
+      std::memcpy(cache.data + first + at, &bits, std::min<int64_t>(8, row_bytes - at));
+    }
+  }
+}
+
+}  // namespace attncheck

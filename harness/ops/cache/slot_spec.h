@@ -1,0 +1,48 @@
+// The part of a spec that the cache writes share: which tokens are stored, where, and what the cache held
+// before.
+#pragma once
+
+#include <span>
+
+#include "core/cache/slots.h"
+#include "core/keyed_random.h"
+#include "harness/generate/placement_spec.h"
+
+namespace attncheck {
+
+struct SlotSpec {
+  uint64_t seed = 0;
+  int64_t tokens = 1;
+  int64_t page_size = 1;
+  DType index_dtype = DType::i64;
+  bool padding = false;     // some slots are negative
+  bool extra_rows = false;  // slot_mapping is shorter than the other inputs
+  bool scattered = false;   // as in a decode step; otherwise tokens fill one page after another
+
+  bool operator==(const SlotSpec&) const = default;
+
+  // With those of placement. `own` are the operation's others.
+  static Settings settings(Settings own, const Settings& more);
+  static SettingValues setting_values_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size);
+  static std::string summary_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size);
+
+  // A token has `width` numbers.
+  static SlotSpec draw(Draw& draw, const DrawContext& context, int64_t width);
+  std::vector<SlotSpec> shrinks() const;
+
+  int64_t pages() const { return ceil_div(tokens, page_size) + 2; }
+  Tensor slot_mapping() const;
+
+  // An input [T,...] with poison in the tokens that are not stored. fill(row, token, head) makes the others.
+  Tensor rows(DType dtype, const Shape& token_shape, Poison poison,
+              const std::function<void(std::span<double>, int64_t, int64_t)>& fill) const;
+
+  // Half the rows of a cache hold other tokens, so that a stray write of poison shows too.
+  void fill_cache(const Tensor& cache, Poison poison) const;
+
+ private:
+  int64_t mapped() const;
+  bool is_stored(int64_t token) const;
+};
+
+}  // namespace attncheck

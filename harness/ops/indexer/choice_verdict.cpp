@@ -1,0 +1,175 @@
+#include "harness/ops/indexer/choice_verdict.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <span>
+
+#include "core/error.h"
+#include "core/parallel.h"
+#include "harness/judge/element_verdict.h"
+#include "harness/types/error_map.h"
+#include "reference/indexer/topk.h"
+
+namespace attncheck {
+namespace {
+
+using reference::nth_largest;
+
+class Row {
+ public:
+  Row(const TopkArgs& args, const Tensor* radius, const Tensor& indices, int64_t row)
+      : args_(args),
+        indices_(indices),
+        row_(row),
+        offset_(args.offsets ? args.offsets->integer(row) : 0),
+        low_(args.window(row)),
+        raised_(radius != nullptr ? low_ : std::vector<double>{}),
+        high_(radius != nullptr ? raised_ : low_),
+        columns_(low_.size(), -1) {
+    for (int64_t j = 0; radius != nullptr && j < length(); ++j) {
+      const double allowed = radius->real(row, args.start(row) + j);
+      low_[j] -= allowed;
+      raised_[j] += allowed;
+    }
+    if (!args.page_table) return;
+    slots_ = reference::index_names(args, row);
+    by_slot_.resize(slots_.size());
+    std::iota(by_slot_.begin(), by_slot_.end(), 0);
+    std::ranges::sort(by_slot_, {}, [&](int64_t j) { return slots_[j]; });
+  }
+
+  int64_t length() const { return std::ssize(low_); }
+
+  Verdict judge() {
+    const Verdict form = read_entries();
+    return form.failed() || length() <= args_.k ? form : compare_scores();
+  }
+
+  // A key is decided if at most k - 1 others can reach it, or at least k must beat it.
+  int64_t undecided() const {
+    const double surely_in = score_to_beat();
+    const double surely_out = nth_largest(low_, args_.k);
+    int64_t count = 0;
+    for (int64_t j = 0; j < length(); ++j) count += low_[j] > surely_in || high_[j] < surely_out ? 0 : 1;
+    return count;
+  }
+
+ private:
+  double score_to_beat() const { return nth_largest({high_.begin(), high_.end()}, args_.k + 1); }
+
+  int64_t name_of(int64_t j) const { return args_.page_table ? slots_[j] : offset_ + j; }
+
+  // Or -1, if no key of the row has that name.
+  int64_t place_of(int64_t name) const {
+    if (!args_.page_table) return name >= offset_ && name - offset_ < length() ? name - offset_ : -1;
+    const auto found = std::ranges::lower_bound(by_slot_, name, {}, [&](int64_t j) { return slots_[j]; });
+    return found != by_slot_.end() && slots_[*found] == name ? *found : -1;
+  }
+
+  // The count, the padding, the window and repeats.
+  Verdict read_entries() {
+    const int64_t count = std::min(length(), args_.k);
+    for (int64_t column = 0; column < args_.k; ++column) {
+      const int64_t name = indices_.integer(row_, column);
+      if (column >= count) {
+        if (name == -1) continue;
+        return wrong(column, fmt::format("the padding -1, since the row has {}", count_of(length(), "key")));
+      }
+      if (name == -1) {
+        return wrong(column, fmt::format("a key, since the row must choose {} of its {}", count, length()));
+      }
+      const int64_t j = place_of(name);
+      if (j < 0) return wrong(column, window_text());
+      if (columns_[j] >= 0)
+        return wrong(column, fmt::format("another key than indices[{},{}]", row_, columns_[j]));
+      columns_[j] = static_cast<int32_t>(column);
+    }
+    return {};
+  }
+
+  Verdict compare_scores() const {
+    int64_t worst_chosen = -1;
+    int64_t best_omitted = -1;
+    for (int64_t j = 0; j < length(); ++j) {
+      if (columns_[j] >= 0 && (worst_chosen < 0 || high_[j] < high_[worst_chosen])) worst_chosen = j;
+      if (columns_[j] < 0 && (best_omitted < 0 || low_[j] > low_[best_omitted])) best_omitted = j;
+    }
+    if (low_[best_omitted] <= high_[worst_chosen]) return {};
+    return Verdict::failure(
+        FailureKind::wrong,
+        fmt::format("indices[{},{}] is {}, with a score of {}, but {} is left out with {}", row_,
+                    columns_[worst_chosen], name_of(worst_chosen), score_text(worst_chosen),
+                    name_of(best_omitted), score_text(best_omitted)) +
+            misses_text());
+  }
+
+  // How many keys above the cut are missing. It tells a slip at the cut from a buffer that overflowed.
+  std::string misses_text() const {
+    const double surely_in = score_to_beat();
+    int64_t missed = 0;
+    for (int64_t j = 0; j < length(); ++j) missed += columns_[j] < 0 && low_[j] > surely_in ? 1 : 0;
+    return missed == 0 ? "" : fmt::format("; the row misses {} of its best {}", missed, args_.k);
+  }
+
+  std::string score_text(int64_t j) const {
+    if (low_[j] == high_[j]) return fmt::format("{:.9g}", low_[j]);
+    return fmt::format("{:.6g} ± {:.2g}", (low_[j] + high_[j]) / 2, (high_[j] - low_[j]) / 2);
+  }
+
+  std::string window_text() const {
+    if (!args_.page_table)
+      return fmt::format("a key of the row, from {} to {}", name_of(0), name_of(length() - 1));
+    return fmt::format("one of the first {} of page_table[{}]", count_of(length(), "slot"),
+                       args_.request_of(row_));
+  }
+
+  Verdict wrong(int64_t column, const std::string& wanted) const {
+    return wrong_element("indices", indices_, {row_, column}, 0, 0, wanted);
+  }
+
+  const TopkArgs& args_;
+  const Tensor& indices_;
+  int64_t row_;
+  int64_t offset_;
+  std::vector<int64_t> slots_;    // of the keys, if there is a page table
+  std::vector<int64_t> by_slot_;  // the keys, in the order of those
+  std::vector<double> low_;
+  std::vector<double> raised_;    // only if the scores have a radius
+  std::span<const double> high_;  // those, or else the low ones
+  std::vector<int32_t> columns_;  // where each key was written, or -1
+};
+
+}  // namespace
+
+Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor& indices) {
+  if (scores.tokens() == 0) return {Outcome::weak, FailureKind::none, "the case has no rows to judge"};
+  std::vector<Verdict> rows(scores.tokens());
+  std::atomic<int64_t> contested = 0;
+  std::atomic<int64_t> undecided = 0;
+  parallel_for(scores.tokens(), [&](int64_t i) {
+    Row row(scores, radius, indices, i);
+    rows[i] = row.judge();
+    if (radius == nullptr || row.length() <= scores.k) return;
+    contested += row.length();
+    undecided += row.undecided();
+  });
+  Verdict verdict;
+  std::vector<double> shares(scores.tokens());
+  int64_t wrong_rows = 0;
+  for (int64_t i = 0; i < scores.tokens(); ++i) {
+    if (!rows[i].failed()) continue;
+    if (wrong_rows++ == 0) verdict = rows[i];
+    shares[i] = kInfinity;
+  }
+  if (wrong_rows > 0) {
+    verdict.map = ErrorMap::of("indices", {scores.tokens()}, shares);
+    verdict.detail += fmt::format("; {} of {}", wrong_rows, count_of(scores.tokens(), "row"));
+  } else if (contested > 0) {
+    verdict.detail = fmt::format("{} of {} were undecided", undecided.load(), count_of(contested, "key"));
+    if (undecided == contested) verdict.outcome = Outcome::weak;
+  }
+  return verdict;
+}
+
+}  // namespace attncheck

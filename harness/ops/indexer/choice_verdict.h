@@ -1,0 +1,15 @@
+// The verdict on a choice of the k largest, whose scores are known exactly or as intervals.
+#pragma once
+
+#include <vector>
+
+#include "core/indexer/topk.h"
+#include "harness/types/verdict.h"
+
+namespace attncheck {
+
+// A row's choice is right if some scores inside the intervals make it the k largest. `scores` gives the rows
+// and the centres. `radius` is float64 and of the shape of the logits; without it the scores are exact.
+Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor& indices);
+
+}  // namespace attncheck

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "harness/types/operation.h"
+
+namespace attncheck {
+
+Operation hadamard_operation();
+
+}  // namespace attncheck

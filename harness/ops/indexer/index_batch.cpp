@@ -1,0 +1,234 @@
+#include "harness/ops/indexer/index_batch.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <set>
+
+#include "core/error.h"
+#include "core/limits.h"
+#include "harness/generate/generator.h"
+
+namespace attncheck {
+namespace {
+
+using Request = IndexBatch::Request;
+
+constexpr int64_t kLongestContext = 262144;
+constexpr int64_t kStubKeys = 2;
+constexpr int64_t kMostLogits = int64_t{1} << 24;
+constexpr int64_t kMostNumbers = 4'000'000'000;
+
+int64_t propose_keys(Draw& d, const IndexBatch::Sizes& sizes, int64_t page_size, int64_t most) {
+  const int64_t keys = d.chance(0.08)  ? d.between(0, 1)
+                       : d.chance(0.2) ? sizes.edge + d.between(-1, 1)
+                       : d.chance(0.3)
+                           ? d.one_of({page_size, 16, 64, 256, 512}) * d.between(1, 3) + d.between(-1, 1)
+                           : sizes.edge + d.log_between(1, most);
+  return std::min({keys, sizes.edge + most, sizes.most_keys});
+}
+
+// Decode, a few draft tokens, a chunk, or the whole prompt.
+int64_t propose_queries(Draw& d, int64_t keys, int64_t most) {
+  const int64_t queries = d.chance(0.05)  ? 0
+                          : d.chance(0.3) ? 1
+                          : d.chance(0.5) ? d.between(2, 9)
+                          : d.chance(0.5) ? d.log_between(1, std::max<int64_t>(keys, 1))
+                                          : keys;
+  return std::min({queries, keys, std::max<int64_t>(most, 1)});
+}
+
+std::string range_text(const std::vector<int64_t>& values, std::string_view one, std::string_view many = {}) {
+  if (values.empty()) return count_of(0, one, many);
+  const auto [least, most] = std::ranges::minmax(values);
+  return (least < most ? fmt::format("{} to ", least) : "") + count_of(most, one, many);
+}
+
+}  // namespace
+
+Settings with_batch_settings(Settings settings, const Names& calls) {
+  settings.insert(
+      settings.end(),
+      {Setting::integer("batch", 0, limits::kRequests), Setting::integer("lq", 0, limits::kTokens),
+       Setting::integer("lk", 0, limits::kTokens), Setting::integer("page_size", 1, limits::kTokens),
+       Setting::choice("index_dtype", names_of(kIndexTypes)), Setting::flag("padding"),
+       Setting::flag("lq_above_lk"), Setting::flag("shared_pages"), Setting::flag("long_context")});
+  return with_placement_settings(std::move(settings), calls);
+}
+
+void describe_requests(CaseInfo& info, const PagedRequests& requests, int64_t tokens, const Tensor& cache,
+                       const Contract& contract) {
+  const Paging& paging = requests.paging;
+  SettingValues& setting_values = info.setting_values;
+  std::vector<int64_t> queries, keys;
+  std::set<int64_t> first_pages;
+  bool lq_above_lk = false;
+  bool shared = false;
+  bool is_long = false;
+  for (int64_t b = 0; b < paging.batch; ++b) {
+    setting_values.emplace_back("lq", queries.emplace_back(requests.queries(b)));
+    setting_values.emplace_back("lk", keys.emplace_back(paging.keys(b)));
+    lq_above_lk = lq_above_lk || queries[b] > keys[b];
+    is_long = is_long || keys[b] > kLongIndexContext;
+    shared = shared || (keys[b] > 0 && !first_pages.insert(paging.page(b, 0)).second);
+  }
+  for (const Tensor* index : {&requests.cu_seqlens_q, &paging.table, &paging.lengths})
+    setting_values.emplace_back("index_dtype", name_of(index->dtype));
+  const int64_t padding = tokens - requests.cu_seqlens_q.integer(paging.batch);
+  setting_values.insert(setting_values.end(), {{"batch", paging.batch},
+                                               {"page_size", paging.page_size},
+                                               {"padding", padding > 0},
+                                               {"lq_above_lk", lq_above_lk},
+                                               {"shared_pages", shared},
+                                               {"long_context", is_long}});
+  info.caches = {"cache"};
+  info.tables = {"block_table"};
+  if (cache.shape.back() % contract.alignment == 0) info.row_tensors.emplace_back("cache");
+  info.summary = fmt::format("{}: {}, {}{}; page {}", count_of(paging.batch, "request"),
+                             range_text(queries, "query", "queries"), range_text(keys, "key"),
+                             padding > 0 ? "; padding" : "", paging.page_size);
+}
+
+int64_t IndexBatch::propose_long_keys(Draw& d, const DrawContext& context) {
+  const bool full = context.size == Size::full;
+  const bool longest = context.index % 50 == 19;
+  if (!d.flag("long_context", longest || context.index % 10 == 4 ? 1 : full ? 0.2 : 0)) return 0;
+  return longest ? kLongestContext
+                 : d.log_between(kLongIndexContext + 1, full ? kLongestContext / 2 + 1 : 9000);
+}
+
+IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
+  const bool full = context.size == Size::full;
+  sizes.tokens = std::min(sizes.tokens, kMostLogits / (sizes.long_keys + 1));  // every row has its columns
+  IndexBatch s;
+  s.index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 4}, {"i64", 1}}));
+  s.spare = d.one_of({0, 1, 1, 3});
+  bool lq_above_lk = false;
+  if (sizes.paged) {
+    s.page_size =
+        d.integer("page_size", [&] { return d.chance(0.8) ? d.one_of({64, 64, 1}) : d.log_between(2, 130); });
+    s.padding = d.flag("padding", 0.15) ? d.between(1, 3) : 0;
+    s.shared_pages = d.flag("shared_pages", 0.25);
+    lq_above_lk = d.flag("lq_above_lk", 0.15);
+  } else {
+    for (const char* name : {"page_size", "padding", "shared_pages", "lq_above_lk"}) d.leave_out(name);
+  }
+  const int64_t batch = d.integer("batch", [&]() -> int64_t {
+    if (sizes.long_keys > 0)
+      return d.between(lq_above_lk ? 2 : 1, sizes.long_keys == kLongestContext && !full ? 1 : 3);
+    if (context.index % 100 == 50 && d.chance(0.9)) return 0;  // not always, since a pin may rule it out
+    return (lq_above_lk || s.shared_pages ? 1 : 0) + d.log_between(1, full ? 48 : 5);
+  });
+  const int64_t lead = d.between(0, batch - 1);  // it has a query, and is the long one
+  for (int64_t id = 0; id < batch; ++id) {
+    const bool stub = lq_above_lk && id == (lead + 1) % batch;          // pads a batch of draft tokens
+    const int64_t prefix = s.shared_pages && id < 2 ? s.page_size : 0;  // cached keys, at least
+    const int64_t pairs = sizes.pairs / batch;
+    Request& request = s.requests.emplace_back(Request{id});
+    request.keys = d.integer("lk", [&] {
+      if (id == lead && sizes.long_keys > 0) return sizes.long_keys;
+      if (stub) return d.between(0, kStubKeys);
+      const int64_t keys = propose_keys(d, sizes, s.page_size,
+                                        std::clamp<int64_t>(pairs / 2, 1, full ? kLongIndexContext : 1200));
+      const int64_t least = std::max(id == lead ? std::max(sizes.edge + 1, sizes.least_queries) : 0,
+                                     prefix > 0 ? prefix + 3 : 0);
+      return std::min(std::max(std::min(keys, kLongIndexContext), least), sizes.most_keys);
+    });
+    request.queries = d.integer("lq", [&] {
+      // Where a pin has made it long, so many queries are costly, and come only if they were asked for.
+      if (stub && (request.keys <= kStubKeys || !d.allowed().allows("lq_above_lk", false)))
+        return request.keys + d.between(2, 5);
+      const int64_t most = std::min(pairs / (request.keys + 1), sizes.tokens / batch);
+      const int64_t queries = propose_queries(d, std::max<int64_t>(request.keys - prefix, 0), most);
+      return std::max(queries, id == lead ? std::min(sizes.least_queries, request.keys) : 0);
+    });
+  }
+  d.require("lq_above_lk",
+            std::ranges::any_of(s.requests, [](const Request& r) { return r.queries > r.keys; }));
+  d.require("long_context", s.longest() > kLongIndexContext);
+  if (std::max(s.tokens(), 128 * batch) > kMostNumbers / (s.longest() + s.page_size)) d.rule_out("lk");
+  return s;
+}
+
+std::vector<IndexBatch> IndexBatch::shrinks() const {
+  using S = IndexBatch;
+  Shrinks<S> shrinks(*this);
+  for (const Request& request : requests) shrinks.set(&S::requests, {request});
+  for (int64_t b = 0; b < std::ssize(requests); ++b) {
+    if (requests.size() > 2) shrinks.change([b](S& s) { s.requests.erase(s.requests.begin() + b); });
+    shrinks.lower(requests[b].queries, 1, [b](S& s, int64_t queries) { s.requests[b].queries = queries; });
+    shrinks.lower(requests[b].keys, std::min(requests[b].queries, requests[b].keys),
+                  [b](S& s, int64_t keys) { s.requests[b].keys = keys; });
+  }
+  for (const auto count : {&S::padding, &S::spare}) shrinks.set(count, 0);
+  shrinks.set(&S::shared_pages, false);
+  shrinks.set(&S::index_dtype, DType::i32);
+  shrinks.lower_to(&S::page_size, {1, 16});
+  return shrinks.take();
+}
+
+int64_t IndexBatch::tokens() const {
+  return std::accumulate(requests.begin(), requests.end(), padding,
+                         [](int64_t sum, const Request& request) { return sum + request.queries; });
+}
+
+int64_t IndexBatch::longest() const {
+  return requests.empty() ? 0 : std::ranges::max(requests, {}, &Request::keys).keys;
+}
+
+PagedRequests IndexBatch::add_tables(Tensors& inputs, KeyedRandom random, Poison poison) const {
+  std::vector<int64_t> cu_seqlens_q{0}, seq_lens, shared;
+  int64_t pages = spare;
+  for (const Request& request : requests) {
+    // Only whole pages of cached keys are shared, with the first request.
+    const int64_t prefix = std::min(request.cached(), requests[0].cached()) / page_size;
+    shared.push_back(shared_pages && !shared.empty() ? prefix : 0);
+    cu_seqlens_q.push_back(cu_seqlens_q.back() + request.queries);
+    seq_lens.push_back(request.keys);
+    pages += ceil_div(request.keys, page_size) - shared.back();
+  }
+  std::vector<int64_t> free(std::max<int64_t>(pages, 1));
+  std::iota(free.begin(), free.end(), 0);
+  for (int64_t i = 1; i < pages; ++i) std::swap(free[i], free[random[i].below(i + 1)]);
+
+  const int64_t width = std::max<int64_t>(ceil_div(longest(), page_size) + spare, 1);
+  const Tensor table =
+      Tensor::full(index_dtype, {std::ssize(requests), width}, poison_value(index_dtype, poison));
+  for (int64_t b = 0, taken = 0; b < std::ssize(requests); ++b) {
+    for (int64_t i = 0; i * page_size < requests[b].keys; ++i)
+      table.write(table.at(b, i), static_cast<double>(free[i < shared[b] ? i : taken++]));
+  }
+  inputs["block_table"] = table;
+  return {inputs["cu_seqlens_q"] = Tensor::of(index_dtype, cu_seqlens_q),
+          {KeyForm::block_table,
+           std::ssize(requests),
+           std::ssize(free),
+           page_size,
+           {},
+           table,
+           inputs["seq_lens"] = Tensor::of(index_dtype, seq_lens)}};
+}
+
+IndexCache unused_cache(const Paging& paging, int64_t head_dim, DType format, Poison poison) {
+  const Tensor bytes =
+      Tensor::zeros(DType::u8, {paging.pages, paging.page_size * (head_dim + IndexCache::kScaleBytes)});
+  const auto code = static_cast<int>(encode(format_of(format), poison_value(format, poison)));
+  std::memset(bytes.data, code, bytes.bytes());
+  IndexCache cache{bytes, head_dim, paging.page_size};
+  const auto scale = static_cast<float>(poison_value(DType::f32, poison));
+  for (int64_t slot = 0; slot < paging.pages * paging.page_size; ++slot)
+    std::memcpy(cache.scale_at(slot), &scale, sizeof scale);
+  return cache;
+}
+
+void store_key(const KeyPages& keys, Slot slot, std::span<double> codes, double scale) {
+  if (keys.scale_bytes) {
+    const auto narrow = static_cast<float>(scale);
+    std::memcpy(keys.scale_bytes->at(slot.page, slot.offset), &narrow, sizeof narrow);
+  } else {
+    for (double& code : codes) code *= scale;
+  }
+  keys.codes.write_row(keys.codes.at(slot.page, slot.offset), codes.data());
+}
+
+}  // namespace attncheck

@@ -1,0 +1,271 @@
+#include "harness/ops/indexer/index_logits.h"
+
+#include <cmath>
+
+#include "core/limits.h"
+#include "harness/generate/generator.h"
+#include "harness/judge/element_verdict.h"
+#include "harness/ops/indexer/index_batch.h"
+#include "reference/indexer/index_logits.h"
+
+namespace attncheck {
+namespace {
+
+IndexLogitsArgs logits_args(const Case& c) { return IndexLogitsArgs::read(c.inputs, c.params); }
+
+void describe_ragged(CaseInfo& info, const IndexLogitsArgs& a) {
+  int64_t longest = 0;
+  bool unordered = false;
+  KeyWindow last;
+  for (const KeyWindow& window : a.windows()) {
+    longest = std::max(longest, window.end - window.begin);
+    unordered = unordered || window.begin < last.begin || window.end < last.end;
+    last = window;
+  }
+  info.setting_values.insert(info.setting_values.end(), {{"index_dtype", name_of(a.ks.dtype)},
+                                                         {"index_dtype", name_of(a.ke.dtype)},
+                                                         {"long_context", longest > kLongIndexContext},
+                                                         {"unordered_windows", unordered},
+                                                         {"k_scale", a.keys.scale_bytes.has_value()}});
+  info.row_tensors.emplace_back("k");
+  info.summary = fmt::format("{}, with up to {} of {}; ragged", count_of(a.tokens(), "query", "queries"),
+                             longest, count_of(a.columns(), "key"));
+}
+
+CaseInfo validate_logits(const Case& c, const Contract& contract) {
+  const IndexLogitsArgs a = logits_args(c);
+  a.check_values();
+  CaseInfo info{{},
+                a.outputs(),
+                {{"form", a.paged ? "paged" : "ragged"},
+                 {"dtype", name_of(a.q.dtype)},
+                 {"heads", a.heads()},
+                 {"head_dim", a.head_dim()}},
+                {"q"}};
+  if (a.paged) {
+    describe_requests(info, *a.paged, a.tokens(), c.inputs.at("cache"), contract);
+  } else {
+    describe_ragged(info, a);
+  }
+  info.summary +=
+      fmt::format("; {} of {}; {}", count_of(a.heads(), "head"), a.head_dim(), name_of(a.q.dtype));
+  return info;
+}
+
+Verdict logits_verdict(const Case& c, const Contract& contract, const Tensors& actual) {
+  const IndexLogitsArgs a = logits_args(c);
+  const reference::Arithmetic arithmetic = contract.arithmetic_for(a.q.dtype, DType::f32);
+  const reference::Bounded logits = reference::index_logits(a, arithmetic);
+  return judge_within("logits", actual.at("logits"), logits.value, logits.bound, arithmetic.out);
+}
+
+Tensors defined_logits(const Case& c, const Contract& /*contract*/, const Tensors& actual) {
+  return {{"logits", inside_windows(actual.at("logits"), logits_args(c).windows())}};
+}
+
+enum class Values : uint8_t { normal, offset, wide };
+const Names kValuesNames{"normal", "offset", "wide"};
+
+struct IndexLogitsSpec {
+  uint64_t seed = 0;
+  IndexBatch batch;
+  DType dtype = DType::e4m3fn;
+  int64_t heads = 1;
+  int64_t head_dim = 32;
+  bool paged = false;
+  bool k_scale = true;
+  bool unordered_windows = false;
+  Values family = Values::normal;
+  PlacementSpec placement;
+
+  bool operator==(const IndexLogitsSpec&) const = default;
+
+  static IndexLogitsSpec draw(Draw& d, const DrawContext& context) {
+    const bool full = context.size == Size::full;
+    IndexLogitsSpec s;
+    s.seed = d.bits();
+    s.paged = d.choice("form", {{"paged", 3}, {"ragged", 2}}) == "paged";
+    s.dtype = dtype_named(d.choice("dtype", {{"e4m3fn", 3}, {"e4m3fnuz", 2}, {"bf16", 2}, {"f16", 1}}));
+    if (s.paged && !is_fp8(s.dtype)) d.rule_out("dtype");
+    const int64_t long_keys = IndexBatch::propose_long_keys(d, context);
+    const bool narrow = !full && long_keys > 100000;
+    s.heads = d.integer("heads", [&] {
+      return narrow                       ? d.between(1, 8)
+             : d.chance(full ? 0.7 : 0.3) ? d.one_of({64, 64, 32})
+                                          : d.log_between(1, 128);
+    });
+    s.head_dim = d.integer("head_dim", [&]() -> int64_t {
+      return narrow ? 16 : d.chance(0.2) ? 8 * d.between(1, 32) : d.one_of({32, 64, 128, 128});
+    });
+    if (s.paged) {
+      for (const char* name : {"k_scale", "unordered_windows"}) d.leave_out(name);
+    } else {
+      s.k_scale = d.flag("k_scale", is_fp8(s.dtype) ? 0.85 : 0.15);
+      s.unordered_windows = d.flag("unordered_windows", 0.3);
+    }
+    const int64_t products = round_up(s.heads, 16) * (s.head_dim + 32);
+    s.batch = IndexBatch::draw(d, context,
+                               {.pairs = (full ? 8'000'000'000 : 60'000'000) / products,
+                                .tokens = full ? 2048 : 150,
+                                .long_keys = long_keys,
+                                .paged = s.paged});
+    s.family = enum_named<Values>("family", d.choice("family", {{"normal", 2}, {"offset", 1}, {"wide", 1}}),
+                                  kValuesNames);
+    s.placement = PlacementSpec::draw(d, context);
+    return s;
+  }
+
+  std::vector<IndexLogitsSpec> shrinks() const {
+    using S = IndexLogitsSpec;
+    Shrinks<S> shrinks(*this);
+    for (const IndexBatch& smaller : batch.shrinks()) shrinks.set(&S::batch, smaller);
+    shrinks.lower(&S::heads, 1);
+    shrinks.lower_to(&S::head_dim, {8, 32, 64, 128});
+    shrinks.set(&S::unordered_windows, false);
+    if (!paged) shrinks.set(&S::k_scale, false);
+    shrinks.set(&S::family, Values::normal);
+    for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&S::placement, simpler);
+    return shrinks.take();
+  }
+
+  // FP8 codes fill their range, as they do after `quantize`; `unit` is what stands for 1.
+  double unit() const { return is_fp8(dtype) ? 64 : 1; }
+
+  void fill(std::span<double> row, KeyedRandom random) const {
+    const bool zeros = family == Values::wide && random("zeros").chance(0.05);
+    for (int64_t i = 0; i < std::ssize(row); ++i) {
+      const double x = unit() * random[i].normal();
+      row[i] = zeros                      ? 0
+               : family == Values::offset ? 2 * unit() + x / 2
+               : family == Values::wide   ? std::ldexp(x, 3 - static_cast<int>(random[i][0].below(20)))
+                                          : x;
+    }
+  }
+
+  void add_key(const KeyPages& keys, Slot slot, const IndexBatch::Request& request, int64_t j) const {
+    const KeyedRandom random = KeyedRandom(seed)[-1 - request.id][j];
+    std::vector<double> codes(head_dim);
+    fill(codes, random);
+    store_key(keys, slot, codes, k_scale ? std::exp2(random[-1].uniform(-3, 3)) / unit() : 1);
+  }
+
+  Tensor add_unused(Case& c, const std::string& name, DType type, const Shape& shape,
+                    const Contract& contract) const {
+    return c.inputs[name] =
+               Tensor::full(type, shape, poison_value(type, placement.poison_for(name, contract)));
+  }
+
+  void add_paged_keys(Case& c, const Contract& contract) const {
+    const Paging paging =
+        batch.add_tables(c.inputs, KeyedRandom(seed)("pages"), placement.poison_for("block_table", contract))
+            .paging;
+    const IndexCache cache = unused_cache(paging, head_dim, dtype, placement.poison_for("cache", contract));
+    const KeyPages keys = KeyPages::of(cache, dtype);
+    for (int64_t b = 0; b < paging.batch; ++b) {
+      const IndexBatch::Request& request = batch.requests[b];
+      for (int64_t j = 0; request.queries > 0 && j < request.keys; ++j)
+        add_key(keys, paging.locate(b, j), request, j);
+    }
+    c.inputs["cache"] = cache.bytes;
+  }
+
+  // Spare keys lie before each request, so that no window starts on a tile by design.
+  void add_ragged_keys(Case& c, const Contract& contract) const {
+    std::vector<int64_t> firsts, ks, ke;
+    int64_t total = batch.spare;
+    for (const IndexBatch::Request& request : batch.requests) {
+      firsts.push_back(total);
+      for (int64_t i = 0; i < request.queries; ++i) {
+        const KeyedRandom random = KeyedRandom(seed)("window")[request.id][i];
+        const bool any = unordered_windows && i > 0;
+        const int64_t causal = std::max<int64_t>(request.keys - request.queries + i + 1, 0);
+        const int64_t end = !unordered_windows ? causal : any ? random.below(request.keys + 1) : request.keys;
+        ks.push_back(total + (any ? random("begin").below(end + 1) : 0));
+        ke.push_back(total + end);
+      }
+      total += request.keys + batch.spare;
+    }
+    const Tensor k = add_unused(c, "k", dtype, {total, head_dim}, contract);
+    const KeyPages keys = KeyPages::ragged(
+        k, k_scale ? std::optional(add_unused(c, "k_scale", DType::f32, {total}, contract)) : std::nullopt);
+    for (size_t b = 0; b < firsts.size(); ++b) {
+      const IndexBatch::Request& request = batch.requests[b];
+      for (int64_t j = 0; request.queries > 0 && j < request.keys; ++j)
+        add_key(keys, {firsts[b] + j, 0}, request, j);
+    }
+    c.inputs["ks"] = Tensor::of(batch.index_dtype, ks);
+    c.inputs["ke"] = Tensor::of(batch.index_dtype, ke);
+  }
+
+  void add_queries(Case& c, const Contract& contract) const {
+    const Tensor q = add_unused(c, "q", dtype, {batch.tokens(), heads, head_dim}, contract);
+    const Tensor weights = add_unused(c, "weights", DType::f32, {batch.tokens(), heads}, contract);
+    std::vector<double> row(head_dim);
+    int64_t first = 0;
+    for (const IndexBatch::Request& request : batch.requests) {
+      for (int64_t n = 0; n < request.queries * heads; ++n) {
+        const KeyedRandom random = KeyedRandom(seed)[request.id][n / heads][n % heads];
+        fill(row, random);
+        q.write_row(q.at(first + n / heads, n % heads), row.data());
+        const double gate = random[-1].normal();
+        weights.write(weights.at(first + n / heads, n % heads),
+                      (family == Values::offset ? std::abs(gate) : gate) / (11 * unit()));
+      }
+      first += request.queries;
+    }
+  }
+
+  Case build(const Contract& contract) const {
+    Case c{"index_logits"};
+    add_queries(c, contract);
+    if (paged) {
+      add_paged_keys(c, contract);
+    } else {
+      add_ragged_keys(c, contract);
+    }
+    placement.apply(c, validate_logits(c, contract),
+                    {{}, {{"logits"}, {paged ? "cache" : "q"}, {"logits"}, {"q"}}}, contract);
+    return c;
+  }
+
+  SettingValues setting_values() const {
+    SettingValues all = placement.setting_values();
+    all.emplace_back("family", kValuesNames[static_cast<size_t>(family)]);
+    return all;
+  }
+};
+
+}  // namespace
+
+Tensor inside_windows(const Tensor& logits, const std::vector<KeyWindow>& windows) {
+  Tensor kept = Tensor::zeros(logits.dtype, logits.shape);
+  for (int64_t t = 0; t < std::ssize(windows); ++t) {
+    const auto window = [&](const Tensor& all) {
+      return all.select(0, t).slice(0, windows[t].begin, windows[t].end);
+    };
+    window(kept).copy_from(window(logits));
+  }
+  return kept;
+}
+
+Operation index_logits_operation() {
+  return {
+      .name = "index_logits",
+      .schema = {.settings = with_batch_settings(
+                     {Setting::choice("form", {"paged", "ragged"}),
+                      Setting::choice("dtype", {"e4m3fn", "e4m3fnuz", "bf16", "f16"}),
+                      Setting::integer("heads", 1, limits::kHeads),
+                      Setting::integer("head_dim", 1, limits::kHeadDim), Setting::flag("k_scale"),
+                      Setting::flag("unordered_windows"), Setting::choice("family", kValuesNames)},
+                     {"once", "twice"}),
+                 .inputs = {"q", "weights", "k", "k_scale", "cache", "block_table"},
+                 .fields = kLogitsFields},
+      .outputs = [](const Case& c, const Contract& /*contract*/) { return logits_args(c).outputs(); },
+      .validate = validate_logits,
+      .reference = [](const Case& c) { return Tensors{{"logits", reference::index_logits(logits_args(c))}}; },
+      .judge = logits_verdict,
+      .generator = generator_of<IndexLogitsSpec>,
+      .defined_outputs = defined_logits};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "harness/types/operation.h"
+
+namespace attncheck {
+
+Operation index_project_operation();
+
+}  // namespace attncheck

@@ -1,0 +1,91 @@
+// What a wrong top-k kernel may have computed.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/error.h"
+#include "harness/diagnose/hypotheses.h"
+#include "harness/diagnose/hypothesis_tester.h"
+#include "reference/indexer/topk.h"
+
+namespace attncheck {
+namespace {
+
+struct Shortfall {
+  bool is_orderly = true;  // every entry is -1 or a key of its row, and none is repeated
+  bool is_short = false;
+  bool is_wrong = false;  // a key is chosen though it is not among the best
+};
+
+Shortfall shortfall_of(const TopkArgs& args, const Tensor& indices) {
+  Shortfall found;
+  for (int64_t row = 0; row < args.tokens(); ++row) {
+    const std::vector<double> scores = args.window(row);
+    const std::vector<int64_t> names = reference::index_names(args, row);
+    std::map<int64_t, double> unchosen;
+    for (size_t j = 0; j < names.size(); ++j) unchosen[names[j]] = scores[j];
+    double cut = kInfinity;
+    for (const int64_t j : reference::top_places(scores, args.k)) cut = std::min(cut, scores[j]);
+    for (int64_t column = 0; column < args.k; ++column) {
+      const int64_t name = indices.integer(row, column);
+      if (name == -1) continue;
+      const auto chosen = unchosen.extract(name);
+      if (chosen.empty()) return {.is_orderly = false};
+      found.is_wrong = found.is_wrong || chosen.mapped() < cut;
+    }
+    const int64_t chosen = std::ssize(names) - std::ssize(unchosen);
+    found.is_short = found.is_short || chosen < std::min(args.k, std::ssize(names));
+  }
+  return found;
+}
+
+// Scores in the same order, but all distinct, and spread over the exponents of fp16 and both signs.
+Tensor spread_out(const TopkArgs& args) {
+  Tensor logits = args.logits.clone();
+  for (int64_t row = 0; row < args.tokens(); ++row) {
+    const std::vector<double> scores = args.window(row);
+    std::vector<int64_t> order(scores.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](int64_t j) { return scores[j]; });
+    for (size_t rank = 0; rank < order.size(); ++rank) {
+      const double place = 2 * (static_cast<double>(rank) + 0.5) / static_cast<double>(order.size()) - 1;
+      logits.write(logits.at(row, args.start(row) + order[rank]),
+                   std::copysign(std::exp2(29 * std::abs(place) - 14), place));
+    }
+  }
+  return logits;
+}
+
+}  // namespace
+
+void topk_hypotheses(HypothesisTester& tester) {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    const Format format = format_of(dtype);
+    tester.as_if_input({cause::kPrecision, "scores are compared in " + name_of(dtype)}, "logits",
+                       [&](double x, int64_t /*i*/) { return decode(format, encode(format, x)); });
+  }
+  const auto args = TopkArgs::read(tester.c().inputs, tester.c().params);
+  tester.as_if({cause::kExtraKeys, "padding is not -1, so that it would be attended to", "the rest is right"},
+               [&](Case& other, Contract& /*terms*/) {
+                 other.actual["indices"] = mapped(other.actual["indices"], [&](double index, int64_t i) {
+                   return i % args.k < args.lengths.integer(i / args.k) ? index : -1;
+                 });
+               });
+  const Shortfall found = shortfall_of(args, tester.c().actual.at("indices"));
+  if (!found.is_orderly || (found.is_short && found.is_wrong)) return;
+  // It takes the kernel to show that crowded scores are to blame.
+  const Evidence of_crowding = tester.rerunner().has_kernel() ? Evidence::fitted : Evidence::circumstantial;
+  const Hypothesis hypothesis =
+      found.is_short
+          ? Hypothesis{cause::kSelectionShort, "candidates at the cut are lost, and -1 takes their place",
+                       "all that are chosen are among the best", Evidence::fitted}
+          : Hypothesis{cause::kCandidatesDropped, "candidates near the cut are lost, as from a full buffer",
+                       "the indices are valid and distinct, yet better ones are left out", of_crowding};
+  if (!tester.wants(hypothesis.cause)) return;
+  Case spread = tester.c();
+  spread.inputs["logits"] = spread_out(args);
+  if (!tester.rerunner().has_kernel() || tester.rerunner().passes(spread))
+    tester.accept(hypothesis, Strength::fair);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,11 @@
+// The operations, by name. Only the edges of the program look one up; the stages are passed an Operation.
+#pragma once
+
+#include "harness/types/operation.h"
+
+namespace attncheck {
+
+const std::vector<Operation>& operations();
+const Operation& operation_named(std::string_view name);
+
+}  // namespace attncheck

@@ -1,0 +1,292 @@
+#include "harness/ops/speculative/commit.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/limits.h"
+#include "core/speculative/tree_limits.h"
+#include "harness/generate/batch_spec.h"
+#include "reference/exact.h"
+#include "reference/speculative/commit.h"
+
+namespace attncheck {
+namespace {
+
+using reference::put;
+
+// From 1 to `longest` ascending nodes, the root first: often all that there is room for, and often a chain.
+std::vector<int64_t> accepted_path(int64_t nodes, int64_t longest, KeyedRandom random) {
+  std::vector<int64_t> path = random_order(nodes, random("nodes"));
+  std::iter_swap(path.begin(), std::min_element(path.begin(), path.end()));
+  if (random("chain").chance(0.2)) std::sort(path.begin(), path.end());
+  longest = std::min(longest, nodes);
+  path.resize(random("whole").chance(0.35) ? longest : 1 + random("length").below(longest));
+  std::sort(path.begin(), path.end());
+  return path;
+}
+
+struct CommitSpec {
+  using Args = CommitArgs;
+
+  BatchSpec batch;
+  int64_t nodes = 1;
+  int64_t steps = 0;
+  int64_t page_size = 1;
+  int64_t stops = -1;  // none are given
+  bool tokens_left = false;
+
+  bool operator==(const CommitSpec&) const = default;
+
+  static Tensors solve(const Args& a) { return reference::commit(a); }
+
+  static CaseInfo describe(const Args& a) {
+    CaseInfo info = batch_info(a.seq_lens);
+    info.params = {{"page_size", a.page_size}};
+    info.setting_values.insert(info.setting_values.end(), {{"steps", a.steps()},
+                                                           {"page_size", a.page_size},
+                                                           {"stop_tokens", a.stop_tokens.has_value()},
+                                                           {"tokens_left", a.tokens_left.has_value()}});
+    if (a.batch() > 0) info.setting_values.emplace_back("nodes", a.nodes());
+    info.summary +=
+        fmt::format("; {}; {}; page {}{}{}", count_of(a.nodes(), "node"), count_of(a.steps(), "step"),
+                    a.page_size, a.stop_tokens ? "; stop_tokens" : "", a.tokens_left ? "; tokens_left" : "");
+    return info;
+  }
+
+  static CommitSpec draw(Draw& d, const DrawContext& context) {
+    CommitSpec s{BatchSpec::draw(d, context)};
+    const bool large = s.batch.room(context) > 2048 && d.chance(0.12);  // more than a warp has lanes
+    s.nodes = d.integer("nodes", [&] {
+      return large ? d.one_of({64, 128, 256}) + d.between(-1, 1)
+                   : d.log_between(1, 6) + d.between(0, 1) * d.between(2, 27);
+    });
+    s.steps =
+        d.integer("steps", [&] { return large && d.chance(0.5) ? d.between(31, 70) : d.between(0, 8); });
+    s.page_size = draw_page_size(d);
+    s.stops = d.flag("stop_tokens", 0.55) ? d.one_of({0, 1, 1, 1, 2, 2, 3, 5, 33, 70}) : -1;
+    s.tokens_left = d.flag("tokens_left", 0.55);
+    s.batch.draw_lengths(d, context,
+                         {.per_token = 0,
+                          .per_request = 16 * (s.nodes + s.steps) + 3 * s.page_size,
+                          .page_size = s.page_size});
+    return s;
+  }
+
+  std::vector<CommitSpec> shrinks() const {
+    using S = CommitSpec;
+    Shrinks<S> shrinks(*this);
+    for (const BatchSpec& simpler : batch.shrinks()) shrinks.set(&S::batch, simpler);
+    for (const auto size : {&S::nodes, &S::page_size}) shrinks.lower(size, 1);
+    shrinks.lower(&S::steps, 0);
+    shrinks.lower(&S::stops, -1);
+    shrinks.set(&S::tokens_left, false);
+    return shrinks.take();
+  }
+
+  // The first `stops` of these are the stop tokens. Token 0 is sometimes one of them.
+  static constexpr int64_t kOtherTokens = 12;
+  int64_t token(int64_t index) const {
+    const int64_t count = std::max<int64_t>(stops, 0) + kOtherTokens;
+    return (index + KeyedRandom(batch.seed)("tokens").below(count)) % count * 3001;
+  }
+
+  int64_t draw_token(KeyedRandom random, double stop_chance) const {
+    return token(stops > 0 && random("stops").chance(stop_chance)
+                     ? random.below(stops)
+                     : std::max<int64_t>(stops, 0) + random.below(kOtherTokens));
+  }
+
+  // Each request goes on in a page of its own, and then in fresh ones.
+  Tensor cache_loc() const {
+    const int64_t pages_each = ceil_div(nodes, page_size) + 1;
+    const std::vector<int64_t> pages =
+        random_order(batch.size() * pages_each, KeyedRandom(batch.seed)("pages"));
+    std::vector<int64_t> slots;
+    for (int64_t b = 0; b < batch.size(); ++b) {
+      const int64_t first = batch.requests[b].length % page_size;
+      for (int64_t i = first; i < first + nodes; ++i)
+        slots.push_back(pages[b * pages_each + i / page_size] * page_size + i % page_size);
+    }
+    return Tensor::of(DType::i32, slots);
+  }
+
+  Case build(const Contract& contract) const {
+    const Tensor accept_index = Tensor::full(DType::i32, {batch.size(), steps + 1}, -1);
+    const Tensor predict = batch.unused("predict", DType::i32, {batch.size() * nodes}, contract);
+    if (batch.placement.poison_for("predict", contract) == Poison::stale)
+      predict.fill(static_cast<double>(token(0)));  // a stop token, if there are any
+    std::vector<int64_t> left;
+    for (int64_t b = 0; b < batch.size(); ++b) {
+      const KeyedRandom random = batch.random(b);
+      const std::vector<int64_t> path = accepted_path(nodes, steps + 1, random);
+      const int64_t length = std::ssize(path);
+      for (int64_t i = 0; i < length; ++i) {
+        put(accept_index, b * nodes + path[i], b, i);
+        put(predict, draw_token(random("token")[i], 0.6 / static_cast<double>(length)), b * nodes + path[i]);
+      }
+      const std::vector<int64_t> limits{1 + random("left").below(length), length, length + 1, 100000};
+      left.push_back(limits[random("limit").below(std::ssize(limits))]);
+    }
+    Case c{.op = "commit",
+           .params = {{"page_size", page_size}},
+           .inputs = {{"accept_index", accept_index},
+                      {"predict", predict},
+                      {"cache_loc", cache_loc()},
+                      {"seq_lens", batch.seq_lens()}}};
+    std::vector<int64_t> stop_tokens;
+    for (int64_t i = 0; i < stops; ++i) stop_tokens.push_back(token(i));
+    if (stops >= 0) c.inputs["stop_tokens"] = Tensor::of(DType::i32, stop_tokens);
+    if (tokens_left) c.inputs["tokens_left"] = Tensor::of(DType::i32, left);
+    return batch.finish(c, {{"accept_index"}, {"free_mask"}}, contract);
+  }
+
+  SettingValues setting_values() const { return batch.placement.setting_values(); }
+};
+
+// `overlap`: some move reads a slot that another writes. `unordered`: that other one is earlier in its list,
+// or in another list, so even copying each list in order goes wrong.
+SettingValues hazards_of(const Tensor& sources, const Tensor& destinations) {
+  const int64_t moves = sources.shape[1];
+  std::unordered_map<int64_t, int64_t> writers;
+  for (int64_t i = 0; i < sources.numel(); ++i) {
+    const int64_t slot = destinations.integer(i / moves, i % moves);
+    if (slot != sources.integer(i / moves, i % moves)) writers[slot] = i;
+  }
+  bool overlap = false;
+  bool unordered = false;
+  for (int64_t i = 0; i < sources.numel(); ++i) {
+    const auto writer = writers.find(sources.integer(i / moves, i % moves));
+    if (writer == writers.end()) continue;
+    overlap = true;
+    unordered = unordered || writer->second < i || writer->second / moves != i / moves;
+  }
+  return {{"overlap", overlap}, {"unordered", unordered}};
+}
+
+struct MoveKvSpec {
+  using Args = MoveKvArgs;
+
+  BatchSpec batch;
+  CopiedRowsSpec rows;
+  int64_t moves = 1;
+  bool flat = false;
+  bool overlap = false;
+  bool unordered = false;
+
+  bool operator==(const MoveKvSpec&) const = default;
+
+  static Tensors solve(const Args& a) { return reference::move_kv(a); }
+
+  static CaseInfo describe(const Args& a) {
+    const Shape& lists = a.source_slots.shape;
+    CaseInfo info{
+        .setting_values = hazards_of(a.source_slots, a.kept_slots),
+        .row_tensors = {"cache"},
+        .summary = fmt::format("{} of {}; width {}; {}", count_of(lists[0], "list"),
+                               count_of(lists[1], "move"), a.cache.shape[1], name_of(a.cache.dtype)),
+        .caches = {"cache"},
+        .slots = {"source_slots", "kept_slots"}};
+    info.setting_values.emplace_back("flat", a.flat);
+    for (const auto& [name, value] : info.setting_values) {
+      if (value == Value(true)) info.summary += "; " + name;
+    }
+    info.setting_values.insert(info.setting_values.end(), {{"batch", lists[0]},
+                                                           {"moves", lists[1]},
+                                                           {"dtype", name_of(a.cache.dtype)},
+                                                           {"width", a.cache.shape[1]}});
+    return info;
+  }
+
+  static MoveKvSpec draw(Draw& d, const DrawContext& context) {
+    MoveKvSpec s{BatchSpec::draw(d, context)};
+    s.flat = d.flag("flat", 0.2);
+    if (s.flat) s.batch.requests.resize(1);
+    d.require("batch", s.batch.size());
+    s.moves = d.integer("moves", [&] { return s.flat ? d.log_between(1, 300) : d.between(1, 9); });
+    s.rows = CopiedRowsSpec::draw(d, s.batch.room(context) / s.moves);
+    s.overlap = d.flag("overlap", 0.85);
+    s.unordered = s.overlap && d.flag("unordered", 0.5);
+    s.batch.expect_fits(d, s.region() * std::max<int64_t>(s.rows.width, 16));
+    if (!d.conflict().empty()) return s;
+    const auto [sources, destinations] = s.lists();
+    for (const auto& [name, value] : hazards_of(sources, destinations)) d.require(name, value);
+    return s;
+  }
+
+  std::vector<MoveKvSpec> shrinks() const {
+    using S = MoveKvSpec;
+    Shrinks<S> shrinks(*this);
+    for (const BatchSpec& simpler : batch.shrinks()) shrinks.set(&S::batch, simpler);
+    shrinks.lower(&S::moves, 1);
+    for (const CopiedRowsSpec& simpler : rows.shrinks()) shrinks.set(&S::rows, simpler);
+    for (const auto flag : {&S::flat, &S::unordered, &S::overlap}) shrinks.set(flag, false);
+    return shrinks.take();
+  }
+
+  int64_t region() const { return 2 * moves; }  // the slots that a list has to itself
+  int64_t slots() const { return batch.size() * region() + 1; }
+
+  // Move i of a list writes slot i of its region. With `overlap`, it reads that of the i-th node of a path,
+  // as after `commit`.
+  std::pair<Tensor, Tensor> lists() const {
+    const std::vector<int64_t> slot = random_order(slots(), KeyedRandom(batch.seed)("slots"));
+    const Tensor sources = Tensor::full(DType::i32, {batch.size(), moves}, -1);
+    const Tensor destinations = sources.clone();
+    for (int64_t b = 0; b < batch.size(); ++b) {
+      const KeyedRandom random = batch.random(b);
+      const int64_t first = b * region();
+      const std::vector<int64_t> path = accepted_path(moves + 1 + random("tree").below(moves), moves, random);
+      for (int64_t i = 0; i < (unordered ? moves : std::ssize(path)); ++i) {
+        const KeyedRandom move = random("move")[i];
+        if (unordered && move("skipped").chance(0.15)) continue;
+        const int64_t list = move("across").chance(0.3) ? move("list").below(batch.size()) : b;
+        const int64_t from = unordered ? list * region() + move.below(moves + 1)
+                             : overlap ? first + path[i]
+                                       : first + i + (move("stays").chance(0.2) ? 0 : moves);
+        put(sources, slot[from], b, i);
+        put(destinations, slot[first + i], b, i);
+      }
+    }
+    return {sources, destinations};
+  }
+
+  Case build(const Contract& contract) const {
+    const auto [sources, destinations] = lists();
+    const Tensor cache = batch.unused("cache", rows.dtype, {slots(), rows.width}, contract);
+    const Tensor read = sources.reshaped({sources.numel()});
+    for (int64_t i = 0; i < read.numel(); ++i) {
+      if (read.integer(i) >= 0) rows.fill(cache, read.integer(i), batch.random(i / moves)("row")[i % moves]);
+    }
+    const Shape& shape = flat ? read.shape : sources.shape;
+    return batch.finish({.op = "move_kv",
+                         .inputs = {{"cache", cache},
+                                    {"source_slots", sources.reshaped(shape)},
+                                    {"kept_slots", destinations.reshaped(shape)}}},
+                        {{"cache"}}, contract);
+  }
+
+  SettingValues setting_values() const { return batch.placement.setting_values(); }
+};
+
+}  // namespace
+
+Operation commit_operation() {
+  return exact_operation<CommitSpec>(
+      "commit",
+      batch_schema(
+          {Setting::integer("lk", 0, limits::kTokens), Setting::integer("nodes", 1, limits::kTreeNodes),
+           Setting::integer("steps", 0, limits::kTreeSteps),
+           Setting::integer("page_size", 1, limits::kTokens), Setting::flag("stop_tokens"),
+           Setting::flag("tokens_left")},
+          {"accept_index", "predict", "cache_loc", "seq_lens", "stop_tokens", "tokens_left"}, false));
+}
+
+Operation move_kv_operation() {
+  return exact_operation<MoveKvSpec>(
+      "move_kv", batch_schema(CopiedRowsSpec::settings({Setting::integer("moves", 1, limits::kTokens),
+                                                        Setting::flag("flat"), Setting::flag("overlap"),
+                                                        Setting::flag("unordered")}),
+                              {"cache", "source_slots", "kept_slots"}, true));
+}
+
+}  // namespace attncheck

@@ -1,0 +1,32 @@
+// Reads the path that a kernel took from its outputs. Whether it should have taken it is for the caller.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "core/speculative/draft_tree.h"
+#include "harness/types/verdict.h"
+#include "reference/speculative/verify_greedy.h"
+
+namespace attncheck {
+
+// Fills in a request's path, or fails outputs that no decisions could have given.
+using PathReader = std::function<Verdict(int64_t request, reference::Path& path)>;
+
+PathReader tree_paths(const DraftTree& tree, int64_t vocab, const Tensors& actual);
+
+// `drafts` is absent if the kernel drew them.
+PathReader chain_paths(const std::optional<Tensor>& drafts, int64_t vocab, const Tensors& actual);
+
+// The first failure among the steps of all paths. `judge` is told how many drafts were accepted before.
+Verdict judge_steps(
+    int64_t batch, const PathReader& read,
+    const std::function<Verdict(int64_t request, int64_t depth, const reference::Step&)>& judge);
+
+// The outputs of a tree's verification, with -1 in `predict` off the paths.
+Tensors on_paths(const Tensors& actual);
+
+// Whether `token` is the argmax of the scores, once they are rounded to fp32 if they are `biased`.
+bool may_be_argmax(const std::vector<double>& scores, int64_t token, bool biased);
+
+}  // namespace attncheck

@@ -1,0 +1,120 @@
+#include "harness/ops/speculative/rows_spec.h"
+
+#include <algorithm>
+
+#include "core/limits.h"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kLargeVocabulary = 30000;  // real models start here
+constexpr int64_t kFewestTrials = 1024;
+
+// Probabilities or logits in a case, unless pins or the fewest trials need more.
+int64_t budget(const DrawContext& context, bool trials, bool large) {
+  if (context.size == Size::full) return int64_t{1} << (trials ? 26 : 24);
+  return int64_t{1} << (trials ? 21 : large ? 19 : 16);
+}
+
+// Every fourth batch of trials is long and narrow, so that any few cases in a row see a small bias.
+bool is_long(const DrawContext& context) { return context.index % 4 == 0; }
+
+int64_t propose_vocab(Draw& d, const DrawContext& context, bool trials, bool large) {
+  if (large) return trials ? 32000 : d.one_of({32000, 50257, 128256, 151936, 201088, 262143, 262144});
+  if (trials && is_long(context)) return d.between(3, 4);
+  if (d.chance(trials ? 0.6 : 0.25)) return d.between(trials ? 2 : 1, 16);
+  const int64_t octaves = trials && context.size == Size::quick ? 10 : 13;
+  if (d.chance(0.5)) return d.log_between(17, int64_t{1} << octaves);
+  return (int64_t{1} << d.between(4, octaves)) + d.between(-1, 1);
+}
+
+}  // namespace
+
+int64_t edge_token(KeyedRandom random, int64_t vocab) {
+  const int64_t anywhere = random("anywhere").below(vocab);
+  const int64_t unit = int64_t{32} << random("unit").below(8);
+  switch (random("kind").below(8)) {
+    case 0: return 0;
+    case 1: return vocab - 1;
+    case 2: return anywhere / unit * unit;
+    case 3: return std::min(anywhere | (unit - 1), vocab - 1);
+    default: return anywhere;
+  }
+}
+
+Settings acceptance_settings(const std::vector<Settings>& more, const Names& calls) {
+  Settings settings{Setting::integer("batch", 0, limits::kRequests),
+                    Setting::integer("vocab", 1, limits::kVocabulary), Setting::flag("large_vocab"),
+                    Setting::choice("index_dtype", names_of(kIndexTypes))};
+  for (const Settings& part : more) settings.insert(settings.end(), part.begin(), part.end());
+  return with_placement_settings(settings, calls);
+}
+
+SettingValues acceptance_traits(const Tensor& rows, const std::vector<SettingValues>& more) {
+  SettingValues setting_values{
+      {"batch", rows.shape[0]}, {"vocab", rows.shape[2]}, {"large_vocab", rows.shape[2] >= kLargeVocabulary}};
+  for (const SettingValues& part : more)
+    setting_values.insert(setting_values.end(), part.begin(), part.end());
+  return setting_values;
+}
+
+std::string acceptance_summary(const Tensor& rows, const std::string& size,
+                               const SettingValues& setting_values) {
+  Names parts{fmt::format("{} of {}", count_of(rows.shape[0], "request"), size),
+              fmt::format("vocabulary {}", rows.shape[2]), name_of(rows.dtype)};
+  for (const auto& [name, value] : setting_values) {
+    if (value == Value(true) && name != "large_vocab") parts.push_back(name);
+    if (std::holds_alternative<double>(value) && value != Value(1.0))
+      parts.push_back(fmt::format("{} {:g}", name, std::get<double>(value)));
+  }
+  return join(parts, "; ");
+}
+
+SettingValues index_traits(const std::vector<std::optional<Tensor>>& indices) {
+  SettingValues setting_values;
+  for (const std::optional<Tensor>& tensor : indices) {
+    if (tensor) setting_values.emplace_back("index_dtype", name_of(tensor->dtype));
+  }
+  return setting_values;
+}
+
+int64_t RowsSpec::draw_rows(Draw& d, const DrawContext& context) {
+  seed = d.bits();
+  trials = context.contract.conventions.coins == "own";
+  const bool full = context.size == Size::full;
+  const int64_t period = trials ? 20 : full ? 2 : 25;
+  const bool wanted = d.flag("large_vocab", context.index % period == 1 && (full || !trials) ? 1 : 0);
+  vocab = d.integer("vocab", [&] { return propose_vocab(d, context, trials, wanted); });
+  const bool large = vocab >= kLargeVocabulary;
+  d.require("large_vocab", large);
+  index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 2}, {"i64", 1}}));
+  placement = PlacementSpec::draw(d, context);
+  const int64_t affordable = budget(context, trials, large) / vocab / (trials ? kFewestTrials : 1);
+  const int64_t most = trials ? (is_long(context) ? 3 : 8) : full ? 256 : 70;
+  return std::clamp<int64_t>(affordable, trials ? 2 : 3, most);
+}
+
+void RowsSpec::draw_batch(Draw& d, const DrawContext& context, int64_t rows, int64_t most) {
+  const bool full = context.size == Size::full;
+  const int64_t affordable = budget(context, trials, vocab >= kLargeVocabulary) / vocab / rows;
+  batch = d.integer("batch", [&]() -> int64_t {
+    if (trials) {
+      const int64_t enough = (is_long(context) ? 65536 : vocab <= 16 ? 8192 : kFewestTrials) * (full ? 8 : 1);
+      return std::clamp(affordable, vocab > 2 * kLargeVocabulary ? 1 : kFewestTrials, enough);
+    }
+    if (context.index % 100 == 50) return 0;
+    const int64_t usual = full ? 256 : vocab <= 16 ? 140 : 9;
+    return d.log_between(1, std::clamp<int64_t>(affordable, 1, std::min(most, usual)));
+  });
+  if (batch * rows * vocab > 1'000'000'000) d.rule_out("at most 1e9 numbers in a case");
+  if (batch * rows > limits::kTokens / 2) d.rule_out("batch");
+}
+
+Tensor RowsSpec::unused(const std::string& name, DType dtype, const Shape& shape,
+                        const Contract& contract) const {
+  const Poison poison = placement.poison_for(name, contract);
+  return Tensor::full(dtype, shape,
+                      poison == Poison::stale && is_real(dtype) ? 0.5 : poison_value(dtype, poison));
+}
+
+}  // namespace attncheck

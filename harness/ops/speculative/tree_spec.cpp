@@ -1,0 +1,178 @@
+#include "harness/ops/speculative/tree_spec.h"
+
+#include <algorithm>
+#include <set>
+
+#include "harness/generate/batch_spec.h"
+
+namespace attncheck {
+namespace {
+
+using Children = std::vector<std::vector<int64_t>>;
+
+// Nodes are numbered so that every link ascends. Parents are mostly shallow enough to be reached.
+Children grow_tree(const TreeSpec& spec, int64_t linked, int64_t vocab, KeyedRandom random) {
+  Children children(linked);
+  std::vector<int64_t> depths(linked);
+  for (int64_t node = 1; node < linked; ++node) {
+    const KeyedRandom mine = random[node];
+    int64_t parent = node - 1;
+    if (spec.branching && node == 2) parent = 0;
+    if (spec.branching && node > 2 && (depths[parent] >= spec.steps || mine("branch").chance(0.6))) {
+      parent = std::min(mine("a").below(node), mine("b").below(node));
+    }
+    if (!spec.duplicate_siblings && std::ssize(children[parent]) == vocab) parent = node - 1;
+    children[parent].push_back(node);
+    depths[node] = depths[parent] + 1;
+  }
+  return children;
+}
+
+bool links_descend(const Children& children, const std::vector<int64_t>& labels) {
+  for (size_t node = 0; node < children.size(); ++node) {
+    int64_t from = labels[node];
+    for (const int64_t child : children[node]) {
+      if (labels[child] < std::exchange(from, labels[child])) return true;
+    }
+  }
+  return false;
+}
+
+void build_request(const TreeSpec& spec, const DraftTree& tree, int64_t b, int64_t vocab,
+                   KeyedRandom random) {
+  const int64_t padded = spec.padding ? 1 + random("padded").below(std::max<int64_t>(spec.nodes - 3, 1)) : 0;
+  const Children children =
+      grow_tree(spec, std::max<int64_t>(spec.nodes - padded, 1), vocab, random("shape"));
+  std::vector<int64_t> labels = random_order(spec.nodes - 1, random("labels"));
+  for (int64_t& label : labels) ++label;
+  if (!spec.unordered_links) std::sort(labels.begin(), labels.end());
+  labels.insert(labels.begin(), 0);
+  if (spec.unordered_links && !links_descend(children, labels)) std::sort(labels.rbegin(), labels.rend() - 1);
+
+  const auto put = [&](const Tensor& table, int64_t node, int64_t value) {
+    table.write(table.at(b, labels[node]), static_cast<double>(value));
+  };
+  put(tree.candidates, 0, edge_token(random("root"), vocab));
+  for (int64_t node = 0; node < std::ssize(children); ++node) {
+    std::set<int64_t> taken;
+    for (size_t i = 0; i < children[node].size(); ++i) {
+      const int64_t child = children[node][i];
+      const KeyedRandom mine = random("token")[child];
+      int64_t token = edge_token(mine, vocab);
+      while (!spec.duplicate_siblings && taken.contains(token)) token = (token + 1) % vocab;
+      if (spec.duplicate_siblings && i > 0 && (child == 2 || mine("again").chance(0.3)))
+        token = *taken.begin();
+      taken.insert(token);
+      put(tree.candidates, child, token);
+      put(i == 0 ? tree.next_token : tree.next_sibling, i == 0 ? node : children[node][i - 1], labels[child]);
+    }
+  }
+}
+
+}  // namespace
+
+Settings TreeSpec::settings() {
+  return {Setting::integer("nodes", 1, limits::kTreeNodes),
+          Setting::integer("steps", 0, limits::kTreeSteps),
+          Setting::flag("branching"),
+          Setting::flag("duplicate_siblings"),
+          Setting::flag("unordered_links"),
+          Setting::flag("shuffled_index"),
+          Setting::flag("padding")};
+}
+
+SettingValues TreeSpec::setting_values_of(const DraftTree& tree, int64_t requests) {
+  TreeSpec seen;
+  for (int64_t b = 0; b < requests; ++b) {
+    const std::vector<int64_t> linked = tree.linked(b);
+    seen.padding |= std::ssize(linked) < tree.nodes();
+    for (const int64_t node : linked) {
+      const std::vector<int64_t> tokens = drafted_tokens(tree, b, node);
+      seen.branching |= tokens.size() > 1;
+      seen.duplicate_siblings |= std::set(tokens.begin(), tokens.end()).size() < tokens.size();
+      for (const int64_t next : {tree.next_token.integer(b, node), tree.next_sibling.integer(b, node)})
+        seen.unordered_links |= next >= 0 && next < node;
+    }
+  }
+  const Tensor indices = tree.retrieve_index.reshaped({tree.batch() * tree.nodes()});
+  for (int64_t i = 0; i < indices.shape[0]; ++i) seen.shuffled_index |= indices.integer(i) != i;
+  SettingValues setting_values =
+      index_traits({tree.candidates, tree.retrieve_index, tree.next_token, tree.next_sibling});
+  setting_values.insert(setting_values.end(), {{"nodes", tree.nodes()},
+                                               {"steps", tree.steps},
+                                               {"branching", seen.branching},
+                                               {"duplicate_siblings", seen.duplicate_siblings},
+                                               {"unordered_links", seen.unordered_links},
+                                               {"shuffled_index", seen.shuffled_index},
+                                               {"padding", seen.padding}});
+  return setting_values;
+}
+
+std::string TreeSpec::describe(const DraftTree& tree) {
+  return fmt::format("{}, {}", count_of(tree.nodes(), "node"), count_of(tree.steps, "step"));
+}
+
+TreeSpec TreeSpec::draw(Draw& d, int64_t most_nodes, int64_t vocab) {
+  TreeSpec s;
+  s.nodes = d.integer("nodes", [&] { return d.chance(0.03) ? 1 : d.log_between(2, most_nodes); });
+  s.steps = d.integer("steps", [&] { return d.log_between(1, std::min<int64_t>(s.nodes + 1, 10)); });
+  const auto feature = [&](const char* name, bool possible, double probability) {
+    const bool on = d.flag(name, possible ? probability : 0);
+    if (on && !possible) d.rule_out(name);
+    return on;
+  };
+  s.padding = feature("padding", s.nodes > 1, s.nodes > 3 ? 0.15 : 0);
+  const bool roomy = s.nodes - (s.padding ? 1 : 0) >= 3;
+  s.duplicate_siblings = feature("duplicate_siblings", roomy, 0.2);
+  s.branching = feature("branching", roomy && (vocab > 1 || s.duplicate_siblings), 0.85);
+  if (s.duplicate_siblings && !s.branching) d.rule_out("duplicate_siblings");
+  s.unordered_links = feature("unordered_links", roomy, 0.4);
+  s.shuffled_index = feature("shuffled_index", s.nodes > 1, 0.3);
+  return s;
+}
+
+std::vector<TreeSpec> TreeSpec::shrinks() const {
+  Shrinks<TreeSpec> shrinks(*this);
+  shrinks.lower(&TreeSpec::nodes, 1);
+  shrinks.lower(&TreeSpec::steps, 1);
+  for (const auto flag : {&TreeSpec::padding, &TreeSpec::shuffled_index, &TreeSpec::unordered_links,
+                          &TreeSpec::duplicate_siblings, &TreeSpec::branching}) {
+    shrinks.set(flag, false);
+  }
+  return shrinks.take();
+}
+
+// Shuffled within each request or, half the time, across the batch.
+Tensor TreeSpec::retrieve_index(const RowsSpec& rows) const {
+  const KeyedRandom random = KeyedRandom(rows.seed)("retrieve_index");
+  const int64_t count = rows.batch * nodes;
+  const int64_t span = random.chance(0.5) ? nodes : count;
+  std::vector<int64_t> indices;
+  for (int64_t first = 0; first < count; first += span) {
+    std::vector<int64_t> part = random_order(span, random[first]);
+    if (!shuffled_index) std::sort(part.begin(), part.end());
+    if (shuffled_index && std::is_sorted(part.begin(), part.end())) std::reverse(part.begin(), part.end());
+    for (const int64_t index : part) indices.push_back(first + index);
+  }
+  return Tensor::of(rows.index_dtype, indices).reshaped({rows.batch, nodes});
+}
+
+DraftTree TreeSpec::build(Case& c, const RowsSpec& rows, const Contract& contract) const {
+  const Shape shape{rows.batch, nodes};
+  DraftTree tree{c.inputs["candidates"] = rows.unused("candidates", rows.index_dtype, shape, contract),
+                 c.inputs["retrieve_index"] = retrieve_index(rows),
+                 c.inputs["next_token"] = Tensor::full(rows.index_dtype, shape, -1),
+                 c.inputs["next_sibling"] = Tensor::full(rows.index_dtype, shape, -1), steps};
+  c.params["steps"] = steps;
+  for (int64_t b = 0; b < rows.batch; ++b)
+    build_request(*this, tree, b, rows.vocab, rows.request_noise(b)("tree"));
+  return tree;
+}
+
+std::vector<int64_t> drafted_tokens(const DraftTree& tree, int64_t request, int64_t node) {
+  std::vector<int64_t> tokens = tree.children(request, node);
+  for (int64_t& entry : tokens) entry = tree.candidates.integer(request, entry);
+  return tokens;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,178 @@
+#include <algorithm>
+#include <numeric>
+
+#include "harness/ops/speculative/acceptance.h"
+#include "harness/ops/speculative/coin_verdict.h"
+#include "harness/ops/speculative/distribution_verdict.h"
+#include "harness/ops/speculative/sampling_spec.h"
+
+namespace attncheck {
+namespace {
+
+VerifyChainArgs chain_args(const Case& c) { return VerifyChainArgs::read(c.inputs, c.params); }
+
+bool has_impossible_draft(const VerifyChainArgs& a) {
+  for (int64_t b = 0; a.draft_probs && a.draft_tokens && b < a.batch(); ++b) {
+    for (int64_t s = 0; s < a.steps(); ++s) {
+      if (a.draft_probs->real(b, s, a.draft_tokens->integer(b, s)) == 0) return true;
+    }
+  }
+  return false;
+}
+
+CaseInfo validate_chain(const Case& c, const Contract& /*contract*/) {
+  const VerifyChainArgs a = chain_args(c);
+  a.check_values();
+  const SettingValues own{{"steps", a.steps()},
+                          {"draft_probs", a.draft_probs.has_value()},
+                          {"own_drafts", !a.draft_tokens},
+                          {"impossible_drafts", has_impossible_draft(a)}};
+  const SettingValues setting_values =
+      acceptance_traits(a.target_probs, {index_traits({a.draft_tokens}), own});
+  CaseInfo info{a.params,
+                a.outputs(),
+                setting_values,
+                {"target_probs"},
+                acceptance_summary(a.target_probs, count_of(a.steps(), "draft"), setting_values)};
+  if (a.draft_probs) info.row_tensors.emplace_back("draft_probs");
+  if (!a.given()) info.summary += "; own coins";
+  return info;
+}
+
+// Drafts that differ between trials must have been drawn from q, so the test takes in the drafting.
+Verdict chain_verdict(const Case& c, const Contract& /*contract*/, const Tensors& actual) {
+  const VerifyChainArgs a = chain_args(c);
+  if (a.given()) return judge_chain_decisions(a, actual);
+  const bool drafting = !a.draft_tokens || first_other_request(*a.draft_tokens) >= 0;
+  return judge_distribution(a.batch(), a.steps(), chain_paths(a.draft_tokens, a.vocab(), actual),
+                            reference::chain_law(a, 0, drafting), "position");
+}
+
+struct VerifyChainSpec : SamplingSpec {
+  int64_t steps = 1;
+  bool draft_probs = false;
+  bool own_drafts = false;
+  bool impossible_drafts = false;
+
+  bool operator==(const VerifyChainSpec&) const = default;
+
+  static VerifyChainSpec draw(Draw& d, const DrawContext& context) {
+    VerifyChainSpec s;
+    const int64_t rows = s.draw_sampling(d, context);
+    s.steps =
+        d.integer("steps", [&] { return d.log_between(1, std::clamp<int64_t>((rows + 1) / 2, 1, 16)); });
+    s.draft_probs = d.flag("draft_probs", 0.7);
+    const bool may_draft = s.draft_probs && s.trials;
+    s.own_drafts = d.flag("own_drafts", may_draft ? 0.5 : 0);
+    if (s.own_drafts && !may_draft) d.rule_out("own_drafts");
+    if (s.own_drafts) d.leave_out("index_dtype");
+    const bool may_stray = s.draft_probs && !s.trials && s.vocab > 1 && s.steps > 0;
+    s.impossible_drafts = d.flag("impossible_drafts", may_stray ? 0.15 : 0);
+    if (s.impossible_drafts && !may_stray) d.rule_out("impossible_drafts");
+    s.draw_batch(d, context, s.steps + 1 + (s.draft_probs ? s.steps : 0));
+    return s;
+  }
+
+  std::vector<VerifyChainSpec> shrinks() const {
+    using S = VerifyChainSpec;
+    Shrinks<S> shrinks(*this);
+    shrink_sizes(shrinks);
+    shrinks.lower(&S::steps, 1);
+    for (const auto flag : {&S::impossible_drafts, &S::own_drafts, &S::draft_probs}) shrinks.set(flag, false);
+    shrinks.set<Family>(&S::family, Family::sparse);
+    shrink_placement(shrinks);
+    return shrinks.take();
+  }
+
+  // The draft model is the target itself, a blend of it with something else, or unrelated but for one token.
+  std::vector<double> draft_row(KeyedRandom random, const std::vector<double>& p, int64_t favourite) const {
+    std::vector<double> q = probabilities(random, {favourite});
+    const double blend = std::array{1.0, 0.75, 0.5, 0.5, 0.0, 0.0}[random("blend").below(6)];
+    for (int64_t x = 0; x < vocab; ++x) q[x] = blend * p[x] + (1 - blend) * q[x];
+    return q;
+  }
+
+  // Returns the draft.
+  int64_t build_position(const VerifyChainArgs& a, int64_t b, int64_t s) const {
+    const KeyedRandom random = request_noise(b)("row")[s];
+    int64_t draft = edge_token(random("draft"), vocab);
+    const std::vector<double> p = probabilities(random, {draft});
+    a.target_probs.write_row(a.target_probs.at(b, s), p.data());
+    if (!draft_probs || s == steps) return draft;
+    std::vector<double> q = draft_row(random("q"), p, draft);
+    if (impossible_drafts && (s == 0 || random("stray").chance(0.3))) {
+      q[(draft + 1) % vocab] += std::exchange(q[draft], 0);
+    } else if (q[draft] == 0 || random("sampled").chance(0.5)) {
+      draft = reference::WeightedSampler(q).draw(random("pick").uniform());
+    }
+    a.draft_probs->write_row(a.draft_probs->at(b, s), q.data());
+    return draft;
+  }
+
+  // The final coin is aimed at the draw that the other coins lead to.
+  void build_request(const VerifyChainArgs& a, int64_t b) const {
+    bool reached = true;
+    for (int64_t s = 0; s <= steps; ++s) {
+      const int64_t draft = build_position(a, b, s);
+      if (s < steps) a.draft_tokens->write(a.draft_tokens->at(b, s), static_cast<double>(draft));
+      const reference::ChainRule rule(a, b, s);
+      if (s < steps) {
+        const double boundary = rule.q[draft] > 0 ? rule.p[draft] / rule.q[draft] : 1;
+        a.coins->write(a.coins->at(b, s), some_coin(request_noise(b)("coin")[s], {boundary}));
+      }
+      if (!reached || (s < steps && rule.accepts(draft, a.coins->real(b, s)))) continue;
+      a.final_coins->write(a.final_coins->at(b),
+                           some_final_coin(request_noise(b)("final"), rule.after_rejection()));
+      reached = false;
+    }
+  }
+
+  void sample_drafts(const Tensor& drafts, const Tensor& q) const {
+    for (int64_t s = 0; s < steps; ++s) {
+      const reference::WeightedSampler lottery(reference::row_of(q, 0, s));
+      const KeyedRandom random = KeyedRandom(seed)("drafts")[s];
+      for (int64_t b = 0; b < batch; ++b)
+        drafts.write(drafts.at(b, s), static_cast<double>(lottery.draw(random[b].uniform())));
+    }
+  }
+
+  Case build(const Contract& contract) const {
+    const int64_t requests = distinct().batch;
+    Case c{"verify_chain",
+           {},
+           {{"draft_tokens", Tensor::zeros(index_dtype, {requests, steps})},
+            {"target_probs", Tensor::zeros(DType::f32, {requests, steps + 1, vocab})},
+            {"coins", Tensor::zeros(DType::f32, {requests, steps})},
+            {"final_coins", Tensor::zeros(DType::f32, {requests})}}};
+    PlacementSpec::Roles roles{{}, {{"target_probs"}}};
+    if (draft_probs) {
+      c.inputs["draft_probs"] = Tensor::zeros(DType::f32, {requests, steps, vocab});
+      roles.far.push_back({"draft_probs"});
+    }
+    const VerifyChainArgs a = chain_args(c);
+    for (int64_t b = 0; b < requests; ++b) build_request(a, b);
+    if (trials) make_trials(c);
+    if (trials && draft_probs) sample_drafts(c.inputs["draft_tokens"], *a.draft_probs);
+    if (own_drafts && draft_probs) c.inputs.erase("draft_tokens");
+    placement.apply(c, validate_chain(c, contract), roles, contract);
+    return c;
+  }
+};
+
+}  // namespace
+
+Operation verify_chain_operation() {
+  const Settings own{SamplingSpec::family_knob(), Setting::integer("steps", 0, limits::kTreeNodes - 1),
+                     Setting::flag("draft_probs"), Setting::opt_in(Setting::flag("own_drafts"), false),
+                     Setting::opt_in(Setting::flag("impossible_drafts"), false)};
+  return {.name = "verify_chain",
+          .schema = {.settings = acceptance_settings({own}), .fields = {"coins"}},
+          .outputs = [](const Case& c, const Contract&) { return chain_args(c).outputs(); },
+          .validate = validate_chain,
+          .reference = [](const Case& c) { return reference::verify_chain(chain_args(c)); },
+          .judge = chain_verdict,
+          .generator = generator_of<VerifyChainSpec>,
+          .unsupported = other_coins};
+}
+
+}  // namespace attncheck

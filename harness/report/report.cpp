@@ -1,0 +1,301 @@
+#include "harness/report/report.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/json.h"
+
+namespace attncheck {
+namespace {
+
+// Words after a label, wrapped.
+std::string wrapped(std::string_view label, const Names& words) {
+  constexpr size_t kWidth = 100;
+  std::string text;
+  std::string line;
+  for (const std::string& word : words) {
+    if (!line.empty() && line.size() + word.size() > kWidth)
+      text += detail_line(std::exchange(label, ""), std::exchange(line, "") + ",");
+    line += (line.empty() ? "" : ", ") + word;
+  }
+  return line.empty() ? text : text + detail_line(label, line);
+}
+
+Lines diagnosis_lines(const Diagnosis& diagnosis) {
+  Lines lines{{"likely", diagnosis.likely}, {"unsure", diagnosis.unsure}, {"passes", diagnosis.passes}};
+  std::erase_if(lines, [](const auto& line) { return line.second.empty(); });
+  return lines;
+}
+
+std::string text_of(const Lines& lines) {
+  std::string text;
+  for (const auto& [label, line] : lines) text += detail_line(label, line);
+  return text;
+}
+
+std::string power_text(const Verdict& verdict) {
+  if (verdict.typical_bound == kInfinity) return "any finite error in a typical element could be missed";
+  const double percent = 100 * verdict.typical_bound / verdict.magnitude;
+  return fmt::format(
+      "an error under {:.2g} in a typical element, {:.{}g}% of the output's RMS, could be missed",
+      verdict.typical_bound, percent, percent < 99 ? 2 : 4);
+}
+
+std::string replay_command(const RunReport& report, const CaseRecord& record) {
+  Names words{"attncheck", "replay", record.saved.string(), "--backend", report.options.backend};
+  if (!report.options.contract.empty()) words.emplace_back("--saved-contract");
+  if (report.options.timeout)
+    words.insert(words.end(), {"--timeout", fmt::format("{}", report.options.timeout->count())});
+  return shell_command(words);
+}
+
+template <class Report>
+Json counts_of(const Report& report) {
+  Json counts;
+  for (size_t i = 0; i < kOutcomeNames.size(); ++i)
+    counts[kOutcomeNames[i]] = report.count(static_cast<Outcome>(i));
+  return counts;
+}
+
+Json to_json(const RunReport& report, const CaseRecord& record) {
+  const CaseResult& result = record.result;
+  Json json = {{"index", record.index},         {"outcome", name_of(result.verdict.outcome)},
+               {"case", result.summary},        {"detail", result.verdict.detail},
+               {"share", result.verdict.share}, {"features", result.features},
+               {"seconds", record.time.count()}};
+  if (result.verdict.failed()) {
+    json["failure"] = {{"kind", name_of(result.verdict.kind)},
+                       {"case", result.smallest_summary},
+                       {"detail", result.smallest_verdict.detail},
+                       {"shrink_steps", result.shrink_steps},
+                       {"path", record.saved.string()},
+                       {"replay", replay_command(report, record)}};
+    json["failure"]["diagnosis"] = attncheck::to_json(result.diagnosis);
+    if (!record.known.empty()) json["failure"]["known"] = record.known;
+  }
+  return json;
+}
+
+// A weak case is no pass, and a known failure must not fail the build, so both count as skipped.
+std::string junit_suites(const RunReport& report) {
+  std::string text;
+  for (const OperationReport& operation : report.operations) {
+    const std::string suite = markup(operation.op + "." + report.options.backend);
+    text += fmt::format(
+        "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" "
+        "time=\"{:.3f}\">\n",
+        suite, operation.cases.size(), operation.count(Outcome::fail) - operation.known(),
+        operation.count(Outcome::skip) + operation.count(Outcome::weak) + operation.known(),
+        operation.time.count());
+    for (const CaseRecord& record : operation.cases) {
+      const Verdict& verdict = record.result.verdict;
+      text += fmt::format(R"(    <testcase classname="{}" name="seed {} case {}" time="{:.3f}">)", suite,
+                          report.options.seed, record.index, record.time.count());
+      if (!record.known.empty()) {
+        text += fmt::format(R"(<skipped message="known failure: {}"/>)", markup(record.known));
+      } else if (verdict.failed()) {
+        text += fmt::format(R"(<failure type="{}" message="{}">{}</failure>)", name_of(verdict.kind),
+                            markup(record.result.smallest_verdict.detail),
+                            markup(failure_text(report, operation.op, record)));
+      } else if (verdict.outcome != Outcome::pass) {
+        text +=
+            fmt::format(R"(<skipped message="{}: {}"/>)", name_of(verdict.outcome), markup(verdict.detail));
+      }
+      text += "</testcase>\n";
+    }
+    if (const std::string known = known_text(report, operation.op); !known.empty())
+      text += fmt::format("    <system-out>{}</system-out>\n", markup(known));
+    text += "  </testsuite>\n";
+  }
+  for (const auto& [op, reason] : report.left_out) {
+    text += fmt::format(
+        "  <testsuite name=\"{0}\" tests=\"1\" failures=\"0\" errors=\"0\" skipped=\"1\">\n"
+        "    <testcase classname=\"{0}\" name=\"left out\"><skipped message=\"{1}\"/></testcase>\n"
+        "  </testsuite>\n",
+        markup(op + "." + report.options.backend), markup(reason));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string detail_line(std::string_view label, std::string_view text) {
+  return fmt::format("  {:<7} {}\n", label, printable(text));
+}
+
+std::string_view label_of(FailureKind kind) {
+  const bool has_own = kind == FailureKind::memory || kind == FailureKind::error ||
+                       kind == FailureKind::crash || kind == FailureKind::hang;
+  return name_of(has_own ? kind : FailureKind::wrong);
+}
+
+std::string shell_command(const Names& words) {
+  Names quoted;
+  for (const std::string& word : words) {
+    const bool plain = std::all_of(word.begin(), word.end(), [](unsigned char letter) {
+      return std::isalnum(letter) != 0 ||
+             std::string_view("-_./:,=+").find(static_cast<char>(letter)) != std::string_view::npos;
+    });
+    std::string inner;
+    for (const char letter : word) inner += letter == '\'' ? R"('\'')" : std::string(1, letter);
+    quoted.push_back(plain ? word : "'" + inner + "'");
+  }
+  return join(quoted, " ");
+}
+
+std::string markup(std::string_view text) {
+  std::string escaped;
+  while (!text.empty()) {
+    const size_t end = std::min(text.find('\n'), text.size());
+    for (const char letter : printable(text.substr(0, end))) {
+      const bool special = std::string_view("&<>\"'").find(letter) != std::string_view::npos;
+      escaped += special ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
+    }
+    if (end < text.size()) escaped += '\n';
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return escaped;
+}
+
+std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict,
+                         const Diagnosis& diagnosis) {
+  const Names headings{"pass", "WEAK", "skip", "FAIL"};
+  std::string text = fmt::format("{}  {}\n{}", headings[static_cast<size_t>(verdict.outcome)],
+                                 printable(title), detail_line("case", summary));
+  if (!verdict.detail.empty())
+    text += detail_line(verdict.failed() ? label_of(verdict.kind) : "note", verdict.detail);
+  if (verdict.magnitude > 0) {
+    text += detail_line(
+        "error", fmt::format("at most {:.2f} of the bound; RMS {:.2g}", verdict.share, verdict.rms_error));
+    text += detail_line("power", power_text(verdict));
+  }
+  return text + text_of(diagnosis_lines(diagnosis));
+}
+
+std::string run_title(const RunReport& report) {
+  const RunOptions& options = report.options;
+  return fmt::format("{}{}, seed {}, size {}{}", options.backend,
+                     report.device.empty() ? "" : ": " + report.device, options.seed,
+                     kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))],
+                     options.shards == 1 ? "" : fmt::format(", shard {}/{}", options.shard, options.shards));
+}
+
+std::string case_title(const RunReport& report, const CaseRecord& record) {
+  const int64_t steps = record.result.shrink_steps;
+  return fmt::format("case {} of seed {}{}", record.index, report.options.seed,
+                     steps == 0 ? "" : ", shrunk in " + count_of(steps, "step"));
+}
+
+Lines failure_lines(const RunReport& report, const CaseRecord& record) {
+  const CaseResult& result = record.result;
+  Lines lines = diagnosis_lines(result.diagnosis);
+  lines.insert(lines.begin(), {{"case", result.smallest_summary},
+                               {std::string(label_of(result.verdict.kind)), result.smallest_verdict.detail}});
+  if (!record.known.empty()) lines.emplace_back("known", record.known);
+  lines.emplace_back("replay", replay_command(report, record));
+  return lines;
+}
+
+std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record) {
+  return fmt::format("FAIL  {} on {}, {}\n{}", op, printable(report.options.backend),
+                     case_title(report, record), text_of(failure_lines(report, record)));
+}
+
+std::string known_text(const RunReport& report, const std::string& op) {
+  std::string text;
+  for (const KnownFailure& known : report.known_failures) {
+    if (known.op == op)
+      text += detail_line(known.is_fixed() ? "FIXED?" : "known",
+                          fmt::format("{}: {}", known.reason, known.text()));
+  }
+  return text;
+}
+
+std::string left_out_text(const RunReport& report) {
+  std::map<std::string, Names> ops_by_reason;
+  for (const auto& [op, reason] : report.left_out) ops_by_reason[reason].push_back(op);
+  std::string text;
+  for (const auto& [reason, ops] : ops_by_reason)
+    text += fmt::format("left out {}: {}\n", join(ops), printable(reason));
+  return text;
+}
+
+std::string operation_text(const OperationReport& operation) {
+  double share = 0;
+  std::map<std::string, int64_t> skips;
+  std::map<double, std::string> powers;  // of the passes by distribution, the sharpest first
+  for (const CaseRecord& record : operation.cases) {
+    const Verdict& verdict = record.result.verdict;
+    if (verdict.outcome == Outcome::pass) share = std::max(share, verdict.share);
+    if (verdict.outcome == Outcome::skip) ++skips[verdict.detail];
+    if (verdict.outcome == Outcome::pass && verdict.method == Method::by_distribution)
+      powers[verdict.typical_bound] = verdict.detail;
+  }
+  std::string text =
+      fmt::format("{}: {} passed, {} failed{}, {} weak, {} skipped in {:.1f} s\n", operation.op,
+                  operation.count(Outcome::pass), operation.count(Outcome::fail),
+                  operation.known() == 0 ? "" : fmt::format(" ({} known)", operation.known()),
+                  operation.count(Outcome::weak), operation.count(Outcome::skip), operation.time.count());
+  if (share > 0)  // an exact operation has no bound
+    text += detail_line("error", fmt::format("passes used at most {:.2f} of their bound", share));
+  if (!powers.empty()) text += detail_line("power", powers.begin()->second);
+  for (const auto& [reason, count] : skips)
+    text += detail_line("skipped", fmt::format("{}: {}", count, reason));
+  const std::map<std::string, int64_t> coverage = operation.coverage();
+  Names covered;
+  Names missed;
+  for (const std::string& feature : operation.features) {
+    const int64_t passes = coverage.at(feature);
+    (passes > 0 ? covered : missed).push_back(passes > 0 ? fmt::format("{} {}", feature, passes) : feature);
+  }
+  return text + wrapped("covered", covered) + wrapped("no pass", missed);
+}
+
+Json to_json(const Diagnosis& diagnosis) {
+  return {{"cause", diagnosis.cause},
+          {"likely", diagnosis.likely},
+          {"unsure", diagnosis.unsure},
+          {"passes", diagnosis.passes}};
+}
+
+std::string to_json(const RunReport& report) {
+  const RunOptions& options = report.options;
+  Json json = {{"attncheck", 1},
+               {"version", ATTNCHECK_VERSION},
+               {"backend", options.backend},
+               {"device", report.device},
+               {"seed", options.seed},
+               {"size", kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))]},
+               {"set", options.settings},
+               {"shard", fmt::format("{}/{}", options.shard, options.shards)},
+               {"counts", counts_of(report)},
+               {"left_out", Json::array()},
+               {"operations", Json::array()}};
+  for (const auto& [op, reason] : report.left_out)
+    json["left_out"].push_back({{"op", op}, {"reason", reason}});
+  for (const KnownFailure& known : report.known_failures) {
+    json["known_failures"].push_back({{"op", known.op},
+                                      {"reason", known.reason},
+                                      {"failed", known.failed},
+                                      {"passed", known.passed},
+                                      {"fixed", known.is_fixed()}});
+  }
+  for (const OperationReport& operation : report.operations) {
+    Json cases = Json::array();
+    for (const CaseRecord& record : operation.cases) cases.push_back(to_json(report, record));
+    json["operations"].push_back({{"op", operation.op},
+                                  {"counts", counts_of(operation)},
+                                  {"coverage", operation.coverage()},
+                                  {"seconds", operation.time.count()},
+                                  {"cases", cases}});
+  }
+  return to_text(json, 1) + "\n";
+}
+
+std::string to_junit(std::span<const RunReport> reports) {
+  std::string text = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attncheck\">\n";
+  for (const RunReport& report : reports) text += junit_suites(report);
+  return text + "</testsuites>\n";
+}
+
+}  // namespace attncheck

@@ -1,0 +1,59 @@
+// What a change did: two backends on the same cases, by their bits, their errors and their times.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/run/runner.h"
+
+namespace attncheck {
+
+// How the specified part of one output differs.
+struct ChangedOutput {
+  std::string name;
+  int64_t changed = 0;
+  int64_t elements = 0;
+  std::string first;  // "out[0,1,2] was 0.5 and is 0.25"
+};
+
+struct ComparedCase {
+  struct Side {
+    Verdict verdict;
+    Seconds time{};
+  };
+
+  int64_t index = 0;
+  Side before;
+  Side after;
+  bool compared = false;  // both gave outputs
+  std::vector<ChangedOutput> changes;
+};
+
+class Comparison {
+ public:
+  // The new backend is that of the options.
+  Comparison(const std::string& old_backend, const RunOptions& options);
+
+  void start(const CaseSource& source);
+  void add(int64_t index);
+  std::string text() const;  // of the operation that was started last
+
+  bool compared_any() const;
+  std::string added_to(const std::string& json_report) const;
+
+ private:
+  struct ComparedOperation {
+    std::string op;
+    std::vector<ComparedCase> cases;
+  };
+
+  Backend before_;
+  Backend after_;
+  const RunOptions& options_;
+  const CaseSource* source_ = nullptr;
+  std::optional<Contract> old_contract_;  // if the old backend has the operation
+  std::vector<ComparedOperation> operations_;
+};
+
+}  // namespace attncheck

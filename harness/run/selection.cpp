@@ -1,0 +1,82 @@
+#include "harness/run/selection.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "harness/ops/registry.h"
+
+namespace attncheck {
+namespace {
+
+bool has_setting(const Operation& operation, const std::string& setting) {
+  return AllowedSettings(operation.schema.settings).has(setting.substr(0, setting.find('=')));
+}
+
+// Rejects a contract or settings that leave no case.
+CaseSource source_for(const Operation& operation, const std::string& contract_json, const Names& settings,
+                      const CaseOptions& options) {
+  const Contract contract = in_context(operation.name, [&] { return operation.contract(contract_json); });
+  CaseSource source{&operation, contract, contract.supports, options.size.value_or(Size::quick),
+                    options.seed};
+  for (const std::string& setting : settings)
+    in_context(fmt::format("--set {} for {}", setting, operation.name), [&] { source.allowed.pin(setting); });
+  in_context(operation.name, [&] { source.expect_cases(); });
+  return source;
+}
+
+// Each operation must fit. A setting applies to those that have it, and one of them must.
+Selection select_named(const CaseOptions& options, const ContractOf& contract_of) {
+  for (const std::string& op : options.ops) operation_named(op);
+  Selection selection;
+  for (const Operation& operation : operations()) {
+    if (!contains(options.ops, operation.name)) continue;
+    const std::optional<std::string> own = contract_of(operation.name);
+    if (!own) reject("the backend does not have {}", operation.name);
+    Names settings = options.settings;
+    std::erase_if(settings, [&](const std::string& setting) {
+      return !has_setting(operation, setting) &&
+             std::any_of(options.ops.begin(), options.ops.end(),
+                         [&](const std::string& op) { return has_setting(operation_named(op), setting); });
+    });
+    selection.sources.push_back(
+        source_for(operation, options.contract.empty() ? *own : options.contract, settings, options));
+  }
+  return selection;
+}
+
+// A misfit is no error here, or adding an operation would break commands that ran before.
+Selection select_fitting(const CaseOptions& options, const ContractOf& contract_of) {
+  Selection selection;
+  std::optional<std::string> nearest_misfit;
+  int64_t most_known = -1;
+  for (const Operation& operation : operations()) {
+    const std::optional<std::string> own = contract_of(operation.name);
+    if (!own) continue;
+    if (options.contract.empty()) source_for(operation, *own, {}, options);  // a broken backend is an error
+    try {
+      selection.sources.push_back(source_for(operation, options.contract.empty() ? *own : options.contract,
+                                             options.settings, options));
+    } catch (const BadInput& misfit) {
+      const int64_t known =
+          std::count_if(options.settings.begin(), options.settings.end(),
+                        [&](const std::string& setting) { return has_setting(operation, setting); });
+      const bool lacks_one = known < std::ssize(options.settings);
+      selection.left_out.push_back(
+          {operation.name, lacks_one ? "--set names a setting that it lacks" : misfit.what()});
+      if (known <= most_known) continue;
+      most_known = known;
+      nearest_misfit = misfit.what();
+    }
+  }
+  if (selection.sources.empty())
+    reject("{}", nearest_misfit.value_or("the backend has none of the operations"));
+  return selection;
+}
+
+}  // namespace
+
+Selection select_operations(const CaseOptions& options, const ContractOf& contract_of) {
+  return options.ops.empty() ? select_fitting(options, contract_of) : select_named(options, contract_of);
+}
+
+}  // namespace attncheck

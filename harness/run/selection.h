@@ -1,0 +1,37 @@
+// Which operations a run covers, and inside which domain each draws its cases.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "harness/run/run_case.h"
+
+namespace attncheck {
+
+// Which cases: these options serve `run` and `gen`.
+struct CaseOptions {
+  Names ops;  // if empty, all that fit the rest
+  uint64_t seed = 1;
+  int64_t cases = 200;
+  std::optional<Size> size;  // by default, full on a device and quick on the host
+  Names settings;            // NAME=VALUE
+  std::string contract;      // JSON, in place of the backend's
+};
+
+// An operation that was not asked for by name, and that the settings or the given contract do not fit.
+struct LeftOut {
+  std::string op;
+  std::string reason;
+};
+
+struct Selection {
+  std::vector<CaseSource> sources;  // at least one
+  std::vector<LeftOut> left_out;
+};
+
+// A backend's own contract for an operation, if it has the operation.
+using ContractOf = std::function<std::optional<std::string>(const std::string& op)>;
+
+Selection select_operations(const CaseOptions& options, const ContractOf& contract_of);
+
+}  // namespace attncheck

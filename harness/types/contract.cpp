@@ -1,0 +1,215 @@
+#include "harness/types/contract.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/json.h"
+
+namespace attncheck {
+namespace {
+
+using reference::Rounding;
+
+const Names kFormats{"none", "input", "f32", "tf32", "f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
+const Names kWeightFormats{"auto", "input", "f32", "tf32", "f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
+const Names kTruncatable{"query", "kv", "weights", "partials", "out"};
+
+// Lists every field outside `supports` once, for both reading and writing.
+template <class ContractType, class Visitor>
+void visit_fields(ContractType& contract, Visitor& v) {
+  auto& a = contract.arithmetic;
+  v.section("arithmetic");
+  v.choice("query", a.query, kFormats);
+  v.choice("kv", a.kv, kFormats);
+  v.choice("weights", a.weights, kWeightFormats);
+  v.choice("partials", a.partials, kFormats);
+  v.choice("states", a.states, {"auto", "f32", "f16", "bf16"});
+  v.choice("alibi", a.alibi, {"position", "distance"});
+  v.names("truncated", a.truncated, kTruncatable);
+  v.real("weight_scale", a.weight_scale, 0x1p-16, 0x1p16);
+  v.integer("merges", a.merges, 1, 1024);
+  v.automatic("exp_error", a.exp_error);
+  v.automatic("tanh_error", a.tanh_error);
+  v.integer("accumulator_bits", a.accumulator_bits, 8, 24);
+  v.integer("accumulator_span", a.accumulator_span, 0, INT32_MAX);
+  v.flag("flushes_subnormals", a.flushes_subnormals);
+  v.choice("scaling", a.scaling, {"divide", "reciprocal"});
+  auto& c = contract.conventions;
+  v.section("conventions");
+  v.choice("lse_base", c.lse_base, {"e", "2"});
+  v.choice("lse_layout", c.lse_layout, {"TH", "HT"});
+  v.choice("empty_lse", c.empty_lse, {"-inf", "+inf", "0", "very_negative", "any"});
+  v.flag("sink_in_lse", c.sink_in_lse);
+  v.choice("alibi_lse", c.alibi_lse, {"distance", "key_position"});
+  v.choice("window", c.window, {"radius", "count"});
+  v.choice("causal", c.causal, {"bottom_right", "top_left"});
+  v.choice("coins", c.coins, {"given", "own"});
+  v.section("promises");
+  v.flag("repeatable", contract.repeatable);
+  v.flag("batch_invariant", contract.batch_invariant);
+}
+
+class Writer {
+ public:
+  Json json = Json::object();
+
+  void section(const char* name) { section_ = name; }
+  void choice(const char* name, const std::string& value, const Names& /*known*/) {
+    json[section_][name] = value;
+  }
+  void names(const char* name, const Names& value, const Names& /*known*/) { json[section_][name] = value; }
+  void real(const char* name, double value, double /*least*/, double /*most*/) {
+    json[section_][name] = value;
+  }
+  void integer(const char* name, int64_t value, int64_t /*least*/, int64_t /*most*/) {
+    json[section_][name] = value;
+  }
+  void flag(const char* name, bool value) { json[section_][name] = value; }
+  void automatic(const char* name, std::optional<double> value) {
+    json[section_][name] = value ? Json(*value) : Json("auto");
+  }
+
+ private:
+  std::string section_;
+};
+
+class Reader {
+ public:
+  explicit Reader(const Json& json) : json_(json) {}
+
+  void section(const char* name) { section_ = name; }
+  void choice(const char* name, std::string& value, const Names& known) {
+    if (!has(name)) return;
+    value = at(name).is_number_integer() ? to_text(at(name)) : json_text(at(name), name);
+    expect_known(name, value, known);
+  }
+  void names(const char* name, Names& value, const Names& known) {
+    if (has(name)) value = json_names(at(name), name);
+    for (const std::string& item : value) expect_known(fmt::format("entry of {}", name), item, known);
+  }
+  void real(const char* name, double& value, double least, double most) {
+    if (has(name)) value = json_real(at(name), name, least, most);
+  }
+  void integer(const char* name, int64_t& value, int64_t least, int64_t most) {
+    if (has(name)) value = json_integer(at(name), name, least, most);
+  }
+  void flag(const char* name, bool& value) {
+    if (has(name)) value = json_flag(at(name), name);
+  }
+  void automatic(const char* name, std::optional<double>& value) {
+    if (has(name) && at(name) != "auto") value = json_real(at(name), name, 0, 0.25);
+  }
+
+ private:
+  bool has(const char* name) const { return json_.contains(section_) && json_[section_].contains(name); }
+  const Json& at(const char* name) const { return json_[section_][name]; }
+
+  const Json& json_;
+  std::string section_;
+};
+
+Names keys_of(const Json& object) {
+  Names keys;
+  for (const auto& item : object.items()) keys.push_back(item.key());
+  return keys;
+}
+
+Json every_field(const Contract& contract) {
+  Writer writer;
+  visit_fields(contract, writer);
+  writer.json["supports"] = contract.supports.to_json();
+  writer.json["supports"]["alignment"] = contract.alignment;
+  writer.json["supports"]["finite_unused"] = contract.finite_unused;
+  writer.json["supports"]["omits"] = contract.omits;
+  return writer.json;
+}
+
+void keep_only(Json& json, const Names& fields) {
+  for (const char* section : {"arithmetic", "conventions"}) {
+    for (const std::string& name : keys_of(json.value(section, Json::object()))) {
+      if (!contains(fields, name)) json[section].erase(name);
+    }
+  }
+}
+
+// bf16, tf32 and fp32 share a range that ends in flushing; the other formats underflow gradually.
+Rounding rounding_to(const Format& format, bool truncated, bool flushes) {
+  const double least_normal = std::ldexp(1.0, 1 - format.bias);
+  const double relative = std::ldexp(1.0, -format.mantissa_bits - (truncated ? 0 : 1));
+  return {relative, format.exponent_bits == 8 || flushes ? least_normal : least_normal * relative, truncated};
+}
+
+}  // namespace
+
+Contract Contract::parse(std::string_view text, const Schema& schema) {
+  Contract contract;
+  contract.fields = schema.fields;
+  contract.supports = AllowedSettings(schema.settings);
+  if (text.empty()) return contract;
+  Json json = parse_json_object(text, "the contract");
+  const Json defaults = every_field(contract);
+  expect_fields(json, "contract", keys_of(defaults));
+  for (const auto& section : json.items())
+    expect_fields(section.value(), section.key(), keys_of(defaults[section.key()]));
+  keep_only(json, schema.fields);
+  in_context("contract", [&] {
+    Reader reader(json);
+    visit_fields(contract, reader);
+    reader.section("supports");
+    reader.integer("alignment", contract.alignment, 1, 256);
+    if (256 % contract.alignment != 0)
+      reject("alignment is {}, but must be a power of two", contract.alignment);
+    reader.names("finite_unused", contract.finite_unused, schema.inputs);
+    reader.names("omits", contract.omits, schema.optional_outputs);
+    const Json supports = json.value("supports", Json::object());
+    for (const auto& item : supports.items()) {
+      if (contract.supports.has(item.key())) contract.supports.restrict(item.key(), item.value());
+    }
+  });
+  return contract;
+}
+
+std::string Contract::to_json() const {
+  Json json = every_field(*this);
+  keep_only(json, fields);
+  return to_text(json);
+}
+
+reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const {
+  const Arithmetic& a = arithmetic;
+  const auto rounding = [&](const char* what, const std::string& format, bool is_operand) {
+    if (format == "none") return Rounding{};
+    constexpr Format kTf32{8, 10, 127, Specials::ieee};
+    const Format named =
+        format == "tf32" ? kTf32 : format_of(format == "input" ? input : dtype_named(format));
+    return rounding_to(named, contains(a.truncated, what),
+                       is_operand && a.flushes_subnormals && named.bits() == 16);
+  };
+  reference::Arithmetic numbers;
+  numbers.query = rounding("query", a.query, true);
+  numbers.kv = rounding("kv", a.kv, true);
+  numbers.partials = rounding("partials", a.partials, false);
+  numbers.out = rounding("out", name_of(output), false);
+  numbers.weights = rounding("weights", a.weights == "auto" ? "input" : a.weights, true);
+  if (a.weights == "auto") {  // the narrower of the two, in precision and in range
+    const Rounding other = rounding("weights", name_of(output), true);
+    numbers.weights.relative = std::max(numbers.weights.relative, other.relative);
+    numbers.weights.absolute = std::max(numbers.weights.absolute, other.absolute);
+  }
+  numbers.weights.absolute /= a.weight_scale;
+  numbers.merges = a.merges;
+
+  // Kernels with narrow weights take exp from a short polynomial and tanh from tanh.approx.f32. Those with
+  // fp32 weights are allowed 16 units in the last place.
+  const bool full_precision = numbers.weights.relative <= 2 * reference::kEps;
+  numbers.exp_error = a.exp_error.value_or(full_precision ? 0x1p-19 : 0x1p-12);
+  numbers.tanh_error = a.tanh_error.value_or(full_precision ? 0x1p-19 : 0x1p-11);
+  if (a.flushes_subnormals) numbers.flush_below = input == DType::f16 ? 0x1p-14 : reference::kTiniest;
+  if (a.accumulator_bits < 24)
+    numbers.narrow_step = std::ldexp(1.0, 1 - static_cast<int>(a.accumulator_bits));
+  numbers.narrow_span = a.accumulator_span;
+  return numbers;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,99 @@
+// Settings name the ways in which an operation's cases differ. The same names serve in a contract's
+// `supports`, in --set, and in the coverage summary.
+#pragma once
+
+#include <map>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/text.h"
+#include "core/value.h"
+
+namespace attncheck {
+
+struct Setting {
+  enum class Kind : uint8_t { flag, choice, integer, real };
+
+  std::string name;
+  Kind kind = Kind::flag;
+  Names choices;
+  int64_t least = 0;
+  int64_t most = 0;
+  std::optional<Value> off;   // if there is such a value, false stands for it and true for any other
+  std::optional<Value> only;  // if set, the one value that a contract allows unless it names the setting
+
+  // For legal input that few kernels take, and for every setting that is added to a released operation.
+  static Setting opt_in(Setting setting, Value usual) {
+    setting.only = std::move(usual);
+    return setting;
+  }
+  static Setting flag(std::string name) { return {std::move(name), Kind::flag, {}, 0, 0, Value(false)}; }
+  static Setting choice(std::string name, Names choices, std::optional<Value> off = {}) {
+    return {std::move(name), Kind::choice, std::move(choices), 0, 0, std::move(off)};
+  }
+  static Setting integer(std::string name, int64_t least, int64_t most, std::optional<Value> off = {}) {
+    return {std::move(name), Kind::integer, {}, least, most, std::move(off)};
+  }
+  static Setting real(std::string name, int64_t least, int64_t most, std::optional<Value> off = {}) {
+    return {std::move(name), Kind::real, {}, least, most, std::move(off)};
+  }
+};
+
+using Settings = std::vector<Setting>;
+
+// The values that a case gives to settings. A name repeats if each request has its own.
+using SettingValues = std::vector<std::pair<std::string, Value>>;
+
+// The values that each setting may take.
+class AllowedSettings {
+ public:
+  AllowedSettings() = default;
+  explicit AllowedSettings(Settings settings);
+
+  // `allowed` is a value, a list of values, or {"min", "max", "multiple_of"}.
+  void restrict(const std::string& name, const nlohmann::json& allowed);
+
+  // Applies NAME=VALUE, which must lie inside the domain.
+  void pin(const std::string& setting);
+
+  bool has(std::string_view name) const;
+  const Setting& setting(std::string_view name) const;
+  bool allows(std::string_view name, const Value& value) const;
+  bool allows_on(std::string_view name) const;  // some value other than `off`
+  bool is_pinned(std::string_view name) const;
+
+  // The values other than `off` that are listed one by one, if that is how the setting is limited.
+  std::vector<Value> listed(std::string_view name) const;
+
+  // The allowed integer nearest to `wanted`, if the setting is limited by a range; else `wanted`.
+  int64_t nearest(std::string_view name, int64_t wanted) const;
+
+  // Says which trait lies outside, if one does.
+  std::optional<std::string> first_outside(const SettingValues& setting_values) const;
+
+  // Features are what coverage counts: "causal", "dtype=bf16".
+  Names features() const;
+  Names features_of(const SettingValues& setting_values) const;
+
+  nlohmann::json to_json() const;  // every setting
+  Names describe_limits() const;   // only the limited ones
+
+ private:
+  struct Limit {
+    std::vector<Value> values;  // if empty, the range applies
+    int64_t least = INT64_MIN;
+    int64_t most = INT64_MAX;
+    int64_t step = 1;
+    bool pinned = false;
+  };
+
+  const Limit* limit_of(std::string_view name) const;
+
+  Settings settings_;
+  std::map<std::string, Limit, std::less<>> limits_;
+};
+
+}  // namespace attncheck

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "core/text.h"
+
+namespace attncheck {
+
+enum class Outcome : uint8_t { pass, weak, skip, fail };
+inline const Names kOutcomeNames{"pass", "weak", "skip", "fail"};
+
+// Shrinking keeps a failure's kind.
+enum class FailureKind : uint8_t {
+  none,
+  wrong,
+  not_finite,
+  unwritten,
+  memory,
+  unrepeatable,
+  batch_dependent,
+  error,
+  crash,
+  hang
+};
+inline const Names kFailureKindNames{"none",         "wrong",           "not-finite", "unwritten", "memory",
+                                     "unrepeatable", "batch-dependent", "error",      "crash",     "hang"};
+
+// How outputs were judged: each on its own, or by the frequencies of many random draws.
+enum class Method : uint8_t { by_value, by_distribution };
+
+struct ErrorMap;
+
+struct Verdict {
+  Outcome outcome = Outcome::pass;
+  FailureKind kind = FailureKind::none;
+  std::string detail;
+  double share = 0;          // the largest error as a share of its bound; for a pass, at most this
+  double typical_bound = 0;  // a typical element's allowance: an error that small could have been missed
+  double magnitude = 0;      // the RMS of the expected output
+  double rms_error = 0;
+  std::shared_ptr<const ErrorMap> map;  // of a failure, where the judge can say which rows are wrong
+  std::string output;                   // of a failure: the output that is wrong, if it is just one
+  Method method = Method::by_value;
+
+  static Verdict failure(FailureKind kind, std::string detail) {
+    return {Outcome::fail, kind, std::move(detail)};
+  }
+  static Verdict skipped(std::string reason) { return {Outcome::skip, FailureKind::none, std::move(reason)}; }
+  bool failed() const { return outcome == Outcome::fail; }
+};
+
+inline const std::string& name_of(Outcome outcome) { return kOutcomeNames[static_cast<size_t>(outcome)]; }
+inline const std::string& name_of(FailureKind kind) { return kFailureKindNames[static_cast<size_t>(kind)]; }
+
+}  // namespace attncheck

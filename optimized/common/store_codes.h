@@ -1,0 +1,148 @@
+// The way into FP8: the scale of a block, the codes, and the slots and bytes that they go to.
+#pragma once
+
+#include "core/block_scaling.h"
+#include "core/cache/slots.h"
+#include "optimized/common/lane_group.h"
+#include "optimized/gpu/rounded_math.h"
+
+namespace attncheck::optimized {
+
+// Rounds to nearest even and saturates, in integer arithmetic: sm_80 and gfx90a have no FP8 conversion, and
+// each vendor's later one lacks the other's e4m3.
+class Fp8Encoder {
+ public:
+  explicit Fp8Encoder(DType dtype) {
+    const Format format = format_of(is_fp8(dtype) ? dtype : DType::e4m3fn);
+    dropped_ = kF32.mantissa_bits - format.mantissa_bits;
+    rebias_ = static_cast<uint32_t>(kF32.bias - format.bias) << kF32.mantissa_bits;
+    largest_ = (format.largest_code() << dropped_) + rebias_;
+    signed_zero_ = format.specials != Specials::unsigned_zero;
+  }
+
+  // The codes of values[i] / scale.
+  GPU_DEVICE gpu::Words<2> operator()(const float* values, float scale) const {
+    gpu::Words<2> codes{};
+    GPU_UNROLL
+    for (int i = 0; i < kChunk; ++i) codes.at[i / 4] |= code(gpu::divide(values[i], scale)) << (i % 4 * 8);
+    return codes;
+  }
+
+ private:
+  GPU_DEVICE uint32_t code(float value) const {
+    constexpr uint32_t kBinade = 1U << 23U;
+    const auto bits = gpu::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = gpu::min(bits & 0x7fffffffU, largest_);
+    uint32_t rounded = 0;
+    if (magnitude >= rebias_ + kBinade) {
+      rounded = (magnitude - rebias_ + (1U << (dropped_ - 1)) - 1 + (magnitude >> dropped_ & 1U)) >> dropped_;
+    } else {  // subnormal: adding a number whose last place is FP8's least step does the rounding
+      const uint32_t anchor = rebias_ + (dropped_ + 1) * kBinade;
+      rounded =
+          gpu::bit_cast<uint32_t>(gpu::bit_cast<float>(magnitude) + gpu::bit_cast<float>(anchor)) - anchor;
+    }
+    return rounded != 0 || signed_zero_ ? rounded | (bits >> 24U & 0x80U) : 0;
+  }
+
+  uint32_t dropped_;  // bits of an fp32 significand
+  uint32_t rebias_;   // the difference of the exponents' biases, in fp32's exponent field
+  uint32_t largest_;  // as fp32 bits
+  bool signed_zero_;
+};
+
+// Bytes under up to three leading axes, where codes and scales go. An index cache with pages of one token has
+// rows of 132 bytes, so they need only start at multiples of four.
+struct ByteRows {
+  Table<std::byte> table;
+  bool wide = false;  // rows start at multiples of eight
+
+  ByteRows() = default;
+  explicit ByteRows(const Tensor& tensor) : table(tensor.select(tensor.rank() - 1, 0)) {
+    table.data = global_view<std::byte>(tensor);
+    auto address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data));
+    for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
+      address_bits |= tensor.shape[axis] > 1 ? table.strides[axis] : 0;
+    if (tensor.numel() > 0 && (tensor.strides.back() != 1 || address_bits % 4 != 0))
+      throw gpu::Unsupported("the rows of " + tensor.name + " must be contiguous, and aligned to 4 bytes");
+    wide = address_bits % 8 == 0;
+  }
+
+  GPU_DEVICE void store(int64_t row, int64_t column, gpu::Words<2> words) const {
+    if (wide && column % 8 == 0) {
+      table.data.store(row + column, words);
+    } else {
+      table.data.store(row + column, words.at[0]);
+      table.data.store(row + column + 4, words.at[1]);
+    }
+  }
+};
+
+// A slot is read whole: the low half of a negative int64 need not be negative.
+struct Slots {
+  Table<const std::byte> table;
+  bool wide = false;
+  int64_t count = 0;
+  int64_t page_size = 1;
+
+  struct Place {
+    int64_t page;  // negative if the token is not stored
+    int64_t offset;
+  };
+
+  Slots() = default;
+  Slots(const SlotMapping& mapping, int64_t slots_per_page)
+      : table(mapping.slots),
+        wide(mapping.slots.dtype == DType::i64),
+        count(mapping.slots.shape[0]),
+        page_size(slots_per_page) {}
+
+  GPU_DEVICE Place operator()(int64_t token) const {
+    if (token >= count) return {-1, 0};
+    const int64_t at = table.offset(token);
+    const int64_t slot = wide ? table.data.load<int64_t>(at) : table.data.load<int32_t>(at);
+    return slot < 0 ? Place{-1, 0} : Place{slot / page_size, slot % page_size};
+  }
+};
+
+GPU_DEVICE float chunk_amax(const float* values) {
+  float amax = 0;
+  GPU_UNROLL
+  for (int i = 0; i < kChunk; ++i) amax = gpu::max(amax, ::fabsf(values[i]));
+  return amax;
+}
+
+struct Quantizer {
+  BlockScaling rule;
+  Fp8Encoder encode;
+
+  explicit Quantizer(const BlockScaling& scaling) : rule(scaling), encode(scaling.format) {}
+
+  GPU_DEVICE float scale(float amax) const {
+    const float held = gpu::max(amax, rule.least_amax);
+    const float plain = gpu::max(rule.divides ? gpu::divide(held, rule.top) : held * gpu::divide(1, rule.top),
+                                 rule.least_scale);
+    constexpr uint32_t kFraction = 0x7fffff;
+    return rule.pow2 ? gpu::bit_cast<float>((gpu::bit_cast<uint32_t>(plain) + kFraction) & ~kFraction)
+                     : plain;
+  }
+
+  // A group of lanes quantizes the `width` numbers at offset `from`, and returns their scale.
+  // The codes go to `column` of the row at `to`. A group with nothing to do passes a width of 0.
+  GPU_DEVICE float block(LaneGroup group, const Rows& source, int64_t from, int width, const ByteRows& target,
+                         int64_t to, int64_t column) const {
+    float values[kChunk] = {};
+    float amax = 0;
+    for (int c = group.column(); c < width; c += group.width()) {
+      source.load_chunk(from, c, values);
+      amax = gpu::max(amax, chunk_amax(values));
+    }
+    const float found = scale(group.reduce(amax, gpu::Max{}));
+    for (int c = group.column(); c < width; c += group.width()) {
+      if (width > group.width()) source.load_chunk(from, c, values);
+      target.store(to, column + c, encode(values, found));
+    }
+    return found;
+  }
+};
+
+}  // namespace attncheck::optimized

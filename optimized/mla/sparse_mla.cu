@@ -1,0 +1,188 @@
+// Sparse MLA. A block takes up to 32 heads of one token and one split of its list, and gathers those entries
+// into shared memory, dequantizing packed ones on the way. merge_states joins the splits.
+#include <algorithm>
+
+#include "core/mla/mla.h"
+#include "optimized/backend/launchers.h"
+#include "optimized/common/workspace.h"
+#include "optimized/gpu/launch.h"
+#include "optimized/mla/packed_entries.h"
+
+namespace attncheck::optimized {
+namespace {
+
+constexpr int kMostSplits = 16;
+constexpr int kWorthSplitting = 128;  // entries
+
+struct Lists {
+  Indices indices;  // [T,k]
+  Indices lengths;  // [T]; may be absent
+  int topk;
+  bool wide;  // int64, whose sign is in the high half
+};
+
+// One token's list, as a request of one query whose key j is the j-th entry.
+struct List {
+  const Lists& lists;
+  int index;
+  int first_token;
+
+  GPU_DEVICE int length() const { return lists.lengths.present ? lists.lengths(index) : lists.topk; }
+
+  // Negative for an entry that is skipped.
+  GPU_DEVICE int slot(int key) const {
+    const int64_t at = lists.indices.offset(index, key);
+    return lists.wide && lists.indices.data.load(at + 1) < 0 ? -1 : lists.indices.data.load(at);
+  }
+
+  static GPU_DEVICE Span keys_seen_by_all(Span /*tokens*/) { return {0, 0}; }
+};
+
+// Stages whichever cache is present.
+template <class T>
+struct EitherStager {
+  bool is_packed;
+  EntryStager<T> plain;
+  PackedStager<T> packed;
+
+  GPU_DEVICE void start(EntryTile<T> target, gpu::Shared<int64_t> offsets) {
+    is_packed ? packed.start(offsets) : plain.start(target, offsets);
+  }
+  GPU_DEVICE void finish(EntryTile<T> target) const {
+    is_packed ? packed.finish(target) : plain.finish(target);
+  }
+};
+
+// Grid: (token and 32 heads, split).
+template <class T>
+struct SparseMla {
+  using Block = LatentBlock<T, List>;
+  static constexpr const char* kName = "sparse_mla";
+  static constexpr int kThreads = Block::kThreads;
+  static constexpr int kSharedBytes = Block::kSharedBytes;
+
+  Batch batch;  // its output holds a state for each split
+  Lists lists;
+  PackedCache packed;  // if absent, the cache is batch.k
+  LatentTeams teams;
+  int split_size;
+
+  GPU_DEVICE void operator()() const {
+    const int head_tiles = gpu::ceil_div(batch.group, kLatentRows);
+    const int token = gpu::block_x() / head_tiles;
+    const int first_head = gpu::block_x() % head_tiles * kLatentRows;
+    const List list{lists, token, token};
+    const BlockRows<List> rows(batch, list, 0, first_head, gpu::min(first_head + kLatentRows, batch.group));
+    const Rows no_rope;
+    Block block(batch, no_rope, rows);
+    const int begin = gpu::block_y() * split_size;
+    const EitherStager<T> stager{packed.entries.present, {batch.k, teams}, PackedStager<T>(packed)};
+    block.attend(
+        {begin, gpu::min(begin + split_size, list.length())}, stager,
+        [&](int key) { return locate(list.slot(key)); },
+        [&](LatentScores& scores, int /*warp_row*/, int /*first*/, uint32_t loaded) {
+          to_logits(scores, loaded);
+        });
+    block.write({batch.output, token, gpu::block_y(), /*with_sink=*/gpu::block_y() == 0});
+  }
+
+  // A skipped entry is staged as zeros: any slot read in its place could hold NaN.
+  GPU_DEVICE int64_t locate(int slot) const {
+    if (slot < 0) return kNoRow;
+    const int page = batch.by_page_size.quotient(slot);
+    const int offset = batch.by_page_size.remainder(slot);
+    return packed.entries.present ? packed.entries.offset(page, offset) : batch.k.offset(page, offset);
+  }
+
+  GPU_DEVICE void to_logits(LatentScores& scores, uint32_t loaded) const {
+    const uint32_t mine = loaded >> gpu::tile_column(0);
+    GPU_UNROLL
+    for (int i = 0; i < kLatentKeys / gpu::kTile * gpu::kTileColumns; ++i) {
+      const int n = i / gpu::kTileColumns;
+      const int c = i % gpu::kTileColumns;
+      const bool seen = (mine >> (n * gpu::kTile + gpu::tile_column(c) - gpu::tile_column(0)) & 1U) != 0;
+      GPU_UNROLL
+      for (auto& row : scores[n].at) row[c] = seen ? row[c] * (batch.scale * kLog2E) : -gpu::kInf;
+    }
+  }
+};
+
+struct Scratch {
+  LatentTeams teams;
+  int64_t blocks;  // in one split
+  int64_t splits;
+  Tensor outs;  // [S,T,H,C], if there are several
+  Tensor lses;  // [S,T,H]
+
+  Scratch(const SparseMlaArgs& a, const Setup& setup, Workspace& workspace)
+      : teams(LatentTeams::for_rows(a.is_packed() ? kLatentRows : a.heads())),
+        blocks(a.tokens() * ceil_div(a.heads(), kLatentRows)) {
+    // As many as fit in one wave of blocks: a few more would double the time.
+    const int64_t wave = int64_t{setup.device.multiprocessors} * teams.resident_blocks();
+    const int64_t busy = std::max<int64_t>(1, wave / std::max<int64_t>(blocks, 1));
+    splits =
+        std::clamp<int64_t>(ceil_div(a.topk(), kWorthSplitting), 1,
+                            setup.batch_invariant ? kMostSplits / 2 : std::min<int64_t>(busy, kMostSplits));
+    const int64_t states = splits == 1 ? 0 : splits;
+    outs = workspace.take("the partial outputs", DType::f32, {states, a.tokens(), a.heads(), a.latent_dim});
+    lses = workspace.take("the partial LSEs", DType::f32, {states, a.tokens(), a.heads()});
+  }
+};
+
+template <class T>
+void launch_kernels(const SparseMlaArgs& a, const Call& call) {
+  Workspace workspace(call);
+  const Scratch scratch(a, *call.setup, workspace);
+  const Tensor outs = scratch.outs.transposed(0, 1).transposed(1, 2);
+  const Tensor lses = scratch.lses.transposed(0, 1).transposed(1, 2);
+  Batch batch;
+  batch.q = Rows(a.q);
+  if (!a.is_packed()) batch.k = Rows(a.kv_cache);
+  batch.output = scratch.splits == 1 ? output_states(call) : States{Rows(outs), Table<float>(lses)};
+  batch.sinks = Reals(a.sinks);
+  batch.by_page_size = Divisor(a.page_size());
+  batch.group = static_cast<int>(a.heads());
+  batch.scale = static_cast<float>(a.scale);
+  const SparseMla<T> kernel{
+      batch,
+      {Indices(a.indices), Indices(a.topk_length), static_cast<int>(a.topk()), a.indices.dtype == DType::i64},
+      a.is_packed() ? PackedCache(a.kv_cache, a.layout()) : PackedCache(),
+      scratch.teams,
+      static_cast<int>(round_up(ceil_div(a.topk(), scratch.splits), kLatentKeys))};
+  gpu::launch(kernel, {scratch.blocks, scratch.splits}, call.stream, scratch.teams.size());
+  if (scratch.splits > 1) {
+    merge_states_launcher().run(
+        {call.setup, {{"outs", scratch.outs}, {"lses", scratch.lses}}, call.outputs, {}, {}, call.stream});
+  }
+}
+
+void run(const Call& call) {
+  const auto args = SparseMlaArgs::read(call.inputs, call.params);
+  expect_latent_sizes(args.q.dtype, args.latent_dim, args.rope_dim());
+  if (args.q.dtype == DType::f16) {
+    launch_kernels<gpu::F16>(args, call);
+  } else {
+    launch_kernels<gpu::BF16>(args, call);
+  }
+}
+
+int64_t workspace_bytes(const Call& call) {
+  Workspace workspace;
+  const Scratch scratch(SparseMlaArgs::read(call.inputs, call.params), *call.setup, workspace);
+  return workspace.bytes();
+}
+
+}  // namespace
+
+Launcher sparse_mla_launcher() {
+  return {"sparse_mla", R"({
+    "dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
+    "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2", "packed"],
+    "latent_dim": {"max": 512, "multiple_of": 16}, "rope_dim": {"max": 64, "multiple_of": 8},
+    "sink_dtype": "any", "mixed_indices": "any", "negative_scale": "any",
+    "alignment": 8
+  })",
+          run, workspace_bytes};
+}
+
+}  // namespace attncheck::optimized

@@ -1,0 +1,196 @@
+// `attncheck faults` measures the diagnoses. These tests hold the rules by which one is given or withheld.
+#include "faults/search.h"
+#include "harness/diagnose/cause_ranking.h"
+#include "harness/diagnose/pulled.h"
+#include "property_tests/support/first_failure.h"
+
+namespace attncheck::testing {
+namespace {
+
+const Names kSmall{"dtype=bf16", "kv_dtype=bf16", "head_dim=16", "head_dim_v=16",
+                   "lq=5",       "lk=40",         "batch=1",     "far_offsets=false"};
+
+CaseSource small_cases(Names settings = {}) {
+  settings.insert(settings.end(), kSmall.begin(), kSmall.end());
+  return source_of("attention", settings);
+}
+
+// A planted fault of the catalogue, or with `variant` that kernel without it.
+KernelFn model(const std::string& name, std::optional<faults::Variant> variant = {}) {
+  return [backend = std::make_shared<Backend>(faults::backend_name(faults::model_named(name), variant))](
+             const Case& call) { return backend->execute(call); };
+}
+
+// A right kernel, and then `change`.
+KernelFn with_output(const std::function<void(const Tensor&)>& change) {
+  return [change, kernel = model("window-too-wide", faults::Variant::without_fault)](const Case& call) {
+    CallResult call_result = kernel(call);
+    Tensor& out = call_result.outputs.at("out");
+    change(out = out.clone());
+    return call_result;
+  };
+}
+
+// The key beyond the window is poison, so the kernel gives NaN until the diagnosis puts a number there.
+TEST(Diagnosis, NamesAWindowThatIsTooWideEvenBehindPoison) {
+  const CaseResult result =
+      first_failure(small_cases({"window_left=7", "poison=nan"}), model("window-too-wide"));
+  EXPECT_EQ(result.verdict.kind, FailureKind::not_finite);
+  EXPECT_EQ(result.diagnosis.cause, cause::kWindow) << result.diagnosis.unsure;
+  EXPECT_TRUE(result.diagnosis.likely.starts_with("the window is one key too wide"))
+      << result.diagnosis.likely;
+  EXPECT_NE(result.diagnosis.passes.find("without window_left"), std::string::npos)
+      << result.diagnosis.passes;
+}
+
+TEST(Diagnosis, TellsAWrongScaleFromLowPrecision) {
+  const CaseSource source = small_cases();
+  const Diagnosis scale = first_failure(source, model("scale-1-percent-off")).diagnosis;
+  EXPECT_EQ(scale.cause, cause::kScale) << scale.likely << scale.unsure;
+  const Diagnosis coarse = first_failure(source, model("undeclared-scaled-query")).diagnosis;
+  EXPECT_TRUE(coarse.likely.starts_with(
+      R"x(lower precision than declared: it passes with "arithmetic": {"query": "input"} (8 of 8 failures tried))x"))
+      << coarse.likely;
+}
+
+TEST(Diagnosis, GivesThePatternWhereNothingFits) {
+  const KernelFn kernel = with_output([](const Tensor& out) { out.write(out.at(0, 0, 1), 77); });
+  const Diagnosis found = first_failure(small_cases({"kv_heads=2", "group=1"}), kernel).diagnosis;
+  EXPECT_EQ(found.cause, "");
+  EXPECT_EQ(found.likely, "");
+  EXPECT_TRUE(
+      found.unsure.starts_with("no known cause fits; before shrinking, wrong in token 0 of 5; head 0 of 2"))
+      << found.unsure;
+}
+
+TEST(Diagnosis, NamesNoCauseOfAFailureThatDoesNotRecur) {
+  bool is_first = true;
+  const KernelFn kernel = with_output([&](const Tensor& out) {
+    if (std::exchange(is_first, false)) out.fill(77);
+  });
+  const Diagnosis found = first_failure(small_cases({"calls=once"}), kernel).diagnosis;
+  EXPECT_EQ(found.cause, "");
+  EXPECT_TRUE(found.unsure.starts_with("it passed when it was run again")) << found.unsure;
+}
+
+TEST(Diagnosis, MakesNoCallOnAPassOrWithoutTime) {
+  const CaseSource source = small_cases({"calls=once"});
+  for (const bool fails : {false, true}) {
+    int calls = 0;
+    const KernelFn kernel = with_output([&](const Tensor& out) {
+      ++calls;
+      if (fails) out.fill(77);
+    });
+    Trial trial(source, 0, [&] { return Seconds(fails ? 0 : 10); });
+    EXPECT_EQ(trial.run(kernel).verdict.failed(), fails);
+    EXPECT_EQ(calls, 1);
+  }
+}
+
+TEST(Diagnosis, EndsOnTimeAndSurvivesWhatGoesWrongInIt) {
+  const CaseSource source = small_cases({"window_left=7"});
+  CaseCheck check(source.generate(0), source.contract);
+  ASSERT_TRUE(check.run(with_output([](const Tensor& out) { out.fill(77); })).failed());
+  const Failure failure{{check.record(), check.verdict()}};
+  const Examiner throws = [](CaseCheck& /*asked*/) { throw std::logic_error("planted"); };
+  EXPECT_EQ(diagnose(failure, throws, Seconds(10)).unsure, "the diagnosis broke off: planted");
+  EXPECT_TRUE(
+      diagnose(failure, throws, Seconds(0)).unsure.starts_with("no known cause fits, but the time ran out"));
+
+  const PulledDiagnosis never_started(failure, Seconds(10));
+  PulledDiagnosis abandoned(failure, Seconds(10));
+  EXPECT_TRUE(abandoned.next().has_value());
+}
+
+Fit fit(cause::Name cause, Evidence evidence = Evidence::exact, Strength strength = Strength::strong) {
+  return {{cause, std::string("claim of ") + cause, "", evidence}, strength};
+}
+
+Diagnosis vote(const std::vector<std::vector<Fit>>& cases) {
+  CauseRanking ranking;
+  for (const std::vector<Fit>& fits : cases) ranking.add(fits);
+  return ranking.result();
+}
+
+TEST(CauseRanking, NamesOnlyACauseThatHoldsAlone) {
+  using namespace cause;
+  EXPECT_EQ(vote({{fit(kWindow), fit(kTopLeft)}, {fit(kTopLeft)}}).cause, kTopLeft);
+  EXPECT_EQ(vote({{fit(kWindow), fit(kKeysDropped, Evidence::fitted)}}).cause, kWindow);
+  EXPECT_EQ(vote({{fit(kWindow)}, {}}).cause, "");
+  EXPECT_EQ(vote({{fit(kWindow, Evidence::exact, Strength::slight)}}).cause, "");
+  EXPECT_EQ(vote({{fit(kOverflow, Evidence::circumstantial)}}).cause, "");
+
+  const Diagnosis tie = vote({{fit(kWindow), fit(kTopLeft)}, {fit(kWindow), fit(kTopLeft)}});
+  EXPECT_EQ(tie.cause, "");
+  EXPECT_EQ(tie.unsure, "several causes fit: claim of window; or claim of top-left");
+
+  const Fit looser = fit(kPrecision, Evidence::looser);
+  const Fit on_one_row = fit(kScale, Evidence::fitted, Strength::fair);
+  EXPECT_EQ(vote({{on_one_row, looser}}).cause, "");
+  EXPECT_EQ(vote({{on_one_row, looser}, {on_one_row, looser}}).cause, kScale);
+
+  // One case in four may show a second fault. But each must pass under some looser contract.
+  EXPECT_EQ(vote({{fit(kWindow)}, {}, {fit(kWindow)}, {fit(kWindow)}}).cause, kWindow);
+  EXPECT_EQ(vote({{looser}, {}, {looser}, {looser}}).cause, "");
+}
+
+TEST(CauseRanking, NamesOnlyAStrongFitOrALooserContractForAFile) {
+  const auto of_file = [](const Fit& only) {
+    CauseRanking ranking;
+    ranking.add({only});
+    return ranking.result_of_file();
+  };
+  EXPECT_EQ(of_file(fit(cause::kWindow)).cause, cause::kWindow);
+  EXPECT_EQ(of_file(fit(cause::kPrecision, Evidence::looser, Strength::fair)).cause, cause::kPrecision);
+  const Diagnosis fair = of_file(fit(cause::kWindow, Evidence::exact, Strength::fair));
+  EXPECT_EQ(fair.cause, "");
+  EXPECT_EQ(fair.unsure, "one case is too little to be sure, but this fits: claim of window");
+  EXPECT_EQ(of_file(fit(cause::kWindow, Evidence::circumstantial)).unsure,
+            "no cause is certain, but the output suggests that claim of window");
+}
+
+TEST(Diagnosis, PointsToUnusedNaNWithoutAKernel) {
+  const CaseSource source = small_cases({"window_left=7", "poison=nan"});
+  const CaseResult result = first_failure(source, model("window-too-wide"));
+  const Diagnosis found = diagnose(result.smallest, result.smallest_verdict);
+  EXPECT_EQ(found.cause, "");
+  EXPECT_TRUE(found.unsure.starts_with("unused memory may be read: it holds NaN at k")) << found.unsure;
+}
+
+TEST(Diagnosis, SaysNoMoreOfACrashThanItKnows) {
+  const CaseSource source = small_cases({"calls=once"});
+  const CaseCheck check(source.generate(0), source.contract);
+  const Failure crash{{check.record(), Verdict::failure(FailureKind::crash, "died of signal 11")}};
+  EXPECT_TRUE(diagnose(crash, nullptr, Seconds(10)).likely.ends_with("or through a null pointer"));
+  EXPECT_TRUE(diagnose(crash, nullptr, Seconds(0)).likely.ends_with("so other causes may fit too)"));
+}
+
+TEST(Diagnosis, ComesWithJudgeAndReplay) {
+  const ScratchFolder folder;
+  const CaseSource source =
+      small_cases({"window_left=7", "poison=stale", "family=normal", "custom_mask=false"});
+  CaseCheck check(source.generate(0), source.contract);
+  ASSERT_TRUE(check.run(model("window-too-wide")).failed());
+  save_case(check.record(), folder / "dump.safetensors");
+  const Ran judged = attncheck({"judge", folder / "dump.safetensors"});
+  EXPECT_EQ(judged.status, 1);
+  EXPECT_TRUE(judged.said("likely  the window is one key too wide: the output matches window_left 8"))
+      << judged.output;
+
+  const std::vector<std::pair<std::string, std::string>> plants{
+      {"wraps-offsets", "is held in 32 bits"},
+      {"ignores-strides", "strides are ignored"},
+      {"multiplies-empty-states", "unused memory is read: outs["},
+      {"skips-empty-rows", "part of an output is never written"}};
+  for (const auto& [fault, words] : plants) {
+    const std::string backend = library("faulty") + ":" + fault;
+    const Ran ran = attncheck(
+        {"run", "--backend", backend, "--cases", "13", "--set", "head_dim_v=8", "--out", folder / fault});
+    EXPECT_TRUE(ran.said(words)) << ran.output;
+    const Ran replayed = attncheck({"replay", folder / fault, "--backend", backend});
+    EXPECT_TRUE(replayed.said(words)) << replayed.output;
+  }
+}
+
+}  // namespace
+}  // namespace attncheck::testing
