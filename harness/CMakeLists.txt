@@ -15,7 +15,7 @@ add_stage(backend attncheck_types ${CMAKE_DL_LIBS})
 add_stage(backend/worker attncheck_backend)
 add_stage(check attncheck_types)
 add_stage(diagnose attncheck_check attncheck_ops)
-add_stage(run attncheck_backend attncheck_ops)
+add_stage(run attncheck_backend attncheck_ops attncheck_report)
 add_stage(report attncheck_run)
 
 file(GLOB_RECURSE operations CONFIGURE_DEPENDS ops/*.cpp)
