@@ -61,15 +61,4 @@ target_link_libraries(attncheck-tests PRIVATE attncheck_test_support GTest::gtes
 add_dependencies(attncheck-tests attncheck attncheck-planted attncheck-faulty)
 gtest_discover_tests(attncheck-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS cpu)
 
-foreach(vendor NVIDIA AMD)
-  string(TOLOWER attncheck-emulator-tests-${vendor} target)
-  add_executable(${target} emulator/strictness.cpp)
-  target_compile_definitions(${target} PRIVATE GPU_${vendor})
-  target_compile_options(${target} PRIVATE ${no_optimize})
-  target_link_libraries(${target} PRIVATE attncheck_emulator GTest::gtest_main)
-  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST TEST_PREFIX ${vendor}. PROPERTIES LABELS cpu)
-endforeach()
-
-add_executable(attncheck-fragment-layouts emulator/fragment_layouts.cpp)
-target_compile_options(attncheck-fragment-layouts PRIVATE ${no_optimize})
-target_link_libraries(attncheck-fragment-layouts PRIVATE attncheck_emulator)
+add_subdirectory(emulator)
