@@ -18,9 +18,10 @@ extern "C" {
 
 typedef enum attncheck_status {
   ATTNCHECK_OK = 0,
-  ATTNCHECK_ERROR = 1,       /* the case fails */
-  ATTNCHECK_UNSUPPORTED = 2, /* the case is skipped */
-  ATTNCHECK_NO_DEVICE = 3    /* from open */
+  ATTNCHECK_ERROR = 1,         /* the case fails */
+  ATTNCHECK_UNSUPPORTED = 2,   /* the case is skipped */
+  ATTNCHECK_NO_DEVICE = 3,     /* from open */
+  ATTNCHECK_INVALID_ACCESS = 4 /* the case fails: the kernel touched memory outside its tensors */
 } attncheck_status;
 
 typedef enum attncheck_dtype {
