@@ -4,6 +4,11 @@ target_compile_definitions(attncheck_emulator PUBLIC GPU_EMULATED)
 target_link_libraries(attncheck_emulator PUBLIC attncheck_core PRIVATE Boost::context)
 target_compile_options(attncheck_emulator PRIVATE -O3 -Wno-psabi) # under the sanitizers too
 
+# Host code that is the same for every backend.
+add_library(attncheck_kernel_common STATIC common/contract.cpp)
+target_link_libraries(attncheck_kernel_common PUBLIC attncheck_core)
+target_compile_options(attncheck_kernel_common PRIVATE ${no_optimize})
+
 # A module with hidden symbols: linked together, four builds of one template would collapse into one.
 # Further arguments name the only kernel sources to build.
 function(add_backend backend vendor language)

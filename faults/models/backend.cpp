@@ -1,7 +1,6 @@
 // One model of the catalogue behind the C interface. catalogue.h gives the options.
 #include "attncheck/backend.h"
 
-#include <cstdio>
 #include <map>
 
 #include "core/c_call.h"
@@ -33,25 +32,7 @@ const std::map<std::string, Kernel> kKernels{{"attention", {attention, split_wor
 Model model;
 bool clears_workspace = false;
 
-template <class Action>
-attncheck_status guarded(char* message, Action action) {
-  try {
-    action();
-    return ATTNCHECK_OK;
-  } catch (const std::exception& error) {
-    std::snprintf(message, ATTNCHECK_MESSAGE_SIZE, "%s", error.what());
-    return ATTNCHECK_ERROR;
-  }
-}
-
-Call call_of(const attncheck_call& given) {
-  return {tensors_of(given.inputs),
-          tensors_of(given.outputs),
-          params_of(given.params),
-          workspace_of(given),
-          model.fault,
-          model.options};
-}
+Call model_call(const attncheck_call& given) { return call_of<Call>(given, model.fault, model.options); }
 
 attncheck_status open(const char* options, char* message) {
   return guarded(message, [text = std::string_view(options)] {
@@ -68,13 +49,13 @@ const char* contract(const char* op) { return op == model.op ? model.contract.c_
 attncheck_status workspace_size(const attncheck_call* call, size_t* bytes, char* message) {
   return guarded(message, [&] {
     const Kernel& kernel = kKernels.at(call->op);
-    *bytes = kernel.workspace_bytes == nullptr ? 0 : kernel.workspace_bytes(call_of(*call));
+    *bytes = kernel.workspace_bytes == nullptr ? 0 : kernel.workspace_bytes(model_call(*call));
   });
 }
 
 attncheck_status run(const attncheck_call* given, char* message) {
   return guarded(message, [&] {
-    const Call call = call_of(*given);
+    const Call call = model_call(*given);
     if (clears_workspace) call.workspace.fill(0);
     kKernels.at(given->op).run(call);
   });

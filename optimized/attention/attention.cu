@@ -7,6 +7,7 @@
 
 #include "optimized/attention/decode.h"
 #include "optimized/attention/prefill.h"
+#include "optimized/common/contract.h"
 #include "optimized/gpu/launch.h"
 
 namespace attncheck::optimized {
@@ -24,10 +25,10 @@ int64_t key_capacity(const Paging& paging) {
   return paging.form == KeyForm::ragged ? paging.pages : paging.table.shape.back() * paging.page_size;
 }
 
-// Blocks run in waves of `places`. The fewest splits that use 85% of the places in their waves.
-int64_t splits_to_fill(int64_t places, int64_t blocks) {
-  int64_t splits = std::max<int64_t>(places / blocks, 1);
-  while (blocks * splits * 100 < round_up(blocks * splits, places) * 85) ++splits;
+// Blocks run in waves of `wave_blocks`. Returns the fewest splits whose waves are 85% full.
+int64_t splits_to_fill(int64_t wave_blocks, int64_t blocks) {
+  int64_t splits = std::max<int64_t>(wave_blocks / blocks, 1);
+  while (blocks * splits * 100 < round_up(blocks * splits, wave_blocks) * 85) ++splits;
   return splits;
 }
 
@@ -132,20 +133,11 @@ void launch_attention_parts(const AttentionArgs& args, const States& output, int
   launch_prefill(args, batch_of(args, output), 1, parts, part_keys, call.stream);
 }
 
-std::string attention_supports(const std::string& more) {
-  return R"({
-    "dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
-    "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
-    "head_dim": {"max": 256, "multiple_of": 8},
-    "head_dim_v": {"max": 256, "multiple_of": 8},
-    "sink_dtype": "any", "mixed_indices": "any", "negative_scale": "any",
-    "alignment": 8,)" +
-         more + "}";
-}
-
 Launcher attention_launcher() {
-  static const std::string supports = attention_supports(R"("alibi_dtype": "any", "wide_descale": "any")");
-  return {"attention", supports.c_str(), run, workspace_bytes};
+  return {"attention",
+          merge_contracts({kAttentionKernelsContract, LogitTransforms::kContract,
+                           R"({"supports": {"wide_descale": "any"}})"}),
+          run, workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -2,8 +2,6 @@
 // once, in its own source file.
 #pragma once
 
-#include <string>
-
 #include "optimized/attention/batch.h"
 #include "optimized/common/workspace.h"
 
@@ -55,7 +53,17 @@ void launch_attention_parts(const AttentionArgs& args, const States& output, int
 // Merges into the call's outputs, and leaves the rows past the last request alone.
 void launch_merge(const PartialStates& states, const Tensor& cu_seqlens_q, const Call& call);
 
-// The `supports` of a launcher that runs these kernels, with `more` fields.
-std::string attention_supports(const std::string& more);
+// Merges every row into the call's outputs, from outs [S,T,H,Dv] and lses [S,T,H].
+void launch_merge_states(const Tensor& outs, const Tensor& lses, const Call& call);
+
+// What these kernels take. A launcher that runs them merges it into its own contract.
+inline constexpr const char* kAttentionKernelsContract = R"({"supports": {
+  "dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
+  "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
+  "head_dim": {"max": 256, "multiple_of": 8},
+  "head_dim_v": {"max": 256, "multiple_of": 8},
+  "sink_dtype": "any", "mixed_indices": "any", "negative_scale": "any",
+  "alignment": 8
+}})";
 
 }  // namespace attncheck::optimized

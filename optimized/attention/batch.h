@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/attention/attention.h"
+#include "optimized/attention/logit_transforms.h"
 #include "optimized/attention/states.h"
 #include "optimized/common/divisor.h"
 #include "optimized/common/stage_rows.h"
@@ -42,11 +43,11 @@ struct Batch {
   Indices key_lengths;  // seq_lens or kv_last_page_len
   Indices positions;
   Table<const uint8_t> custom_mask;
-  Reals q_descale{std::nullopt};  // [B,Hk]
-  Reals k_descale{std::nullopt};
-  Reals v_descale{std::nullopt};
-  Reals alibi_slopes{std::nullopt};  // [B,H]
-  Reals sinks{std::nullopt};         // [H]
+  Reals q_descale;  // [B,Hk]
+  Reals k_descale;
+  Reals v_descale;
+  LogitTransforms transforms;
+  Reals sinks;  // [H]
   KeyForm form = KeyForm::ragged;
   int requests = 0;
   int page_size = 1;
@@ -55,7 +56,6 @@ struct Batch {
   int window_left = kUnbounded;
   int window_right = kUnbounded;  // 0 when causal
   float scale = 1;
-  float softcap = 0;
   Shard shard;
 
   void set_paging(const Paging& paging) {
@@ -83,13 +83,12 @@ inline Batch batch_of(const AttentionArgs& args, const States& output) {
               .q_descale = Reals(args.q_descale),
               .k_descale = Reals(args.k_descale),
               .v_descale = Reals(args.v_descale),
-              .alibi_slopes = Reals(args.alibi_slopes),
+              .transforms = LogitTransforms::of(args),
               .sinks = Reals(args.sinks),
               .group = static_cast<int>(args.group()),
               .window_left = window(args.window_left),
               .window_right = args.causal && !args.custom_mask ? 0 : window(args.window_right),
-              .scale = static_cast<float>(args.scale),
-              .softcap = static_cast<float>(args.softcap)};
+              .scale = static_cast<float>(args.scale)};
   batch.set_paging(args.paging);
   return batch;
 }

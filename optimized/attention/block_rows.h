@@ -3,6 +3,7 @@
 
 #include "optimized/attention/batch.h"
 #include "optimized/attention/online_softmax.h"
+#include "optimized/attention/score_tiles.h"
 
 namespace attncheck::optimized {
 
@@ -35,7 +36,7 @@ class BlockRows {
         inside_(keys.keys_seen_by_all(tokens_)),
         factor_(batch.scale * batch.q_descale.value_or(1, keys.index, kv_head) *
                 batch.k_descale.value_or(1, keys.index, kv_head)) {
-    factor_ = batch.softcap > 0 ? factor_ / batch.softcap : factor_ * kLog2E;
+    factor_ = batch.transforms.input_factor(factor_);
   }
 
   GPU_DEVICE int count() const { return count_; }
@@ -46,7 +47,7 @@ class BlockRows {
   template <int kThreads, class Matrix>
   GPU_DEVICE void stage(Matrix target, const Rows& q, int first_column = 0, Padding padding = {}) const {
     const auto locate = [&](int r) {
-      const Row row = row_at(r);
+      const QueryHead row = row_at(r);
       return q.offset(keys_.first_token + row.query, row.head);
     };
     stage_rows<kThreads>(target, q, count_, locate, first_column, padding);
@@ -65,18 +66,18 @@ class BlockRows {
   // logit.
   template <int kKeyTiles>
   GPU_DEVICE void apply_scale(gpu::Accumulator (&scores)[kKeyTiles]) const {
-    for_each(scores, [&](float& value, int /*r*/, int /*column*/) { value *= factor_; });
+    for_each_score(scores, [&](float& value, int /*r*/, int /*column*/) { value *= factor_; });
   }
 
   GPU_DEVICE bool is_plain(int first, int tiles, int end) const {
-    return is_interior(first, tiles, end) && batch_.softcap == 0 && !batch_.alibi_slopes.table.present;
+    return is_interior(first, tiles, end) && batch_.transforms.are_off();
   }
 
   template <int kKeyTiles>
   GPU_DEVICE void apply_features(gpu::Accumulator (&scores)[kKeyTiles], int warp_row, int first,
                                  int end) const {
-    if (batch_.softcap > 0) apply_softcap(scores);
-    if (batch_.alibi_slopes.table.present) apply_alibi(scores, warp_row, first, end);
+    const auto row_of = [&](int r) { return row_at(warp_row + gpu::tile_row(r)); };
+    batch_.transforms.apply(scores, keys_, row_of, first, end);
     if (!is_interior(first, kKeyTiles, end)) apply_mask(scores, warp_row, first, end);
   }
 
@@ -89,7 +90,7 @@ class BlockRows {
     const float v_descale = batch_.v_descale.value_or(1, keys_.index, kv_head_);
     GPU_UNROLL
     for (int r = 0; r < gpu::kTileRows; ++r) {
-      const Row row = row_at(warp_row + gpu::tile_row(r));
+      const QueryHead row = row_at(warp_row + gpu::tile_row(r));
       const float sink = to.with_sink ? batch_.sinks.value_or(-gpu::kInf, row.head) : -gpu::kInf;
       softmax.raise_top(r, sink * kLog2E);
       const float total =
@@ -117,81 +118,14 @@ class BlockRows {
   }
 
  private:
-  struct Row {
-    int query;
-    int head;
-  };
-
   // Rows past the last repeat it, so that their lanes compute something harmless.
-  GPU_DEVICE Row row_at(int row) const {
+  GPU_DEVICE QueryHead row_at(int row) const {
     const int member = first_member_ + gpu::min(row, count_ - 1);
     return {tokens_.begin + member / batch_.group, kv_head_ * batch_.group + member % batch_.group};
   }
 
   GPU_DEVICE bool is_interior(int first, int tiles, int end) const {
     return first >= inside_.begin && first + tiles * gpu::kTile <= gpu::min(end, inside_.end);
-  }
-
-  // Of a lane's i-th score in a row, from its first.
-  static GPU_DEVICE int column_of(int i) {
-    return i / gpu::kTileColumns * gpu::kTile + gpu::tile_column(i % gpu::kTileColumns) - gpu::tile_column(0);
-  }
-
-  // Calls visit(score, r, column_of(i)).
-  template <int kKeyTiles, class Visit>
-  static GPU_DEVICE void for_each(gpu::Accumulator (&scores)[kKeyTiles], Visit visit) {
-    GPU_UNROLL
-    for (int i = 0; i < kKeyTiles * gpu::kTileColumns; ++i) {
-      GPU_UNROLL
-      for (int r = 0; r < gpu::kTileRows; ++r)
-        visit(scores[i / gpu::kTileColumns].at[r][i % gpu::kTileColumns], r, column_of(i));
-    }
-  }
-
-  // Calls visit(tile, n) on each tile in turn, moved to the first one's registers, so that a long step is
-  // compiled once and needs few registers of its own.
-  template <int kKeyTiles, class Visit>
-  static GPU_DEVICE void in_turn(gpu::Accumulator (&scores)[kKeyTiles], Visit visit) {
-    GPU_NO_UNROLL
-    for (int n = 0; n < kKeyTiles; ++n) {
-      gpu::Accumulator tile[1] = {scores[0]};
-      visit(tile, n);
-      GPU_UNROLL
-      for (int i = 1; i < kKeyTiles; ++i) scores[i - 1] = scores[i];
-      scores[kKeyTiles - 1] = tile[0];
-    }
-  }
-
-  template <int kKeyTiles>
-  GPU_DEVICE void apply_softcap(gpu::Accumulator (&scores)[kKeyTiles]) const {
-    const float cap = batch_.softcap * kLog2E;
-    in_turn(scores, [&](gpu::Accumulator(&tile)[1], int /*n*/) {
-      for_each(tile, [&](float& value, int /*r*/, int /*column*/) { value = cap * gpu::tanh(value); });
-    });
-  }
-
-  template <int kKeyTiles>
-  GPU_DEVICE void apply_alibi(gpu::Accumulator (&scores)[kKeyTiles], int warp_row, int first, int end) const {
-    int positions[gpu::kTileRows];
-    float slopes[gpu::kTileRows];
-    GPU_UNROLL
-    for (int r = 0; r < gpu::kTileRows; ++r) {
-      const Row row = row_at(warp_row + gpu::tile_row(r));
-      positions[r] = keys_.position_of_query(row.query);
-      slopes[r] = batch_.alibi_slopes.value_or(0, keys_.index, row.head) * kLog2E;
-    }
-    in_turn(scores, [&](gpu::Accumulator(&tile)[1], int n) {
-      GPU_UNROLL
-      for (int c = 0; c < gpu::kTileColumns; ++c) {
-        const int key_position =
-            keys_.position_of_key(gpu::min(first + n * gpu::kTile + gpu::tile_column(c), end - 1));
-        GPU_UNROLL
-        for (int r = 0; r < gpu::kTileRows; ++r) {
-          const int distance = positions[r] - key_position;
-          tile[0].at[r][c] -= slopes[r] * static_cast<float>(gpu::max(distance, -distance));
-        }
-      }
-    });
   }
 
   template <int kKeyTiles>
@@ -201,7 +135,7 @@ class BlockRows {
     GPU_UNROLL
     for (int r = 0; r < gpu::kTileRows; ++r)
       seen[r] = seen_keys(query_at(warp_row + gpu::tile_row(r)), first + gpu::tile_column(0), end, kKeyTiles);
-    for_each(scores, [&](float& value, int r, int column) {
+    for_each_score(scores, [&](float& value, int r, int column) {
       if ((seen[r] >> column & 1U) == 0) value = -gpu::kInf;
     });
   }
@@ -216,9 +150,9 @@ class BlockRows {
     uint64_t seen = 0;
     GPU_NO_UNROLL
     for (int i = 0; i < tiles * gpu::kTileColumns; ++i) {
-      const int key = first + column_of(i);
+      const int key = first + score_column(i);
       if (key < end && keys_.sees(query, position, key, keys_.position_of_key(key)))
-        seen |= uint64_t{1} << column_of(i);
+        seen |= uint64_t{1} << score_column(i);
     }
     return seen;
   }
@@ -230,7 +164,7 @@ class BlockRows {
   int count_;
   Span tokens_;
   Span inside_;   // the keys that every row sees
-  float factor_;  // from a dot product to a base-2 logit, or to the argument of the softcap's tanh
+  float factor_;  // from a dot product to what LogitTransforms::apply takes
 };
 
 }  // namespace attncheck::optimized

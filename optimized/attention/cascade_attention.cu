@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "optimized/attention/attention.h"
+#include "optimized/common/contract.h"
 #include "optimized/gpu/launch.h"
 
 namespace attncheck::optimized {
@@ -100,8 +101,8 @@ int64_t workspace_bytes(const Call& call) {
 }  // namespace
 
 Launcher cascade_attention_launcher() {
-  static const std::string supports = attention_supports(R"("wide_descale": "any")");
-  return {"cascade_attention", supports.c_str(), run, workspace_bytes, R"("states": "f32",)"};
+  const char* own = R"({"supports": {"wide_descale": "any"}, "arithmetic": {"states": "f32"}})";
+  return {"cascade_attention", merge_contracts({kAttentionKernelsContract, own}), run, workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

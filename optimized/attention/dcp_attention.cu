@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "optimized/attention/attention.h"
+#include "optimized/common/contract.h"
 #include "optimized/gpu/launch.h"
 
 namespace attncheck::optimized {
@@ -77,8 +78,8 @@ int64_t workspace_bytes(const Call& call) {
 }  // namespace
 
 Launcher dcp_attention_launcher() {
-  static const std::string supports = attention_supports(R"("alibi_dtype": "any")");
-  return {"dcp_attention", supports.c_str(), run, workspace_bytes, R"("states": "f32",)"};
+  const char* own = R"({"supports": {"alibi_dtype": "any"}, "arithmetic": {"states": "f32"}})";
+  return {"dcp_attention", merge_contracts({kAttentionKernelsContract, own}), run, workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

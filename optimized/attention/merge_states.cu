@@ -40,8 +40,7 @@ void launch_kernel(const Tensor& outs, const Tensor& lses, const Indices& real_t
 void run(const Call& call) {
   const auto args = MergeStatesArgs::read(call.inputs, call.params);
   if (args.head_dim_v() % kChunk != 0) throw gpu::Unsupported("the head size must be a multiple of 8");
-  launch_kernel(args.outs.transposed(0, 1).transposed(1, 2), args.lses.transposed(0, 1).transposed(1, 2), {},
-                call);
+  launch_merge_states(args.outs, args.lses, call);
 }
 
 }  // namespace
@@ -51,8 +50,12 @@ void launch_merge(const PartialStates& states, const Tensor& cu_seqlens_q, const
   launch_kernel(states.outs, states.lses, Indices(cu_seqlens_q.slice(0, batch, batch + 1)), call);
 }
 
+void launch_merge_states(const Tensor& outs, const Tensor& lses, const Call& call) {
+  launch_kernel(outs.transposed(0, 1).transposed(1, 2), lses.transposed(0, 1).transposed(1, 2), {}, call);
+}
+
 Launcher merge_states_launcher() {
-  return {"merge_states", R"({"head_dim_v": {"multiple_of": 8}, "alignment": 8})", run};
+  return {"merge_states", R"({"supports": {"head_dim_v": {"multiple_of": 8}, "alignment": 8}})", run};
 }
 
 }  // namespace attncheck::optimized

@@ -180,6 +180,6 @@ void launch_planner(const Tensor& cu_seqlens_q, const Paging& paging, const Plan
   gpu::launch(PlanSplits{batch, rules, plan}, {}, stream);
 }
 
-Launcher split_plan_launcher() { return {"split_plan", R"({"mixed_indices": "any"})", run}; }
+Launcher split_plan_launcher() { return {"split_plan", R"({"supports": {"mixed_indices": "any"}})", run}; }
 
 }  // namespace attncheck::optimized

@@ -2,12 +2,10 @@
 #pragma once
 
 #include "optimized/common/call.h"
+#include "optimized/common/logarithms.h"
 #include "optimized/common/tensors.h"
 
 namespace attncheck::optimized {
-
-inline constexpr float kLog2E = 1.44269504088896340736F;
-inline constexpr float kLn2 = 0.69314718055994530942F;
 
 struct States {
   Rows out;          // [T,H,Dv], or [T,H,S,Dv] where there are several

@@ -11,7 +11,7 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE ${language})
 
 add_library(${target} MODULE ${PROJECT_SOURCE_DIR}/optimized/backend/backend.cpp ${kernels})
 target_compile_definitions(${target} PRIVATE GPU_${vendor})
-target_link_libraries(${target} PRIVATE attncheck_core)
+target_link_libraries(${target} PRIVATE attncheck_kernel_common)
 target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 if(language STREQUAL "CXX")
   target_link_libraries(${target} PRIVATE attncheck_emulator)

@@ -12,6 +12,7 @@
 #include "core/text.h"
 #include "optimized/backend/graph.h"
 #include "optimized/backend/launchers.h"
+#include "optimized/common/contract.h"
 
 #ifdef GPU_EMULATED
 #include "optimized/gpu/emulator/instructions.h"
@@ -25,36 +26,17 @@ struct Backend {
   Setup setup;
   bool prints_counters = false;
   std::optional<GraphRunner> graphs;
-  std::map<std::string, std::pair<Launcher, std::string>, std::less<>> operations;  // with their contracts
+  std::map<std::string, Launcher, std::less<>> launchers;  // by operation, with whole contracts
 };
 
 Backend backend;
 
-void say(char* message, const std::string& text) {
-  std::snprintf(message, ATTNCHECK_MESSAGE_SIZE, "%s", text.c_str());
-}
-
-template <class Action>
-attncheck_status guarded(char* message, Action action) {
-  try {
-    action();
-    return ATTNCHECK_OK;
-  } catch (const std::exception& error) {
-    say(message, error.what());
-    if (dynamic_cast<const gpu::NoDevice*>(&error) != nullptr) return ATTNCHECK_NO_DEVICE;
-    return dynamic_cast<const gpu::Unsupported*>(&error) != nullptr ? ATTNCHECK_UNSUPPORTED : ATTNCHECK_ERROR;
-  }
-}
-
-Call call_of(const attncheck_call& given) {
-  return {&backend.setup,          tensors_of(given.inputs), tensors_of(given.outputs),
-          params_of(given.params), workspace_of(given),      given.stream};
-}
+Call launcher_call(const attncheck_call& given) { return call_of<Call>(given, &backend.setup, given.stream); }
 
 const Launcher& launcher_of(const attncheck_call& call) {
-  const auto found = backend.operations.find(call.op);
-  if (found == backend.operations.end()) throw gpu::Unsupported(fmt::format("no kernel for {}", call.op));
-  return found->second.first;
+  const auto found = backend.launchers.find(call.op);
+  if (found == backend.launchers.end()) throw gpu::Unsupported(fmt::format("no kernel for {}", call.op));
+  return found->second;
 }
 
 Names split_options(const char* text, const Names& known) {
@@ -93,32 +75,37 @@ Names open_target(const char* text) {
 
 #endif
 
+// What every operation's contract says.
+std::string common_contract(const Setup& setup) {
+  return fmt::format(R"({{"supports": {{}}, "arithmetic": {{"flushes_subnormals": {}}}, )"
+                     R"("promises": {{"repeatable": true, "batch_invariant": {}}}}})",
+                     setup.device.flushes_subnormals, setup.batch_invariant);
+}
+
 attncheck_status open(const char* options, char* message) {
   return guarded(message, [&] {
     const Names chosen = open_target(options);
     backend.setup.batch_invariant = contains(chosen, "batch-invariant");
     backend.graphs.reset();
     if (contains(chosen, "graph")) backend.graphs.emplace();
-    for (const Launcher& launcher : launchers()) {
-      backend.operations[launcher.op] = {
-          launcher, fmt::format(R"({{"supports": {}, "arithmetic": {{{} "flushes_subnormals": {}}}, )"
-                                R"("promises": {{"repeatable": true, "batch_invariant": {}}}}})",
-                                launcher.supports, launcher.arithmetic,
-                                backend.setup.device.flushes_subnormals, backend.setup.batch_invariant)};
+    const std::string common = common_contract(backend.setup);
+    for (Launcher& launcher : launchers()) {
+      launcher.contract = merge_contracts({common, launcher.contract});
+      backend.launchers[launcher.op] = launcher;
     }
-    say(message, backend.setup.device.name);
+    set_message(message, backend.setup.device.name);
   });
 }
 
 const char* contract(const char* op) {
-  const auto found = backend.operations.find(op);
-  return found == backend.operations.end() ? nullptr : found->second.second.c_str();
+  const auto found = backend.launchers.find(op);
+  return found == backend.launchers.end() ? nullptr : found->second.contract.c_str();
 }
 
 attncheck_status workspace_size(const attncheck_call* call, size_t* bytes, char* message) {
   return guarded(message, [&] {
     const Launcher& launcher = launcher_of(*call);
-    *bytes = launcher.workspace_bytes == nullptr ? 0 : launcher.workspace_bytes(call_of(*call));
+    *bytes = launcher.workspace_bytes == nullptr ? 0 : launcher.workspace_bytes(launcher_call(*call));
   });
 }
 
@@ -128,9 +115,10 @@ attncheck_status run(const attncheck_call* call, char* message) {
     gpu::emulator::settings.seed = call->schedule_seed;
 #endif
     if (backend.graphs) {
-      say(message, backend.graphs->run(launcher_of(*call), call_of(*call)) ? "replayed" : "captured");
+      set_message(message,
+                  backend.graphs->run(launcher_of(*call), launcher_call(*call)) ? "replayed" : "captured");
     } else {
-      launcher_of(*call).run(call_of(*call));
+      launcher_of(*call).run(launcher_call(*call));
     }
 #ifdef GPU_EMULATED
     if (backend.prints_counters) fmt::print(stderr, "{}", to_string(gpu::emulator::take_counters()));

@@ -125,10 +125,12 @@ void run_draft(const Call& call) {
 
 }  // namespace
 
-Launcher kv_indices_launcher() { return {"kv_indices", R"({"mixed_indices": "any"})", run_plain}; }
+Launcher kv_indices_launcher() {
+  return {"kv_indices", R"({"supports": {"mixed_indices": "any"}})", run_plain};
+}
 
 Launcher draft_kv_indices_launcher() {
-  return {"draft_kv_indices", R"({"mixed_indices": "any"})", run_draft};
+  return {"draft_kv_indices", R"({"supports": {"mixed_indices": "any"}})", run_draft};
 }
 
 }  // namespace attncheck::optimized

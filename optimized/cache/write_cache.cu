@@ -141,12 +141,18 @@ void run_mla(const Call& call) {
 
 Launcher write_kv_cache_launcher() {
   return {"write_kv_cache",
-          R"({"head_dim": {"multiple_of": 8}, "head_dim_v": {"multiple_of": 8}, "alignment": 8})", run_kv};
+          R"({"supports": {
+    "head_dim": {"multiple_of": 8}, "head_dim_v": {"multiple_of": 8}, "alignment": 8
+  }})",
+          run_kv};
 }
 
 Launcher write_mla_cache_launcher() {
   return {"write_mla_cache",
-          R"({"latent_dim": {"multiple_of": 8}, "rope_dim": {"multiple_of": 8}, "alignment": 8})", run_mla};
+          R"({"supports": {
+    "latent_dim": {"multiple_of": 8}, "rope_dim": {"multiple_of": 8}, "alignment": 8
+  }})",
+          run_mla};
 }
 
 }  // namespace attncheck::optimized

@@ -16,20 +16,19 @@ struct Setup {
 };
 
 struct Call {
-  const Setup* setup = nullptr;
   Tensors inputs;  // in device memory
   Tensors outputs;
   Params params;
   Tensor workspace;
+  const Setup* setup = nullptr;
   void* stream = nullptr;
 };
 
 struct Launcher {
   const char* op;
-  const char* supports;  // that section of its contract, as JSON
+  std::string contract;  // a JSON object, to which the backend adds what holds for every operation
   void (*run)(const Call&);
   int64_t (*workspace_bytes)(const Call&) = nullptr;
-  const char* arithmetic = "";  // fields of that section, each followed by a comma
 };
 
 }  // namespace attncheck::optimized

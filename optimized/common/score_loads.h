@@ -43,7 +43,7 @@ struct ThreadScores {
   }
 };
 
-// Rows are swept in tiles of a handful for each thread. Neighbouring threads take neighbouring quads.
+// Rows are swept in tiles of kThreadScores for each thread. Neighbouring threads take neighbouring quads.
 template <int kThreads>
 inline constexpr int kSweepTile = kThreads * kThreadScores;
 
@@ -52,17 +52,17 @@ GPU_DEVICE ScoreIndices indices_in_tile(int tile) {
   return {tile + gpu::thread_id() * kQuad, kThreads * kQuad};
 }
 
-// The handful of value(place), kStep at a time: for what cannot be read in quads.
+// Takes value(index) at each index, kStep at a time. It is for what cannot be read in quads.
 template <int kStep, class Value>
-GPU_DEVICE ThreadScores one_by_one(ScoreIndices places, Value value) {
-  ThreadScores handful{};
+GPU_DEVICE ThreadScores one_by_one(ScoreIndices indices, Value value) {
+  ThreadScores scores{};
   GPU_NO_UNROLL
   for (int first = 0; first < kThreadScores; first += kStep) {
-    handful.shift<kStep>();
+    scores.shift<kStep>();
     GPU_UNROLL
-    for (int i = 0; i < kStep; ++i) handful.at[kThreadScores - kStep + i] = value(places[first] + i);
+    for (int i = 0; i < kStep; ++i) scores.at[kThreadScores - kStep + i] = value(indices[first] + i);
   }
-  return handful;
+  return scores;
 }
 
 // A row of floats with any stride and alignment. A quad is one access where both allow it.
@@ -77,47 +77,47 @@ struct FloatRow {
     return static_cast<int>(reinterpret_cast<uintptr_t>(data.address()) / sizeof(float) % kQuad);
   }
 
-  // Places that are not in the row get `outside`.
-  GPU_DEVICE ThreadScores load(ScoreIndices places, float outside,
+  // Indices that are not in the row get `outside`.
+  GPU_DEVICE ThreadScores load(ScoreIndices indices, float outside,
                                gpu::Site site = gpu::Site::current()) const {
-    if (!has_quads(places)) {
+    if (!has_quads(indices)) {
       return one_by_one<kQuad>(
-          places, [&](int place) { return holds(place) ? data.load(place * stride, site) : outside; });
+          indices, [&](int index) { return holds(index) ? data.load(index * stride, site) : outside; });
     }
-    ThreadScores handful;
+    ThreadScores scores;
     GPU_UNROLL
     for (int i = 0; i < kThreadScores; i += kQuad) {
       Quad quad{{outside, outside, outside, outside}};
-      if (places[i] < length) quad = data.template load<Quad>(places[i], site);
-      handful.set_quad(i, quad);
+      if (indices[i] < length) quad = data.template load<Quad>(indices[i], site);
+      scores.set_quad(i, quad);
     }
-    return handful;
+    return scores;
   }
 
-  GPU_DEVICE void store(ScoreIndices places, ThreadScores handful,
+  GPU_DEVICE void store(ScoreIndices indices, ThreadScores scores,
                         gpu::Site site = gpu::Site::current()) const {
-    if (has_quads(places)) {
+    if (has_quads(indices)) {
       GPU_UNROLL
       for (int i = 0; i < kThreadScores; i += kQuad) {
-        if (places[i] < length) data.store(places[i], handful.quad(i), site);
+        if (indices[i] < length) data.store(indices[i], scores.quad(i), site);
       }
     } else {
       GPU_NO_UNROLL
-      for (int i = 0; i < kThreadScores && places[i] < length; ++i) {
-        data.store(places[i] * stride, handful.at[0], site);
-        handful.shift<1>();
+      for (int i = 0; i < kThreadScores && indices[i] < length; ++i) {
+        data.store(indices[i] * stride, scores.at[0], site);
+        scores.shift<1>();
       }
     }
   }
 
  private:
-  GPU_DEVICE bool holds(int place) const { return place >= 0 && place < length; }
-  GPU_DEVICE bool has_quads(ScoreIndices places) const {
-    return stride == 1 && (skew() + places.first) % kQuad == 0 && places.splits_no_quad(length);
+  GPU_DEVICE bool holds(int index) const { return index >= 0 && index < length; }
+  GPU_DEVICE bool has_quads(ScoreIndices indices) const {
+    return stride == 1 && (skew() + indices.first) % kQuad == 0 && indices.splits_no_quad(length);
   }
 };
 
-// Numbers the block's picks in a tile, in the order of their places and from `before` on, and returns the
+// Numbers the block's picks in a tile, in the order of their indices and from `before` on, and returns the
 // next number. Unless that is past `limit`, visit(i, rank) is called for each i of this thread that is
 // picked. Every thread of the block must make the call, which uses the start of shared memory.
 template <int kThreads, class Picked, class Visit>

@@ -4,8 +4,8 @@
 // A sample of the row suggests a floor, and the list takes every score at or above it, in the row's order.
 // The sample decides only the speed: a caller that finds the list too short, or overflowed, works on the row.
 //
-// A Row has begin() and end(), and load(Places), which gives no finite score outside the row. Every thread of
-// the block makes each call, and holds the same state.
+// A Row has begin() and end(), and load(ScoreIndices), which gives no finite score outside the row. Every
+// thread of the block makes each call, and holds the same state.
 #pragma once
 
 #include <cfloat>
@@ -48,12 +48,12 @@ class Shortlist {
   }
 
   // Takes the row's next tile. A list that overflows is emptied and closed.
-  GPU_DEVICE void add(ScoreIndices from, const ThreadScores& handful) {
+  GPU_DEVICE void add(ScoreIndices from, const ThreadScores& mine) {
     size_ = rank_in_tile<kThreads>(
-        size_, kCapacity, [&](int i) { return handful.at[i] >= floor_; },
+        size_, kCapacity, [&](int i) { return mine.at[i] >= floor_; },
         [&](int i, int entry) {
-          scores().store(entry, handful.at[i]);
-          places().store(entry, from[i]);
+          scores().store(entry, mine.at[i]);
+          indices().store(entry, from[i]);
         });
     open_ = size_ <= kCapacity;
     if (!open_) size_ = 0;
@@ -64,19 +64,18 @@ class Shortlist {
   GPU_DEVICE int size() const { return size_; }
   GPU_DEVICE bool holds_all_from(float score) const { return open_ && score >= floor_; }
   GPU_DEVICE float score(int entry) const { return scores().load(entry); }
-  GPU_DEVICE int place(int entry) const { return places().load(entry); }
+  GPU_DEVICE int index_in_row(int entry) const { return indices().load(entry); }
 
   GPU_DEVICE ThreadScores load(ScoreIndices entries, float outside) const {
-    ThreadScores handful;
+    ThreadScores mine;
     GPU_UNROLL
     for (int first = 0; first < kThreadScores; first += kQuad) {
       Quad quad{};
       if (entries[first] < size_) quad = scores().template load<Quad>(entries[first]);
       GPU_UNROLL
-      for (int i = 0; i < kQuad; ++i)
-        handful.at[first + i] = entries[first + i] < size_ ? quad.at[i] : outside;
+      for (int i = 0; i < kQuad; ++i) mine.at[first + i] = entries[first + i] < size_ ? quad.at[i] : outside;
     }
-    return handful;
+    return mine;
   }
 
   // Calls visit(score) for this thread's share of the list if `listed`, and otherwise of the row.
@@ -87,15 +86,15 @@ class Shortlist {
       return;
     }
     for (ScoreIndices at = indices_in_tile<kThreads>(row.begin()); at.first < row.end(); at.first += kTile) {
-      const ThreadScores handful = row.load(at);
+      const ThreadScores mine = row.load(at);
       GPU_UNROLL
-      for (const float score : handful.at) visit(score);
+      for (const float score : mine.at) visit(score);
     }
   }
 
  private:
   static GPU_DEVICE gpu::Shared<float> scores() { return gpu::shared_memory<float>() + kScratchWords; }
-  static GPU_DEVICE gpu::Shared<int> places() {
+  static GPU_DEVICE gpu::Shared<int> indices() {
     return gpu::shared_memory<int>() + (kScratchWords + kCapacity);
   }
 

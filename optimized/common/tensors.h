@@ -51,6 +51,7 @@ struct Reals {
   Table<const std::byte> table;
   DType dtype = DType::f32;
 
+  Reals() = default;
   explicit Reals(const std::optional<Tensor>& tensor)
       : table(tensor), dtype(tensor ? tensor->dtype : DType::f32) {}
 

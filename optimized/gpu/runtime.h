@@ -4,23 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <stdexcept>
 #include <string>
 
+#include "core/device_error.h"
+
 namespace attncheck::gpu {
-
-struct Error : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-struct NoDevice : Error {
-  using Error::Error;
-};
-
-// A valid case that this backend, or this device's memory, cannot take.
-struct Unsupported : Error {
-  using Error::Error;
-};
 
 struct Device {
   std::string name;

@@ -19,7 +19,9 @@ template <class Failure = Error>
 void check(GPU_API(Error_t) status, const std::string& what) {
   if (status == GPU_API(Success)) return;
   static_cast<void>(GPU_API(GetLastError)());  // or the next launch would report it again
-  throw Failure(what + ": " + GPU_API(GetErrorString)(status));
+  const std::string message = what + ": " + GPU_API(GetErrorString)(status);
+  if (status == GPU_API(ErrorIllegalAddress)) throw InvalidAccess(message);
+  throw Failure(message);
 }
 
 template <class Handle>

@@ -103,7 +103,7 @@ void run(const Call& call) {
 }  // namespace
 
 Launcher hadamard_launcher() {
-  return {"hadamard", R"({"width": {"min": 8, "max": 8192}, "alignment": 8})", run};
+  return {"hadamard", R"({"supports": {"width": {"min": 8, "max": 8192}, "alignment": 8}})", run};
 }
 
 }  // namespace attncheck::optimized

@@ -389,7 +389,10 @@ void launch_index_logits(const LogitsJob& job, const Call& call) {
 
 Launcher index_logits_launcher() {
   return {"index_logits",
-          R"({"heads": {"max": 128}, "head_dim": {"max": 128, "multiple_of": 8}, "alignment": 8})", run};
+          R"({"supports": {
+    "heads": {"max": 128}, "head_dim": {"max": 128, "multiple_of": 8}, "alignment": 8
+  }})",
+          run};
 }
 
 }  // namespace attncheck::optimized

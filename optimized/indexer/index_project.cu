@@ -328,8 +328,11 @@ void launch_projection(const IndexProjectArgs& args, const ProjectionTargets& ta
 }
 
 Launcher index_project_launcher() {
-  static const std::string supports = std::string("{") + kProjectionSupports + "}";
-  return {"index_project", supports.c_str(), run, workspace_bytes};
+  return {"index_project", R"({"supports": {
+    "dtype": "bf16", "head_dim": {"multiple_of": 8, "max": 256}, "rope_dim": {"multiple_of": 16},
+    "hidden_dim": {"multiple_of": 8}, "latent_dim": {"multiple_of": 8}, "alignment": 8
+  }})",
+          run, workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -24,11 +24,6 @@ struct ProjectionTargets {
   Tensor cache;  // with `scaling`, an IndexCache's bytes; without, bf16 [pages,P,d]
 };
 
-// The fields of a contract's `supports` that these kernels need.
-inline constexpr const char* kProjectionSupports =
-    R"("dtype": "bf16", "head_dim": {"multiple_of": 8, "max": 256}, "rope_dim": {"multiple_of": 16}, )"
-    R"("hidden_dim": {"multiple_of": 8}, "latent_dim": {"multiple_of": 8}, "alignment": 8)";
-
 int64_t projection_workspace_bytes(const IndexProjectArgs& args);  // a multiple of 256
 
 // Uses the start of the call's workspace, which is free again once these kernels have run.

@@ -153,12 +153,12 @@ int64_t workspace_bytes(const Call& call) {
 }  // namespace
 
 Launcher indexer_launcher() {
-  return {
-      "indexer",
-      R"({"dtype": "bf16", "heads": {"max": 128}, "head_dim": {"multiple_of": 8, "max": 128}, )"
-      R"("rope_dim": {"multiple_of": 16}, "hidden_dim": {"multiple_of": 8}, "latent_dim": {"multiple_of": 8}, )"
-      R"("alignment": 8})",
-      run, workspace_bytes};
+  return {"indexer", R"({"supports": {
+    "dtype": "bf16", "heads": {"max": 128}, "head_dim": {"multiple_of": 8, "max": 128},
+    "rope_dim": {"multiple_of": 16}, "hidden_dim": {"multiple_of": 8}, "latent_dim": {"multiple_of": 8},
+    "alignment": 8
+  }})",
+          run, workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -72,11 +72,12 @@ void run_write_index_cache(const Call& call) {
 }  // namespace
 
 Launcher quantize_launcher() {
-  return {"quantize", R"({"block": {"multiple_of": 8}, "alignment": 8})", run_quantize};
+  return {"quantize", R"({"supports": {"block": {"multiple_of": 8}, "alignment": 8}})", run_quantize};
 }
 
 Launcher write_index_cache_launcher() {
-  return {"write_index_cache", R"({"head_dim": {"multiple_of": 8}, "alignment": 8})", run_write_index_cache};
+  return {"write_index_cache", R"({"supports": {"head_dim": {"multiple_of": 8}, "alignment": 8}})",
+          run_write_index_cache};
 }
 
 }  // namespace attncheck::optimized

@@ -21,8 +21,8 @@ struct Window {
 
   GPU_DEVICE int begin() const { return -scores.skew(); }
   GPU_DEVICE int end() const { return scores.length; }
-  GPU_DEVICE ThreadScores load(ScoreIndices places, gpu::Site site = gpu::Site::current()) const {
-    return scores.load(places, absent(), site);
+  GPU_DEVICE ThreadScores load(ScoreIndices columns, gpu::Site site = gpu::Site::current()) const {
+    return scores.load(columns, absent(), site);
   }
 };
 
@@ -105,7 +105,7 @@ struct Topk {
       }
       written = rank_in_tile<kThreads>(
           written, k, [&](int i) { return scores.at[i] >= least; },
-          [&](int i, int column) { write(column, listed ? top.place(at[i]) : at[i]); });
+          [&](int i, int column) { write(column, listed ? top.index_in_row(at[i]) : at[i]); });
     }
     // Only a window with NaN in it leaves any.
     for (int column = written + gpu::thread_id(); column < k; column += kThreads) write(column, -1);

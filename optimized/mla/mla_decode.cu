@@ -31,10 +31,9 @@ struct Parts {
 // Said on the device, so that the compiler drops their code and their registers.
 GPU_DEVICE Batch without_other_features(Batch batch) {
   batch.positions.present = false;
-  batch.alibi_slopes.table.present = false;
+  batch.transforms = {};
   batch.shard.context_lens.present = false;
   batch.window_left = kUnbounded;
-  batch.softcap = 0;
   return batch;
 }
 #else
@@ -217,13 +216,13 @@ int64_t workspace_bytes(const Call& call) {
 }  // namespace
 
 Launcher mla_decode_launcher() {
-  return {"mla_decode", R"({
+  return {"mla_decode", R"({"supports": {
     "dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "latent_dim": {"max": 512, "multiple_of": 16}, "rope_dim": {"max": 64, "multiple_of": 8},
     "mixed_indices": "any", "wide_descale": "any", "negative_scale": "any",
     "alignment": 8
-  })",
+  }})",
           run, workspace_bytes};
 }
 

@@ -210,15 +210,15 @@ int64_t workspace_bytes(const Call& call) {
 }  // namespace
 
 Launcher mla_prefill_launcher() {
-  return {"mla_prefill", R"({
+  return {"mla_prefill", R"({"supports": {
     "dtype": ["f16", "bf16"],
     "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "latent_dim": {"multiple_of": 8}, "rope_dim": {"max": 64, "multiple_of": 8},
     "nope_dim": {"max": 192, "multiple_of": 8}, "head_dim_v": {"max": 256, "multiple_of": 8},
     "mixed_indices": "any", "wide_descale": "any", "negative_scale": "any",
     "alignment": 8
-  })",
-          run, workspace_bytes, R"("states": "f32",)"};
+  }, "arithmetic": {"states": "f32"}})",
+          run, workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

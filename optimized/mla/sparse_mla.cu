@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/mla/mla.h"
-#include "optimized/backend/launchers.h"
+#include "optimized/attention/attention.h"
 #include "optimized/common/workspace.h"
 #include "optimized/gpu/launch.h"
 #include "optimized/mla/packed_entries.h"
@@ -150,10 +150,7 @@ void launch_kernels(const SparseMlaArgs& a, const Call& call) {
       scratch.teams,
       static_cast<int>(round_up(ceil_div(a.topk(), scratch.splits), kLatentKeys))};
   gpu::launch(kernel, {scratch.blocks, scratch.splits}, call.stream, scratch.teams.size());
-  if (scratch.splits > 1) {
-    merge_states_launcher().run(
-        {call.setup, {{"outs", scratch.outs}, {"lses", scratch.lses}}, call.outputs, {}, {}, call.stream});
-  }
+  if (scratch.splits > 1) launch_merge_states(scratch.outs, scratch.lses, call);
 }
 
 void run(const Call& call) {
@@ -175,13 +172,13 @@ int64_t workspace_bytes(const Call& call) {
 }  // namespace
 
 Launcher sparse_mla_launcher() {
-  return {"sparse_mla", R"({
+  return {"sparse_mla", R"({"supports": {
     "dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2", "packed"],
     "latent_dim": {"max": 512, "multiple_of": 16}, "rope_dim": {"max": 64, "multiple_of": 8},
     "sink_dtype": "any", "mixed_indices": "any", "negative_scale": "any",
     "alignment": 8
-  })",
+  }})",
           run, workspace_bytes};
 }
 

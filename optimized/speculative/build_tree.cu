@@ -141,6 +141,6 @@ void run(const Call& call) {
 
 }  // namespace
 
-Launcher build_tree_launcher() { return {"build_tree", R"({"mixed_indices": "any"})", run}; }
+Launcher build_tree_launcher() { return {"build_tree", R"({"supports": {"mixed_indices": "any"}})", run}; }
 
 }  // namespace attncheck::optimized

@@ -7,7 +7,7 @@
 namespace attncheck::optimized {
 namespace {
 
-// A block for each request. Every place on the path says whether the output ends there, and the first wins.
+// A block for each request. Every depth on the path says whether the output ends there, and the first wins.
 struct Commit {
   static constexpr const char* kName = "commit";
   static constexpr int kThreads = 64;
@@ -26,26 +26,26 @@ struct Commit {
   Written<int32_t> source_slots;
   Written<int32_t> kept_slots;
   Written<uint8_t> free_mask;
-  int places;  // on a path
+  int path_length;
   int nodes;
   int stops;
   int page_size;
 
-  GPU_DEVICE bool meets_limit(int request, int place, int token) const {
-    bool met = tokens_left.present && place + 1 >= tokens_left(request);
+  GPU_DEVICE bool meets_limit(int request, int depth, int token) const {
+    bool met = tokens_left.present && depth + 1 >= tokens_left(request);
     for (int i = 0; i < stops; ++i) met = met || stop_tokens(i) == token;
     return met;
   }
 
   // Twice the number of tokens emitted, plus one if the path ran out before a limit was met.
   GPU_DEVICE int find_end(int request) const {
-    int end = 2 * places + 1;
-    for (int place = gpu::thread_id(); place < places; place += kThreads) {
-      const int node = accept_index(request, place);
+    int end = 2 * path_length + 1;
+    for (int depth = gpu::thread_id(); depth < path_length; depth += kThreads) {
+      const int node = accept_index(request, depth);
       if (node < 0) {
-        end = gpu::min(end, 2 * place + 1);
-      } else if (meets_limit(request, place, predict(node))) {
-        end = gpu::min(end, 2 * (place + 1));
+        end = gpu::min(end, 2 * depth + 1);
+      } else if (meets_limit(request, depth, predict(node))) {
+        end = gpu::min(end, 2 * (depth + 1));
       }
     }
     return gpu::reduce_block<kThreads>(end, gpu::Min{}, gpu::shared_memory<int>());
@@ -53,8 +53,8 @@ struct Commit {
 
   GPU_DEVICE bool is_released(int request, int node, int length, int emitted) const {
     if (page_size > 1) return (length + node) / page_size > (length + emitted - 1) / page_size;
-    for (int place = 0; place < emitted; ++place) {
-      if (accept_index(request, place) == request * nodes + node) return false;
+    for (int depth = 0; depth < emitted; ++depth) {
+      if (accept_index(request, depth) == request * nodes + node) return false;
     }
     return true;
   }
@@ -69,12 +69,12 @@ struct Commit {
       finished.put(end % 2 == 0, request);
       new_seq_lens.put(length + emitted, request);
     }
-    for (int place = gpu::thread_id(); place < places; place += kThreads) {
-      const bool emits = place < emitted;
-      const int node = accept_index(request, place);
-      tokens.put(emits ? predict(node) : -1, request, place);
-      source_slots.put(emits ? cache_loc(node) : -1, request, place);
-      kept_slots.put(emits ? cache_loc(page_size > 1 ? request * nodes + place : node) : -1, request, place);
+    for (int depth = gpu::thread_id(); depth < path_length; depth += kThreads) {
+      const bool emits = depth < emitted;
+      const int node = accept_index(request, depth);
+      tokens.put(emits ? predict(node) : -1, request, depth);
+      source_slots.put(emits ? cache_loc(node) : -1, request, depth);
+      kept_slots.put(emits ? cache_loc(page_size > 1 ? request * nodes + depth : node) : -1, request, depth);
     }
     for (int node = gpu::thread_id(); node < nodes; node += kThreads)
       free_mask.put(is_released(request, node, length, emitted), request, node);
@@ -142,10 +142,10 @@ void run_move(const Call& call) {
 
 }  // namespace
 
-Launcher commit_launcher() { return {"commit", R"({"mixed_indices": "any"})", run_commit}; }
+Launcher commit_launcher() { return {"commit", R"({"supports": {"mixed_indices": "any"}})", run_commit}; }
 
 Launcher move_kv_launcher() {
-  return {"move_kv", R"({"mixed_indices": "any"})", run_move, move_workspace_bytes};
+  return {"move_kv", R"({"supports": {"mixed_indices": "any"}})", run_move, move_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -38,7 +38,7 @@ struct CoinSource {
   }
 };
 
-// A handful of a draw lies within one aligned run of this many tokens.
+// A thread's weights lie within one aligned run of this many tokens.
 inline constexpr int kDrawSpan = 64 * kThreadScores;
 
 // Where the scan for a mark may start: the weights before `token` sum to `before`, which does not pass it.
@@ -81,9 +81,9 @@ GPU_DEVICE int first_past(int vocab, DrawStart start, float mark, Weights weight
   return vocab;
 }
 
-// The lowest token whose running sum exceeds coin * total, or -1 if every weight is 0. weights_of(Places)
-// gives 0 past the vocabulary. Each warp sums one segment of the row, and only the segment that holds the
-// mark is read again.
+// The lowest token whose running sum exceeds coin * total, or -1 if every weight is 0.
+// weights_of(ScoreIndices) gives 0 past the vocabulary. Each warp sums one segment of the row, and only the
+// segment that holds the mark is read again.
 template <class Members, class Weights>
 GPU_DEVICE int draw_token(int vocab, float coin, Weights weights_of) {
   constexpr int kLanes = gpu::min(Members::kSize, gpu::kLanes);

@@ -101,8 +101,8 @@ struct VerifyChain {
           for (int i = 0; i < kThreadScores; ++i) weights.at[i] = gpu::max(weights.at[i] - q.at[i], 0.0F);
           return weights;
         });
-    for (int place = position + Members::rank(); place <= steps; place += Members::kSize)
-      tokens.data.store(tokens.offset(request, place), place == position ? last : -1);
+    for (int column = position + Members::rank(); column <= steps; column += Members::kSize)
+      tokens.data.store(tokens.offset(request, column), column == position ? last : -1);
     if (Members::rank() == 0) accept_length.data.store(accept_length.offset(request), position);
   }
 };
@@ -140,6 +140,8 @@ void run_chain(const Call& call) {
 }  // namespace
 
 Launcher verify_sampling_launcher() { return {"verify_sampling", "{}", run_tree}; }
-Launcher verify_chain_launcher() { return {"verify_chain", R"({"impossible_drafts": "any"})", run_chain}; }
+Launcher verify_chain_launcher() {
+  return {"verify_chain", R"({"supports": {"impossible_drafts": "any"}})", run_chain};
+}
 
 }  // namespace attncheck::optimized

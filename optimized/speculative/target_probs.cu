@@ -3,6 +3,7 @@
 // falls short: top-k counts tokens, and top-p weighs them in fixed point. Integer atomics and ordered sums
 // give the same bits on every run.
 #include "optimized/common/call.h"
+#include "optimized/common/logarithms.h"
 #include "optimized/common/shortlist.h"
 #include "optimized/speculative/scores.h"
 #include "optimized/speculative/team.h"
@@ -40,8 +41,6 @@ class Weights {
   }
 
  private:
-  static constexpr float kLog2E = 1.44269504F;
-
   float half_most_;
   float boost_;
   float rate_;
@@ -122,9 +121,9 @@ struct TargetProbs {
     Argmax mine;
     for (int tile = 0; tile < row.end(); tile += kTile) {
       const ScoreIndices tokens = indices_in_tile<kThreads>(tile);
-      const ThreadScores handful = row.load(tokens);
-      mine.offer(tokens, handful);
-      if (top.is_open()) top.add(tokens, handful);
+      const ThreadScores values = row.load(tokens);
+      mine.offer(tokens, values);
+      if (top.is_open()) top.add(tokens, values);
     }
     return mine.of_team<Block>();
   }
@@ -165,15 +164,15 @@ struct TargetProbs {
       clear(out);
       for (int entry = gpu::thread_id(); entry < top.size(); entry += kThreads) {
         const float weight = weights(top.score(entry));
-        if (weight > 0) out.data.store(top.place(entry) * out.stride, weight * scale);
+        if (weight > 0) out.data.store(top.index_in_row(entry) * out.stride, weight * scale);
       }
       return;
     }
     for (ScoreIndices at = indices_in_tile<kThreads>(0); at.first < row.end(); at.first += kTile) {
-      ThreadScores handful = row.load(at);
+      ThreadScores values = row.load(at);
       GPU_UNROLL
-      for (float& value : handful.at) value = weights(value) * scale;
-      out.store(at, handful);
+      for (float& value : values.at) value = weights(value) * scale;
+      out.store(at, values);
     }
   }
 };
@@ -198,6 +197,6 @@ void run(const Call& call) {
 
 }  // namespace
 
-Launcher target_probs_launcher() { return {"target_probs", R"({"bias_dtype": "any"})", run}; }
+Launcher target_probs_launcher() { return {"target_probs", R"({"supports": {"bias_dtype": "any"}})", run}; }
 
 }  // namespace attncheck::optimized

@@ -64,8 +64,8 @@ struct TreeWalk {
     }
 
     if (Members::rank() == 0) accept_length.data.store(accept_length.offset(request), emitted - 1);
-    for (int place = emitted + Members::rank(); place <= steps; place += Members::kSize)
-      accept_index.data.store(accept_index.offset(request, place), int32_t{-1});
+    for (int column = emitted + Members::rank(); column <= steps; column += Members::kSize)
+      accept_index.data.store(accept_index.offset(request, column), int32_t{-1});
   }
 };
 

@@ -35,6 +35,6 @@ void run(const Call& call) {
 
 }  // namespace
 
-Launcher verify_greedy_launcher() { return {"verify_greedy", R"({"bias_dtype": "any"})", run}; }
+Launcher verify_greedy_launcher() { return {"verify_greedy", R"({"supports": {"bias_dtype": "any"}})", run}; }
 
 }  // namespace attncheck::optimized

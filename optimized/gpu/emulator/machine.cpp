@@ -24,6 +24,7 @@ constexpr int64_t kMostBlocksYZ = 65535;
 
 Fiber host;
 std::string error;
+bool error_is_invalid_access = false;
 
 thread_local std::vector<Launch>* recording = nullptr;  // the stream of the capture that is under way
 
@@ -93,6 +94,7 @@ void run_block(const Launch& launch, std::mt19937_64& random) {
     for (const int warp : warps) {
       position.thread = warp * launch.vendor.lanes;
       host.switch_to(scheduler.fibers[position.thread], {});
+      if (!error.empty() && error_is_invalid_access) throw InvalidAccess(std::exchange(error, {}));
       if (!error.empty()) throw Error(std::exchange(error, {}));
       if (warp == warps[0]) first = scheduler.warp_stop;
       if (!same(scheduler.warp_stop, first)) {
@@ -166,7 +168,8 @@ std::string to_string(Site site) {
 }
 
 // The fiber is never resumed, so `what` is released here: nothing would unwind its frame.
-void fail(std::string&& what, Site site) {
+void fail(std::string&& what, Site site, bool invalid_access) {
+  error_is_invalid_access = invalid_access;
   error = fmt::format("{}, thread {}{}: {}", whereabouts(), position.thread,
                       site.line() == 0 ? "" : " at " + to_string(site), what);
   std::string().swap(what);

@@ -121,7 +121,7 @@ const char* verb(Access access) {
   }
   fail(fmt::format("out of bounds: {} {} bytes at byte {} of {}, which has {}", verb(access), bytes, offset,
                    buffer, size),
-       site);
+       site, true);
 }
 
 // Of one stamp, or of each in a vector.

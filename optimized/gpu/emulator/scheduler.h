@@ -42,7 +42,7 @@ extern Scheduler scheduler;
 
 inline int running_lane() { return position.thread & scheduler.last_lane; }
 
-[[noreturn]] void fail(std::string&& what, Site site);
+[[noreturn]] void fail(std::string&& what, Site site, bool invalid_access = false);
 std::string to_string(Site site);
 
 // Does all that converge() does, in any lane.
