@@ -7,11 +7,48 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools=$PWD/build-tools
 export PATH=$PATH:/usr/local/cuda/bin:$tools/cuda/bin:$tools/actionlint/bin
 
-step() { printf '\n== %s\n' "$*"; }
+step() { printf '== %s\n' "$*"; }
 
 die() {
   printf '%s: %s\n' "$0" "$*" >&2
   exit 2
+}
+
+minutes() { printf '%d min %d s' $(($1 / 60)) $(($1 % 60)); }
+
+# Prints the part of a failed step's log that says why: from the first error of Ninja or CMake, or else the end.
+show_failure() {
+  local errors
+  errors=$(awk '/^FAILED: /     {found = 1; print; getline; next} # and then comes the whole command
+                /^CMake Error/  {found = 1}
+                found && !/^\[[0-9]+\/[0-9]+\] / && shown++ < 40' "$1")
+  printf '%s\nThe whole log is %s\n' "${errors:-$(tail -n 20 "$1")}" "$1" >&2
+}
+
+# quietly COMMAND...: shows the command's output only if it fails. sudo asks on the terminal, so its prompt is seen.
+quietly() {
+  local log status=0
+  log=$(mktemp -t attncheck-XXXXXX.log)
+  "$@" >"$log" 2>&1 || status=$?
+  if ((status == 0)); then rm "$log"; else show_failure "$log"; fi
+  return $status
+}
+
+# Turns Ninja's output into one line that updates on a terminal, or else into a line for each quarter of the work.
+show_progress() {
+  local line made total quarters=0 start=$SECONDS
+  while IFS= read -r line; do
+    [[ $line =~ ^\[([0-9]+)/([0-9]+)\] ]] || continue
+    made=${BASH_REMATCH[1]} total=${BASH_REMATCH[2]}
+    line="$made of $total steps, after $(minutes $((SECONDS - start)))"
+    if [[ -t 1 ]]; then
+      printf '\r\e[K%s' "$line"
+    elif ((total >= 20 && 4 * made / total > quarters)); then
+      quarters=$((4 * made / total))
+      echo "$line"
+    fi
+  done
+  [[ ! -t 1 ]] || printf '\r\e[K'
 }
 
 # The preset for the GPU that this machine has.
@@ -41,12 +78,17 @@ install_wheel() {
   "$tools/python/bin/uv" pip install --quiet --python "$tools/checks/bin/python" --no-deps --reinstall build/dist/*.whl
 }
 
-# build PRESET [TARGET...]
+# build PRESET [TARGET...]: the output of CMake and the compiler goes to build/PRESET.log.
 build() {
-  local preset=$1 werror=OFF
+  local preset=$1 log=$PWD/build/$1.log werror=OFF status=0
   shift
   [[ ${CI:-} != true ]] || werror=ON
   step "Building the $preset preset"
-  cmake --preset "$preset" --log-level=WARNING -DATTNCHECK_WERROR=$werror >/dev/null
-  cmake --build --preset "$preset" --parallel "$(nproc)" --target "${@:-all}"
+  mkdir -p build
+  {
+    cmake --preset "$preset" -DATTNCHECK_WERROR=$werror &&
+      NINJA_STATUS='[%f/%t] ' cmake --build --preset "$preset" --parallel "$(nproc)" --target "${@:-all}"
+  } 2>&1 | tee "$log" | show_progress || status=$?
+  ((status == 0)) || show_failure "$log"
+  return $status
 }
