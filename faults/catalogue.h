@@ -22,7 +22,7 @@ struct Unmodelled {
 const std::vector<Unmodelled>& unmodelled_faults();
 
 // The options of the models' backend are NAME, or NAME+VARIANT for a conventional test. In each variant the
-// workspace starts as zeros. `mended` has no fault, and `naive` also does all that it can in the input's
+// workspace starts as zeros. "mended" has no fault, and "naive" also does all that it can in the input's
 // type.
 enum class Variant : uint8_t { clean, without_fault, naive };
 inline const Names kVariantNames{"clean", "mended", "naive"};

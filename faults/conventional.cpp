@@ -46,25 +46,24 @@ class Test {
   Test(const CaseSource& source, int64_t index)
       : source_(source),
         check_(with_uniform_coins(source.generate(index), KeyedRandom(source.seed)[index]), source.contract),
-        call_(check_.next()) {
+        call_(check_.first_call()) {
     if (!call_) return;
-    for (const auto& [name, output] : call_->actual) {
+    for (const auto& [name, output] : call_->outputs) {
       if (!call_->inputs.contains(name)) output.fill(0);
     }
     const auto is_choice = [](const auto& output) { return !is_real(output.second.dtype); };
-    if (std::ranges::none_of(call_->actual, is_choice))
+    if (std::ranges::none_of(call_->outputs, is_choice))
       expected_ = defined_outputs(source.operation->reference(check_.record()));
   }
 
   // A write outside the outputs goes unseen, unless it ends the process.
   Errors errors_of(Backend& kernel) const {
     if (!call_) return {};
-    const CallResult call_result = kernel.execute(*call_);
-    if (call_result.outputs.empty())
-      return {!call_result.verdict.failed(), call_result.verdict.failed() ? kInfinity : 0};
-    if (expected_.empty()) return {!check_.judge(call_result.outputs).failed()};
+    const CallResult result = kernel.execute(*call_);
+    if (result.outputs.empty()) return {!result.verdict.failed(), result.verdict.failed() ? kInfinity : 0};
+    if (expected_.empty()) return {!check_.judge(result.outputs).failed()};
     Errors errors;
-    for (const auto& [name, output] : defined_outputs(call_result.outputs)) {
+    for (const auto& [name, output] : defined_outputs(result.outputs)) {
       const std::vector<double> actual = values_of(output);
       const std::vector<double> expected = values_of(expected_.at(name));
       for (size_t i = 0; i < actual.size(); ++i) {
@@ -91,7 +90,7 @@ class Test {
 
   const CaseSource& source_;
   CaseCheck check_;
-  std::optional<Case> call_;
+  std::optional<Call> call_;
   Tensors expected_;  // empty if the operation makes choices
 };
 

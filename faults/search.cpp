@@ -17,20 +17,6 @@ CaseSource source_of(const Model& model, uint64_t seed) {
   return {&operation, contract, contract.supports, Size::quick, seed};
 }
 
-SearchResult hunt(const CaseSource& source, const std::string& backend, int64_t cases, Seconds shrink_time) {
-  Backend kernel(backend);
-  SearchResult found;
-  while (found.cases < cases && !found.failure) {
-    Trial trial(source, found.cases++, [&] { return shrink_time; });
-    const CaseResult& result = trial.run(kernel.kernel_fn());
-    if (result.verdict.failed()) found.failure = result;
-    if (result.verdict.outcome != Outcome::pass) continue;
-    ++found.passed;
-    found.share = std::max(found.share, result.verdict.share);
-  }
-  return found;
-}
-
 uint64_t own_seed(const Model& model, uint64_t seed) { return KeyedRandom(seed)(model.name).bits() >> 32U; }
 
 }  // namespace attncheck::faults

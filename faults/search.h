@@ -5,7 +5,7 @@
 
 #include "faults/catalogue.h"
 #include "harness/backend/backend.h"
-#include "harness/run/run_case.h"
+#include "harness/run/find_failure.h"
 
 namespace attncheck::faults {
 
@@ -18,16 +18,6 @@ inline constexpr int64_t kMostCases = 2000;
 std::string backend_name(const Model& model, std::optional<Variant> variant = {});
 
 CaseSource source_of(const Model& model, uint64_t seed);
-
-struct SearchResult {
-  int64_t cases = 0;   // that were run, the failing one too
-  int64_t passed = 0;  // and were not weak
-  double share = 0;    // of its bound that any pass used, at most
-  std::optional<CaseResult> failure;
-};
-
-// Stops at the first failure, which is shrunk and diagnosed if there is time for that.
-SearchResult hunt(const CaseSource& source, const std::string& backend, int64_t cases, Seconds shrink_time);
 
 // A seed for each correct kernel, so that kernels with one contract do not repeat each other's cases.
 uint64_t own_seed(const Model& model, uint64_t seed);

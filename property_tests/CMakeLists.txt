@@ -9,6 +9,7 @@ include(GoogleTest)
 
 # *_test.cpp files test the harness on the CPU. The others here are properties of a backend or the reference.
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS *_test.cpp)
+list(FILTER tests EXCLUDE REGEX /support/[^/]*$)
 file(GLOB laws CONFIGURE_DEPENDS */*_laws.cpp)
 set_source_files_properties(attention/reference_test.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON) # a hot loop
 
@@ -17,7 +18,7 @@ target_link_libraries(attncheck_test_support PUBLIC attncheck_report attncheck_f
 target_compile_options(attncheck_test_support PUBLIC ${no_optimize})
 
 add_executable(attncheck-properties support/kernel_under_test.cpp agreement.cpp ${laws})
-target_link_libraries(attncheck-properties PRIVATE attncheck_test_support)
+target_link_libraries(attncheck-properties PRIVATE attncheck_test_support attncheck_worker)
 unity_build(attncheck-properties <gtest/gtest.h>)
 add_dependencies(attncheck-properties attncheck)
 

@@ -21,9 +21,8 @@ Measurement measure(const std::string& backend, const Case& c, int slices) {
 
   Measurement result{probe.vendor};
   CaseCheck check(c, operation_named(c.op).contract(api.contract(c.op.c_str())));
-  result.verdict = check.run([&](const Case& call) {
-    Seconds time{};
-    const CallResult call_result = execute(api, call, time);
+  result.verdict = check.run([&](const Call& call) {
+    const CallResult call_result = execute(api, call);
     result.counters = probe.take_counters();
     return call_result;
   });

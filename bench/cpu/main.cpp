@@ -199,7 +199,7 @@ class Bench {
     run.cases = options_.smoke ? 1 : 50;
     if (options_.smoke) run.ops = {"merge_states"};
     RunObserver silent;
-    const RunReport report = run_cases(run, silent);
+    const RunReport report = run_backend(run, silent);
     if (report.count(Outcome::fail) > 0) reject("{} failed {} cases", backend, report.count(Outcome::fail));
     Seconds time{};
     for (const OperationReport& operation : report.operations) time += operation.time;

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstring>
 #include <thread>
+#include <utility>
 
 #include "core/error.h"
 #include "harness/backend/channel.h"
@@ -23,6 +24,18 @@ constexpr Seconds kStartTime{120};  // a first CUDA context can take a while, an
 
 Deadline after(Seconds time) {
   return std::chrono::steady_clock::now() + std::chrono::duration_cast<Deadline::duration>(time);
+}
+
+std::string ending_text(int status) {
+  if (WIFSIGNALED(status))
+    return fmt::format("died of signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
+  return fmt::format("exited with status {}", WEXITSTATUS(status));
+}
+
+Verdict crash_verdict(int status) {
+  Verdict verdict = Verdict::failure(FailureKind::crash, "the kernel's process " + ending_text(status));
+  verdict.invalid_access = WIFSIGNALED(status) && (WTERMSIG(status) == SIGSEGV || WTERMSIG(status) == SIGBUS);
+  return verdict;
 }
 
 // The worker's command line.
@@ -104,27 +117,23 @@ std::string Backend::best_available() {
 
 void Backend::start() {
   socket_ = spawn_connected(worker_command(name_), worker_);
-  Case hello;
   try {
-    hello = receive_message(socket_.get(), after(kStartTime));
+    hello_ = receive_hello(socket_.get(), after(kStartTime));
   } catch (const ChannelClosed&) {
-    reject("backend {} {} while it was being opened", name_, stop());
+    reject("backend {} {} while it was being opened", name_, ending_text(stop()));
   } catch (const ChannelTimeout&) {
     reject("backend {} did not open within {:g} s", name_, kStartTime.count());
   }
-  description_ = hello.notes["message"];
   // Ours cannot load without the vendor's runtime, which is as good as having no device.
   const bool ours = contains(kOwnBackends, name_.substr(0, name_.find(':')));
-  if (hello.op == "no device" || (hello.op == "not loaded" && ours))
-    throw MissingDevice(fmt::format("backend {}: {}", name_, description_));
-  if (hello.op != "open") reject("backend {}: {}", name_, description_);
-  device_ = static_cast<attncheck_device>(std::stoi(hello.notes["device"]));
-  names_its_operations_ = !hello.notes.contains("any operation");
+  if (hello_.state == Hello::State::no_device || (hello_.state == Hello::State::not_loaded && ours))
+    throw MissingDevice(fmt::format("backend {}: {}", name_, hello_.message));
+  if (hello_.state != Hello::State::open) reject("backend {}: {}", name_, hello_.message);
 }
 
 // Closing the socket asks the worker to end, which lets tools such as sanitizers write their reports.
-std::string Backend::stop() {
-  if (worker_ == 0) return "";
+int Backend::stop() {
+  if (worker_ == 0) return 0;
   socket_ = FileDescriptor();
   int status = 0;
   for (const Deadline patience = after(Seconds(5)); waitpid(worker_, &status, WNOHANG) == 0;) {
@@ -132,37 +141,29 @@ std::string Backend::stop() {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   worker_ = 0;
-  if (WIFSIGNALED(status))
-    return fmt::format("died of signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
-  return fmt::format("exited with status {}", WEXITSTATUS(status));
+  return status;
 }
 
 std::optional<std::string> Backend::contract(const std::string& op) {
   if (worker_ == 0) start();
   try {
-    send_message(socket_.get(), {.op = op, .notes = {{"request", "contract"}}}, after(kStartTime));
-    Case reply = receive_message(socket_.get(), after(kStartTime));
-    return reply.notes.contains("text") ? std::optional(reply.notes["text"]) : std::nullopt;
+    send_request(socket_.get(), ContractQuestion{op}, after(kStartTime));
+    return receive_contract(socket_.get(), after(kStartTime));
   } catch (const std::runtime_error&) {
-    reject("backend {} {} when asked for a contract", name_, stop());
+    reject("backend {} {} when asked for a contract", name_, ending_text(stop()));
   }
 }
 
-CallResult Backend::execute(const Case& call) {
+CallResult Backend::execute(const Call& call) {
   if (worker_ == 0) start();
   try {
     const Deadline deadline = after(timeout_);
-    send_message(socket_.get(), call, deadline);
-    Case reply = receive_message(socket_.get(), deadline);
-    const Verdict verdict{enum_named<Outcome>("outcome", reply.op, kOutcomeNames),
-                          enum_named<FailureKind>("fault", reply.notes["fault"], kFailureKindNames),
-                          reply.notes["message"]};
-    kernel_time_ = std::chrono::nanoseconds(std::stoll(reply.notes["nanoseconds"]));
-    // Its memory, or the device's context, may be damaged.
-    if (verdict.failed() && !reply.notes.contains("unharmed")) stop();
-    return {verdict, reply.actual};
+    send_request(socket_.get(), call, deadline);
+    CallResult result = receive_result(socket_.get(), deadline);
+    if (std::exchange(result.damaged, false)) stop();
+    return result;
   } catch (const ChannelClosed&) {
-    return {Verdict::failure(FailureKind::crash, "the kernel's process " + stop()), {}};
+    return {crash_verdict(stop()), {}};
   } catch (const ChannelTimeout&) {
     kill(worker_, SIGKILL);
     stop();

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "attncheck/backend.h"
+#include "harness/backend/messages.h"
 #include "harness/types/call.h"
 
 namespace attncheck {
@@ -45,28 +46,26 @@ class Backend {
   static std::string best_available();
 
   const std::string& name() const { return name_; }
-  const std::string& description() const { return description_; }
-  attncheck_device device() const { return device_; }
-  bool names_its_operations() const { return names_its_operations_; }  // a bare Python function does not
-  Seconds kernel_time() const { return kernel_time_; }  // of the last call, without placing and copying
+  const std::string& description() const { return hello_.message; }
+  attncheck_device device() const { return hello_.device; }
+  bool names_its_operations() const { return hello_.names_its_operations; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
 
   std::optional<std::string> contract(const std::string& op);
-  CallResult execute(const Case& call);
+
+  // A worker that a call damages is replaced, so the next call may follow whatever came of this one.
+  CallResult execute(const Call& call);
   KernelFn kernel_fn() {
-    return [this](const Case& call) { return execute(call); };
+    return [this](const Call& call) { return execute(call); };
   }
 
  private:
   void start();
-  std::string stop();  // says how the worker ended
+  int stop();  // returns the worker's wait status
 
   std::string name_;
   Seconds timeout_;
-  std::string description_;
-  attncheck_device device_ = ATTNCHECK_CPU;
-  bool names_its_operations_ = true;
-  Seconds kernel_time_{};
+  Hello hello_;
   FileDescriptor socket_;
   pid_t worker_ = 0;
 };

@@ -1,4 +1,4 @@
-// Messages between the harness and a worker: each is a case file, preceded by its length.
+// The socket between the harness and a worker. It carries case files, each preceded by its length.
 #pragma once
 
 #include <sys/types.h>

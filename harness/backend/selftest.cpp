@@ -41,12 +41,12 @@ constexpr double kFunctionTolerance = 0x1p-19;
 
 // Matrix operands are small integers, or such integers times a power of two, so every sum is exact in any
 // order.
-Case primitives_call(int64_t seed) {
+Call primitives_call(int64_t seed) {
   const KeyedRandom random(seed);
   const auto operand = [&](int64_t i) {
     return static_cast<double>(random("matrix")[i].below(7) - 3) * (i % 40 >= 16 ? 0x1p-20 : 1);
   };
-  Case call{.op = "primitives", .placement = Placement{.seed = seed}.to_json()};
+  Call call{.op = "primitives", .placement = {.seed = seed}};
   call.inputs["words"] = tensor_of(DType::i32, {kThreads}, [&](int64_t i) {
     return static_cast<double>(random("word")[i].below(1 << 20));
   });
@@ -64,13 +64,13 @@ Case primitives_call(int64_t seed) {
       return dtype == DType::e5m2 && std::isnan(value) ? 0 : value;  // only its NaNs have no fixed bits
     });
   }
-  call.actual = {{"warp", Tensor::zeros(DType::i32, {5, kThreads})},
-                 {"atomics", Tensor::zeros(DType::i32, {4})},
-                 {"packed", Tensor::zeros(DType::i32, {2, kThreads})},
-                 {"functions", Tensor::zeros(DType::f32, {4, kThreads})},
-                 {"staged", Tensor::zeros(DType::i32, {6, kThreads, 4})},
-                 {"products", Tensor::zeros(DType::f32, {8, 16, 16})}};
-  for (const auto& output : call.actual) fill_unwritten(output.second);
+  call.outputs = {{"warp", Tensor::zeros(DType::i32, {5, kThreads})},
+                  {"atomics", Tensor::zeros(DType::i32, {4})},
+                  {"packed", Tensor::zeros(DType::i32, {2, kThreads})},
+                  {"functions", Tensor::zeros(DType::f32, {4, kThreads})},
+                  {"staged", Tensor::zeros(DType::i32, {6, kThreads, 4})},
+                  {"products", Tensor::zeros(DType::f32, {8, 16, 16})}};
+  for (const auto& output : call.outputs) fill_unwritten(output.second);
   return call;
 }
 

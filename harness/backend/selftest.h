@@ -9,7 +9,7 @@
 namespace attncheck {
 
 // The call that optimized/backend/primitives.cu answers.
-Case primitives_call(int64_t seed);
+Call primitives_call(int64_t seed);
 
 struct PrimitiveResult {
   std::string name;

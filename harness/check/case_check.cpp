@@ -65,8 +65,9 @@ CaseCheck::CaseCheck(Case c, Contract contract)
       info_(operation_->validate(case_, contract_)),
       placement_(Placement::parse(case_.placement)) {
   const Tensors tensors = shapes_of(case_, info_);
+  std::string contract_json = contract_.to_json();
   // A layout drawn for an output does not carry over to a convention that gives it another shape.
-  if (!case_.contract.empty()) {
+  if (!case_.contract.empty() && case_.contract != contract_json) {
     for (const Output& drawn : operation_->outputs(case_, operation_->contract(case_.contract))) {
       if (drawn.shape != tensors.at(drawn.name).shape && placement_.layouts.erase(drawn.name) > 0)
         case_.placement = placement_.to_json();
@@ -86,7 +87,7 @@ CaseCheck::CaseCheck(Case c, Contract contract)
   }
   placement_.check(tensors);
   case_.params = info_.params;
-  case_.contract = contract_.to_json();
+  case_.contract = std::move(contract_json);
 
   plan_calls();
   if (const std::string reason = unsupported(); !reason.empty()) verdict_ = Verdict::skipped(reason);
@@ -96,10 +97,10 @@ CaseCheck::CaseCheck(Case c, Contract contract)
 void CaseCheck::plan_calls() {
   steps_ = {Step::main};
   if (!contract_.supports.allows("calls", name_of(placement_.calls))) return;
-  if (placement_.calls == Calls::twice) steps_.push_back(Step::again);
+  if (placement_.calls == Calls::twice) steps_.push_back(Step::repeat);
   if (placement_.calls == Calls::after_other && operation_->warm_up_case != nullptr &&
       adopt_extra(operation_->warm_up_case(case_), 0))
-    steps_.insert(steps_.begin(), Step::other);
+    steps_.insert(steps_.begin(), Step::warm_up);
   if (placement_.calls == Calls::alone && operation_->single_request != nullptr) {
     const std::optional<SingleRequest> single = operation_->single_request(case_, placement_.seed);
     if (single && adopt_extra(single->alone, single->first_row)) steps_.push_back(Step::alone);
@@ -143,9 +144,9 @@ std::string CaseCheck::unsupported() const {
   SettingValues needed = setting_values();
   // A contract that asks for strides, far offsets or more calls is not broken by a case too small to show
   // them.
-  std::erase_if(needed, [](const auto& trait) {
-    return trait.first == "calls" ||
-           ((trait.first == "strided" || trait.first == "far_offsets") && trait.second == Value(false));
+  std::erase_if(needed, [](const auto& setting) {
+    return setting.first == "calls" ||
+           ((setting.first == "strided" || setting.first == "far_offsets") && setting.second == Value(false));
   });
   if (const auto outside = contract_.supports.first_outside(needed))
     return "the contract does not support " + *outside;
@@ -174,43 +175,48 @@ std::string CaseCheck::against_conventions() const {
 }
 
 // An extra case's tensors are no larger than the main one's, so the same strides fit.
-Case CaseCheck::call_for(const Case& c, const CaseInfo& info) const {
-  Case call{c.op, info.params, c.inputs, {}, {}, {}, {}, {}};
+Call CaseCheck::call_for(size_t step) const {
+  const bool is_extra = steps_[step] == Step::warm_up || steps_[step] == Step::alone;
+  const CaseInfo& info = is_extra ? extra_.info : info_;
+  Case given{.op = case_.op, .params = info.params, .inputs = is_extra ? extra_.c.inputs : case_.inputs};
   Placement placement = placement_;
-  for (auto& [name, tensor] : call.inputs) {  // a kernel is passed [] as [1]
+  for (auto& [name, tensor] : given.inputs) {  // a kernel is passed [] as [1]
     if (tensor.rank() > 0) continue;
     tensor = tensor.reshaped({1});
     placement.layouts.erase(name);
   }
-  if (operation_->to_kernel != nullptr) operation_->to_kernel(call, placement, contract_);
+  if (operation_->to_kernel != nullptr) operation_->to_kernel(given, placement, contract_);
+  Tensors outputs;
   for (const Output& output : info.outputs) {
     if (output.optional && contains(contract_.omits, output.name)) continue;
-    if (const auto input = call.inputs.find(output.name); input != call.inputs.end()) {
-      call.actual[output.name] = input->second.clone();
+    if (const auto input = given.inputs.find(output.name); input != given.inputs.end()) {
+      outputs[output.name] = input->second.clone();
     } else {
-      fill_unwritten(call.actual[output.name] = Tensor::zeros(output.dtype, output.shape));
+      fill_unwritten(outputs[output.name] = Tensor::zeros(output.dtype, output.shape));
     }
   }
-  placement.seed ^= static_cast<int64_t>(done_);
+  placement.seed ^= static_cast<int64_t>(step);
   if (!contract_.finite_unused.empty() || !allows(placement.poison))
     placement.poison = Poison::stale;  // also between rows
-  call.placement = placement.to_json();
-  return call;
+  return {case_.op,           std::move(given.params), std::move(given.inputs),
+          std::move(outputs), std::move(placement),    &case_};
 }
 
-std::optional<Case> CaseCheck::next() const {
-  if (done_ == steps_.size() || verdict_.failed() || verdict_.outcome == Outcome::skip) return std::nullopt;
-  const bool extra = steps_[done_] == Step::other || steps_[done_] == Step::alone;
-  return extra ? call_for(extra_.c, extra_.info) : call_for(case_, info_);
+std::optional<Call> CaseCheck::first_call() const {
+  return verdict_.outcome == Outcome::skip ? std::nullopt : std::optional(call_for(0));
 }
 
-void CaseCheck::submit(const CallResult& call_result) {
-  const Step step = steps_[done_++];
-  if (call_result.verdict.outcome != Outcome::pass) {
-    verdict_ = call_result.verdict;
-  } else if (step != Step::other) {
-    verdict_ = assess(step, call_result.outputs);
+const Verdict& CaseCheck::run(const KernelFn& kernel) {
+  case_.actual.clear();
+  for (size_t i = 0; i < steps_.size() && !verdict_.failed() && verdict_.outcome != Outcome::skip; ++i) {
+    const CallResult result = kernel(call_for(i));
+    if (result.verdict.outcome != Outcome::pass) {
+      verdict_ = result.verdict;
+    } else if (steps_[i] != Step::warm_up) {
+      verdict_ = assess(steps_[i], result.outputs);
+    }
   }
+  return verdict_;
 }
 
 Verdict CaseCheck::assess(Step step, const Tensors& outputs) {
@@ -238,14 +244,9 @@ Verdict CaseCheck::assess(Step step, const Tensors& outputs) {
                             differs + " in a second call; the contract promises the same bits");
   }
   Verdict verdict = operation_->judge(second, contract_, outputs);
+  verdict.call = alone ? WhichCall::alone : WhichCall::repeat;
   verdict.detail += alone ? "; with one request run alone" : "; in a second call";
   return verdict.failed() ? verdict : verdict_;
-}
-
-const Verdict& CaseCheck::run(const KernelFn& execute) {
-  case_.actual.clear();
-  while (const auto call = next()) submit(execute(*call));
-  return verdict_;
 }
 
 Verdict CaseCheck::judge(const Tensors& actual) const {

@@ -18,27 +18,28 @@ class CaseCheck {
   // Why the contract does not cover this case, or empty.
   std::string unsupported() const;
 
-  // Pulled: while next() gives a call, run it and submit what came of it. Then verdict() holds.
-  std::optional<Case> next() const;
-  void submit(const CallResult& call_result);
+  // Makes every call that the case needs, and returns the verdict.
+  const Verdict& run(const KernelFn& kernel);
   const Verdict& verdict() const { return verdict_; }
 
-  // That loop.
-  const Verdict& run(const KernelFn& execute);
+  // The call that run() makes first; nothing if the case is skipped. It points into this object.
+  std::optional<Call> first_call() const;
 
   // For outputs that came from elsewhere. Wrong names, types and shapes are bad input.
   Verdict judge(const Tensors& actual) const;
 
   // The case with its defaults filled in, the contract, and the kernel's outputs if it gave any.
   const Case& record() const { return case_; }
+  const Contract& contract() const { return contract_; }
+  const Placement& placement() const { return placement_; }
   const CaseInfo& info() const { return info_; }
   SettingValues setting_values() const;
   std::string summary() const;
 
  private:
-  enum class Step : uint8_t { other, main, again, alone };
+  enum class Step : uint8_t { warm_up, main, repeat, alone };
 
-  // The case of the step `other` or `alone`.
+  // The case of the step `warm_up` or `alone`.
   struct Extra {
     Case c;
     CaseInfo info;
@@ -49,7 +50,7 @@ class CaseCheck {
   bool adopt_extra(Case c, int64_t first_row);
   bool allows(Poison poison) const;
   std::string against_conventions() const;
-  Case call_for(const Case& c, const CaseInfo& info) const;
+  Call call_for(size_t step) const;
   Verdict assess(Step step, const Tensors& outputs);
 
   const Operation* operation_;
@@ -59,11 +60,10 @@ class CaseCheck {
   Placement placement_;
   Extra extra_;
   std::vector<Step> steps_;
-  size_t done_ = 0;
   Verdict verdict_;
 };
 
-// Rejects `actual.*` tensors whose names, types or shapes are not those of the signature.
+// Rejects `actual.*` tensors whose names, types or shapes are not those of `outputs`.
 void expect_outputs(const Tensors& given, const std::vector<Output>& outputs);
 
 }  // namespace attncheck

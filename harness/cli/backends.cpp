@@ -4,7 +4,7 @@
 #include "harness/backend/selftest.h"
 #include "harness/cli/commands.h"
 #include "harness/ops/registry.h"
-#include "harness/report/report.h"
+#include "harness/report/text.h"
 
 namespace attncheck::cli {
 namespace {
@@ -63,8 +63,12 @@ int list(const std::string& backend, const std::string& op) {
   return kRight;
 }
 
-int selftest(const std::string& backend) {
+int selftest(const std::string& given) {
+  const std::string backend = given.empty() ? Backend::best_available() : given;
   Backend device(backend);
+  if (given.empty() && device.device() == ATTNCHECK_CPU)
+    throw MissingDevice(
+        "selftest needs a GPU, and none is here; an emulator would only be compared with itself");
   const std::optional<std::string> contract = device.contract("primitives");
   if (!contract) reject("backend {} is not built on attncheck's portability layer", backend);
   const bool amd = device.device() == ATTNCHECK_ROCM || backend.starts_with("emu-hip");
@@ -73,12 +77,12 @@ int selftest(const std::string& backend) {
   Backend emulator(!amd ? "emu-cuda" : flushes ? "emu-hip:gfx90a" : "emu-hip");
   fmt::print("{}: {}, against {}\n", printable(backend), printable(device.description()), emulator.name());
 
-  const Case call = primitives_call(1);
+  const Call call = primitives_call(1);
   const CallResult got = device.execute(call);
   const CallResult wanted = emulator.execute(call);
-  for (const CallResult* call_result : {&got, &wanted}) {
-    if (call_result->verdict.outcome == Outcome::pass) continue;
-    fmt::print("FAIL  {}\n", printable(call_result->verdict.detail));
+  for (const CallResult* result : {&got, &wanted}) {
+    if (result->verdict.outcome == Outcome::pass) continue;
+    fmt::print("FAIL  {}\n", printable(result->verdict.detail));
     return kWrong;
   }
   int64_t failed = 0;

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "harness/report/report_files.h"
 #include "harness/run/runner.h"
 
 namespace attncheck::cli {
@@ -26,12 +27,6 @@ struct FileOptions {
   Path output;
 };
 
-struct ReportPaths {
-  Path json;
-  Path junit;
-  Path html;
-};
-
 int run(const Names& backends, const RunOptions& options, const ReportPaths& paths);
 int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths);
 int gen(const CaseOptions& options, const std::string& backend, const Path& folder);
@@ -44,7 +39,7 @@ int golden_update(const FileOptions& options);
 int bias(const Path& path, const Params& replaced);
 
 int list(const std::string& backend, const std::string& op);
-int selftest(const std::string& backend);
+int selftest(const std::string& given);  // empty for the GPU that is here
 
 struct FaultOptions {
   uint64_t seed = 1;

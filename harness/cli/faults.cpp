@@ -7,7 +7,7 @@
 #include "faults/conventional.h"
 #include "faults/search.h"
 #include "harness/cli/commands.h"
-#include "harness/report/report.h"
+#include "harness/report/text.h"
 
 namespace attncheck::cli {
 namespace {
@@ -16,7 +16,6 @@ using faults::kLeastPercent;
 using faults::kMostCases;
 using faults::kRunCases;
 using faults::Model;
-using faults::SearchResult;
 
 // Long enough that a busy machine gets the same results.
 constexpr Seconds kShrinkTime{120};
@@ -59,13 +58,13 @@ struct Finding {
 
 Finding examine(const Model& model, uint64_t seed, int64_t cases,
                 const faults::ConventionalCatch& conventional) {
-  const SearchResult hunt =
-      faults::hunt(faults::source_of(model, seed), faults::backend_name(model), cases, kShrinkTime);
+  const SearchResult search = find_failure(
+      faults::source_of(model, seed), Backend(faults::backend_name(model)).kernel_fn(), cases, kShrinkTime);
   Finding finding{.model = &model, .conventional = conventional};
-  if (!hunt.failure) return finding;
-  finding.cases = hunt.cases;
-  finding.cause = hunt.failure->diagnosis.cause;
-  for (const auto& input : hunt.failure->smallest.inputs) finding.numbers += input.second.numel();
+  if (!search.failure) return finding;
+  finding.cases = search.cases;
+  finding.cause = search.failure->diagnosis.cause;
+  for (const auto& input : search.failure->smallest.inputs) finding.numbers += input.second.numel();
   return finding;
 }
 
@@ -150,25 +149,25 @@ int check_correct(const FaultOptions& options) {
   const std::vector<Model> models = chosen(faults::correct_kernels(), options.only);
   fmt::print("{}, seed {}\n\n{:<28} {:<17} {:>6} {:>6}  {}\n", count_of(std::ssize(models), "correct kernel"),
              options.seed, "kernel", "operation", "cases", "passed", "share of bound");
-  std::vector<SearchResult> hunts(models.size());
+  std::vector<SearchResult> searches(models.size());
   print_each(std::ssize(models), [&](int64_t i) {
     const Model& model = models[i];
     const uint64_t seed = faults::own_seed(model, options.seed);
-    const SearchResult& hunt = hunts[i] =
-        faults::hunt(faults::source_of(model, seed), faults::backend_name(model),
+    const SearchResult& search = searches[i] =
+        find_failure(faults::source_of(model, seed), Backend(faults::backend_name(model)).kernel_fn(),
                      options.cases.value_or(kRunCases), Seconds(10));
     const std::string row =
-        fmt::format("{:<28} {:<17} {:>6} {:>6}  ", model.name, model.op, hunt.cases, hunt.passed);
-    if (!hunt.failure) return row + (hunt.share > 0 ? fmt::format("{:.3f}\n", hunt.share) : "-\n");
-    return row + "FALSE ALARM\n" + detail_line("case", hunt.failure->smallest_summary) +
-           detail_line(label_of(hunt.failure->verdict.kind), hunt.failure->smallest_verdict.detail) +
-           rerun_line(model, seed, hunt.cases);
+        fmt::format("{:<28} {:<17} {:>6} {:>6}  ", model.name, model.op, search.cases, search.passed);
+    if (!search.failure) return row + (search.share > 0 ? fmt::format("{:.3f}\n", search.share) : "-\n");
+    return row + "FALSE ALARM\n" + detail_line("case", search.failure->smallest_summary) +
+           detail_line(label_of(search.failure->verdict.kind), search.failure->smallest_verdict.detail) +
+           rerun_line(model, seed, search.cases);
   });
   int64_t cases = 0, passed = 0, alarms = 0;
-  for (const SearchResult& hunt : hunts) {
-    cases += hunt.cases;
-    passed += hunt.passed;
-    alarms += hunt.failure ? 1 : 0;
+  for (const SearchResult& search : searches) {
+    cases += search.cases;
+    passed += search.passed;
+    alarms += search.failure ? 1 : 0;
   }
   fmt::print("\n{}: {} passed, {} weak or skipped, {}\n", count_of(cases, "case"), passed,
              cases - passed - alarms, count_of(alarms, "false alarm"));

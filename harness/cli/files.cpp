@@ -7,7 +7,7 @@
 #include "harness/cli/commands.h"
 #include "harness/diagnose/diagnose.h"
 #include "harness/ops/registry.h"
-#include "harness/report/report.h"
+#include "harness/report/text.h"
 #include "harness/run/golden.h"
 
 namespace attncheck::cli {
@@ -91,7 +91,7 @@ class BackendRunner {
     const std::optional<std::string> own = backend().contract(c.op);
     if (own && options_.contract.empty() && !options_.saved_contract)
       check = {c, operation_named(c.op).contract(*own)};
-    check.run(own ? backend().kernel_fn() : [&](const Case& /*call*/) {
+    check.run(own ? backend().kernel_fn() : [&](const Call& /*call*/) {
       return CallResult{Verdict::skipped("the backend does not have " + c.op), {}};
     });
     return check;
@@ -158,7 +158,7 @@ int judge(const FileOptions& options) {
     expect_outputs(c.actual, operation_named(c.op).outputs(c, contract));  // before any long scan
     const CaseCheck check(c, contract);
     const Verdict verdict = check.judge(c.actual);
-    return show(path, check.summary(), verdict, diagnose(check.record(), verdict));
+    return show(path, check.summary(), verdict, diagnose(check, verdict));
   });
   return tally.finish(/*weak_is_right=*/true);
 }
@@ -168,8 +168,8 @@ int replay(const FileOptions& options) {
   Tally tally;
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
     const CaseCheck check = runner.run(c);
-    const Examiner again = [&](CaseCheck& other) { other.run(runner.backend().kernel_fn()); };
-    return show(path, check.summary(), check.verdict(), diagnose(check.record(), check.verdict(), again));
+    return show(path, check.summary(), check.verdict(),
+                diagnose(check, check.verdict(), runner.backend().kernel_fn()));
   });
   return tally.finish(/*weak_is_right=*/true);
 }

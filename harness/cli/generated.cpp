@@ -5,8 +5,8 @@
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
-#include "harness/report/html.h"
-#include "harness/report/report.h"
+#include "harness/report/comparison.h"
+#include "harness/report/text.h"
 #include "harness/run/comparison.h"
 
 namespace attncheck::cli {
@@ -43,8 +43,6 @@ class Printer : public RunObserver {
     show(operation_text(report.operations.back()) + known_text(report, report.operations.back().op));
   }
 
-  virtual std::string json_of(const RunReport& report) const { return to_json(report); }
-
  protected:
   void show(const std::string& text) const {
     if (terminal_) fmt::print(stderr, "\r\x1b[K");
@@ -75,48 +73,17 @@ class ComparingPrinter : public Printer {
 
   void operation_done(const RunReport& report) override {
     Printer::operation_done(report);
-    show(comparison_.text());
+    show(comparison_text(comparison_));
   }
 
-  std::string json_of(const RunReport& report) const override {
-    return comparison_.added_to(to_json(report));
-  }
-
-  bool compared_any() const { return comparison_.compared_any(); }
+  const Comparison& comparison() const { return comparison_; }
 
  private:
   Comparison comparison_;
 };
 
-void expect_usable(const ReportPaths& paths) {
-  std::map<Path, std::string> options;
-  for (const auto& [option, path] :
-       {std::pair{"--json", paths.json}, {"--junit", paths.junit}, {"--html", paths.html}}) {
-    if (path.empty()) continue;
-    expect_writable(path);
-    const auto [earlier, is_new] = options.emplace(absolute(path).lexically_normal(), option);
-    if (!is_new) reject("{} and {} name the same file", earlier->second, option);
-  }
-}
-
-// An entry may be meant for another run, so this is no error. But its backend may also be mistyped.
-void mention_unused_entries(const RunOptions& options, const Names& backends) {
-  for (const KnownFailure& known : options.known_failures) {
-    if (known.backend.empty() || contains(backends, known.backend)) continue;
-    fmt::print("known failure not used, since its backend '{}' is not in this run: {}\n",
-               printable(known.backend), printable(known.reason));
-  }
-}
-
-// Several runs make a list of JSON reports. A backend on which nothing was checked is not hidden by another.
-int conclude(const Printer& printer, const std::vector<RunReport>& reports, const ReportPaths& paths) {
-  if (!paths.json.empty()) {
-    Names each;
-    for (const RunReport& report : reports) each.push_back(printer.json_of(report));
-    write_text_file(paths.json, each.size() == 1 ? each[0] : "[\n" + join(each, ",\n") + "]\n");
-  }
-  if (!paths.junit.empty()) write_text_file(paths.junit, to_junit(reports));
-  if (!paths.html.empty()) write_text_file(paths.html, to_html(reports));
+// A backend on which nothing was checked is not hidden by another.
+int status_of(const std::vector<RunReport>& reports) {
   int64_t least_checked = INT64_MAX;
   int64_t failed = 0;
   for (const RunReport& report : reports) {
@@ -129,7 +96,7 @@ int conclude(const Printer& printer, const std::vector<RunReport>& reports, cons
 }  // namespace
 
 int run(const Names& backends, const RunOptions& options, const ReportPaths& paths) {
-  expect_usable(paths);
+  expect_usable(paths, "--");
   for (size_t i = 0; backends.size() > 1 && i < backends.size(); ++i) {  // so that no run is made in vain
     if (std::ranges::count(backends, backends[i]) > 1) reject("--backend {} is given twice", backends[i]);
     Backend backend(backends[i]);
@@ -137,25 +104,29 @@ int run(const Names& backends, const RunOptions& options, const ReportPaths& pat
       select_operations(options, [&](const std::string& op) { return backend.contract(op); });
     });
   }
-  mention_unused_entries(options, backends);
+  fmt::print("{}", unused_entries_text(options, backends));
   Printer printer;
   std::vector<RunReport> reports;
   for (const std::string& backend : backends) {
     RunOptions own = options;
     own.backend = backend;
     if (backends.size() > 1) own.out /= std::to_string(reports.size() + 1);
-    reports.push_back(run_cases(own, printer));
+    reports.push_back(run_backend(own, printer));
   }
-  return conclude(printer, reports, paths);
+  write_reports(reports, paths);
+  return status_of(reports);
 }
 
 int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths) {
-  expect_usable(paths);
+  expect_usable(paths, "--");
   options.jobs = options.jobs.value_or(1);  // others would disturb the times
-  mention_unused_entries(options, {options.backend});
+  fmt::print("{}", unused_entries_text(options, {options.backend}));
   ComparingPrinter printer(old_backend, options);
-  const int status = conclude(printer, {run_cases(options, printer)}, paths);
-  if (status == kRight && !printer.compared_any())
+  const std::vector reports{run_backend(options, printer)};
+  write_reports(reports, paths,
+                [&](const RunReport& report) { return to_json(report, printer.comparison()); });
+  const int status = status_of(reports);
+  if (status == kRight && !printer.comparison().compared_any())
     reject("nothing was compared: {} ran none of the cases", old_backend);
   return status;
 }

@@ -226,10 +226,9 @@ class CommandLine {
     backend(app, "default: all of ours");
     app->add_option("--op", op_, "Print this operation's whole contract: the backend's, or the default one")
         ->type_name("OP");
-    app = command(app_, "selftest", "Compare a device's primitives with their emulation", [this] {
-      return selftest(run_.backend.empty() ? Backend::best_available() : run_.backend);
-    });
-    backend(app, "default: the best here");
+    app = command(app_, "selftest", "Compare a device's primitives with their emulation",
+                  [this] { return selftest(run_.backend); });
+    backend(app, "default: the GPU here");
   }
 
   void add_faults() {

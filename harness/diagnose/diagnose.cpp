@@ -41,7 +41,6 @@ std::string pattern_of(const Failure& failure) {
 // What the kind of a failure says by itself.
 std::optional<Diagnosis> cause_of_kind(const JudgedCase& failed) {
   const Verdict& verdict = failed.verdict;
-  const auto says = [&](const char* words) { return verdict.detail.find(words) != std::string::npos; };
   if (verdict.kind == FailureKind::unwritten) {
     const std::string where = verdict.map && verdict.map->cells.size() > 1 ? verdict.map->text() : "";
     return Diagnosis{cause::kUnwritten,
@@ -49,8 +48,7 @@ std::optional<Diagnosis> cause_of_kind(const JudgedCase& failed) {
   }
   if (verdict.kind == FailureKind::memory)
     return Diagnosis{cause::kOverrun, "the kernel writes outside its outputs"};
-  if ((verdict.kind == FailureKind::crash && says("signal 11")) ||
-      (verdict.kind == FailureKind::error && (says("out of bounds") || says("illegal memory access"))))
+  if (verdict.invalid_access)
     return Diagnosis{cause::kOverrun,
                      "an invalid memory access, perhaps outside a tensor or through a null pointer"};
   return std::nullopt;
@@ -58,8 +56,8 @@ std::optional<Diagnosis> cause_of_kind(const JudgedCase& failed) {
 
 class Diagnoser {
  public:
-  Diagnoser(const Failure& failure, const Examiner& examine, Seconds time)
-      : failure_(failure), rerunner_(failure.smallest.c, examine, time) {}
+  Diagnoser(const Failure& failure, const Contract& contract, const KernelFn& kernel, Seconds time)
+      : failure_(failure), rerunner_(contract, kernel, time) {}
 
   Diagnosis diagnosis() {
     Diagnosis found = find_cause();
@@ -89,7 +87,7 @@ class Diagnoser {
 
     const std::optional<JudgedCase> single = as_single_call(smallest);
     if (!single) {
-      if (Placement::parse(smallest.c.placement).calls != Calls::twice) return {};
+      if (smallest.verdict.call != WhichCall::repeat) return {};
       return {cause::kUnrepeatable, "a second call on the same case gives another output, and a wrong one"};
     }
     const Refilled refilled = refill_unused(*single, rerunner_, /*locate=*/true);
@@ -105,29 +103,26 @@ class Diagnoser {
     }
 
     // What an experiment has shown outweighs what wrong rows merely have in common.
-    Diagnosis voted = is_from_file() ? ranking.result_of_file() : ranking.result();
-    if (!voted.cause.empty() && !(ranking.is_circumstantial() && refilled.dependence)) return voted;
+    Diagnosis ranked = is_from_file() ? ranking.result_of_file() : ranking.result();
+    if (!ranked.cause.empty() && !(ranking.is_circumstantial() && refilled.dependence)) return ranked;
     if (refilled.dependence) return *refilled.dependence;
     if (!rerunner_.has_kernel() && kind == FailureKind::not_finite) {
       if (const std::string places = unused_nans(smallest.c, rerunner_); !places.empty()) {
-        voted.unsure = fmt::format("unused memory may be read: it holds NaN at {}{}{}", places,
-                                   voted.unsure.empty() ? "" : "; ", voted.unsure);
+        ranked.unsure = fmt::format("unused memory may be read: it holds NaN at {}{}{}", places,
+                                    ranked.unsure.empty() ? "" : "; ", ranked.unsure);
       }
     }
-    return cause_of_kind(*refilled.failed).value_or(voted);
+    return cause_of_kind(*refilled.failed).value_or(ranked);
   }
 
   bool is_from_file() const { return failure_.other_case == nullptr; }
 
   // The failure may have come in an extra call, whose outputs are not recorded.
   std::optional<JudgedCase> as_single_call(const JudgedCase& failed) const {
-    const Placement placement = Placement::parse(failed.c.placement);
-    const bool is_extra =
-        failed.verdict.detail.ends_with("in a second call") || failed.verdict.detail.ends_with("run alone");
-    if (!is_extra) return failed;
-    if (placement.calls != Calls::alone) return std::nullopt;
+    if (failed.verdict.call == WhichCall::main) return failed;
+    if (failed.verdict.call == WhichCall::repeat) return std::nullopt;
     std::optional<JudgedCase> alone =
-        rerunner_.run(rerunner_.operation().single_request(failed.c, placement.seed)->alone);
+        rerunner_.run(rerunner_.operation().single_request(failed.c, failed.placement.seed)->alone);
     return alone && alone->verdict.failed() ? alone : std::nullopt;
   }
 
@@ -138,7 +133,7 @@ class Diagnoser {
     }
   }
 
-  // A case that the time limit cuts short refutes nothing, and so is heard only if it is the first.
+  // A case that the time limit cuts short refutes nothing, and so counts only if it is the first.
   void add_failure(const JudgedCase& failed, CauseRanking& ranking) const {
     const FailureKind kind = failed.verdict.kind;
     if (kind != FailureKind::wrong && kind != FailureKind::not_finite && kind != FailureKind::unwritten)
@@ -157,16 +152,19 @@ class Diagnoser {
 
 }  // namespace
 
-Diagnosis diagnose(const Failure& failure, const Examiner& examine, Seconds time) {
+Diagnosis diagnose(const Failure& failure, const Contract& contract, const KernelFn& kernel, Seconds time) {
   try {
-    return Diagnoser(failure, examine, time).diagnosis();
+    return Diagnoser(failure, contract, kernel, time).diagnosis();
+  } catch (const Interrupted&) {
+    throw;
   } catch (const std::exception& error) {
     return {.unsure = fmt::format("the diagnosis broke off: {}", error.what())};
   }
 }
 
-Diagnosis diagnose(const Case& record, const Verdict& verdict, const Examiner& examine) {
-  return verdict.failed() ? diagnose({{record, verdict}}, examine, kDiagnosisTime) : Diagnosis{};
+Diagnosis diagnose(const CaseCheck& check, const Verdict& verdict, const KernelFn& kernel) {
+  if (!verdict.failed()) return {};
+  return diagnose({{check.record(), verdict, check.placement()}}, check.contract(), kernel, kDiagnosisTime);
 }
 
 }  // namespace attncheck

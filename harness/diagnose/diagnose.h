@@ -1,5 +1,5 @@
 // Finds the cause of a failure; docs/guide/diagnosis.md describes how. It reports what goes wrong in itself
-// as a diagnosis without a cause, and throws nothing.
+// as a diagnosis without a cause, and throws nothing but Interrupted.
 #pragma once
 
 #include "harness/diagnose/rerunner.h"
@@ -16,10 +16,10 @@ struct Failure {
   std::optional<Names> passes;                // "with lk 16": what shrinking found
 };
 
-// Without an examiner there is no kernel to experiment on.
-Diagnosis diagnose(const Failure& failure, const Examiner& examine, Seconds time);
+// Without a kernel, there are no experiments.
+Diagnosis diagnose(const Failure& failure, const Contract& contract, const KernelFn& kernel, Seconds time);
 
-// Of one case, or nothing unless it failed. `record` is an CaseCheck's.
-Diagnosis diagnose(const Case& record, const Verdict& verdict, const Examiner& examine = nullptr);
+// Of one case, which `check` has run or judged. It is empty unless the verdict is a failure.
+Diagnosis diagnose(const CaseCheck& check, const Verdict& verdict, const KernelFn& kernel = nullptr);
 
 }  // namespace attncheck

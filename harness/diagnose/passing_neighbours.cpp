@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kMostChanges = 5;
 
-// A trait such as `lk` has a value for each request.
+// A setting such as `lk` has a value for each request.
 using ValuesByName = std::map<std::string, std::vector<Value>>;
 
 // These follow from others, or say nothing new.
@@ -42,7 +42,7 @@ std::string change_text(const std::string& name, const std::vector<Value>& befor
 // Shrinking tries a size's values in ascending order, so the last to pass is the nearest.
 Names passing_neighbours(const SettingValues& failing, const std::vector<SettingValues>& passing) {
   const ValuesByName before = settings_of(failing);
-  std::vector<std::pair<std::string, std::string>> changes;  // the traits that differ, and the words
+  std::vector<std::pair<std::string, std::string>> changes;  // the settings that differ, and the words
   for (const SettingValues& setting_values : passing) {
     const ValuesByName after = settings_of(setting_values);
     Names names;

@@ -10,9 +10,9 @@ namespace {
 using Change = std::function<void(Placement&, const std::string& name)>;
 
 // The tensors that must be changed for the case to pass; none if changing all of `names` does not help.
-Names culprits(const Case& c, const Rerunner& rerunner, Names names, const Change& change) {
+Names culprits(const JudgedCase& failed, const Rerunner& rerunner, Names names, const Change& change) {
   const auto helps = [&](const Names& some) {
-    return rerunner.passes(with_placement(c, [&](Placement& placement) {
+    return rerunner.passes(with_placement(failed, [&](Placement& placement) {
       for (const std::string& name : some) change(placement, name);
     }));
   };
@@ -25,9 +25,10 @@ Names culprits(const Case& c, const Rerunner& rerunner, Names names, const Chang
   return names;
 }
 
-std::optional<Diagnosis> vary_layouts(const Case& c, const Rerunner& rerunner) {
+std::optional<Diagnosis> vary_layouts(const JudgedCase& failed, const Rerunner& rerunner) {
+  const Case& c = failed.c;
   const Tensors tensors = shapes_of(c, rerunner.operation().validate(c, rerunner.contract()));
-  const Placement placement = Placement::parse(c.placement);
+  const Placement& placement = failed.placement;
   Names far;
   for (const auto& [name, tensor] : tensors) {
     if (placement.reach(name, tensor) > INT32_MAX && tensor.numel() <= INT32_MAX) far.push_back(name);
@@ -40,16 +41,15 @@ std::optional<Diagnosis> vary_layouts(const Case& c, const Rerunner& rerunner) {
       p.layouts[name].strides[0] = round_up(p.reach(name, tensors.at(name)), 256) + 256;
     }
   };
-  if (Names names = culprits(c, rerunner, far, bring_near); !names.empty()) {
+  if (Names names = culprits(failed, rerunner, far, bring_near); !names.empty()) {
     if (placement.shift_of(names[0]) > 0) names = placement.far_pages->caches;  // which move together
     return Diagnosis{cause::kOffsetWrap,
                      fmt::format("an offset into {} is held in 32 bits", join(names, " or ")), "",
                      fmt::format("with all of {} below element 2^31", join(names, " and "))};
   }
 
-  const Case near = with_placement(c, [&](Placement& p) {
-    for (const std::string& name : far) bring_near(p, name);
-  });
+  JudgedCase near = failed;
+  for (const std::string& name : far) bring_near(near.placement, name);
   Names laid_out;
   for (const auto& layout : placement.layouts) laid_out.push_back(layout.first);
   const Names names = culprits(near, rerunner, laid_out,
@@ -67,14 +67,16 @@ std::optional<Diagnosis> vary_layouts(const Case& c, const Rerunner& rerunner) {
 
 std::optional<Diagnosis> vary_placement(const JudgedCase& failed, const Rerunner& rerunner) {
   const Case& c = failed.c;
-  const auto called = [&](Calls calls) { return with_placement(c, [&](Placement& p) { p.calls = calls; }); };
+  const auto called = [&](Calls calls) {
+    return with_placement(failed, [&](Placement& p) { p.calls = calls; });
+  };
   Diagnosis stale{cause::kStaleState,
                   "something of an earlier call is used again: it fails after a call with the same shapes "
                   "and other arguments",
                   "", "when the call is repeated"};
   const std::optional<JudgedCase> again = rerunner.run(c);
   if (!again) return std::nullopt;
-  const Calls calls = Placement::parse(c.placement).calls;
+  const Calls calls = failed.placement.calls;
   if (!again->verdict.failed()) {
     if (calls != Calls::after_other && rerunner.fails(called(Calls::after_other)) && rerunner.passes(c) &&
         rerunner.fails(called(Calls::after_other)))
@@ -82,13 +84,13 @@ std::optional<Diagnosis> vary_placement(const JudgedCase& failed, const Rerunner
     return Diagnosis{.unsure = "it passed when it was run again: a race, or state that another case left"};
   }
   if (calls == Calls::after_other && rerunner.passes(called(Calls::once)) && rerunner.fails(c)) return stale;
-  return vary_layouts(c, rerunner);
+  return vary_layouts(failed, rerunner);
 }
 
 Names needed_arguments(const JudgedCase& failed, const Rerunner& rerunner) {
   Names changes;
   for (const auto& input : failed.c.inputs) {
-    Case other = with_placement(failed.c, [&](Placement& p) { p.layouts.erase(input.first); });
+    Case other = with_placement(failed, [&](Placement& p) { p.layouts.erase(input.first); });
     other.inputs.erase(input.first);
     if (rerunner.passes(other)) changes.push_back("without " + input.first);
   }

@@ -3,14 +3,12 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "harness/ops/registry.h"
 
 namespace attncheck {
 
-Rerunner::Rerunner(const Case& c, Examiner examine, Seconds time)
-    : operation_(&operation_named(c.op)),
-      contract_(operation_->contract(c.contract)),
-      examine_(std::move(examine)),
+Rerunner::Rerunner(Contract contract, KernelFn kernel, Seconds time)
+    : contract_(std::move(contract)),
+      kernel_(std::move(kernel)),
       deadline_(std::chrono::steady_clock::now() + time) {}
 
 std::optional<JudgedCase> Rerunner::run(Case c) const {
@@ -18,9 +16,8 @@ std::optional<JudgedCase> Rerunner::run(Case c) const {
   c.actual.clear();
   try {
     CaseCheck check(std::move(c), contract_);
-    examine_(check);
-    if (check.verdict().outcome == Outcome::skip) return std::nullopt;
-    return JudgedCase{check.record(), check.verdict()};
+    if (check.run(kernel_).outcome == Outcome::skip) return std::nullopt;
+    return judged_case(check);
   } catch (const BadInput&) {
     return std::nullopt;
   }
@@ -43,15 +40,16 @@ bool Rerunner::fails(const Case& c) const {
 bool Rerunner::same_outcome(const JudgedCase& a, const JudgedCase& b) const {
   if (a.verdict.kind != b.verdict.kind || a.c.actual.size() != b.c.actual.size()) return false;
   if (a.c.actual.empty()) return true;
-  const Tensors theirs = operation_->defined_outputs(b.c, contract_, b.c.actual);
+  const Tensors theirs = operation().defined_outputs(b.c, contract_, b.c.actual);
   return std::ranges::all_of(
-      operation_->defined_outputs(a.c, contract_, a.c.actual),
+      operation().defined_outputs(a.c, contract_, a.c.actual),
       [&](const auto& output) { return first_difference(output.second, theirs.at(output.first)) < 0; });
 }
 
-Case with_placement(Case c, const std::function<void(Placement&)>& change) {
-  Placement placement = Placement::parse(c.placement);
+Case with_placement(const JudgedCase& judged, const PlacementChange& change) {
+  Placement placement = judged.placement;
   change(placement);
+  Case c = judged.c;
   c.placement = placement.to_json();
   return c;
 }

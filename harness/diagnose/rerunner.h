@@ -9,23 +9,25 @@
 
 namespace attncheck {
 
-// A case as an CaseCheck records it, with its contract and the kernel's outputs, and the verdict on them.
+// A case as a CaseCheck records it, with the kernel's outputs, and the verdict on them.
 struct JudgedCase {
   Case c;
   Verdict verdict;
+  Placement placement;  // the case's, parsed
 };
 
-// Takes an examination through its calls.
-using Examiner = std::function<void(CaseCheck&)>;
+inline JudgedCase judged_case(const CaseCheck& check) {
+  return {check.record(), check.verdict(), check.placement()};
+}
 
 class Rerunner {
  public:
-  // Without an examiner, there are only outputs to look at.
-  Rerunner(const Case& c, Examiner examine, Seconds time);
+  // Without a kernel, there are only outputs to look at.
+  Rerunner(Contract contract, KernelFn kernel, Seconds time);
 
-  const Operation& operation() const { return *operation_; }
+  const Operation& operation() const { return *contract_.operation; }
   const Contract& contract() const { return contract_; }
-  bool has_kernel() const { return examine_ != nullptr; }
+  bool has_kernel() const { return kernel_ != nullptr; }
   bool is_out_of_time() const { return std::chrono::steady_clock::now() >= deadline_; }
 
   // Nothing if there is no kernel or time, or if the case is bad input, skipped or outside the contract.
@@ -37,13 +39,15 @@ class Rerunner {
   bool same_outcome(const JudgedCase& a, const JudgedCase& b) const;
 
  private:
-  const Operation* operation_;
   Contract contract_;
-  Examiner examine_;
+  KernelFn kernel_;
   std::chrono::time_point<std::chrono::steady_clock, Seconds> deadline_;
 };
 
-Case with_placement(Case c, const std::function<void(Placement&)>& change);
+using PlacementChange = std::function<void(Placement&)>;
+
+// The case, with its placement changed.
+Case with_placement(const JudgedCase& judged, const PlacementChange& change);
 
 // A copy in which element i, counted flat, is change(its value, i).
 Tensor mapped(const Tensor& tensor, const std::function<double(double, int64_t)>& change);

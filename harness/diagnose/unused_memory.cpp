@@ -145,7 +145,7 @@ Diagnosis located(const Case& poisoned, const Stretches& all, const JudgedCase& 
 // Guard bands and gaps hold NaN, a huge number or an ordinary one. The workspace is huge in the last two.
 Refilled vary_surroundings(const JudgedCase& failed, const Rerunner& rerunner) {
   const auto with = [&](Poison poison) {
-    return rerunner.run(with_placement(failed.c, [&](Placement& p) { p.poison = poison; }));
+    return rerunner.run(with_placement(failed, [&](Placement& p) { p.poison = poison; }));
   };
   const std::optional<JudgedCase> plain = with(Poison::stale);
   const std::optional<JudgedCase> huge = with(Poison::huge);

@@ -7,7 +7,9 @@
 #include "harness/diagnose/diagnose.h"
 #include "harness/ops/registry.h"
 #include "harness/ops/speculative/bias.h"
-#include "harness/python/session.h"
+#include "harness/python/kernel_actions.h"
+#include "harness/python/message.h"
+#include "harness/python/python_kernel.h"
 
 namespace attncheck::python {
 namespace {
@@ -15,13 +17,12 @@ namespace {
 struct Reply {
   std::string text;
   Owners owners;
-  std::unique_ptr<Session> session;  // what the request opened, if anything
-  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Backend> backend;  // if the request opened one
 };
 
 struct Exchange {
   const Json& request;
-  Reply* opened;  // the earlier reply whose session or backend the request is about
+  void* about;  // by the action: the Reply that opened a backend, a PendingCall, or the Callback of a kernel
   Reply& reply;
 };
 
@@ -49,7 +50,7 @@ Json judge(const Exchange& x) {
   const CaseCheck check = check_of(x.request);
   const Case& c = check.record();
   const Verdict verdict = check.judge(c.actual);
-  return to_message(c.op, check.summary(), verdict, diagnose(c, verdict));
+  return to_message(c.op, check.summary(), verdict, diagnose(check, verdict));
 }
 
 Json list_biases(const Exchange& x) {
@@ -79,17 +80,17 @@ Json open_backend(const Exchange& x) {
 
 Json call_backend(const Exchange& x) {
   const CaseCheck check = check_of(x.request);
-  const std::optional<Case> call = check.next();
-  const CallResult call_result = call ? x.opened->backend->execute(*call) : CallResult{check.verdict(), {}};
-  return {{"outcome", name_of(call_result.verdict.outcome)},
-          {"detail", call_result.verdict.detail},
-          {"outputs", to_message(call_result.outputs, x.reply.owners)}};
+  const std::optional<Call> call = check.first_call();
+  const CallResult result =
+      call ? static_cast<Reply*>(x.about)->backend->execute(*call) : CallResult{check.verdict(), {}};
+  return {{"outcome", name_of(result.verdict.outcome)},
+          {"detail", result.verdict.detail},
+          {"outputs", to_message(result.outputs, x.reply.owners)}};
 }
 
-template <std::unique_ptr<Session> (*Open)(const Json&)>
-Json open_session(const Exchange& x) {
-  x.reply.session = Open(x.request);
-  return {};
+template <Json (*Action)(const Json&, const KernelFn&)>
+Json with_kernel(const Exchange& x) {
+  return Action(x.request, python_kernel(reinterpret_cast<Callback>(x.about)));
 }
 
 const std::map<std::string, Json (*)(const Exchange&), std::less<>> kActions{
@@ -108,28 +109,28 @@ const std::map<std::string, Json (*)(const Exchange&), std::less<>> kActions{
      }},
     {"open_backend", open_backend},
     {"call_backend", call_backend},
-    {"open_generated", open_session<generated_session>},
-    {"open_saved", open_session<saved_session>},
-    {"open_worker", open_session<worker_session>},
-    {"refuse_worker",
+    {"check", with_kernel<check_generated>},
+    {"replay", with_kernel<replay_saved>},
+    {"serve", with_kernel<serve_harness>},
+    {"refuse",
      [](const Exchange& x) {
-       greet(x.request.at("state"), {{"message", x.request.at("message")}});
+       refuse(x.request.at("no_device") ? Hello::State::no_device : Hello::State::error,
+              x.request.at("message"));
        return Json();
      }},
-    {"next", [](const Exchange& x) { return x.opened->session->next(x.reply.owners); }},
-    {"submit",
-     [](const Exchange& x) {
-       x.opened->session->submit(x.request);
+    {"take_call",
+     [](const Exchange& x) { return static_cast<PendingCall*>(x.about)->describe(x.reply.owners); }},
+    {"end_call", [](const Exchange& x) {
+       static_cast<PendingCall*>(x.about)->end(x.request);
        return Json();
-     }},
-    {"report", [](const Exchange& x) { return x.opened->session->report(); }}};
+     }}};
 
-Json answer(const char* action, const char* request, Reply* opened, Reply& reply) {
+Json answer(const char* action, const char* request, void* about, Reply& reply) {
   const auto error = [](const char* kind, const char* message) {
     return Json{{"error", kind}, {"message", message}};
   };
   try {
-    return {{"result", kActions.at(action)({Json::parse(request), opened, reply})}};
+    return {{"result", kActions.at(action)({Json::parse(request), about, reply})}};
   } catch (const BadInput& bad) {
     return error("bad input", bad.what());
   } catch (const MissingDevice& missing) {
@@ -147,10 +148,10 @@ Json answer(const char* action, const char* request, Reply* opened, Reply& reply
 #pragma GCC visibility push(default)
 extern "C" {
 
-void* attncheck_ask(const char* action, const char* request, void* opened) {
+void* attncheck_ask(const char* action, const char* request, void* about) {
   using attncheck::python::Reply;
   auto reply = std::make_unique<Reply>();
-  reply->text = attncheck::to_text(answer(action, request, static_cast<Reply*>(opened), *reply));
+  reply->text = attncheck::to_text(answer(action, request, about, *reply));
   return reply.release();
 }
 

@@ -3,7 +3,8 @@
 #include <bit>
 
 #include "core/error.h"
-#include "harness/report/report.h"
+#include "harness/report/json.h"
+#include "harness/report/text.h"
 
 namespace attncheck::python {
 namespace {

@@ -7,7 +7,8 @@
 #include "core/error.h"
 #include "harness/ops/registry.h"
 #include "harness/report/html_style.h"
-#include "harness/report/report.h"
+#include "harness/report/markup.h"
+#include "harness/report/text.h"
 #include "harness/types/error_map.h"
 
 namespace attncheck {

@@ -30,6 +30,12 @@ struct ComparedCase {
   std::vector<ChangedOutput> changes;
 };
 
+struct ComparedOperation {
+  std::string op;
+  bool old_has_it = false;
+  std::vector<ComparedCase> cases;  // by index
+};
+
 class Comparison {
  public:
   // The new backend is that of the options.
@@ -37,17 +43,12 @@ class Comparison {
 
   void start(const CaseSource& source);
   void add(int64_t index);
-  std::string text() const;  // of the operation that was started last
 
+  const std::string& old_backend() const { return before_.name(); }
+  const std::vector<ComparedOperation>& operations() const { return operations_; }
   bool compared_any() const;
-  std::string added_to(const std::string& json_report) const;
 
  private:
-  struct ComparedOperation {
-    std::string op;
-    std::vector<ComparedCase> cases;
-  };
-
   Backend before_;
   Backend after_;
   const RunOptions& options_;

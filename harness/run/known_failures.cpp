@@ -66,7 +66,7 @@ std::vector<bool> allowed(const AllowedSettings& when, const SettingValues& sett
 
 }  // namespace
 
-// Of a trait with several values, one is enough to fail a case. Only `lq` and `lk` come in pairs, one for
+// Of a setting with several values, one is enough to fail a case. Only `lq` and `lk` come in pairs, one for
 // each request.
 bool KnownFailure::covers(const SettingValues& setting_values) const {
   for (const std::string& name : settings) {

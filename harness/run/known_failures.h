@@ -8,7 +8,8 @@
 
 namespace attncheck {
 
-// An entry describes cases by their traits, and never by a seed, which means other cases in another release.
+// An entry describes cases by their settings, and never by a seed, which means other cases in another
+// release.
 struct KnownFailure {
   std::string op;
   std::string reason;

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <span>
+#include <utility>
 
 #include "core/error.h"
 #include "core/parallel.h"
@@ -16,20 +18,37 @@ using Clock = std::chrono::steady_clock;
 
 constexpr Seconds kFullSizeTimeout{600};
 
+// Saves a failure's smallest case in the folder `out`.
+CaseRecord record_of(const CaseSource& source, int64_t index, const CaseResult& result,
+                     const std::filesystem::path& out) {
+  CaseRecord record{index, result, {}, {}};
+  record.result.setting_values = {};
+  record.result.smallest_verdict.map = nullptr;
+  if (result.verdict.map) record.result.verdict.map = result.verdict.map->coarse();
+  if (result.verdict.failed()) {
+    Case reproducer = std::exchange(record.result.smallest, {});
+    reproducer.expected = source.operation->reference(reproducer);
+    record.saved = out / source.file_name(index);
+    save_case(reproducer, record.saved);
+  }
+  return record;
+}
+
 class OperationRun {
  public:
-  OperationRun(const CaseSource& source, RunReport& report, RunObserver& observer,
+  OperationRun(const CaseSource& source, const Kernels& kernels, RunReport& report, RunObserver& observer,
                std::optional<Seconds> time, std::span<KnownFailure> known)
       : source_(source),
+        kernels_(kernels),
         report_(report),
         options_(report.options),
         observer_(observer),
         time_(time),
         known_(known) {}
 
-  void work(Backend& backend) {
+  void work(const KernelFn& kernel) {
     try {
-      for (int64_t index = next_index(); index >= 0; index = next_index()) run_case(backend, index);
+      for (int64_t index = next_index(); index >= 0; index = next_index()) run_and_record(kernel, index);
     } catch (...) {
       abandoned_ = true;
       throw;
@@ -43,19 +62,26 @@ class OperationRun {
     const int64_t taken = taken_++;
     const int64_t index = options_.shard + taken * options_.shards;
     const bool more = time_ ? taken == 0 || elapsed() < *time_ : index < options_.cases;
-    return more && !abandoned_ ? index : -1;
+    return more && !abandoned_ && !kernels_.is_lost() ? index : -1;
   }
 
   // A known failure is not shrunk, and so leaves that time to new ones.
-  void run_case(Backend& backend, int64_t index) {
+  Seconds shrink_time_for(const CaseResult& failed) {
+    const bool is_known =
+        std::ranges::any_of(known_, [&](const KnownFailure& k) { return k.excuses(failed); });
+    return !is_known && !kernels_.is_lost() && failures_++ < kShrunkFailures ? options_.shrink_time
+                                                                             : Seconds(0);
+  }
+
+  void run_and_record(const KernelFn& kernel, int64_t index) {
+    {
+      const std::lock_guard lock(mutex_);
+      observer_.case_started(index);
+    }
     const auto start = Clock::now();
-    Trial trial(source_, index, [&] {
-      const bool is_known =
-          std::ranges::any_of(known_, [&](const KnownFailure& k) { return k.excuses(trial.result()); });
-      return !is_known && failures_++ < kShrunkFailures ? options_.shrink_time : Seconds(0);
-    });
-    const CaseResult& result = trial.run(backend.kernel_fn());
-    CaseRecord record = record_trial(source_, index, result, options_.out);
+    const CaseResult result = run_case(source_, index, kernel,
+                                       [this](const CaseResult& failed) { return shrink_time_for(failed); });
+    CaseRecord record = record_of(source_, index, result, options_.out);
     record.time = Clock::now() - start;
 
     const std::lock_guard lock(mutex_);
@@ -70,6 +96,7 @@ class OperationRun {
   }
 
   const CaseSource& source_;
+  const Kernels& kernels_;
   RunReport& report_;
   const RunOptions& options_;
   RunObserver& observer_;
@@ -83,35 +110,21 @@ class OperationRun {
 };
 
 // Adds the operation's known failures to the report, with the verdicts on their saved cases.
-std::span<KnownFailure> add_known_failures(RunReport& report, const CaseSource& source, Backend& backend) {
+std::span<KnownFailure> add_known_failures(RunReport& report, const CaseSource& source,
+                                           const KernelFn& kernel) {
   const size_t first = report.known_failures.size();
   for (KnownFailure known : report.options.known_failures) {
     if (known.op != source.operation->name ||
         (!known.backend.empty() && known.backend != report.options.backend))
       continue;
     if (!known.saved.empty())
-      known.saved_verdict = CaseCheck(load_case(known.saved), source.contract).run(backend.kernel_fn());
+      known.saved_verdict = CaseCheck(load_case(known.saved), source.contract).run(kernel);
     report.known_failures.push_back(std::move(known));
   }
   return std::span(report.known_failures).subspan(first);
 }
 
 }  // namespace
-
-CaseRecord record_trial(const CaseSource& source, int64_t index, const CaseResult& result,
-                        const std::filesystem::path& out) {
-  CaseRecord record{index, result, {}, {}};
-  record.result.setting_values = {};
-  record.result.smallest_verdict.map = nullptr;
-  if (result.verdict.map) record.result.verdict.map = result.verdict.map->coarse();
-  if (result.verdict.failed()) {
-    Case reproducer = std::exchange(record.result.smallest, {});
-    reproducer.expected = source.operation->reference(reproducer);
-    record.saved = out / source.file_name(index);
-    save_case(reproducer, record.saved);
-  }
-  return record;
-}
 
 int64_t OperationReport::count(Outcome outcome) const {
   return std::count_if(cases.begin(), cases.end(),
@@ -144,47 +157,63 @@ int64_t RunReport::known() const {
   return total;
 }
 
-Seconds usual_timeout(const Backend& backend, Size size) {
-  return size == Size::full && backend.device() == ATTNCHECK_CPU ? kFullSizeTimeout
-                                                                 : Backend::kDefaultTimeout;
-}
-
-RunReport run_cases(const RunOptions& options, RunObserver& observer) {
+RunReport run_cases(const RunOptions& options, const Kernels& kernels, RunObserver& observer) {
   expect_writable(options.out / "case.safetensors");
-  std::vector<std::unique_ptr<Backend>> backends;
-  backends.push_back(std::make_unique<Backend>(options.backend));
-  if (options.ops.empty() && !backends[0]->names_its_operations())
-    reject("{} does not say what it computes: give --op, or mark it with @attncheck.kernel", options.backend);
-  const bool on_host = backends[0]->device() == ATTNCHECK_CPU;
-  RunReport report{options, backends[0]->description(), {}};
-  report.options.size = options.size.value_or(on_host ? Size::quick : Size::full);
-  const Selection selection =
-      select_operations(report.options, [&](const std::string& op) { return backends[0]->contract(op); });
+  const Selection selection = select_operations(options, kernels.contract_of);
   const std::vector<CaseSource>& sources = selection.sources;
-  report.left_out = selection.left_out;
-
-  // A case at full size can take gigabytes, and the reference is threaded anyway.
-  const bool full = report.options.size == Size::full;
-  const int jobs = options.jobs.value_or(on_host ? std::min(thread_count(), full ? 2 : 16) : 1);
-  while (std::ssize(backends) < jobs) backends.push_back(std::make_unique<Backend>(options.backend));
-  for (const auto& backend : backends)
-    backend->set_timeout(options.timeout.value_or(usual_timeout(*backend, *report.options.size)));
+  RunReport report{options, kernels.device, {}, selection.left_out};
+  report.options.size = sources[0].size;
+  const int jobs = options.jobs.value_or(1);
+  std::vector<KernelFn> kernel_of_job;
+  for (int job = 0; job < jobs; ++job) kernel_of_job.push_back(kernels.for_job(job));
 
   observer.started(report);
   for (const CaseSource& source : sources) {
     report.operations.push_back({source.operation->name, {}, source.allowed.features(), {}});
     observer.operation_started(source);
-    OperationRun run(source, report, observer,
+    OperationRun run(source, kernels, report, observer,
                      options.time ? std::optional(*options.time / sources.size()) : std::nullopt,
-                     add_known_failures(report, source, *backends[0]));
-    parallel_for(jobs, [&](int64_t job) { run.work(*backends[job]); }, jobs);
+                     add_known_failures(report, source, kernel_of_job[0]));
+    if (jobs == 1) {
+      run.work(kernel_of_job[0]);
+    } else {
+      parallel_for(jobs, [&](int64_t job) { run.work(kernel_of_job[job]); }, jobs);
+    }
     OperationReport& done = report.operations.back();
     std::sort(done.cases.begin(), done.cases.end(),
               [](const auto& a, const auto& b) { return a.index < b.index; });
     done.time = run.elapsed();
+    report.stopped = kernels.is_lost();
     observer.operation_done(report);
   }
   return report;
+}
+
+Seconds usual_timeout(const Backend& backend, Size size) {
+  return size == Size::full && backend.device() == ATTNCHECK_CPU ? kFullSizeTimeout
+                                                                 : Backend::kDefaultTimeout;
+}
+
+RunReport run_backend(RunOptions options, RunObserver& observer) {
+  expect_writable(options.out / "case.safetensors");  // before a backend that may take long to open
+  std::deque<Backend> workers;
+  Backend& first = workers.emplace_back(options.backend);
+  if (options.ops.empty() && !first.names_its_operations())
+    reject("{} does not say what it computes: give --op, or mark it with @attncheck.kernel", options.backend);
+  const bool on_host = first.device() == ATTNCHECK_CPU;
+  const Size size = options.size.value_or(on_host ? Size::quick : Size::full);
+  options.size = size;
+  // A case at full size can take gigabytes, and the reference is threaded anyway.
+  options.jobs = options.jobs.value_or(on_host ? std::min(thread_count(), size == Size::full ? 2 : 16) : 1);
+
+  const auto for_job = [&](int job) {
+    Backend& worker = job == 0 ? first : workers.emplace_back(options.backend);
+    worker.set_timeout(options.timeout.value_or(usual_timeout(worker, size)));
+    return worker.kernel_fn();
+  };
+  return run_cases(options,
+                   {first.description(), [&](const std::string& op) { return first.contract(op); }, for_job},
+                   observer);
 }
 
 }  // namespace attncheck

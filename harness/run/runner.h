@@ -1,7 +1,8 @@
-// Runs generated cases on a backend.
+// The run loop, for the command line and for Python alike: generated cases on a kernel, and their records.
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 
@@ -14,9 +15,10 @@ namespace attncheck {
 inline constexpr int kShrunkFailures = 5;  // of each operation; later ones are saved as they are
 
 struct RunOptions : CaseOptions {
-  std::string backend;
-  std::optional<Seconds> time;  // for the whole run, in place of `cases`
-  int64_t shard = 0;            // takes the cases whose index leaves this remainder
+  std::string backend;            // as reports and known failures name it
+  bool replay_in_python = false;  // the kernel has no name that the command line could load
+  std::optional<Seconds> time;    // for the whole run, in place of `cases`
+  int64_t shard = 0;              // takes the cases whose index leaves this remainder
   int64_t shards = 1;
   std::filesystem::path out = "failures";
   std::optional<Seconds> timeout;
@@ -32,10 +34,6 @@ struct CaseRecord {
   Seconds time{};
   std::string known;  // the reason, if it is a known failure
 };
-
-// Saves a failure's smallest case in the folder `out`.
-CaseRecord record_trial(const CaseSource& source, int64_t index, const CaseResult& result,
-                        const std::filesystem::path& out);
 
 struct OperationReport {
   std::string op;
@@ -54,6 +52,7 @@ struct RunReport {
   std::vector<OperationReport> operations;
   std::vector<LeftOut> left_out;
   std::vector<KnownFailure> known_failures;  // those of this backend and these operations
+  bool stopped = false;                      // early, because the device was lost
 
   int64_t count(Outcome outcome) const;
   int64_t known() const;
@@ -65,12 +64,26 @@ class RunObserver {
   virtual ~RunObserver() = default;
   virtual void started(const RunReport& /*report*/) {}
   virtual void operation_started(const CaseSource& /*source*/) {}  // which lasts as long as the run
+  virtual void case_started(int64_t /*index*/) {}
   virtual void case_done(const RunReport& /*report*/, const CaseRecord& /*record*/) {}
   virtual void operation_done(const RunReport& /*report*/) {}
 };
 
+// What a run checks.
+struct Kernels {
+  std::string device;  // in words
+  ContractOf contract_of;
+  std::function<KernelFn(int job)> for_job;  // asked once for each job, after the options are found good
+  std::function<bool()> is_lost = [] { return false; };  // then no case is started and no failure is shrunk
+};
+
+// By default at the quick size and with one job. A single job calls its kernel on the caller's thread.
+RunReport run_cases(const RunOptions& options, const Kernels& kernels, RunObserver& observer);
+
 Seconds usual_timeout(const Backend& backend, Size size);
 
-RunReport run_cases(const RunOptions& options, RunObserver& observer);
+// Runs the cases on `options.backend`, with a worker for each job. The size and the jobs default to what
+// suits its device.
+RunReport run_backend(RunOptions options, RunObserver& observer);
 
 }  // namespace attncheck

@@ -1,10 +1,10 @@
-// Which operations a run covers, and inside which domain each draws its cases.
+// Which operations a run covers, and within which settings each draws its cases.
 #pragma once
 
-#include <functional>
 #include <optional>
 
-#include "harness/run/run_case.h"
+#include "harness/generate/case_source.h"
+#include "harness/types/call.h"
 
 namespace attncheck {
 
@@ -28,9 +28,6 @@ struct Selection {
   std::vector<CaseSource> sources;  // at least one
   std::vector<LeftOut> left_out;
 };
-
-// A backend's own contract for an operation, if it has the operation.
-using ContractOf = std::function<std::optional<std::string>(const std::string& op)>;
 
 Selection select_operations(const CaseOptions& options, const ContractOf& contract_of);
 

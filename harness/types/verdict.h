@@ -30,6 +30,9 @@ inline const Names kFailureKindNames{"none",         "wrong",           "not-fin
 // How outputs were judged: each on its own, or by the frequencies of many random draws.
 enum class Method : uint8_t { by_value, by_distribution };
 
+// Of a case's calls: the main one, the same again, or one request of the batch on its own.
+enum class WhichCall : uint8_t { main, repeat, alone };
+
 struct ErrorMap;
 
 struct Verdict {
@@ -43,6 +46,8 @@ struct Verdict {
   std::shared_ptr<const ErrorMap> map;  // of a failure, where the judge can say which rows are wrong
   std::string output;                   // of a failure: the output that is wrong, if it is just one
   Method method = Method::by_value;
+  WhichCall call = WhichCall::main;  // whose outputs were judged
+  bool invalid_access = false;       // of an error or a crash: the backend says that an access caused it
 
   static Verdict failure(FailureKind kind, std::string detail) {
     return {Outcome::fail, kind, std::move(detail)};

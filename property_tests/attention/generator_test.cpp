@@ -142,12 +142,17 @@ TEST(Generator, ExtraCallsStayInsideTheContract) {
         source_of("attention", {calls}, R"({"supports": {"custom_scale": false, "batch": 4}})");
     for_cases(source, 5, [&](const Case& c) {
       CaseCheck check(c, source.contract);
-      const std::optional<Case> first = check.next();
-      ASSERT_TRUE(first);
-      EXPECT_EQ(CaseCheck(*first, source.contract).unsupported(), "");
-      check.submit(Backend(faults::backend_name(faults::model_named("plain"))).execute(*first));
+      Backend plain(faults::backend_name(faults::model_named("plain")));
+      int made = 0;
+      check.run([&](const Call& call) {
+        ++made;
+        Case called = case_of(call);
+        called.placement = call.placement.to_json();
+        EXPECT_EQ(CaseCheck(called, source.contract).unsupported(), "");
+        return plain.execute(call);
+      });
       EXPECT_FALSE(check.verdict().failed());
-      EXPECT_FALSE(check.next());
+      EXPECT_EQ(made, 1);
     });
   }
 }

@@ -277,7 +277,7 @@ void expect_one_capture(const Contract& contract, const std::vector<Case>& cases
   for (Case c : cases) {
     c.placement.clear();
     CaseCheck check(c, contract);
-    const Verdict& verdict = check.run([&](const Case& call) { return session.execute(call); });
+    const Verdict& verdict = check.run([&](const Call& call) { return session.execute(call); });
     EXPECT_TRUE(verdict.outcome == Outcome::pass || verdict.outcome == Outcome::weak)
         << check.summary() << ": " << verdict.detail;
     EXPECT_EQ(session.how(), std::exchange(expected, "replayed"));

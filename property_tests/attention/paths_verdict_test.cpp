@@ -54,7 +54,7 @@ class Pass : public Head {
 // Exact passes, whose states are stored, weighted and added up in the output's type, as engines do.
 class Engine {
  public:
-  Engine(const Case& call, Slip slip) : slip_(slip) {
+  Engine(const Call& call, Slip slip) : slip_(slip) {
     if (call.op == "dcp_attention") {
       dcp_ = DcpArgs::read(call.inputs, call.params);
       args_ = dcp_->whole();
@@ -147,7 +147,7 @@ class Engine {
 };
 
 KernelFn engine(Slip slip) {
-  return [slip](const Case& call) { return Engine(call, slip).run(call.actual); };
+  return [slip](const Call& call) { return Engine(call, slip).run(call.outputs); };
 }
 
 CaseSource narrow_cases(const std::string& op, const std::string& arithmetic = "") {
@@ -258,13 +258,13 @@ TEST(PlanVerdict, EachRuleIsEnforced) {
 
 TEST(PlanVerdict, TheReferencePassesAndAStalePlanDoesNot) {
   const CaseSource source = source_of("split_plan");
-  const auto reference = [&](const Case& call) { return CallResult{{}, source.operation->reference(call)}; };
+  const auto reference = [&](const Call& call) { return CallResult{{}, reference_for(call)}; };
   expect_no_failure(source, reference);
 
   CallResult last;
-  const auto cached_by_shape = [&](const Case& call) {
+  const auto cached_by_shape = [&](const Call& call) {
     const auto fits = [&](const char* name) {
-      return last.outputs.at(name).shape == call.actual.at(name).shape;
+      return last.outputs.at(name).shape == call.outputs.at(name).shape;
     };
     if (last.outputs.empty() || !fits("work") || !fits("work_indptr")) last = reference(call);
     return last;

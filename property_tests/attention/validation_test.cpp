@@ -123,7 +123,7 @@ TEST(Validation, AKernelIsPassedAScalarWithOneAxis) {
   c.inputs.at("v_cache").fill(1);
   Backend backend("emu-cuda");
   CaseCheck check(c, operation_named(c.op).contract(backend.contract(c.op).value_or("")));
-  EXPECT_EQ(check.next().value_or(c).inputs.at("v_descale").shape, Shape{1});
+  EXPECT_EQ(check.first_call().value().inputs.at("v_descale").shape, Shape{1});
   EXPECT_EQ(check.run(backend.kernel_fn()).outcome, Outcome::pass) << check.verdict().detail;
 }
 

@@ -22,9 +22,9 @@ struct Quantizer {
   std::function<float(float, float)> quotient = [](float x, float s) { return x / s; };
   std::function<uint32_t(const Format&, double)> code = encode;
 
-  CallResult operator()(const Case& call) const {
+  CallResult operator()(const Call& call) const {
     const auto a = QuantizeArgs::read(call.inputs, call.params);
-    const Tensor codes = call.actual.at("codes"), scales = call.actual.at("scales");
+    const Tensor codes = call.outputs.at("codes"), scales = call.outputs.at("scales");
     for (int64_t t = 0; t < a.tokens(); ++t) {
       const std::vector<double> row = reference::row_of(a.x, a.x.at(t));
       for (int64_t b = 0; b < a.blocks(); ++b) {
@@ -41,7 +41,7 @@ struct Quantizer {
               static_cast<std::byte>(code(format_of(codes.dtype), quotient(static_cast<float>(x[i]), s)));
       }
     }
-    return {{}, call.actual};
+    return {{}, call.outputs};
   }
 };
 
@@ -107,7 +107,7 @@ const Names kCacheWrites{"write_kv_cache", "write_mla_cache", "write_index_cache
 
 TEST(CacheFaults, APaddingTokenThatIsStored) {
   for (const std::string& op : kCacheWrites) {
-    const auto clamped = [](Case& call) {
+    const auto clamped = [](Call& call) {
       const Tensor& slots = call.inputs.at("slot_mapping");
       for (int64_t i = 0; i < slots.numel(); ++i) slots.write(slots.at(i), std::max(0.0, slots.real(i)));
     };
@@ -119,7 +119,7 @@ TEST(CacheFaults, APaddingTokenThatIsStored) {
 
 TEST(CacheFaults, ALastTokenThatIsNotStored) {
   for (const std::string& op : kCacheWrites) {
-    const auto shortened = [](Case& call) {
+    const auto shortened = [](Call& call) {
       Tensor& slots = call.inputs.at("slot_mapping");
       slots = slots.slice(0, 0, std::min<int64_t>(slots.numel(), 8));
     };
@@ -130,7 +130,7 @@ TEST(CacheFaults, ALastTokenThatIsNotStored) {
 
 TEST(CacheFaults, ScalesThatAreMixedUp) {
   const auto run_with = [](const std::string& op, const std::function<void(Tensors&)>& change) {
-    return first_failure(source_of(op), misreading([&](Case& call) { change(call.inputs); }));
+    return first_failure(source_of(op), misreading([&](Call& call) { change(call.inputs); }));
   };
   EXPECT_TRUE(
       fails_with(run_with("write_kv_cache", [](Tensors& in) { in.erase("v_scale"); }), "v_cache, slot"));
@@ -149,7 +149,7 @@ TEST(CacheFaults, ScalesThatAreMixedUp) {
 }
 
 TEST(CacheFaults, PackedScalesThatBecomePowersOfTwo) {
-  const auto rounded = [](Case& call) {
+  const auto rounded = [](Call& call) {
     call.params["pow2_scale"] = call.inputs.at("kv_cache").dtype == DType::u8;
   };
   EXPECT_TRUE(
@@ -157,21 +157,21 @@ TEST(CacheFaults, PackedScalesThatBecomePowersOfTwo) {
 }
 
 TEST(CacheFaults, AScaleThatFollowsItsCodes) {
-  const KernelFn interleaving = [](Case call) {
+  const KernelFn interleaving = [](Call call) {
     const Shape shape = call.inputs.at("cache").shape;
     const int64_t entry = call.inputs.at("k").shape[1] + 4;
     call.inputs["cache"] = call.inputs["cache"].reshaped({shape[0] * shape[1] / entry, entry});
-    return CallResult{{}, {{"cache", operation_named(call.op).reference(call).at("cache").reshaped(shape)}}};
+    return CallResult{{}, {{"cache", reference_for(call).at("cache").reshaped(shape)}}};
   };
   const CaseResult result = first_failure(source_of("write_index_cache"), interleaving);
   EXPECT_TRUE(result.smallest_summary.starts_with("1 token; page 2; keys of 8;")) << result.smallest_summary;
 }
 
 TEST(CacheFaults, AnFnuzCacheThatIsWrittenAsE4m3fn) {
-  const KernelFn confused = [](Case call) {
+  const KernelFn confused = [](Call call) {
     const DType type = call.inputs.at("kv_cache").dtype;
     if (type == DType::e4m3fnuz) call.inputs["kv_cache"].dtype = DType::e4m3fn;
-    Tensors out = operation_named(call.op).reference(call);
+    Tensors out = reference_for(call);
     out["kv_cache"].dtype = type;
     return CallResult{{}, out};
   };

@@ -12,7 +12,7 @@ namespace {
 
 using faults::Model;
 
-TEST(Faults, AreCaughtAtTheStatedRateAndOnlyForTheirFlaw) {
+TEST(Faults, AreCaughtAtTheStatedRateAndOnlyForTheirFault) {
   // These need hundreds of cases, and long ones. Only a long run looks for them; a short one counts them as
   // late.
   const Names costly = cases(1) > 1 ? Names{} : Names{"out-offset-in-whole-tiles", "splits-by-batch"};
@@ -20,12 +20,13 @@ TEST(Faults, AreCaughtAtTheStatedRateAndOnlyForTheirFlaw) {
   for (const Model& model : faults::planted_faults()) {
     if (contains(costly, model.name)) continue;
     const CaseSource source = faults::source_of(model, seed());
-    const faults::SearchResult hunt =
-        faults::hunt(source, faults::backend_name(model), faults::kMostCases, Seconds(0));
-    if (hunt.cases > faults::kRunCases) late.push_back(model.name);
-    ASSERT_TRUE(hunt.failure) << model.name;
+    const SearchResult search = find_failure(source, Backend(faults::backend_name(model)).kernel_fn(),
+                                             faults::kMostCases, Seconds(0));
+    if (search.cases > faults::kRunCases) late.push_back(model.name);
+    ASSERT_TRUE(search.failure) << model.name;
     Backend without_fault(faults::backend_name(model, faults::Variant::without_fault));
-    const Verdict control = CaseCheck(hunt.failure->smallest, source.contract).run(without_fault.kernel_fn());
+    const Verdict control =
+        CaseCheck(search.failure->smallest, source.contract).run(without_fault.kernel_fn());
     EXPECT_TRUE(control.outcome == Outcome::pass || control.outcome == Outcome::weak)
         << model.name << ": " << control.detail;
   }
@@ -34,11 +35,12 @@ TEST(Faults, AreCaughtAtTheStatedRateAndOnlyForTheirFlaw) {
 
 TEST(Faults, CorrectKernelsPass) {
   for (const Model& model : faults::correct_kernels()) {
-    const faults::SearchResult hunt = faults::hunt(faults::source_of(model, faults::own_seed(model, seed())),
-                                                   faults::backend_name(model), cases(6), Seconds(0));
-    ASSERT_FALSE(hunt.failure) << model.name << ": " << hunt.failure->summary << ": "
-                               << hunt.failure->verdict.detail;
-    EXPECT_GE(hunt.passed, cases(3)) << model.name;
+    const SearchResult search =
+        find_failure(faults::source_of(model, faults::own_seed(model, seed())),
+                     Backend(faults::backend_name(model)).kernel_fn(), cases(6), Seconds(0));
+    ASSERT_FALSE(search.failure) << model.name << ": " << search.failure->summary << ": "
+                                 << search.failure->verdict.detail;
+    EXPECT_GE(search.passed, cases(3)) << model.name;
   }
 }
 

@@ -12,7 +12,7 @@ struct Plant {
 };
 
 std::string test_name(const ::testing::TestParamInfo<Plant>& test) {
-  std::string name = test.param.kind;
+  std::string name = test.param.fault;
   std::replace(name.begin(), name.end(), '-', '_');
   return name;
 }
@@ -64,9 +64,10 @@ class Planted : public ::testing::TestWithParam<Plant> {
 using InTheAttentionKernel = Planted;
 
 TEST_P(InTheAttentionKernel, IsReportedShrunkAndReplayed) {
-  const Names plant{"ATTNCHECK_PLANT=" + GetParam().kind};
+  const Names plant{"ATTNCHECK_PLANT=" + GetParam().fault};
   const Json failure = expected_failure(run(library("planted"), "attention", 20, {}, plant));
   EXPECT_TRUE(failure["case"].get<std::string>().starts_with("1 request")) << failure;
+  EXPECT_EQ(failure["diagnosis"]["cause"] == "overrun", GetParam().fault == "overrun") << failure;
   EXPECT_LT(load_case(failure["path"].get<std::string>()).inputs.at("q").numel(), 1024) << failure;
   EXPECT_EQ(attncheck({"replay", failure["path"], "--backend", library("planted")}, plant).status, 1);
   EXPECT_EQ(attncheck({"replay", failure["path"], "--backend", library("planted")}).status, 0);
@@ -82,12 +83,12 @@ INSTANTIATE_TEST_SUITE_P(Planted, InTheAttentionKernel,
 using InAPlugin = Planted;
 
 TEST_P(InAPlugin, IsReportedAndTheRunGoesOn) {
-  const bool hangs = GetParam().kind == "hang";
+  const bool hangs = GetParam().fault == "hang";
   const Names options{"--set",         "head_dim_v=8",    "--timeout", hangs ? "1" : "60",
                       "--shrink-time", hangs ? "0" : "10"};
   const Json failure = expected_failure(
-      run(library("faulty") + ":" + GetParam().kind, "merge_states", hangs ? 5 : 400, options));
-  if (GetParam().kind == "crash") {
+      run(library("faulty") + ":" + GetParam().fault, "merge_states", hangs ? 5 : 400, options));
+  if (GetParam().fault == "crash") {
     EXPECT_EQ(failure["case"], "1 state; 3 tokens; 1 head of 8; f32");
   }
   EXPECT_EQ(attncheck({"replay", failure["path"], "--backend", library("faulty")}).status, 0);

@@ -199,7 +199,7 @@ TEST_F(CommandLine, ListShowsOperationsAndContracts) {
 
 // The emulators are what a device is compared with, so their own results are checked against plain loops.
 TEST(Selftest, EmulatedPrimitivesComputeWhatTheyShould) {
-  const Case call = primitives_call(1);
+  const Call call = primitives_call(1);
   for (const auto& [name, lanes] : {std::pair{"emu-cuda", 32}, {"emu-hip", 64}}) {
     const Tensors out = Backend(name).execute(call).outputs;
     const Tensor& words = call.inputs.at("words");
@@ -230,8 +230,16 @@ TEST(Selftest, EmulatedPrimitivesComputeWhatTheyShould) {
   }
 }
 
+TEST(Selftest, AnEmulatorIsNoDefault) {
+  const Names no_gpu{"CUDA_VISIBLE_DEVICES=-1", "HIP_VISIBLE_DEVICES=-1"};
+  const Ran ran = attncheck({"selftest"}, no_gpu);
+  EXPECT_EQ(ran.status, 77);
+  EXPECT_TRUE(ran.said("selftest needs a GPU")) << ran.output;
+  EXPECT_EQ(attncheck({"selftest", "--backend", "emu-cuda"}, no_gpu).status, 0);
+}
+
 TEST(Selftest, ADifferenceFromTheEmulatorIsFound) {
-  const Case call = primitives_call(1);
+  const Call call = primitives_call(1);
   Names differing;
   for (const auto& result : compare_primitives(Backend("emu-hip:gfx90a").execute(call).outputs,
                                                Backend("emu-hip").execute(call).outputs)) {

@@ -1,7 +1,7 @@
 // `attncheck faults` measures the diagnoses. These tests hold the rules by which one is given or withheld.
 #include "faults/search.h"
 #include "harness/diagnose/cause_ranking.h"
-#include "harness/diagnose/pulled.h"
+#include "harness/diagnose/diagnose.h"
 #include "property_tests/support/first_failure.h"
 
 namespace attncheck::testing {
@@ -18,12 +18,12 @@ CaseSource small_cases(Names settings = {}) {
 // A planted fault of the catalogue, or with `variant` that kernel without it.
 KernelFn model(const std::string& name, std::optional<faults::Variant> variant = {}) {
   return [backend = std::make_shared<Backend>(faults::backend_name(faults::model_named(name), variant))](
-             const Case& call) { return backend->execute(call); };
+             const Call& call) { return backend->execute(call); };
 }
 
 // A right kernel, and then `change`.
 KernelFn with_output(const std::function<void(const Tensor&)>& change) {
-  return [change, kernel = model("window-too-wide", faults::Variant::without_fault)](const Case& call) {
+  return [change, kernel = model("window-too-wide", faults::Variant::without_fault)](const Call& call) {
     CallResult call_result = kernel(call);
     Tensor& out = call_result.outputs.at("out");
     change(out = out.clone());
@@ -81,8 +81,7 @@ TEST(Diagnosis, MakesNoCallOnAPassOrWithoutTime) {
       ++calls;
       if (fails) out.fill(77);
     });
-    Trial trial(source, 0, [&] { return Seconds(fails ? 0 : 10); });
-    EXPECT_EQ(trial.run(kernel).verdict.failed(), fails);
+    EXPECT_EQ(run_case(source, 0, kernel, Seconds(fails ? 0 : 10)).verdict.failed(), fails);
     EXPECT_EQ(calls, 1);
   }
 }
@@ -91,15 +90,15 @@ TEST(Diagnosis, EndsOnTimeAndSurvivesWhatGoesWrongInIt) {
   const CaseSource source = small_cases({"window_left=7"});
   CaseCheck check(source.generate(0), source.contract);
   ASSERT_TRUE(check.run(with_output([](const Tensor& out) { out.fill(77); })).failed());
-  const Failure failure{{check.record(), check.verdict()}};
-  const Examiner throws = [](CaseCheck& /*asked*/) { throw std::logic_error("planted"); };
-  EXPECT_EQ(diagnose(failure, throws, Seconds(10)).unsure, "the diagnosis broke off: planted");
-  EXPECT_TRUE(
-      diagnose(failure, throws, Seconds(0)).unsure.starts_with("no known cause fits, but the time ran out"));
+  const Failure failure{judged_case(check)};
+  const KernelFn throws = [](const Call& /*call*/) -> CallResult { throw std::logic_error("planted"); };
+  EXPECT_EQ(diagnose(failure, source.contract, throws, Seconds(10)).unsure,
+            "the diagnosis broke off: planted");
+  EXPECT_TRUE(diagnose(failure, source.contract, throws, Seconds(0))
+                  .unsure.starts_with("no known cause fits, but the time ran out"));
 
-  const PulledDiagnosis never_started(failure, Seconds(10));
-  PulledDiagnosis abandoned(failure, Seconds(10));
-  EXPECT_TRUE(abandoned.next().has_value());
+  const KernelFn interrupted = [](const Call& /*call*/) -> CallResult { throw Interrupted(); };
+  EXPECT_THROW(diagnose(failure, source.contract, interrupted, Seconds(10)), Interrupted);
 }
 
 Fit fit(cause::Name cause, Evidence evidence = Evidence::exact, Strength strength = Strength::strong) {
@@ -152,7 +151,7 @@ TEST(CauseRanking, NamesOnlyAStrongFitOrALooserContractForAFile) {
 TEST(Diagnosis, PointsToUnusedNaNWithoutAKernel) {
   const CaseSource source = small_cases({"window_left=7", "poison=nan"});
   const CaseResult result = first_failure(source, model("window-too-wide"));
-  const Diagnosis found = diagnose(result.smallest, result.smallest_verdict);
+  const Diagnosis found = diagnose(CaseCheck(result.smallest, source.contract), result.smallest_verdict);
   EXPECT_EQ(found.cause, "");
   EXPECT_TRUE(found.unsure.starts_with("unused memory may be read: it holds NaN at k")) << found.unsure;
 }
@@ -160,9 +159,12 @@ TEST(Diagnosis, PointsToUnusedNaNWithoutAKernel) {
 TEST(Diagnosis, SaysNoMoreOfACrashThanItKnows) {
   const CaseSource source = small_cases({"calls=once"});
   const CaseCheck check(source.generate(0), source.contract);
-  const Failure crash{{check.record(), Verdict::failure(FailureKind::crash, "died of signal 11")}};
-  EXPECT_TRUE(diagnose(crash, nullptr, Seconds(10)).likely.ends_with("or through a null pointer"));
-  EXPECT_TRUE(diagnose(crash, nullptr, Seconds(0)).likely.ends_with("so other causes may fit too)"));
+  Failure crash{{check.record(), Verdict::failure(FailureKind::crash, "signal 11, out of bounds")}};
+  const auto diagnosed = [&](Seconds time) { return diagnose(crash, source.contract, nullptr, time); };
+  EXPECT_EQ(diagnosed(Seconds(10)).cause, "");
+  crash.smallest.verdict.invalid_access = true;
+  EXPECT_TRUE(diagnosed(Seconds(10)).likely.ends_with("or through a null pointer"));
+  EXPECT_TRUE(diagnosed(Seconds(0)).likely.ends_with("so other causes may fit too)"));
 }
 
 TEST(Diagnosis, ComesWithJudgeAndReplay) {

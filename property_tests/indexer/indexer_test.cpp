@@ -12,7 +12,7 @@
 namespace attncheck::testing {
 namespace {
 
-using Change = std::function<void(Case&)>;
+using CallChange = std::function<void(Call&)>;
 
 // A copy in `dtype`, with each element changed.
 Tensor mapped(const Tensor& given, DType dtype, const std::function<double(double)>& change) {
@@ -23,8 +23,8 @@ Tensor mapped(const Tensor& given, DType dtype, const std::function<double(doubl
   return tensor(dtype, given.shape, values);
 }
 
-Change on_input(const std::string& name, double (*change)(double)) {
-  return [=](Case& call) {
+CallChange on_input(const std::string& name, double (*change)(double)) {
+  return [=](Call& call) {
     if (call.inputs.contains(name))
       call.inputs[name] = mapped(call.inputs[name], call.inputs[name].dtype, change);
   };
@@ -33,8 +33,8 @@ Change on_input(const std::string& name, double (*change)(double)) {
 double to_bf16(double x) { return decode(kBF16, encode(kBF16, x)); }
 
 // The reference, on a changed call.
-KernelFn logits_kernel(const Change& before) {
-  return [=](Case call) {
+KernelFn logits_kernel(const CallChange& before) {
+  return [=](Call call) {
     before(call);
     const Tensor exact = reference::index_logits(IndexLogitsArgs::read(call.inputs, call.params));
     return CallResult{{}, {{"logits", mapped(exact, DType::f32, std::identity())}}};
@@ -42,16 +42,16 @@ KernelFn logits_kernel(const Change& before) {
 }
 
 TEST(LogitsVerdict, CatchesFaults) {
-  const std::map<std::string, Change> faults{
+  const std::map<std::string, CallChange> faults{
       {"the gates lose their sign", on_input("weights", [](double x) { return std::abs(x); })},
       {"the weights are rounded to bf16", on_input("weights", to_bf16)},
-      {"k_scale is ignored", [](Case& call) { call.inputs.erase("k_scale"); }},
+      {"k_scale is ignored", [](Call& call) { call.inputs.erase("k_scale"); }},
       {"a query misses its own key", on_input("seq_lens", [](double x) { return std::max(x - 1, 0.0); })},
-      {"e4m3fnuz is read as e4m3fn", [](Case& call) {
+      {"e4m3fnuz is read as e4m3fn", [](Call& call) {
          for (auto& [name, input] : call.inputs)
            input.dtype = input.dtype == DType::e4m3fnuz ? DType::e4m3fn : input.dtype;
        }}};
-  EXPECT_EQ(run_until_failure(source_of("index_logits"), logits_kernel([](Case&) {}), cases(15)).failure, "");
+  EXPECT_EQ(run_until_failure(source_of("index_logits"), logits_kernel([](Call&) {}), cases(15)).failure, "");
   for (const auto& [name, fault] : faults)
     EXPECT_NE(run_until_failure(source_of("index_logits"), logits_kernel(fault), RunOptions().cases).failure,
               "")
@@ -86,14 +86,15 @@ TEST(LogitsValidation, SaysWhatAndWhere) {
 }
 
 // The reference as a kernel, on a changed call. It gives the outputs that the call asks for.
-KernelFn indexer_kernel(const Change& before, const std::function<void(const Case&, Tensors&)>& after = {}) {
-  return [=](const Case& call) {
-    Case changed = call;
+KernelFn indexer_kernel(const CallChange& before,
+                        const std::function<void(const Call&, Tensors&)>& after = {}) {
+  return [=](const Call& call) {
+    Call changed = call;
     before(changed);
     Tensors all = reference::indexer(IndexerArgs::read(changed.inputs, changed.params));
     if (after) after(call, all);
     CallResult call_result;
-    for (const auto& [name, wanted] : call.actual) {
+    for (const auto& [name, wanted] : call.outputs) {
       const Tensor& made = all.at(name);
       call_result.outputs[name] =
           made.dtype == wanted.dtype ? made : mapped(made, wanted.dtype, std::identity());
@@ -122,18 +123,18 @@ TEST(IndexerVerdict, AcceptsOurKernelWithAnyOfItsIntermediates) {
 }
 
 TEST(IndexerVerdict, CatchesFaultsWithAndWithoutIntermediates) {
-  const Change none = [](Case&) {};
+  const CallChange none = [](Call&) {};
   const std::map<std::string, KernelFn> faults{
-      {"the other style of RoPE", indexer_kernel([](Case& call) {
+      {"the other style of RoPE", indexer_kernel([](Call& call) {
          call.params["rope_style"] = call.params["rope_style"] == Value("neox") ? "interleaved" : "neox";
        })},
       {"positions wrap at 65,536",
        indexer_kernel(on_input("positions", [](double x) { return std::fmod(x, 65536); }))},
       {"the gates have the wrong sign", indexer_kernel(on_input("w_gate", [](double x) { return -x; }))},
-      {"pow2_scale is ignored", indexer_kernel([](Case& call) { call.params["pow2_scale"] = false; })},
+      {"pow2_scale is ignored", indexer_kernel([](Call& call) { call.params["pow2_scale"] = false; })},
       {"keys are stored after scoring",
        indexer_kernel(
-           [](Case& call) {
+           [](Call& call) {
              const IndexerArgs args = IndexerArgs::read(call.inputs, call.params);
              const KeyPages keys = args.keys_in(call.inputs["cache"] = args.cache.clone());
              std::vector<double> zeros(args.project.head_dim());
@@ -141,12 +142,12 @@ TEST(IndexerVerdict, CatchesFaultsWithAndWithoutIntermediates) {
                store_key(keys, {slot / args.page_size(), slot % args.page_size()}, zeros, 1);
              call.inputs["slot_mapping"] = Tensor::full(DType::i32, {args.tokens()}, -1);
            },
-           [](const Case& call, Tensors& out) {
+           [](const Call& call, Tensors& out) {
              out["cache"] = reference::indexer(IndexerArgs::read(call.inputs, call.params)).at("cache");
            })},
       {"ranks leave their rows in rank order",
        indexer_kernel(none,
-                      [](const Case& call, Tensors& out) {
+                      [](const Call& call, Tensors& out) {
                         const IndexerArgs args = IndexerArgs::read(call.inputs, call.params);
                         const Tensor right = out["indices"].clone();
                         for (int64_t rank = 0, row = 0;
@@ -155,7 +156,7 @@ TEST(IndexerVerdict, CatchesFaultsWithAndWithoutIntermediates) {
                             out["indices"].select(0, row++).copy_from(right.select(0, t));
                         }
                       })},
-      {"the top-k sees only 4,096 keys", indexer_kernel(none, [](const Case& call, Tensors& out) {
+      {"the top-k sees only 4,096 keys", indexer_kernel(none, [](const Call& call, Tensors& out) {
          const Tensor seen = out["logits"].clone();
          if (seen.shape[1] > 4096) seen.slice(1, 4096, seen.shape[1]).fill(-kInfinity);
          const TopkArgs stage = reference::topk_stage(IndexerArgs::read(call.inputs, call.params), seen);
@@ -177,10 +178,10 @@ Case contested_case() {
 }
 
 Tensors right_outputs(const Case& c) {
-  Case call = c;
+  Call call{c.op, c.params, c.inputs};
   for (const Output& output : IndexerArgs::read(c.inputs, c.params).outputs())
-    call.actual[output.name].dtype = output.dtype;
-  return indexer_kernel([](Case&) {})(call).outputs;
+    call.outputs[output.name].dtype = output.dtype;
+  return indexer_kernel([](Call&) {})(call).outputs;
 }
 
 TEST(IndexerVerdict, NamesTheFirstStageThatIsWrong) {

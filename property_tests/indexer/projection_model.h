@@ -101,26 +101,26 @@ struct ProjectionModel {
       out.write(out.at(j), a.hadamard ? part(x[j]) / std::sqrt(static_cast<float>(x.size())) : x[j]);
   }
 
-  CallResult operator()(const Case& call) const {
+  CallResult operator()(const Call& call) const {
     const auto a = IndexProjectArgs::read(call.inputs, call.params);
     const int64_t d = a.head_dim();
-    const Tensor& gate = call.actual.at("gate");
+    const Tensor& gate = call.outputs.at("gate");
     for (int64_t t = 0; t < a.tokens(); ++t) {
       std::vector<double> hidden = reference::row_of(a.hidden, a.hidden.at(t));
       for (int64_t j = 0; a.hidden_scale && j < a.hidden_dim(); ++j)
         hidden[j] = step(static_cast<float>(
             hidden[j] * a.hidden_scale->real(t, j * a.hidden_scale->shape[1] / a.hidden_dim())));
-      finish(normalized(product(hidden, a.wk, 0, d), a), a, t, call.actual.at("k").select(0, t));
+      finish(normalized(product(hidden, a.wk, 0, d), a), a, t, call.outputs.at("k").select(0, t));
       const std::vector<double> latent = reference::row_of(a.q_latent, a.q_latent.at(t));
       for (int64_t h = 0; h < a.heads(); ++h) {
-        finish(product(latent, a.wq, h * d, d), a, t, call.actual.at("q").select(0, t).select(0, h));
+        finish(product(latent, a.wq, h * d, d), a, t, call.outputs.at("q").select(0, t).select(0, h));
         const float sum = product(hidden, a.w_gate, h, 1)[0];
         const float g =
             step(step(sum / std::sqrt(static_cast<float>(a.heads()))) / std::sqrt(static_cast<float>(d)));
         gate.write(gate.at(t, h), rectifies_gate ? std::max(g, 0.0F) : g);
       }
     }
-    return {{}, call.actual};
+    return {{}, call.outputs};
   }
 };
 

@@ -9,8 +9,8 @@ namespace {
 
 // The matrix product of the definition. `faulty` sees each running sum.
 KernelFn dense_hadamard(const std::function<double(double sum, DType)>& faulty = nullptr) {
-  return [faulty](const Case& call) {
-    const Tensor &x = call.inputs.at("x"), &y = call.actual.at("y");
+  return [faulty](const Call& call) {
+    const Tensor &x = call.inputs.at("x"), &y = call.outputs.at("y");
     for (int64_t t = 0; t < x.shape[0]; ++t) {
       const std::vector<double> row = reference::row_of(x, x.at(t));
       for (size_t i = 0; i < row.size(); ++i) {
@@ -21,7 +21,7 @@ KernelFn dense_hadamard(const std::function<double(double sum, DType)>& faulty =
                                 std::sqrt(static_cast<float>(row.size())));
       }
     }
-    return CallResult{{}, call.actual};
+    return CallResult{{}, call.outputs};
   };
 }
 
@@ -145,8 +145,8 @@ TEST(IndexProject, FaultyStepsAreCaught) {
   EXPECT_TRUE(is_caught(Model{.rectifies_gate = true}));
 }
 
-KernelFn model_misreading(const std::function<void(Case&)>& misread) {
-  return [misread](Case call) {
+KernelFn model_misreading(const std::function<void(Call&)>& misread) {
+  return [misread](Call call) {
     for (const char* name : {"positions", "hidden"}) call.inputs[name] = call.inputs[name].clone();
     misread(call);
     return ProjectionModel{}(call);
@@ -154,7 +154,7 @@ KernelFn model_misreading(const std::function<void(Case&)>& misread) {
 }
 
 KernelFn with_positions(double (*change)(double)) {
-  return model_misreading([change](Case& call) {
+  return model_misreading([change](Call& call) {
     const Tensor& positions = call.inputs.at("positions");
     for (int64_t t = 0; t < positions.numel(); ++t)
       positions.write(positions.at(t), change(positions.real(t)));
@@ -169,16 +169,16 @@ TEST(IndexProject, MisreadInputsAreCaught) {
                                   {"yarn_factor", 1.0},
                                   {"yarn_original_len", int64_t{4096}},
                                   {"rope_theta", 1e4}})
-    EXPECT_TRUE(is_caught(model_misreading([&](Case& call) { call.params[wrong.first] = wrong.second; })))
+    EXPECT_TRUE(is_caught(model_misreading([&](Call& call) { call.params[wrong.first] = wrong.second; })))
         << wrong.first;
-  EXPECT_TRUE(is_caught(model_misreading([](Case& call) {
+  EXPECT_TRUE(is_caught(model_misreading([](Call& call) {
     if (call.inputs.contains("hidden_scale"))
       call.inputs["hidden_scale"] = call.inputs["hidden_scale"].slice(1, 0, 1);
   })));
 }
 
 TEST(IndexProject, RoundedFactorsPassOnlyWhereTheyAreDeclared) {
-  const KernelFn kernel = model_misreading([](Case& call) {
+  const KernelFn kernel = model_misreading([](Call& call) {
     const Tensor wide = call.inputs.at("w_gate").reshaped({call.inputs.at("w_gate").numel()});
     call.inputs["w_gate"] =
         tensor(DType::bf16, call.inputs.at("w_gate").shape, reference::row_of(wide, wide.data));
@@ -190,7 +190,7 @@ TEST(IndexProject, RoundedFactorsPassOnlyWhereTheyAreDeclared) {
 
 TEST(IndexProject, LosingOneColumnOfSevenThousandIsCaught) {
   const KernelFn kernel =
-      model_misreading([](Case& call) { call.inputs.at("hidden").select(1, 7167).fill(0); });
+      model_misreading([](Call& call) { call.inputs.at("hidden").select(1, 7167).fill(0); });
   EXPECT_TRUE(judged(real_rows("sparse").generate(0), kernel).failed());
 }
 

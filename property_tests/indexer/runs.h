@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/error.h"
+#include "harness/run/find_failure.h"
 #include "property_tests/support/support.h"
 
 namespace attncheck::testing {
@@ -13,16 +14,12 @@ struct RunResult {
 };
 
 inline RunResult run_until_failure(const CaseSource& source, const KernelFn& kernel, int64_t count) {
-  RunResult result;
-  for (int64_t index = 0; index < count && result.failure.empty(); ++index) {
-    CaseCheck check(source.generate(index), source.contract);
-    const Verdict& verdict = check.run(kernel);
-    result.passed += verdict.outcome == Outcome::pass ? 1 : 0;
-    result.kind = verdict.kind;
-    if (verdict.failed())
-      result.failure = fmt::format("case {}: {}: {}", index, check.summary(), verdict.detail);
-  }
-  return result;
+  const SearchResult found = find_failure(source, kernel, count, Seconds(0));
+  if (!found.failure) return {found.passed};
+  const Verdict& verdict = found.failure->verdict;
+  return {found.passed,
+          fmt::format("case {}: {}: {}", found.cases - 1, found.failure->summary, verdict.detail),
+          verdict.kind};
 }
 
 inline Verdict verdict_on(const Case& c, const Tensors& actual, const std::string& contract = "{}") {

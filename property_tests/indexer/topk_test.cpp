@@ -17,7 +17,7 @@ using Choose = std::function<Places(Scores, int64_t k)>;
 
 // A kernel that chooses each row's places in its own way. A place of -1 is written as -1.
 KernelFn kernel_of(const Choose& choose) {
-  return [choose](const Case& call) {
+  return [choose](const Call& call) {
     const TopkArgs args = TopkArgs::read(call.inputs, call.params);
     const Tensor indices = Tensor::full(DType::i32, {args.tokens(), args.k}, -1);
     for (int64_t row = 0; row < args.tokens(); ++row) {
@@ -85,7 +85,7 @@ TEST(TopkVerdict, CatchesSmallFaultsOfOrder) {
 TEST(TopkVerdict, CatchesFaultsAtTheEdgesOfTheWindowAndInTheTransforms) {
   const KernelFn right = kernel_of(top_places);
   for (const char* ignored : {"starts", "offsets"}) {
-    const KernelFn kernel = [&](Case call) {
+    const KernelFn kernel = [&](Call call) {
       if (call.inputs.contains(ignored))
         call.inputs[ignored] = Tensor::zeros(DType::i32, call.inputs[ignored].shape);
       return right(call);

@@ -139,11 +139,11 @@ double rounded(double value, DType dtype) {
   return decode(format_of(dtype), encode(format_of(dtype), static_cast<float>(value)));
 }
 
-KernelFn executor_of(const std::function<Tensors(Case)>& model) {
-  return [model](Case call) {
+KernelFn kernel_computing(const std::function<Tensors(Case)>& model) {
+  return [model](Call call) {
     for (auto& [name, input] : call.inputs) input = input.clone();
-    CallResult call_result{{}, model(call)};
-    for (auto& [name, output] : call_result.outputs) output = converted(output, call.actual.at(name).dtype);
+    CallResult call_result{{}, model(case_of(call))};
+    for (auto& [name, output] : call_result.outputs) output = converted(output, call.outputs.at(name).dtype);
     return call_result;
   };
 }
@@ -159,7 +159,7 @@ std::vector<Verdict> verdicts(const std::string& op, const Names& settings,
                     R"(}, "arithmetic": {)" + arithmetic + "}}");
   std::vector<Verdict> found;
   for (int64_t index = 0; index < cases(30) && (found.empty() || !found.back().failed()); ++index) {
-    found.push_back(CaseCheck(source.generate(index), source.contract).run(executor_of(model)));
+    found.push_back(CaseCheck(source.generate(index), source.contract).run(kernel_computing(model)));
   }
   return found;
 }
@@ -308,15 +308,14 @@ TEST(Mla, FaultsAreCaught) {
 }
 
 TEST(Mla, AFailureAtRealSizesShrinks) {
-  const KernelFn faulty = executor_of([](const Case& c) {
+  const KernelFn faulty = kernel_computing([](const Case& c) {
     Tensors outputs = solve(c);
     outputs.at("out").fill(kNaN);
     return outputs;
   });
   for (const char* op : {"mla_decode", "mla_prefill", "sparse_mla"}) {
     const CaseSource source = source_of(op, {"heads=4", "latent_dim=512", "rope_dim=64"});
-    Trial trial(source, 0, [] { return Seconds(600); });
-    const CaseResult& result = trial.run(faulty);
+    const CaseResult result = run_case(source, 0, faulty, Seconds(600));
     EXPECT_NE(result.smallest_summary.find(" 16+8"), std::string::npos) << result.smallest_summary;
     EXPECT_EQ(result.smallest.inputs.at("q").shape[1], 1) << result.smallest_summary;
   }

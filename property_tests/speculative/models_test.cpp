@@ -5,13 +5,14 @@
 namespace attncheck::testing {
 namespace {
 
-faults::SearchResult hunt(const std::string& op, const std::string& fault, const std::string& contract = "{}",
+SearchResult search_model(const std::string& op, const std::string& fault, const std::string& contract = "{}",
                           Seconds shrink_time = {}) {
-  return faults::hunt(source_of(op, {}, contract), faults::backend_name(faults::model_named(fault)),
+  return find_failure(source_of(op, {}, contract),
+                      Backend(faults::backend_name(faults::model_named(fault))).kernel_fn(),
                       faults::kRunCases, shrink_time);
 }
 
-TEST(AcceptanceModels, ADefaultRunCatchesEachFlaw) {
+TEST(AcceptanceModels, ADefaultRunCatchesEachFault) {
   struct Plant {
     const char* op;
     const char* fault;
@@ -30,14 +31,14 @@ TEST(AcceptanceModels, ADefaultRunCatchesEachFlaw) {
                                   {"verify_chain", "resampled-at-position-0", kOwnCoins},
                                   {"verify_chain", "one-coin", kOwnCoins}};
   for (const Plant& plant : plants) {
-    const auto failure = hunt(plant.op, plant.fault, plant.contract).failure;
+    const auto failure = search_model(plant.op, plant.fault, plant.contract).failure;
     EXPECT_TRUE(failure && failure->verdict.kind == FailureKind::wrong) << plant.op << ": " << plant.fault;
   }
 }
 
 TEST(AcceptanceModels, AFailureShrinksAndIsExplained) {
   const CaseResult result =
-      hunt("verify_sampling", "inclusive-acceptance", "{}", Seconds(60)).failure.value();
+      search_model("verify_sampling", "inclusive-acceptance", "{}", Seconds(60)).failure.value();
   EXPECT_GT(result.shrink_steps, 0);
   EXPECT_NE(result.smallest_verdict.detail.find("of probability 0; the coin is 0,"), std::string::npos)
       << result.smallest_verdict.detail;

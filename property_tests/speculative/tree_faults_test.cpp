@@ -12,9 +12,9 @@ using reference::put;
 // Looks for a node's parent in n entries of a row of n - 1, so the last is the next request's first. Only
 // next_token shows here which parent it found.
 KernelFn overrunning_parent_search(bool stops_at_first) {
-  return [stops_at_first](const Case& call) {
+  return [stops_at_first](const Call& call) {
     const auto a = BuildTreeArgs::read(call.inputs, call.params);
-    Tensors out = operation_named(call.op).reference(call);
+    Tensors out = reference_for(call);
     const int64_t n = a.nodes();
     const Tensor selected = a.selected_index.reshaped({a.selected_index.numel()});
     out["next_token"].fill(-1);
@@ -45,9 +45,9 @@ TEST(TreeFaults, AParentSearchThatRunsIntoTheNextRequest) {
 
 // Copies each row straight to its place.
 KernelFn moving_at_once(bool backwards) {
-  return [backwards](const Case& call) {
+  return [backwards](const Call& call) {
     const auto a = MoveKvArgs::read(call.inputs, call.params);
-    const Tensor cache = call.actual.at("cache");
+    const Tensor cache = call.outputs.at("cache");
     const int64_t moves = a.source_slots.shape[1];
     for (int64_t n = 0; n < a.source_slots.numel(); ++n) {
       const int64_t i = backwards ? moves - 1 - n % moves : n % moves;
@@ -55,7 +55,7 @@ KernelFn moving_at_once(bool backwards) {
       if (source >= 0)
         cache.select(0, a.kept_slots.integer(n / moves, i)).copy_from(cache.select(0, source).clone());
     }
-    return CallResult{{}, call.actual};
+    return CallResult{{}, call.outputs};
   };
 }
 
@@ -74,14 +74,14 @@ TEST(TreeFaults, AMoveThatWritesBeforeItHasRead) {
 }
 
 TEST(TreeFaults, SlipsInBookkeepingAreCaughtAndShrunkToOneRequest) {
-  const auto ignoring = [](const char* name) { return [name](Case& c) { c.inputs.erase(name); }; };
-  const auto unpaged = [](Case& c) { c.params["page_size"] = int64_t{1}; };
-  const std::vector<std::pair<std::string, std::function<void(Case&)>>> slips{
+  const auto ignoring = [](const char* name) { return [name](Call& c) { c.inputs.erase(name); }; };
+  const auto unpaged = [](Call& c) { c.params["page_size"] = int64_t{1}; };
+  const std::vector<std::pair<std::string, std::function<void(Call&)>>> slips{
       {"commit", ignoring("stop_tokens")},
       {"commit", ignoring("tokens_left")},
       {"commit", unpaged},
       {"commit",
-       [](Case& c) {  // only the first stop token
+       [](Call& c) {  // only the first stop token
          if (c.inputs.contains("stop_tokens") && c.inputs["stop_tokens"].numel() > 1)
            c.inputs["stop_tokens"] = c.inputs["stop_tokens"].slice(0, 0, 1);
        }},
@@ -96,8 +96,8 @@ TEST(TreeFaults, SlipsInBookkeepingAreCaughtAndShrunkToOneRequest) {
 
 TEST(TreeFaults, OnlyTheListedPartOfADraftRowIsJudged) {
   const auto leaving = [](int64_t extra) -> KernelFn {
-    return [extra](const Case& call) {
-      Tensors out = operation_named(call.op).reference(call);
+    return [extra](const Call& call) {
+      Tensors out = reference_for(call);
       const Tensor first_row = out["kv_indices"].select(0, 0);
       const int64_t end = out["kv_indptr"].integer(0, out["kv_indptr"].shape[1] - 1);
       fill_unwritten(first_row.slice(0, std::max<int64_t>(end - extra, 0), first_row.shape[0]));

@@ -2,7 +2,7 @@
 #include "property_tests/support/kernel_under_test.h"
 
 #include "core/error.h"
-#include "harness/report/report.h"
+#include "harness/report/text.h"
 
 namespace attncheck::testing {
 namespace {
@@ -58,7 +58,7 @@ RunReport run_subject(const std::string& op, int64_t count, const std::string& o
   run.size = Size::quick;
   run.backend = with_options(options);
   RunObserver silent;
-  RunReport report = run_cases(run, silent);
+  RunReport report = run_backend(run, silent);
   for (const CaseRecord& record : report.operations.at(0).cases) {
     EXPECT_FALSE(record.result.verdict.failed()) << failure_text(report, op, record);
   }

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "core/error.h"
-#include "harness/report/report.h"
+#include "harness/report/text.h"
 #include "harness/run/golden.h"
 
 namespace attncheck::testing {
@@ -48,6 +48,10 @@ void for_cases(const CaseSource& source, int64_t count, const std::function<void
     property(c);
   }
 }
+
+Case case_of(const Call& call) { return {call.op, call.params, call.inputs}; }
+
+Tensors reference_for(const Call& call) { return operation_named(call.op).reference(case_of(call)); }
 
 Tensor tensor(DType dtype, const Shape& shape, const std::vector<double>& values) {
   const Tensor flat = Tensor::zeros(dtype, {std::ssize(values)});

@@ -23,6 +23,10 @@ CaseSource source_of(const std::string& op, const Names& settings = {}, const st
 // Runs `property` on the source's first cases, and stops at the first that fails.
 void for_cases(const CaseSource& source, int64_t count, const std::function<void(const Case&)>& property);
 
+// The call's operation, parameters and inputs as a case, and the reference's outputs for that.
+Case case_of(const Call& call);
+Tensors reference_for(const Call& call);
+
 Tensor tensor(DType dtype, const Shape& shape, const std::vector<double>& values);
 
 // Within the tolerance of golden files, in every element.

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import operator
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from json import dumps, loads
 from pathlib import Path
 from typing import Any
 
 from attncheck._contracts import ContractLike, contract_text
-from attncheck._kernel import Function, Kernel, as_kernel, serve
-from attncheck._native import ask
+from attncheck._kernel import Function, Kernel, as_kernel, run_kernel
 from attncheck._tensors import Framework, plain_value
 
-_SHOWN_FAILURES = 5
+PathLike = str | os.PathLike[str]
+
+_USUAL_CASES = 200
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,23 @@ class Failure:
     diagnosis: str  # what is wrong and where; then, a line each, what is known of why
     path: Path  # the case file
     cause: str  # "window", "strides"...; empty unless exactly one fits
+    known: str = ""  # for a known failure, the reason that its entry gives
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """Printing it gives what the command line would print."""
 
-    counts: dict[str, int]  # "pass", "fail", "weak" and "skip"
+    counts: dict[str, int]  # "pass", "fail", "weak" and "skip"; known failures count under "fail"
     coverage: dict[str, int]  # for each feature, the passes that had it
-    failures: list[Failure]
+    failures: list[Failure]  # without the known ones
     _text: str
+    known_failures: list[Failure] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        """Some case passed, and none failed. Weak and skipped cases are no passes."""
-        return self.counts["pass"] > 0 and not self.failures
+        """Some case passed or is a known failure, and no other failed. Weak and skipped are no passes."""
+        return self.counts["pass"] + len(self.known_failures) > 0 and not self.failures
 
     def __bool__(self) -> bool:
         return self.passed
@@ -52,11 +55,11 @@ class Report:
         return self._text.rstrip()
 
 
-def _failure_of(found: Mapping[str, Any], path: str | os.PathLike[str]) -> Failure:
+def _failure_of(found: Mapping[str, Any], path: PathLike) -> Failure:
     diagnosis = found["diagnosis"]
-    cause = diagnosis["cause"]
     lines = [f"{label}: {diagnosis[label]}" for label in ("likely", "unsure", "passes") if diagnosis[label]]
-    return Failure(found["kind"], found["case"], "\n".join([found["detail"], *lines]), Path(path), cause)
+    text = "\n".join([found["detail"], *lines])
+    return Failure(found["kind"], found["case"], text, Path(path), diagnosis["cause"], found.get("known", ""))
 
 
 def folder_name(text: str) -> str:
@@ -88,14 +91,15 @@ def _address(kernel: Kernel, framework: Framework) -> str | None:
 
 def _setting(name: str, value: Any) -> str:
     value = plain_value(name, value)
-    return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+    return f"{name}={value if isinstance(value, str) else dumps(value)}"
 
 
 def check(
     op: str,
     kernel: Function,
     *,
-    cases: int = 200,
+    cases: int | None = None,
+    time: float | None = None,
     seed: int = 1,
     contract: ContractLike | None = None,
     framework: str | None = None,
@@ -103,55 +107,64 @@ def check(
     settings: Mapping[str, Any] | None = None,
     size: str | None = None,
     shard: tuple[int, int] = (0, 1),
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
     shrink_time: float = 10,
+    known_failures: PathLike | None = None,
+    json: PathLike | None = None,
+    junit: PathLike | None = None,
+    html: PathLike | None = None,
 ) -> Report:
     """Runs `kernel(inputs, params)` or `kernel(inputs, params, outputs)` on generated cases of `op`.
 
-    The keywords are the options of `attncheck run`; `settings` is its `--set`. Failures are shrunk, and
-    saved in `out`: by default `failures/` and the function's name. Bad usage raises ValueError.
+    The keywords are the options of `attncheck run`; `settings` is its `--set`. It runs 200 cases, or
+    `cases`, or starts new ones for `time` seconds. Failures are shrunk, and saved in `out`: by default
+    `failures/` and the function's name. Bad usage raises ValueError.
     """
     marked = as_kernel(kernel)
     if marked.op not in (None, op):
         raise ValueError(f"the kernel computes {marked.op}, not {op}")
     if not 0 <= operator.index(seed) < 2**64:
         raise ValueError(f"seed is {seed}, but must be from 0 to 2**64 - 1")
+    if cases is not None and time is not None:
+        raise ValueError("give cases or time, not both")
     arrays = marked.open_framework(framework, device)
     address = _address(marked, arrays)
     folder = Path("failures", folder_name(marked.name)) if out is None else Path(out)
-    session = ask(
-        "open_generated",
-        op=op,
-        backend=address or marked.name,
-        contract=contract_text(marked.contract if contract is None else contract) or "{}",
-        settings=[_setting(name, value) for name, value in (settings or {}).items()],
-        seed=int(seed),
-        cases=operator.index(cases),
-        size=size or ("quick" if arrays.on_host else "full"),
-        shard=shard[0],
-        shards=shard[1],
-        shrink_time=shrink_time,
-        out=str(folder),
-    )
+    files = {"known_failures": known_failures, "json": json, "junit": junit, "html": html}
     with _removed_if_empty(folder):
-        return _report_of(serve(session, marked, arrays), folder, on_command_line=address is not None)
+        result = run_kernel(
+            "check",
+            marked,
+            arrays,
+            op=op,
+            backend=address or marked.name,
+            replay_in_python=address is None,
+            contract=contract_text(marked.contract if contract is None else contract) or "{}",
+            settings=[_setting(name, value) for name, value in (settings or {}).items()],
+            seed=int(seed),
+            cases=_USUAL_CASES if cases is None else operator.index(cases),
+            time=None if time is None else plain_value("time", time),
+            size=size or ("quick" if arrays.on_host else "full"),
+            shard=shard[0],
+            shards=shard[1],
+            shrink_time=shrink_time,
+            out=str(folder),
+            **{name: None if path is None else os.fspath(path) for name, path in files.items()},
+        )
+    return _report_of(result)
 
 
-def _report_of(result: Mapping[str, Any], folder: Path, *, on_command_line: bool) -> Report:
-    operation = json.loads(result["json"])["operations"][0]
+def _report_of(result: Mapping[str, Any]) -> Report:
+    operation = loads(result["json"])["operations"][0]
     found = [case["failure"] for case in operation["cases"] if "failure" in case]
-    text = ""
-    for failure, block in zip(found[:_SHOWN_FAILURES], result["failures"], strict=False):
-        in_python = f"attncheck.replay({failure['path']!r}, kernel)"
-        text += block if on_command_line else block.replace(failure["replay"], in_python)
-    if len(found) > _SHOWN_FAILURES:
-        text += f"{len(found) - _SHOWN_FAILURES} more saved in {folder}\n"
     failures = [_failure_of(failure, failure["path"]) for failure in found]
-    return Report(operation["counts"], operation["coverage"], failures, text + result["summary"])
+    new = [failure for failure in failures if not failure.known]
+    known = [failure for failure in failures if failure.known]
+    return Report(operation["counts"], operation["coverage"], new, result["text"], known)
 
 
 def replay(
-    path: str | os.PathLike[str],
+    path: PathLike,
     kernel: Function,
     *,
     contract: ContractLike | None = None,
@@ -162,7 +175,6 @@ def replay(
     marked = as_kernel(kernel)
     arrays = marked.open_framework(framework, device)
     text = contract_text(marked.contract if contract is None else contract)
-    session = ask("open_saved", path=os.fspath(path), op=marked.op or "", contract=text)
-    verdict = serve(session, marked, arrays)
+    verdict = run_kernel("replay", marked, arrays, path=os.fspath(path), op=marked.op or "", contract=text)
     counts = {outcome: int(outcome == verdict["outcome"]) for outcome in ("pass", "fail", "weak", "skip")}
     return Report(counts, {}, [_failure_of(verdict, path)] if counts["fail"] else [], verdict["text"])

@@ -1,4 +1,4 @@
-"""A Python function as a kernel, and the loop that runs it on a session's calls."""
+"""A Python function as a kernel, and how it is run on the library's calls."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from attncheck._contracts import ContractLike
-from attncheck._native import Reply, Unsupported
+from attncheck._native import Reply, Unsupported, ask_with_callback
 from attncheck._tensors import Bits, Framework, Tensor, View, bits_in, framework_named, memory_of
 
 Function = Callable[..., Any]
@@ -171,27 +171,32 @@ def named_outputs(
     return given
 
 
-def _is_lost(framework: Framework) -> bool:
+def _device_error(framework: Framework) -> RuntimeError | None:
     """After an illegal address, a GPU fails every call that the process makes."""
     try:
         framework.synchronize()
-    except RuntimeError:
-        return True
-    return False
+    except RuntimeError as error:
+        return error
+    return None
 
 
-def serve(session: Reply, kernel: Kernel, framework: Framework) -> Any:
-    """Runs the kernel on each call of the session, closes that, and returns its report."""
+def run_kernel(action: str, kernel: Kernel, framework: Framework, /, **request: Any) -> Any:
+    """Asks the library for an action, runs the kernel on each call that it makes, and returns its result."""
     file = getattr(getattr(inspect.unwrap(kernel.function), "__code__", None), "co_filename", None)
-    try:
-        while (reply := session.ask("next")).result is not None:
-            try:
-                ending = _Call(reply, framework).run(kernel)
-            except Unsupported as reason:
-                ending = {"unsupported": str(reason) or "the kernel gave no reason"}
-            except Exception as error:
-                ending = {"error": describe(error, file), "device_lost": _is_lost(framework)}
-            session.ask("submit", **ending)
-        return session.ask("report").result
-    finally:
-        session.close()
+
+    def answer(pending: int) -> None:
+        call = Reply("take_call", {}, pending)
+        try:
+            ending = _Call(call, framework).run(kernel)
+        except Unsupported as reason:
+            ending = {"unsupported": str(reason) or "the kernel gave no reason"}
+        except Exception as error:
+            lasting = _device_error(framework)
+            ending = {
+                "error": describe(error, file),
+                "device_lost": lasting is not None,
+                "invalid_access": any(map(framework.is_invalid_access, (error, lasting))),
+            }
+        Reply("end_call", ending, pending)
+
+    return ask_with_callback(action, answer, device=f"{framework.name} on {framework.device}", **request)

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -51,14 +51,13 @@ def _library() -> ctypes.CDLL:
 
 
 class Reply:
-    """The answer to one request. The memory and the session that it names last as long as it does."""
+    """The answer to one request. The memory and the backend that it names last as long as it does."""
 
-    def __init__(self, action: str, request: dict[str, Any], about: Reply | None = None) -> None:
+    def __init__(self, action: str, request: dict[str, Any], about: int | None = None) -> None:
         library = _library()
         text = json.dumps(request, allow_nan=False).encode()
-        self._handle: int = library.attncheck_ask(action.encode(), text, about._handle if about else None)
+        self._handle: int = library.attncheck_ask(action.encode(), text, about)
         finalizer: Any = weakref.finalize(self, library.attncheck_reply_free, self._handle)
-        self.close: Callable[[], None] = finalizer
         finalizer.atexit = False  # tensors may still be in use while Python shuts down
         answer = json.loads(library.attncheck_reply_text(self._handle))
         if "error" in answer:
@@ -66,9 +65,55 @@ class Reply:
         self.result: Any = answer["result"]
 
     def ask(self, action: str, /, **request: Any) -> Reply:
-        """A request about the session or backend that this reply opened."""
-        return Reply(action, request, self)
+        """A request about the backend that this reply opened."""
+        return Reply(action, request, self._handle)
 
 
 def ask(action: str, /, **request: Any) -> Reply:
     return Reply(action, request)
+
+
+class _Callback:
+    """Lets the library call a function, and keeps the exception that ctypes would print and ignore.
+
+    A signal that arrives while C++ works is handled by the first Python instruction after it. In a function
+    that comes before any `try`. So the library resumes a generator, which waits inside its `try`.
+    """
+
+    def __init__(self, function: Callable[[int], None]) -> None:
+        self.raised: BaseException | None = None
+        self._closing = False
+        self._calls = self._loop(function)
+        next(self._calls)
+        self._pointer = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._calls.send)
+        self.address = ctypes.c_void_p.from_buffer(self._pointer).value
+
+    def _loop(self, function: Callable[[int], None]) -> Generator[None, int, None]:
+        try:
+            while True:
+                function((yield))
+        except BaseException as error:
+            self.raised = error
+        if not self._closing:
+            yield  # returning would raise StopIteration in ctypes
+
+    def close(self) -> None:
+        self._closing = True
+        self._calls.close()
+        self.raised = None  # its traceback holds this object
+
+
+def ask_with_callback(action: str, function: Callable[[int], None], /, **request: Any) -> Any:
+    """The result of an action that calls `function` on this thread. What that raises ends the action."""
+    callback = _Callback(function)
+    try:
+        try:
+            result = Reply(action, request, callback.address).result
+        except RuntimeError:
+            if callback.raised is None:
+                raise
+        if callback.raised is not None:
+            raise callback.raised
+        return result
+    finally:
+        callback.close()

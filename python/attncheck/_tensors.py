@@ -33,6 +33,7 @@ _TYPES = {
 }
 _OUR_NAMES = {theirs: ours for ours, (theirs, _) in _TYPES.items()}
 _INTEGER_NAMES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+_ILLEGAL_ADDRESS = 700  # cudaErrorIllegalAddress and hipErrorIllegalAddress
 
 
 def dtype_name(dtype: Any) -> str | None:
@@ -139,6 +140,10 @@ class Framework:
     def synchronize(self) -> None:
         pass
 
+    def is_invalid_access(self, error: Exception | None) -> bool:
+        """Whether the device reports with this error that a kernel used an illegal address."""
+        return False
+
     def tensor_in(self, memory: Tensor, view: View) -> Tensor:
         name = _TYPES[view["dtype"]][0]
         if name == "bool" or hasattr(np, name):
@@ -178,9 +183,8 @@ class Torch(Framework):
             return source
         try:
             memory = self._torch.empty_like(source, device=self.device)
-        except RuntimeError as error:
-            if "out of memory" not in str(error):
-                raise
+        except RuntimeError:  # not every device has a type of its own for this
+            self.synchronize()  # raises if the device is lost, rather than full
             raise Unsupported("the device has too little memory for the case") from None
         for begin, end in ranges:
             memory[begin:end].copy_(source[begin:end])
@@ -195,6 +199,10 @@ class Torch(Framework):
             self._torch.mps.synchronize()
         elif not self.on_host:
             getattr(self._torch, self.device.type).synchronize(self.device)
+
+    def is_invalid_access(self, error: Exception | None) -> bool:
+        typed = isinstance(error, getattr(self._torch, "AcceleratorError", ()))  # since torch 2.8
+        return typed and getattr(error, "error_code", None) == _ILLEGAL_ADDRESS
 
     def tensor_in(self, memory: Tensor, view: View) -> Tensor:
         dtype = getattr(self._torch, _TYPES[view["dtype"]][0], None)

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from attncheck._contracts import contract_text
-from attncheck._kernel import Kernel, as_kernel, describe, serve
+from attncheck._kernel import Kernel, as_kernel, describe, run_kernel
 from attncheck._native import Unsupported, ask
 from attncheck._tensors import Framework
 
@@ -59,15 +59,15 @@ def main(source: str, text: str) -> None:
         kernel, framework = _open(source, text)
         contract = contract_text(kernel.contract) or "{}"
     except Unsupported as error:
-        ask("refuse_worker", state="no device", message=str(error))
+        ask("refuse", no_device=True, message=str(error))
     except _BadName as error:
-        ask("refuse_worker", state="error", message=str(error))
+        ask("refuse", no_device=False, message=str(error))
     except Exception as error:
-        ask("refuse_worker", state="error", message=describe(error, str(Path(source).resolve())))
+        ask("refuse", no_device=False, message=describe(error, str(Path(source).resolve())))
     else:
-        description = f"{framework.name} on {framework.device}"
-        fields = {"op": kernel.op or "", "contract": contract, "on_host": framework.on_host}
-        serve(ask("open_worker", description=description, **fields), kernel, framework)
+        run_kernel(
+            "serve", kernel, framework, op=kernel.op or "", contract=contract, on_host=framework.on_host
+        )
 
 
 if __name__ == "__main__":

@@ -59,6 +59,14 @@ def test_an_exception_is_a_failure_that_names_its_line():
     assert failure.diagnosis.startswith("KeyError: 'planted' (merges.py, line ")
 
 
+def test_the_words_of_an_exception_name_no_cause():
+    def refuses(inputs, params):
+        raise ValueError("width is out of bounds: an illegal memory access, signal 11")
+
+    (failure,) = check(refuses, cases=1).failures
+    assert (failure.kind, failure.cause) == ("error", "")
+
+
 def test_unsupported_is_counted_and_is_no_pass():
     def declines(inputs, params):
         raise attncheck.Unsupported("not today")
@@ -211,6 +219,7 @@ def mock_device(monkeypatch):
 
     class Device(_tensors.Torch):
         lost = False
+        error = RuntimeError("an illegal memory access was encountered")
 
         def __init__(self, device):
             super().__init__(device)
@@ -218,7 +227,7 @@ def mock_device(monkeypatch):
 
         def synchronize(self):
             if Device.lost:
-                raise RuntimeError("an illegal memory access was encountered")
+                raise Device.error
 
     monkeypatch.setattr(_tensors, "Torch", Device)
     return Device
@@ -247,3 +256,20 @@ def test_a_lost_device_ends_the_run_with_the_case_that_lost_it(mock_device):
     report = check(faults, framework="torch", size="quick")
     assert report.counts["fail"] == 1 and "stopped" in str(report)
     assert shapes == [attncheck.load(report.failures[0].path).inputs["outs"].shape]
+
+
+@pytest.mark.parametrize(("code", "cause"), [(700, "overrun"), (710, "")])
+def test_a_devices_error_code_names_an_illegal_address(mock_device, code, cause):
+    calls = []
+
+    def faults(inputs, params):
+        calls.append(params)
+        if len(calls) == 2:  # the first call of shrinking
+            mock_device.error = torch.AcceleratorError("an illegal memory access was encountered")
+            mock_device.error.error_code = code
+            mock_device.lost = True
+        raise RuntimeError("a launcher's own words")
+
+    settings = {"far_offsets": False}
+    (failure,) = check(faults, framework="torch", size="quick", settings=settings).failures
+    assert (failure.kind, failure.cause, len(calls)) == ("error", cause, 2)

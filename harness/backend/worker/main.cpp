@@ -9,34 +9,30 @@
 namespace attncheck {
 namespace {
 
-std::optional<attncheck_backend> open_backend(const char* library, const char* options) {
-  bool loaded = false;
+void serve_library(const char* library, const char* options) {
+  std::optional<attncheck_backend> backend;
+  Hello hello;
   try {
-    const attncheck_backend backend = load_plugin(library);
-    loaded = true;
-    if (backend.open == nullptr && *options != '\0')
+    backend = load_plugin(library);
+    if (backend->open == nullptr && *options != '\0')
       reject("it takes no options, but was given '{}'", options);
-    const std::string description = backend.open == nullptr ? "" : call_backend(backend.open, options);
-    greet("open", {{"message", description}, {"device", std::to_string(backend.device)}});
-    return backend;
+    if (backend->open != nullptr) hello.message = call_backend(backend->open, options);
+    hello.device = backend->device;
   } catch (const BackendFailure& failure) {
-    greet(!loaded                                 ? "not loaded"
-          : failure.status == ATTNCHECK_NO_DEVICE ? "no device"
-                                                  : "error",
-          {{"message", failure.what()}});
+    refuse(!backend                                ? Hello::State::not_loaded
+           : failure.status == ATTNCHECK_NO_DEVICE ? Hello::State::no_device
+                                                   : Hello::State::error,
+           failure.what());
+    return;
   } catch (const BadInput& error) {
-    greet("error", {{"message", error.what()}});
+    refuse(Hello::State::error, error.what());
+    return;
   }
-  return std::nullopt;
-}
-
-void serve(const attncheck_backend& backend) {
-  while (true) {
-    const Case call = receive_call([&](const std::string& op) { return backend.contract(op.c_str()); });
-    Seconds time{};
-    const CallResult call_result = execute(backend, call, time);
-    send_result(call_result, time, /*unharmed=*/false);
-  }
+  const ContractOf contract_of = [&](const std::string& op) {
+    const char* text = backend->contract(op.c_str());
+    return text == nullptr ? std::nullopt : std::optional<std::string>(text);
+  };
+  serve(hello, contract_of, [&](const Call& call) { return execute(*backend, call); });
 }
 
 }  // namespace
@@ -49,7 +45,8 @@ int main(int argc, char** argv) {
   }
   try {
     attncheck::become_worker();
-    if (const auto backend = attncheck::open_backend(argv[1], argv[2])) attncheck::serve(*backend);
+    attncheck::serve_library(argv[1], argv[2]);
+    return 0;
   } catch (const attncheck::ChannelClosed&) {
     return 0;
   } catch (const std::exception& error) {

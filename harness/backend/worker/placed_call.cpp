@@ -15,7 +15,7 @@ Tensor with_pages_moved(const Tensor& table, const FarPages& far, int64_t pages,
   return moved;
 }
 
-Tensor stored_input(const Case& call, const std::string& name, const std::optional<FarPages>& far) {
+Tensor stored_input(const Call& call, const std::string& name, const std::optional<FarPages>& far) {
   const Tensor& tensor = call.inputs.at(name);
   if (!far || !(contains(far->tables, name) || contains(far->slots, name))) return tensor;
   return with_pages_moved(tensor, *far, call.inputs.at(far->caches[0]).shape[0],
@@ -24,11 +24,11 @@ Tensor stored_input(const Case& call, const std::string& name, const std::option
 
 }  // namespace
 
-PlacedCall::PlacedCall(const attncheck_backend& backend, const Case& call)
-    : backend_(backend), placement_(Placement::parse(call.placement)), outputs_(call.actual.size()) {
-  for (const auto& [name, tensor] : call.actual) tensors_.emplace_back(backend, name, tensor, placement_);
+PlacedCall::PlacedCall(const attncheck_backend& backend, const Call& call)
+    : backend_(backend), placement_(call.placement), outputs_(call.outputs.size()) {
+  for (const auto& [name, tensor] : call.outputs) tensors_.emplace_back(backend, name, tensor, placement_);
   for (const auto& [name, tensor] : call.inputs) {
-    if (!call.actual.contains(name))
+    if (!call.outputs.contains(name))
       tensors_.emplace_back(backend, name, stored_input(call, name, placement_.far_pages), placement_);
   }
 }
@@ -40,16 +40,16 @@ void* PlacedCall::add_workspace(int64_t bytes) {
 }
 
 CallResult PlacedCall::read_back() {
-  CallResult call_result;
+  CallResult result;
   Names damage;
   if (workspace_) damage.push_back(workspace_->read_back(/*writable=*/true));
   for (size_t i = 0; i < tensors_.size(); ++i) {
     damage.push_back(tensors_[i].read_back(/*writable=*/i < outputs_));
-    if (i < outputs_) call_result.outputs[tensors_[i].name()] = tensors_[i].logical();
+    if (i < outputs_) result.outputs[tensors_[i].name()] = tensors_[i].logical();
   }
   std::erase(damage, "");
-  if (!damage.empty()) call_result.verdict = Verdict::failure(FailureKind::memory, join(damage, "; "));
-  return call_result;
+  if (!damage.empty()) result.verdict = Verdict::failure(FailureKind::memory, join(damage, "; "));
+  return result;
 }
 
 }  // namespace attncheck

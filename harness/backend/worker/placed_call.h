@@ -11,10 +11,8 @@ namespace attncheck {
 
 class PlacedCall {
  public:
-  // Rejects a call that is too large to map.
-  PlacedCall(const attncheck_backend& backend, const Case& call);
-
-  const Placement& placement() const { return placement_; }
+  // Rejects a call that is too large to map. The call must outlive this object.
+  PlacedCall(const attncheck_backend& backend, const Call& call);
 
   // The outputs, then the inputs that are not updated in place.
   const std::deque<PlacedTensor>& tensors() const { return tensors_; }
@@ -26,7 +24,7 @@ class PlacedCall {
 
  private:
   const attncheck_backend& backend_;
-  Placement placement_;
+  const Placement& placement_;
   size_t outputs_;
   std::deque<PlacedTensor> tensors_;
   std::optional<PlacedTensor> workspace_;

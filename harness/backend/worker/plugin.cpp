@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
+#include <utility>
+#include <vector>
 
 #include "core/error.h"
+#include "harness/backend/worker/described_call.h"
 #include "harness/backend/worker/placed_call.h"
 
 namespace attncheck {
@@ -15,44 +17,12 @@ namespace {
 static_assert(static_cast<int>(DType::e5m2) == ATTNCHECK_E5M2 &&
               static_cast<int>(DType::boolean) == ATTNCHECK_BOOL);
 
-// A list for the C interface: pointers to stable entries, then null.
-template <class Entry>
-class List {
- public:
-  void add(const Entry& entry) { pointers_.insert(pointers_.end() - 1, &entries_.emplace_back(entry)); }
-  const Entry* const* get() const { return pointers_.data(); }
-
- private:
-  std::deque<Entry> entries_;
-  std::vector<const Entry*> pointers_{nullptr};
-};
-
-attncheck_param param_of(const std::string& name, const Value& value) {
-  attncheck_param param{
-      sizeof param, name.c_str(), static_cast<attncheck_param_type>(value.index()), 0, 0, ""};
-  param.integer = value == Value(true) ? 1 : as_integer(value).value_or(0);
-  param.real = as_real(value).value_or(0);
-  if (const auto* text = std::get_if<std::string>(&value)) param.text = text->c_str();
-  return param;
-}
-
-CallResult place_and_run(const attncheck_backend& backend, const Case& call, Seconds& time) {
+CallResult place_and_run(const attncheck_backend& backend, const Call& call) {
   PlacedCall placed(backend, call);
-  List<attncheck_tensor> inputs;
-  List<attncheck_tensor> outputs;
-  List<attncheck_param> params;
-  for (const PlacedTensor& tensor : placed.tensors()) {
-    if (call.inputs.contains(tensor.name())) inputs.add(tensor.describe());
-    if (call.actual.contains(tensor.name())) outputs.add(tensor.describe());
-  }
-  for (const auto& [name, value] : call.params) params.add(param_of(name, value));
-
-  attncheck_call given{.size = sizeof given,
-                       .op = call.op.c_str(),
-                       .inputs = inputs.get(),
-                       .outputs = outputs.get(),
-                       .params = params.get(),
-                       .schedule_seed = static_cast<uint64_t>(placed.placement().seed)};
+  std::vector<attncheck_tensor> tensors;
+  for (const PlacedTensor& tensor : placed.tensors()) tensors.push_back(tensor.describe());
+  DescribedCall described(call, std::move(tensors));
+  attncheck_call& given = described.get();
   if (backend.workspace_size != nullptr) call_backend(backend.workspace_size, &given, &given.workspace_bytes);
   given.workspace = placed.add_workspace(static_cast<int64_t>(given.workspace_bytes));
 
@@ -60,8 +30,11 @@ CallResult place_and_run(const attncheck_backend& backend, const Case& call, Sec
   const auto start = std::chrono::steady_clock::now();
   call_backend(backend.run, &given);
   if (backend.synchronize != nullptr) call_backend(backend.synchronize);
-  time = std::chrono::steady_clock::now() - start;
-  return placed.read_back();
+  const Seconds time = std::chrono::steady_clock::now() - start;
+  CallResult result = placed.read_back();
+  result.time = time;
+  result.damaged = result.verdict.failed();
+  return result;
 }
 
 }  // namespace
@@ -91,12 +64,14 @@ attncheck_backend load_plugin(const std::string& path) {
   return backend;
 }
 
-CallResult execute(const attncheck_backend& backend, const Case& call, Seconds& time) {
+CallResult execute(const attncheck_backend& backend, const Call& call) {
   try {
-    return place_and_run(backend, call, time);
+    return place_and_run(backend, call);
   } catch (const BackendFailure& failure) {
     if (failure.status == ATTNCHECK_UNSUPPORTED) return {Verdict::skipped(failure.what()), {}};
-    return {Verdict::failure(FailureKind::error, failure.what()), {}};
+    Verdict verdict = Verdict::failure(FailureKind::error, failure.what());
+    verdict.invalid_access = failure.status == ATTNCHECK_INVALID_ACCESS;
+    return {.verdict = verdict, .damaged = true};
   } catch (const BadInput& too_large) {
     return {Verdict::skipped(too_large.what()), {}};
   }

@@ -30,7 +30,8 @@ std::string call_backend(Function function, Args... args) {
 // Fields that the library is too old to have are null. Rejects a library that is no backend.
 attncheck_backend load_plugin(const std::string& path);
 
-// Places the call's tensors, runs the kernel, and checks that it wrote nowhere else. `time` is the kernel's.
-CallResult execute(const attncheck_backend& backend, const Case& call, Seconds& time);
+// Places the call's tensors, runs the kernel, and checks that it wrote nowhere else. After any failure
+// this process counts as damaged.
+CallResult execute(const attncheck_backend& backend, const Call& call);
 
 }  // namespace attncheck

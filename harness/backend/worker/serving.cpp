@@ -23,29 +23,21 @@ void become_worker() {
       .detach();
 }
 
-void greet(const std::string& state, const Metadata& notes) {
-  send_message(kWorkerSocket, {.op = state, .notes = notes});
-}
-
-Case receive_call(const std::function<const char*(const std::string& op)>& contract_of) {
-  while (true) {
-    Case request = receive_message(kWorkerSocket);
-    if (!request.notes.contains("request")) return request;
-    Case reply{.op = "contract"};
-    if (const char* contract = contract_of(request.op)) reply.notes["text"] = contract;
-    send_message(kWorkerSocket, reply);
+void serve(const Hello& hello, const ContractOf& contract_of, const KernelFn& kernel) {
+  try {
+    send_hello(kWorkerSocket, hello);
+    while (true) {
+      const WorkerRequest request = receive_request(kWorkerSocket);
+      if (const auto* call = std::get_if<Call>(&request)) {
+        send_result(kWorkerSocket, kernel(*call));
+      } else {
+        send_contract(kWorkerSocket, contract_of(std::get<ContractQuestion>(request).op));
+      }
+    }
+  } catch (const ChannelClosed&) {  // NOLINT(bugprone-empty-catch): the harness is done
   }
 }
 
-void send_result(const CallResult& call_result, Seconds time, bool unharmed) {
-  Case reply{
-      .op = name_of(call_result.verdict.outcome),
-      .actual = call_result.outputs,
-      .notes = {{"fault", name_of(call_result.verdict.kind)},
-                {"message", call_result.verdict.detail},
-                {"nanoseconds", std::to_string(std::chrono::round<std::chrono::nanoseconds>(time).count())}}};
-  if (unharmed) reply.notes["unharmed"] = "";
-  send_message(kWorkerSocket, reply);
-}
+void refuse(Hello::State state, const std::string& reason) { send_hello(kWorkerSocket, {state, reason}); }
 
 }  // namespace attncheck

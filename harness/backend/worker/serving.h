@@ -1,9 +1,7 @@
 // A worker's side of its talk with the harness, whether its kernels are in a library or in Python.
 #pragma once
 
-#include <functional>
-#include <string>
-
+#include "harness/backend/messages.h"
 #include "harness/types/call.h"
 
 namespace attncheck {
@@ -11,14 +9,10 @@ namespace attncheck {
 // Leaves no core files, and ends the process soon after the harness has gone.
 void become_worker();
 
-// The first message. `state` is "open", "no device", "not loaded" or "error".
-void greet(const std::string& state, const Metadata& notes);
+// Says hello, and then answers requests until the harness closes the socket.
+void serve(const Hello& hello, const ContractOf& contract_of, const KernelFn& kernel);
 
-// Waits for a call, and meanwhile answers requests for contracts: null for an operation that is not there.
-// Throws ChannelClosed when the harness is done.
-Case receive_call(const std::function<const char*(const std::string& op)>& contract_of);
-
-// After a failure the harness starts a new worker, unless this one is known to be `unharmed`.
-void send_result(const CallResult& call_result, Seconds time, bool unharmed);
+// Tells the harness why there is nothing to serve.
+void refuse(Hello::State state, const std::string& reason);
 
 }  // namespace attncheck

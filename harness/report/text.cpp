@@ -1,9 +1,11 @@
-#include "harness/report/report.h"
+#include "harness/report/text.h"
 
 #include <algorithm>
+#include <cctype>
+#include <map>
+#include <utility>
 
 #include "core/error.h"
-#include "core/json.h"
 
 namespace attncheck {
 namespace {
@@ -41,80 +43,13 @@ std::string power_text(const Verdict& verdict) {
       verdict.typical_bound, percent, percent < 99 ? 2 : 4);
 }
 
-std::string replay_command(const RunReport& report, const CaseRecord& record) {
-  Names words{"attncheck", "replay", record.saved.string(), "--backend", report.options.backend};
-  if (!report.options.contract.empty()) words.emplace_back("--saved-contract");
-  if (report.options.timeout)
-    words.insert(words.end(), {"--timeout", fmt::format("{}", report.options.timeout->count())});
-  return shell_command(words);
-}
-
-template <class Report>
-Json counts_of(const Report& report) {
-  Json counts;
-  for (size_t i = 0; i < kOutcomeNames.size(); ++i)
-    counts[kOutcomeNames[i]] = report.count(static_cast<Outcome>(i));
-  return counts;
-}
-
-Json to_json(const RunReport& report, const CaseRecord& record) {
-  const CaseResult& result = record.result;
-  Json json = {{"index", record.index},         {"outcome", name_of(result.verdict.outcome)},
-               {"case", result.summary},        {"detail", result.verdict.detail},
-               {"share", result.verdict.share}, {"features", result.features},
-               {"seconds", record.time.count()}};
-  if (result.verdict.failed()) {
-    json["failure"] = {{"kind", name_of(result.verdict.kind)},
-                       {"case", result.smallest_summary},
-                       {"detail", result.smallest_verdict.detail},
-                       {"shrink_steps", result.shrink_steps},
-                       {"path", record.saved.string()},
-                       {"replay", replay_command(report, record)}};
-    json["failure"]["diagnosis"] = attncheck::to_json(result.diagnosis);
-    if (!record.known.empty()) json["failure"]["known"] = record.known;
+std::string python_string(std::string_view text) {
+  std::string literal = "'";
+  for (const char letter : text) {
+    if (letter == '\\' || letter == '\'') literal += '\\';
+    literal += letter;
   }
-  return json;
-}
-
-// A weak case is no pass, and a known failure must not fail the build, so both count as skipped.
-std::string junit_suites(const RunReport& report) {
-  std::string text;
-  for (const OperationReport& operation : report.operations) {
-    const std::string suite = markup(operation.op + "." + report.options.backend);
-    text += fmt::format(
-        "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" "
-        "time=\"{:.3f}\">\n",
-        suite, operation.cases.size(), operation.count(Outcome::fail) - operation.known(),
-        operation.count(Outcome::skip) + operation.count(Outcome::weak) + operation.known(),
-        operation.time.count());
-    for (const CaseRecord& record : operation.cases) {
-      const Verdict& verdict = record.result.verdict;
-      text += fmt::format(R"(    <testcase classname="{}" name="seed {} case {}" time="{:.3f}">)", suite,
-                          report.options.seed, record.index, record.time.count());
-      if (!record.known.empty()) {
-        text += fmt::format(R"(<skipped message="known failure: {}"/>)", markup(record.known));
-      } else if (verdict.failed()) {
-        text += fmt::format(R"(<failure type="{}" message="{}">{}</failure>)", name_of(verdict.kind),
-                            markup(record.result.smallest_verdict.detail),
-                            markup(failure_text(report, operation.op, record)));
-      } else if (verdict.outcome != Outcome::pass) {
-        text +=
-            fmt::format(R"(<skipped message="{}: {}"/>)", name_of(verdict.outcome), markup(verdict.detail));
-      }
-      text += "</testcase>\n";
-    }
-    if (const std::string known = known_text(report, operation.op); !known.empty())
-      text += fmt::format("    <system-out>{}</system-out>\n", markup(known));
-    text += "  </testsuite>\n";
-  }
-  for (const auto& [op, reason] : report.left_out) {
-    text += fmt::format(
-        "  <testsuite name=\"{0}\" tests=\"1\" failures=\"0\" errors=\"0\" skipped=\"1\">\n"
-        "    <testcase classname=\"{0}\" name=\"left out\"><skipped message=\"{1}\"/></testcase>\n"
-        "  </testsuite>\n",
-        markup(op + "." + report.options.backend), markup(reason));
-  }
-  return text;
+  return literal + "'";
 }
 
 }  // namespace
@@ -141,20 +76,6 @@ std::string shell_command(const Names& words) {
     quoted.push_back(plain ? word : "'" + inner + "'");
   }
   return join(quoted, " ");
-}
-
-std::string markup(std::string_view text) {
-  std::string escaped;
-  while (!text.empty()) {
-    const size_t end = std::min(text.find('\n'), text.size());
-    for (const char letter : printable(text.substr(0, end))) {
-      const bool special = std::string_view("&<>\"'").find(letter) != std::string_view::npos;
-      escaped += special ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
-    }
-    if (end < text.size()) escaped += '\n';
-    text.remove_prefix(std::min(end + 1, text.size()));
-  }
-  return escaped;
 }
 
 std::string verdict_text(std::string_view title, std::string_view summary, const Verdict& verdict,
@@ -186,6 +107,16 @@ std::string case_title(const RunReport& report, const CaseRecord& record) {
                      steps == 0 ? "" : ", shrunk in " + count_of(steps, "step"));
 }
 
+std::string replay_command(const RunReport& report, const CaseRecord& record) {
+  if (report.options.replay_in_python)
+    return fmt::format("attncheck.replay({}, kernel)", python_string(record.saved.string()));
+  Names words{"attncheck", "replay", record.saved.string(), "--backend", report.options.backend};
+  if (!report.options.contract.empty()) words.emplace_back("--saved-contract");
+  if (report.options.timeout)
+    words.insert(words.end(), {"--timeout", fmt::format("{}", report.options.timeout->count())});
+  return shell_command(words);
+}
+
 Lines failure_lines(const RunReport& report, const CaseRecord& record) {
   const CaseResult& result = record.result;
   Lines lines = diagnosis_lines(result.diagnosis);
@@ -207,6 +138,16 @@ std::string known_text(const RunReport& report, const std::string& op) {
     if (known.op == op)
       text += detail_line(known.is_fixed() ? "FIXED?" : "known",
                           fmt::format("{}: {}", known.reason, known.text()));
+  }
+  return text;
+}
+
+std::string unused_entries_text(const RunOptions& options, const Names& backends) {
+  std::string text;
+  for (const KnownFailure& known : options.known_failures) {
+    if (known.backend.empty() || contains(backends, known.backend)) continue;
+    text += fmt::format("known failure not used, since its backend '{}' is not in this run: {}\n",
+                        printable(known.backend), printable(known.reason));
   }
   return text;
 }
@@ -249,53 +190,6 @@ std::string operation_text(const OperationReport& operation) {
     (passes > 0 ? covered : missed).push_back(passes > 0 ? fmt::format("{} {}", feature, passes) : feature);
   }
   return text + wrapped("covered", covered) + wrapped("no pass", missed);
-}
-
-Json to_json(const Diagnosis& diagnosis) {
-  return {{"cause", diagnosis.cause},
-          {"likely", diagnosis.likely},
-          {"unsure", diagnosis.unsure},
-          {"passes", diagnosis.passes}};
-}
-
-std::string to_json(const RunReport& report) {
-  const RunOptions& options = report.options;
-  Json json = {{"attncheck", 1},
-               {"version", ATTNCHECK_VERSION},
-               {"backend", options.backend},
-               {"device", report.device},
-               {"seed", options.seed},
-               {"size", kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))]},
-               {"set", options.settings},
-               {"shard", fmt::format("{}/{}", options.shard, options.shards)},
-               {"counts", counts_of(report)},
-               {"left_out", Json::array()},
-               {"operations", Json::array()}};
-  for (const auto& [op, reason] : report.left_out)
-    json["left_out"].push_back({{"op", op}, {"reason", reason}});
-  for (const KnownFailure& known : report.known_failures) {
-    json["known_failures"].push_back({{"op", known.op},
-                                      {"reason", known.reason},
-                                      {"failed", known.failed},
-                                      {"passed", known.passed},
-                                      {"fixed", known.is_fixed()}});
-  }
-  for (const OperationReport& operation : report.operations) {
-    Json cases = Json::array();
-    for (const CaseRecord& record : operation.cases) cases.push_back(to_json(report, record));
-    json["operations"].push_back({{"op", operation.op},
-                                  {"counts", counts_of(operation)},
-                                  {"coverage", operation.coverage()},
-                                  {"seconds", operation.time.count()},
-                                  {"cases", cases}});
-  }
-  return to_text(json, 1) + "\n";
-}
-
-std::string to_junit(std::span<const RunReport> reports) {
-  std::string text = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attncheck\">\n";
-  for (const RunReport& report : reports) text += junit_suites(report);
-  return text + "</testsuites>\n";
 }
 
 }  // namespace attncheck

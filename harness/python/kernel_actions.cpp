@@ -1,0 +1,176 @@
+#include "harness/python/kernel_actions.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <utility>
+
+#include "core/error.h"
+#include "harness/backend/worker/serving.h"
+#include "harness/diagnose/diagnose.h"
+#include "harness/ops/registry.h"
+#include "harness/python/message.h"
+#include "harness/report/json.h"
+#include "harness/report/report_files.h"
+#include "harness/report/text.h"
+#include "harness/run/runner.h"
+
+namespace attncheck::python {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Empty for None.
+fs::path path_from(const Json& request, const std::string& name) {
+  if (request.at(name).is_null()) return {};
+  const std::string text = json_text(request.at(name), name);
+  if (text.empty()) reject("{} is empty, but must be a path", name);
+  return text;
+}
+
+RunOptions options_from(const Json& request) {
+  RunOptions options;
+  options.ops = {request.at("op").get<std::string>()};
+  options.backend = request.at("backend");
+  options.contract = request.at("contract");
+  options.settings = json_names(request.at("settings"), "settings");
+  options.seed = request.at("seed");
+  options.cases = json_integer(request.at("cases"), "cases", 1, int64_t{1} << 40);
+  options.size = enum_named<Size>("size", json_text(request.at("size"), "size"), kSizeNames);
+  options.shards = json_integer(request.at("shards"), "the number of shards", 1, 1 << 20);
+  options.shard = json_integer(request.at("shard"), "the shard", 0, options.shards - 1);
+  options.shrink_time = Seconds(json_real(request.at("shrink_time"), "shrink_time", 0, 1e7));
+  options.out = request.at("out").get<std::string>();
+  options.replay_in_python = request.at("replay_in_python");
+  if (!request.at("time").is_null())
+    options.time = Seconds(json_real(request.at("time"), "time", 0.001, 1e7));
+  if (const fs::path file = path_from(request, "known_failures"); !file.empty())
+    options.known_failures = read_known_failures(file);
+  return options;
+}
+
+// The case that is being run. It stays on disk only if the process dies, so it need not be synced.
+class RunningFile {
+ public:
+  RunningFile(const Case& c, fs::path path) : path_(std::move(path)) {
+    std::error_code reported_below;
+    fs::create_directories(path_.parent_path(), reported_below);
+    std::ofstream file(path_, std::ios::binary);
+    write_case(c,
+               [&](const void* data, int64_t bytes) { file.write(static_cast<const char*>(data), bytes); });
+    if (!file.flush()) reject("cannot write {}", path_.string());
+  }
+  RunningFile(const RunningFile&) = delete;
+  RunningFile& operator=(const RunningFile&) = delete;
+  ~RunningFile() { unlink(path_.c_str()); }
+
+ private:
+  fs::path path_;
+};
+
+// Keeps each case in a RunningFile while the kernel runs on it, since a crash would end this process too.
+class CrashRecorder : public RunObserver {
+ public:
+  explicit CrashRecorder(fs::path folder) : folder_(std::move(folder)) {}
+
+  void operation_started(const CaseSource& source) override { source_ = &source; }
+  void case_started(int64_t index) override {
+    path_ = folder_ / fmt::format("running-{}-{}", getpid(), source_->file_name(index));
+  }
+
+  KernelFn recording(KernelFn kernel) const {
+    return [this, kernel = std::move(kernel)](const Call& call) {
+      std::optional<RunningFile> running;
+      if (!path_.empty()) running.emplace(*call.origin, path_);
+      return kernel(call);
+    };
+  }
+
+ private:
+  fs::path folder_;
+  const CaseSource* source_ = nullptr;
+  fs::path path_;  // empty while the known failures' saved cases run, which are on disk anyway
+};
+
+// This process cannot be replaced as a worker can. So once a call has lost the device, the others are
+// skipped.
+KernelFn until_lost(const KernelFn& kernel, bool& lost) {
+  return [&lost, kernel](const Call& call) -> CallResult {
+    if (lost) return {Verdict::skipped("the device is lost"), {}};
+    CallResult result = kernel(call);
+    lost = result.damaged;
+    return result;
+  };
+}
+
+std::string report_text(const RunReport& report) {
+  const RunOptions& options = report.options;
+  const OperationReport& operation = report.operations.at(0);
+  std::string text = unused_entries_text(options, {options.backend});
+  int64_t failures = 0;
+  for (const CaseRecord& record : operation.cases) {
+    if (record.result.verdict.failed() && record.known.empty() && failures++ < kShrunkFailures)
+      text += failure_text(report, operation.op, record);
+  }
+  if (failures > kShrunkFailures)
+    text += fmt::format("{} more saved in {}\n", failures - kShrunkFailures, printable(options.out.string()));
+  text += operation_text(operation) + known_text(report, operation.op);
+  if (report.stopped) text += detail_line("stopped", "the device can run nothing more in this process");
+  return text;
+}
+
+}  // namespace
+
+Json check_generated(const Json& request, const KernelFn& kernel) {
+  const RunOptions options = options_from(request);
+  const ReportPaths paths{path_from(request, "json"), path_from(request, "junit"),
+                          path_from(request, "html")};
+  expect_usable(paths, "");
+  CrashRecorder recorder(options.out);
+  bool lost = false;
+  const Kernels kernels{.device = request.at("device"),
+                        .contract_of = [](const std::string& /*op*/) { return "{}"; },
+                        .for_job = [&](int /*job*/) { return until_lost(recorder.recording(kernel), lost); },
+                        .is_lost = [&] { return lost; }};
+  const RunReport report = run_cases(options, kernels, recorder);
+  write_reports({&report, 1}, paths);
+  return {{"json", to_json(report)}, {"text", report_text(report)}};
+}
+
+Json replay_saved(const Json& request, const KernelFn& kernel) {
+  const std::string path = request.at("path");
+  const Case c = load_case(path);
+  CaseCheck check = in_context(path, [&] {
+    if (const std::string op = request.at("op"); !op.empty() && op != c.op)
+      reject("the case is of {}, but the kernel computes {}", c.op, op);
+    const std::string contract = request.at("contract");
+    return CaseCheck(c, operation_named(c.op).contract(contract.empty() ? c.contract : contract));
+  });
+  bool lost = false;
+  const KernelFn guarded = until_lost(kernel, lost);
+  const Verdict& verdict = check.run(guarded);
+  return to_message(path, check.summary(), verdict, lost ? Diagnosis{} : diagnose(check, verdict, guarded));
+}
+
+Json serve_harness(const Json& request, const KernelFn& kernel) {
+  const std::string own_op = request.at("op");  // empty for a function that does not say
+  const std::string contract = request.at("contract");
+  const Hello hello{.message = request.at("device"),
+                    .device = request.at("on_host") ? ATTNCHECK_CPU : ATTNCHECK_CUDA,
+                    .names_its_operations = !own_op.empty()};
+  const ContractOf contract_of = [&](const std::string& op) {
+    return own_op.empty() || op == own_op ? std::optional(contract) : std::nullopt;
+  };
+  become_worker();
+  serve(hello, contract_of, [&](const Call& call) {
+    // Starting Python takes seconds, so an ordinary exception does not end the worker. A stray write does.
+    CallResult result = kernel(call);
+    result.damaged = result.damaged || result.verdict.kind == FailureKind::memory;
+    return result;
+  });
+  return {};
+}
+
+}  // namespace attncheck::python

@@ -1,0 +1,62 @@
+#include "harness/python/python_kernel.h"
+
+#include "core/error.h"
+#include "harness/ops/registry.h"
+
+namespace attncheck::python {
+namespace {
+
+constexpr attncheck_backend kHost{.device = ATTNCHECK_CPU};
+
+}  // namespace
+
+PendingCall::PendingCall(const Call& call) : call_(call), placed_(kHost, call) {}
+
+Json PendingCall::describe(Owners& owners) const {
+  Json json = {{"params", to_message(call_.params)},
+               {"optional", operation_named(call_.op).schema.optional_outputs},
+               {"tensors", Json::object()}};
+  for (const PlacedTensor& tensor : placed_.tensors()) {
+    const attncheck_tensor view = tensor.describe();
+    Json& entry = json["tensors"][tensor.name()];
+    entry =
+        view_message(tensor.memory(), static_cast<std::byte*>(view.data), tensor.logical().dtype,
+                     {view.shape, view.shape + view.rank}, {view.strides, view.strides + view.rank}, owners);
+    entry["ranges"] = tensor.ranges();
+    entry["input"] = call_.inputs.contains(tensor.name());
+    entry["output"] = call_.outputs.contains(tensor.name());
+  }
+  return json;
+}
+
+void PendingCall::end(const Json& ending) {
+  CallResult result;
+  if (ending.contains("error")) {
+    result.verdict = Verdict::failure(FailureKind::error, ending["error"]);
+    result.verdict.invalid_access = ending.value("invalid_access", false);
+    result.damaged = ending.value("device_lost", false);
+  } else if (ending.contains("unsupported")) {
+    result.verdict = Verdict::skipped(ending["unsupported"]);
+  } else {
+    result = placed_.read_back();
+    result.time = Seconds(ending.at("seconds").get<double>());
+    for (const std::string& name : json_names(ending.at("omitted"), "omitted")) result.outputs.erase(name);
+  }
+  result_ = std::move(result);
+}
+
+KernelFn python_kernel(Callback callback) {
+  return [callback](const Call& call) -> CallResult {
+    std::optional<PendingCall> pending;
+    try {
+      pending.emplace(call);
+    } catch (const BadInput& too_large) {
+      return {Verdict::skipped(too_large.what()), {}};
+    }
+    callback(&*pending);
+    if (!pending->result()) throw Interrupted();
+    return *pending->result();
+  };
+}
+
+}  // namespace attncheck::python

@@ -1,0 +1,135 @@
+#include "harness/report/comparison.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "harness/report/json.h"
+#include "harness/report/text.h"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kShownCases = 3;
+
+using Cases = std::vector<ComparedCase>;
+
+template <class Test>
+Cases those(Cases cases, Test test) {
+  std::erase_if(cases, [&](const ComparedCase& c) { return !test(c); });
+  return cases;
+}
+
+bool is_right(const Verdict& verdict) {
+  return verdict.outcome == Outcome::pass || verdict.outcome == Outcome::weak;
+}
+
+std::string listed(std::string_view label, const Cases& cases) {
+  constexpr size_t kShown = 12;
+  Names indices;
+  for (size_t i = 0; i < std::min(kShown, cases.size()); ++i)
+    indices.push_back(std::to_string(cases[i].index));
+  if (cases.empty()) return "";
+  return detail_line(label, fmt::format("{}: {}{}", count_of(std::ssize(cases), "case"), join(indices),
+                                        cases.size() > kShown ? " ..." : ""));
+}
+
+std::string bits_text(const Cases& compared) {
+  const Cases changed = those(compared, [](const ComparedCase& c) { return !c.changes.empty(); });
+  if (changed.empty()) return detail_line("bits", "the same in every case");
+  std::map<std::string, int64_t> cases_by_output;
+  for (const ComparedCase& c : changed) {
+    for (const ChangedOutput& change : c.changes) ++cases_by_output[change.name];
+  }
+  Names outputs;
+  for (const auto& [name, count] : cases_by_output) outputs.push_back(fmt::format("{} in {}", name, count));
+  std::string text = detail_line(
+      "bits", fmt::format("changed in {}: {}", count_of(std::ssize(changed), "case"), join(outputs)));
+  for (size_t i = 0; i < std::min(kShownCases, changed.size()); ++i) {
+    const ChangedOutput& change = changed[i].changes[0];
+    text += detail_line("", fmt::format("case {}: {}; {} of {}", changed[i].index, change.first,
+                                        change.changed, count_of(change.elements, "element")));
+  }
+  return text;
+}
+
+std::string error_text(const Cases& compared) {
+  double before = 0;
+  double after = 0;
+  int64_t rose = 0;
+  int64_t fell = 0;
+  for (const ComparedCase& c : compared) {
+    before = std::max(before, c.before.verdict.share);
+    after = std::max(after, c.after.verdict.share);
+    rose += c.after.verdict.share > c.before.verdict.share ? 1 : 0;
+    fell += c.after.verdict.share < c.before.verdict.share ? 1 : 0;
+  }
+  return detail_line(
+      "error", fmt::format("at most {:.3g} of the bound, and was {:.3g}; it rose in {} and fell in {}", after,
+                           before, count_of(rose, "case"), fell));
+}
+
+std::string time_text(const Cases& compared) {
+  Seconds before{};
+  Seconds after{};
+  std::vector<double> ratios;
+  for (const ComparedCase& c : compared) {
+    before += c.before.time;
+    after += c.after.time;
+    ratios.push_back(c.after.time / std::max(c.before.time, Seconds(1e-9)));
+  }
+  std::sort(ratios.begin(), ratios.end());
+  return detail_line("time",
+                     fmt::format("{:.3f} ms, and was {:.3f} ms; the median case takes {:.2f} times as long",
+                                 1e3 * after.count(), 1e3 * before.count(), ratios[ratios.size() / 2]));
+}
+
+Json json_of(const ComparedCase::Side& side) {
+  return {{"outcome", name_of(side.verdict.outcome)},
+          {"detail", side.verdict.detail},
+          {"share", side.verdict.share},
+          {"seconds", side.time.count()}};
+}
+
+Json json_of(const ComparedCase& c) {
+  Json changes = Json::array();
+  for (const auto& [name, changed, elements, first] : c.changes)
+    changes.push_back({{"output", name}, {"changed", changed}, {"elements", elements}, {"first", first}});
+  return {{"old", json_of(c.before)}, {"new", json_of(c.after)}, {"changes", c.compared ? changes : Json()}};
+}
+
+}  // namespace
+
+std::string comparison_text(const Comparison& comparison) {
+  const auto& [op, old_has_it, cases] = comparison.operations().back();
+  if (!old_has_it) return fmt::format("{}: {} does not have it\n", op, printable(comparison.old_backend()));
+  const Cases compared = those(cases, [](const ComparedCase& c) { return c.compared; });
+  std::string text = fmt::format("{} against {}: {} compared\n", op, printable(comparison.old_backend()),
+                                 count_of(std::ssize(compared), "case"));
+  if (!compared.empty()) text += bits_text(compared) + error_text(compared) + time_text(compared);
+  return text +
+         listed("broken",
+                those(cases,
+                      [](const auto& c) { return is_right(c.before.verdict) && c.after.verdict.failed(); })) +
+         listed("fixed",
+                those(cases,
+                      [](const auto& c) { return c.before.verdict.failed() && is_right(c.after.verdict); })) +
+         listed("skipped", those(cases, [](const auto& c) {
+                  return c.before.verdict.outcome == Outcome::skip ||
+                         c.after.verdict.outcome == Outcome::skip;
+                }));
+}
+
+std::string to_json(const RunReport& report, const Comparison& comparison) {
+  Json json = Json::parse(to_json(report));
+  json["old_backend"] = comparison.old_backend();
+  for (size_t op = 0; op < comparison.operations().size(); ++op) {
+    const Cases& cases = comparison.operations()[op].cases;
+    for (size_t i = 0; i < cases.size(); ++i)
+      json["operations"][op]["cases"][i]["comparison"] = json_of(cases[i]);
+  }
+  return to_text(json, 1) + "\n";
+}
+
+}  // namespace attncheck

@@ -1,0 +1,80 @@
+#include "harness/report/json.h"
+
+#include "core/error.h"
+#include "core/json.h"
+#include "harness/report/text.h"
+
+namespace attncheck {
+namespace {
+
+template <class Report>
+Json counts_of(const Report& report) {
+  Json counts;
+  for (size_t i = 0; i < kOutcomeNames.size(); ++i)
+    counts[kOutcomeNames[i]] = report.count(static_cast<Outcome>(i));
+  return counts;
+}
+
+Json case_json(const RunReport& report, const CaseRecord& record) {
+  const CaseResult& result = record.result;
+  Json json = {{"index", record.index},         {"outcome", name_of(result.verdict.outcome)},
+               {"case", result.summary},        {"detail", result.verdict.detail},
+               {"share", result.verdict.share}, {"features", result.features},
+               {"seconds", record.time.count()}};
+  if (result.verdict.failed()) {
+    json["failure"] = {{"kind", name_of(result.verdict.kind)},
+                       {"case", result.smallest_summary},
+                       {"detail", result.smallest_verdict.detail},
+                       {"shrink_steps", result.shrink_steps},
+                       {"path", record.saved.string()},
+                       {"replay", replay_command(report, record)}};
+    json["failure"]["diagnosis"] = to_json(result.diagnosis);
+    if (!record.known.empty()) json["failure"]["known"] = record.known;
+  }
+  return json;
+}
+
+}  // namespace
+
+Json to_json(const Diagnosis& diagnosis) {
+  return {{"cause", diagnosis.cause},
+          {"likely", diagnosis.likely},
+          {"unsure", diagnosis.unsure},
+          {"passes", diagnosis.passes}};
+}
+
+std::string to_json(const RunReport& report) {
+  const RunOptions& options = report.options;
+  Json json = {{"attncheck", 1},
+               {"version", ATTNCHECK_VERSION},
+               {"backend", options.backend},
+               {"device", report.device},
+               {"seed", options.seed},
+               {"size", kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))]},
+               {"set", options.settings},
+               {"shard", fmt::format("{}/{}", options.shard, options.shards)},
+               {"counts", counts_of(report)},
+               {"left_out", Json::array()},
+               {"operations", Json::array()}};
+  for (const auto& [op, reason] : report.left_out)
+    json["left_out"].push_back({{"op", op}, {"reason", reason}});
+  for (const KnownFailure& known : report.known_failures) {
+    json["known_failures"].push_back({{"op", known.op},
+                                      {"reason", known.reason},
+                                      {"failed", known.failed},
+                                      {"passed", known.passed},
+                                      {"fixed", known.is_fixed()}});
+  }
+  for (const OperationReport& operation : report.operations) {
+    Json cases = Json::array();
+    for (const CaseRecord& record : operation.cases) cases.push_back(case_json(report, record));
+    json["operations"].push_back({{"op", operation.op},
+                                  {"counts", counts_of(operation)},
+                                  {"coverage", operation.coverage()},
+                                  {"seconds", operation.time.count()},
+                                  {"cases", cases}});
+  }
+  return to_text(json, 1) + "\n";
+}
+
+}  // namespace attncheck

@@ -1,0 +1,59 @@
+#include "harness/report/junit.h"
+
+#include "core/error.h"
+#include "harness/report/markup.h"
+#include "harness/report/text.h"
+
+namespace attncheck {
+namespace {
+
+// A weak case is no pass, and a known failure must not fail the build, so both count as skipped.
+std::string junit_suites(const RunReport& report) {
+  std::string text;
+  for (const OperationReport& operation : report.operations) {
+    const std::string suite = markup(operation.op + "." + report.options.backend);
+    text += fmt::format(
+        "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" "
+        "time=\"{:.3f}\">\n",
+        suite, operation.cases.size(), operation.count(Outcome::fail) - operation.known(),
+        operation.count(Outcome::skip) + operation.count(Outcome::weak) + operation.known(),
+        operation.time.count());
+    for (const CaseRecord& record : operation.cases) {
+      const Verdict& verdict = record.result.verdict;
+      text += fmt::format(R"(    <testcase classname="{}" name="seed {} case {}" time="{:.3f}">)", suite,
+                          report.options.seed, record.index, record.time.count());
+      if (!record.known.empty()) {
+        text += fmt::format(R"(<skipped message="known failure: {}"/>)", markup(record.known));
+      } else if (verdict.failed()) {
+        text += fmt::format(R"(<failure type="{}" message="{}">{}</failure>)", name_of(verdict.kind),
+                            markup(record.result.smallest_verdict.detail),
+                            markup(failure_text(report, operation.op, record)));
+      } else if (verdict.outcome != Outcome::pass) {
+        text +=
+            fmt::format(R"(<skipped message="{}: {}"/>)", name_of(verdict.outcome), markup(verdict.detail));
+      }
+      text += "</testcase>\n";
+    }
+    if (const std::string known = known_text(report, operation.op); !known.empty())
+      text += fmt::format("    <system-out>{}</system-out>\n", markup(known));
+    text += "  </testsuite>\n";
+  }
+  for (const auto& [op, reason] : report.left_out) {
+    text += fmt::format(
+        "  <testsuite name=\"{0}\" tests=\"1\" failures=\"0\" errors=\"0\" skipped=\"1\">\n"
+        "    <testcase classname=\"{0}\" name=\"left out\"><skipped message=\"{1}\"/></testcase>\n"
+        "  </testsuite>\n",
+        markup(op + "." + report.options.backend), markup(reason));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string to_junit(std::span<const RunReport> reports) {
+  std::string text = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attncheck\">\n";
+  for (const RunReport& report : reports) text += junit_suites(report);
+  return text + "</testsuites>\n";
+}
+
+}  // namespace attncheck
