@@ -56,12 +56,11 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(rapidcheck REQUIRED)
-set(Boost_USE_STATIC_LIBS ON)
-find_package(Boost REQUIRED CONFIG COMPONENTS context)
 
 # Each folder builds all the sources under it, so that adding an operation needs no edit here.
 add_subdirectory(core)
 add_subdirectory(reference)
+add_subdirectory(emulator)
 add_subdirectory(optimized)
 add_subdirectory(harness)
 add_subdirectory(faults)

@@ -1,8 +1,7 @@
-file(GLOB emulator_sources CONFIGURE_DEPENDS gpu/emulator/*.cpp)
-add_library(attncheck_emulator STATIC ${emulator_sources})
-target_compile_definitions(attncheck_emulator PUBLIC GPU_EMULATED)
-target_link_libraries(attncheck_emulator PUBLIC attncheck_core PRIVATE Boost::context)
-target_compile_options(attncheck_emulator PRIVATE -O3 -Wno-psabi) # under the sanitizers too
+# The portability layer, on the emulator.
+add_library(attncheck_gpu_emulated STATIC gpu/runtime_emulated.cpp)
+target_compile_definitions(attncheck_gpu_emulated PUBLIC GPU_EMULATED)
+target_link_libraries(attncheck_gpu_emulated PUBLIC attncheck_emulator_source)
 
 # Host code that is the same for every backend.
 add_library(attncheck_kernel_common STATIC common/contract.cpp)

@@ -15,7 +15,7 @@ Measurement measure(const std::string& backend, const Case& c, int slices) {
   const attncheck_backend api = load_plugin(path);
   void* get_probe = dlsym(dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD), "attncheck_get_probe");
   if (get_probe == nullptr) reject("{} has no counters", path);
-  const gpu::emulator::Probe& probe = *reinterpret_cast<decltype(&attncheck_get_probe)>(get_probe)();
+  const optimized::Probe& probe = *reinterpret_cast<decltype(&attncheck_get_probe)>(get_probe)();
   call_backend(api.open, "");
   probe.start_counting(static_cast<int>(ceil_div(probe.vendor.multiprocessors, slices)));
 

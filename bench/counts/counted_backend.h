@@ -5,14 +5,14 @@
 
 #include "core/case_file.h"
 #include "harness/types/verdict.h"
-#include "optimized/gpu/emulator/probe.h"
+#include "optimized/backend/probe.h"
 
 namespace attncheck::bench {
 
 struct Measurement {
-  gpu::emulator::Vendor vendor;
+  emulator::Vendor vendor;
   Verdict verdict;
-  gpu::emulator::Counters counters;
+  emulator::Counters counters;
   int64_t output_bytes = 0;
 };
 

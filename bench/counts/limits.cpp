@@ -8,8 +8,8 @@
 namespace attncheck::bench {
 namespace {
 
-using gpu::emulator::Counters;
-using gpu::emulator::Counts;
+using emulator::Counters;
+using emulator::Counts;
 using Field = int64_t Counts::*;
 
 constexpr double kMostBytes = 1.1;

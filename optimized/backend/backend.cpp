@@ -15,8 +15,10 @@
 #include "optimized/common/contract.h"
 
 #ifdef GPU_EMULATED
-#include "optimized/gpu/emulator/instructions.h"
-#include "optimized/gpu/emulator/probe.h"
+#include "emulator/device/recorder.h"
+#include "emulator/source/machine.h"
+#include "optimized/backend/probe.h"
+#include "optimized/gpu/instructions_emulated.h"
 #endif
 
 namespace attncheck::optimized {
@@ -24,9 +26,12 @@ namespace {
 
 struct Backend {
   Setup setup;
-  bool prints_counters = false;
   std::optional<GraphRunner> graphs;
   std::map<std::string, Launcher, std::less<>> launchers;  // by operation, with whole contracts
+#ifdef GPU_EMULATED
+  emulator::Recorder recorder;
+  bool prints_counters = false;
+#endif
 };
 
 Backend backend;
@@ -59,9 +64,10 @@ Names open_target(const char* text) {
   Names options = split_options(text, known);
   const bool gfx90a = contains(options, "gfx90a");
   backend.prints_counters = contains(options, "counters");
-  gpu::emulator::settings = {0, gfx90a, backend.prints_counters};
-  backend.setup.device = {fmt::format("emulated {} GPU{}", gpu::kVendor.name, gfx90a ? " (gfx90a)" : ""),
-                          gpu::kVendor.multiprocessors, gfx90a};
+  emulator::source::settings = {0, gfx90a, backend.prints_counters ? &backend.recorder : nullptr};
+  const emulator::Vendor& vendor = gpu::kArchitecture.vendor;
+  backend.setup.device = {fmt::format("emulated {} GPU{}", vendor.name, gfx90a ? " (gfx90a)" : ""),
+                          vendor.multiprocessors, gfx90a};
   return options;
 }
 
@@ -112,7 +118,7 @@ attncheck_status workspace_size(const attncheck_call* call, size_t* bytes, char*
 attncheck_status run(const attncheck_call* call, char* message) {
   return guarded(message, [&] {
 #ifdef GPU_EMULATED
-    gpu::emulator::settings.seed = call->schedule_seed;
+    emulator::source::settings.seed = call->schedule_seed;
 #endif
     if (backend.graphs) {
       set_message(message,
@@ -121,7 +127,7 @@ attncheck_status run(const attncheck_call* call, char* message) {
       launcher_of(*call).run(launcher_call(*call));
     }
 #ifdef GPU_EMULATED
-    if (backend.prints_counters) fmt::print(stderr, "{}", to_string(gpu::emulator::take_counters()));
+    if (backend.prints_counters) fmt::print(stderr, "{}", to_string(backend.recorder.take_counters()));
 #endif
   });
 }
@@ -159,13 +165,14 @@ const attncheck_backend* attncheck_get_backend() {
 }
 
 #ifdef GPU_EMULATED
-const attncheck::gpu::emulator::Probe* attncheck_get_probe() {
-  namespace emulator = attncheck::gpu::emulator;
+const attncheck::optimized::Probe* attncheck_get_probe() {
+  using attncheck::optimized::backend;
   const auto start_counting = [](int multiprocessors) {
-    emulator::settings.count = true;
-    attncheck::optimized::backend.setup.device.multiprocessors = multiprocessors;
+    attncheck::emulator::source::settings.recorder = &backend.recorder;
+    backend.setup.device.multiprocessors = multiprocessors;
   };
-  static const emulator::Probe probe{attncheck::gpu::kVendor, start_counting, emulator::take_counters};
+  static const attncheck::optimized::Probe probe{attncheck::gpu::kArchitecture.vendor, start_counting,
+                                                 [] { return backend.recorder.take_counters(); }};
   return &probe;
 }
 #endif

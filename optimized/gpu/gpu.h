@@ -6,7 +6,7 @@
 #include "optimized/gpu/views.h"
 
 #ifdef GPU_EMULATED
-#include "optimized/gpu/emulator/instructions.h"
+#include "optimized/gpu/instructions_emulated.h"
 #elif defined(GPU_AMD)
 #include "optimized/gpu/instructions_hip.h"
 #else

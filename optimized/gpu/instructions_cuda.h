@@ -1,4 +1,4 @@
-// NVIDIA's instructions, for sm_80 and later. emulator/instructions.h says what each one does.
+// NVIDIA's instructions, for sm_80 and later. instructions_emulated.h says what each one does.
 #pragma once
 
 #include "optimized/gpu/instructions_device.h"

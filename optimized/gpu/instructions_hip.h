@@ -1,4 +1,4 @@
-// AMD's instructions, for gfx90a and gfx942. emulator/instructions.h says what each one does.
+// AMD's instructions, for gfx90a and gfx942. instructions_emulated.h says what each one does.
 #pragma once
 
 #include "optimized/gpu/instructions_device.h"
@@ -16,13 +16,9 @@ GPU_DEVICE uint64_t ballot(bool vote, Site = Site::current()) { return __ballot(
 
 GPU_DEVICE float exp2(float x) { return ::exp2f(x); }
 
-// These cards have no 16-byte copy into LDS, so it goes through registers and is complete at once.
+// These cards have no 16-byte copy into LDS. It is declared for the code under `if constexpr (kAsyncCopies)`.
 template <class T, class U>
-GPU_DEVICE void copy_async(Shared<T> to, Global<U> from, bool valid, Site = Site::current()) {
-  Words<4> data{};
-  if (valid) data = from.template load<Words<4>>(0);
-  to.store(0, data);
-}
+GPU_DEVICE void copy_async(Shared<T> to, Global<U> from, bool valid) = delete;
 
 GPU_DEVICE void commit_copies() {}
 

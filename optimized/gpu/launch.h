@@ -60,8 +60,13 @@ void launch(const Kernel& kernel, Grid grid, void* stream,
   if (size.threads > Kernel::kThreads || size.shared_bytes > Kernel::kSharedBytes)
     throw Error(std::string(Kernel::kName) + " is launched with a larger block than it was compiled for");
 #ifdef GPU_EMULATED
-  emulator::launch({Kernel::kName, kVendor, grid, size.threads, size.shared_bytes, [kernel] { kernel(); }},
-                   stream);
+  enqueue({Kernel::kName,
+           kArchitecture,
+           {grid.x, grid.y, grid.z},
+           size.threads,
+           size.shared_bytes,
+           [kernel] { kernel(); }},
+          stream);
 #else
   if (grid.x > INT32_MAX) throw Error(std::string(Kernel::kName) + " needs more blocks than a grid can hold");
   const dim3 blocks(grid.x, grid.y, grid.z);

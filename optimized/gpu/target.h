@@ -10,7 +10,7 @@
 #endif
 
 #ifdef GPU_EMULATED
-#include "optimized/gpu/emulator/machine.h"
+#include "optimized/gpu/runtime_emulated.h"
 #define GPU_DEVICE inline
 #define GPU_HOST_DEVICE inline
 #define GPU_UNROLL
@@ -31,7 +31,7 @@ namespace attncheck::gpu {
 
 #ifdef GPU_AMD
 inline constexpr int kLanes = 64;
-inline constexpr bool kAsyncCopies = false;  // copy_async is complete at once
+inline constexpr bool kAsyncCopies = false;  // there is no copy_async
 #else
 inline constexpr int kLanes = 32;
 inline constexpr bool kAsyncCopies = true;
@@ -39,7 +39,7 @@ inline constexpr bool kAsyncCopies = true;
 
 // Where in a kernel a primitive was called. Only the emulator keeps it.
 #ifdef GPU_EMULATED
-using Site = emulator::Site;
+using Site = emulator::source::Location;
 #else
 struct Site {
   static GPU_HOST_DEVICE Site current() { return {}; }

@@ -20,7 +20,7 @@ class Pending {
   // A device waits here, so call it as late as possible.
   GPU_DEVICE Unit get() const {
 #ifdef GPU_EMULATED
-    if (ticket_ != emulator::kNoTicket) emulator::count_arrival(ticket_);
+    if (load_ != emulator::PendingLoad::none) emulator::source::count_arrival(load_);
 #endif
     return value_;
   }
@@ -31,7 +31,7 @@ class Pending {
 
   Unit value_{};
 #ifdef GPU_EMULATED
-  emulator::PendingLoad ticket_ = emulator::kNoTicket;
+  emulator::PendingLoad load_ = emulator::PendingLoad::none;
 #endif
 };
 
@@ -54,7 +54,7 @@ class View {
       : data_((Pointer)data) {
 #ifdef GPU_EMULATED
     if constexpr (kSpace == Space::global)
-      buffer_ = {static_cast<const std::byte*>(data), bytes, emulator::intern_name(name)};
+      buffer_ = {static_cast<const std::byte*>(data), bytes, intern_name(name)};
 #endif
   }
 
@@ -83,7 +83,7 @@ class View {
     static_assert(kSpace == Space::global);
     Pending<Unit> pending;
 #ifdef GPU_EMULATED
-    pending.ticket_ = emulator::check_fetch(buffer_, data_ + index, sizeof(Unit), site);
+    pending.load_ = emulator::source::check_fetch(buffer_, data_ + index, sizeof(Unit), site);
     __builtin_memcpy(&pending.value_, data_ + index, sizeof(Unit));
 #else
     pending.value_ = load<Unit>(index);
@@ -133,9 +133,9 @@ class View {
   template <int kBytes, emulator::Access kAccess>
   T* checked(int64_t index, Site site) const {
     if constexpr (kSpace == Space::global) {
-      return static_cast<T*>(emulator::check_global(buffer_, data_ + index, kBytes, kAccess, site));
+      return static_cast<T*>(emulator::source::check_global(buffer_, data_ + index, kBytes, kAccess, site));
     } else {
-      return static_cast<T*>(emulator::check_shared<kBytes, kAccess>(data_ + index, site));
+      return static_cast<T*>(emulator::source::check_shared<kBytes, kAccess>(data_ + index, site));
     }
   }
 #endif

@@ -1,33 +1,35 @@
 // attncheck-fragment-layouts FILE: holds the emulated matrix instructions to lane maps from the vendors'
-// tools. FILE is JSON in which layouts[name].map[lane][element] is [row, column].
+// tools. FILE is JSON in which layouts[name].map[lane][element] is [row, column]. Without it, the status is
+// 77, which ctest shows as skipped.
 #include <fmt/core.h>
 
 #include <array>
 #include <bit>
 #include <cstring>
+#include <filesystem>
+#include <string>
+#include <vector>
 
 #include "core/files.h"
+#include "core/formats.h"
 #include "core/json.h"
-#include "optimized/gpu/emulator/machine.h"
+#include "emulator/device/warp_instructions.h"
 
-namespace attncheck::gpu::emulator {
+namespace attncheck::emulator {
 namespace {
 
 int a_at(int m, int k) { return (m * 7 + k * k * 3 + m * k) % 61 - 30; }
 int b_at(int k, int n) { return (k * 5 + n * n * 11 + k * n * 2) % 59 - 29; }
 int c_at(int m, int n) { return m * 100 + n; }
 
-void run_warp(const Vendor& vendor, const std::function<void(size_t lane)>& body) {
-  launch({"layouts", vendor, {}, vendor.lanes, 512, [&] { body(position.thread); }}, nullptr);
-}
-
-template <class A>
+// `A` is one lane's registers of the first operand.
+template <class A, class Instruction>
 bool product_matches(const Json& layouts, const std::string& name, const char* result, const Format& format,
-                     const Vendor& vendor, Sums (*instruction)(A, uint64_t, Sums, Site)) {
+                     const Vendor& vendor, Instruction instruction) {
   struct Registers {
     std::array<uint16_t, sizeof(A) / 2> a;
     std::array<uint16_t, 4> b;
-    Sums c;
+    std::array<float, 4> c;
   };
   std::vector<Registers> registers(vendor.lanes);
   const auto each = [&](const std::string& operand, auto visit) {
@@ -40,10 +42,17 @@ bool product_matches(const Json& layouts, const std::string& name, const char* r
   each("A", [&](Registers& r, size_t e, int m, int k) { r.a[e] = encode(format, a_at(m, k)); });
   each("B", [&](Registers& r, size_t e, int k, int n) { r.b[e] = encode(format, b_at(k, n)); });
   each(result, [](Registers& r, size_t e, int m, int n) { r.c[e] = static_cast<float>(c_at(m, n)); });
-  run_warp(vendor, [&](size_t lane) {
-    Registers& r = registers[lane];
-    r.c = instruction(std::bit_cast<A>(r.a), std::bit_cast<uint64_t>(r.b), r.c, Site::current());
-  });
+  Lanes<A> a{};
+  Lanes<uint64_t> b{};
+  Lanes<Fragment> c{};
+  for (int lane = 0; lane < vendor.lanes; ++lane) {
+    a[lane] = std::bit_cast<A>(registers[lane].a);
+    b[lane] = std::bit_cast<uint64_t>(registers[lane].b);
+    c[lane] = std::bit_cast<Fragment>(registers[lane].c);
+  }
+  instruction(a, b, c, c);
+  for (int lane = 0; lane < vendor.lanes; ++lane)
+    registers[lane].c = std::bit_cast<std::array<float, 4>>(c[lane]);
   bool right = true;
   each(result, [&](Registers& r, size_t e, int m, int n) {
     int sum = c_at(m, n);
@@ -53,18 +62,22 @@ bool product_matches(const Json& layouts, const std::string& name, const char* r
   return right;
 }
 
-bool ldmatrix_matches(const Json& layout, Fragment (*instruction)(const void*, Site)) {
+template <bool kBf16>
+void mfma(const Lanes<uint64_t>& a, const Lanes<uint64_t>& b, const Lanes<Fragment>& c, Lanes<Fragment>& d) {
+  mfma_16x16x16<kBf16>(a, b, c, false, d);
+}
+
+bool ldmatrix_matches(const Json& layout, void (*instruction)(const Lanes<Fragment>&, Lanes<Fragment>&)) {
   std::array<uint16_t, 256> memory{};
-  std::array<std::array<uint16_t, 8>, 32> results{};
   for (size_t i = 0; i < memory.size(); ++i) memory[i] = i;
-  run_warp(kNvidia, [&](size_t lane) {
-    std::memcpy(shared_bytes, memory.data(), sizeof memory);
-    results[lane] =
-        std::bit_cast<std::array<uint16_t, 8>>(instruction(shared_bytes + lane * 16, Site::current()));
-  });
+  Lanes<Fragment> rows{};
+  std::memcpy(rows.data(), memory.data(), sizeof memory);
+  Lanes<Fragment> loaded{};
+  instruction(rows, loaded);
+  const auto results = std::bit_cast<Lanes<std::array<uint16_t, 8>>>(loaded);
   for (size_t i = 0; i < memory.size(); ++i) {
-    const Json& place = layout.at("map").at(i / 8).at(i % 8);
-    if (results[i / 8][i % 8] != place[0].get<int>() * 8 + place[1].get<int>()) return false;
+    const Json& element = layout.at("map").at(i / 8).at(i % 8);
+    if (results[i / 8][i % 8] != element[0].get<int>() * 8 + element[1].get<int>()) return false;
   }
   return true;
 }
@@ -81,24 +94,29 @@ int check(const Json& layouts) {
     const Format format = bf16 ? kBF16 : kF16;
     const std::string type = bf16 ? "bf16" : "f16";
     const std::string mma = "mma.m16n8k16." + type;
-    report(mma, product_matches(layouts, mma, "C", format, kNvidia,
-                                bf16 ? mma_m16n8k16<true> : mma_m16n8k16<false>));
-    for (const std::string& mfma :
+    report(mma, product_matches<Fragment>(layouts, mma, "C", format, kNvidia,
+                                          bf16 ? mma_m16n8k16<true> : mma_m16n8k16<false>));
+    for (const std::string& name :
          {"mfma.gfx90a.16x16x16." + type + (bf16 ? "_1k" : ""), "mfma.gfx942.16x16x16." + type}) {
-      report(mfma, product_matches(layouts, mfma, "D", format, kAmd,
-                                   bf16 ? mfma_16x16x16<true> : mfma_16x16x16<false>));
+      report(name,
+             product_matches<uint64_t>(layouts, name, "D", format, kAmd, bf16 ? mfma<true> : mfma<false>));
     }
   }
   return wrong;
 }
 
 }  // namespace
-}  // namespace attncheck::gpu::emulator
+}  // namespace attncheck::emulator
 
 // NOLINTNEXTLINE(bugprone-exception-escape): an unreadable file should abort the test
 int main(int argc, char** argv) {
   if (argc != 2) return 2;
-  return attncheck::gpu::emulator::check(
+  if (!std::filesystem::exists(argv[1])) {
+    fmt::print("skipped: there are no lane maps at {}; set ATTNCHECK_FRAGMENT_LAYOUTS to their file\n",
+               argv[1]);
+    return 77;
+  }
+  return attncheck::emulator::check(
              attncheck::Json::parse(attncheck::read_text_file(argv[1])).at("layouts")) == 0
              ? 0
              : 1;

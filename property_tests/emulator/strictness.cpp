@@ -5,12 +5,14 @@
 #include <functional>
 #include <set>
 
+#include "emulator/device/recorder.h"
 #include "optimized/gpu/block.h"
-#include "optimized/gpu/emulator/counters.h"
 #include "optimized/gpu/launch.h"
 
 namespace attncheck::gpu {
 namespace {
+
+using emulator::source::settings;
 
 template <int kBlockThreads = 2 * kLanes, int kBytes = 8192>
 struct Kernel {
@@ -23,7 +25,7 @@ struct Kernel {
 
 class Emulator : public ::testing::Test {
  protected:
-  void SetUp() override { emulator::settings = {}; }
+  void SetUp() override { settings = {}; }
 
   template <class K = Kernel<>>
   static std::string error_of(const std::function<void()>& body, Grid grid = {}) {
@@ -37,7 +39,7 @@ class Emulator : public ::testing::Test {
 
   // Whatever the schedule.
   static void expect_error(const std::string& text, const std::function<void()>& body) {
-    for (emulator::settings.seed = 0; emulator::settings.seed < 4; ++emulator::settings.seed) {
+    for (settings.seed = 0; settings.seed < 4; ++settings.seed) {
       const std::string error = error_of(body);
       EXPECT_TRUE(error.starts_with("kernel probe") && error.find(text) != std::string::npos)
           << text << " is not in: " << error;
@@ -46,9 +48,11 @@ class Emulator : public ::testing::Test {
 
   // Of one warp.
   static emulator::Counters counters_of(const std::function<void()>& body) {
-    emulator::settings.count = true;
+    emulator::Recorder recorder;
+    settings.recorder = &recorder;
     EXPECT_EQ(error_of<Kernel<kLanes>>(body), "");
-    return emulator::take_counters();
+    settings.recorder = nullptr;
+    return recorder.take_counters();
   }
 
   static void multiply() {
@@ -150,6 +154,7 @@ TEST_F(Emulator, SharedMemoryStartsPoisonedInEveryBlock) {
   EXPECT_EQ(memory_[0] & memory_[1], -1);
 }
 
+#ifdef GPU_NVIDIA
 TEST_F(Emulator, ACopyLandsAtItsWaitAndNeedsABarrierAfterIt) {
   const auto start = [&] {
     if (thread_id() != 0) return;
@@ -180,6 +185,7 @@ TEST_F(Emulator, ACopyLandsAtItsWaitAndNeedsABarrierAfterIt) {
             "");
   EXPECT_EQ(std::vector(memory_ + 10, memory_ + 14), (std::vector{13, 14, 10, 10}));
 }
+#endif
 
 TEST_F(Emulator, DivergenceIsAnError) {
   for (const int threads : {1, kLanes}) {
@@ -218,6 +224,8 @@ TEST_F(Emulator, AccessesMustBeInsideAndAligned) {
   expect_error("out of bounds: reads 4 bytes at byte 8192 of the buffer", [&] { global().fetch(2048); });
   expect_error("misaligned access: reads 16 bytes", [&] { global().load<Words<4>>(2); });
   expect_error("misaligned access: reads 8 bytes", [] { shared().load<Words<2>>(1); });
+  EXPECT_THROW(launch(Kernel<>{[&] { global().load(2048); }}, {}, nullptr), InvalidAccess);
+  EXPECT_THROW(launch(Kernel<>{[] { shared().load(2048); }}, {}, nullptr), InvalidAccess);
 }
 
 TEST_F(Emulator, LaunchesMustFitTheVendor) {
@@ -233,7 +241,7 @@ TEST_F(Emulator, LaunchesMustFitTheVendor) {
 TEST_F(Emulator, TheSeedFixesTheOrderOfBlocksAndWarps) {
   std::set<std::vector<int>> orders;
   for (const uint64_t seed : {1, 2, 3, 1}) {
-    emulator::settings.seed = seed;
+    settings.seed = seed;
     std::vector<int> order;
     error_of(
         [&] {
@@ -299,6 +307,7 @@ TEST_F(Emulator, ALoadIsOverlappedOnlyByAMatrixInstructionBeforeItsFirstUse) {
   };
   EXPECT_EQ(count([&] { fetch_loop(false); }), (Bytes{24, 0}));
   EXPECT_EQ(count([&] { fetch_loop(true); }), (Bytes{0, 16}));
+#ifdef GPU_NVIDIA
   const auto copy_loop = [&](bool early) {
     for (int step = 0; step < 3; ++step) {
       copy_async(shared() + 4 * int64_t{lane_id()}, global(), true);
@@ -308,8 +317,9 @@ TEST_F(Emulator, ALoadIsOverlappedOnlyByAMatrixInstructionBeforeItsFirstUse) {
       wait_copies<0>();
     }
   };
-  EXPECT_EQ(count([&] { copy_loop(false); }), (kLanes == 32 ? Bytes{48, 0} : Bytes{0, 32}));
+  EXPECT_EQ(count([&] { copy_loop(false); }), (Bytes{48, 0}));
   EXPECT_EQ(count([&] { copy_loop(true); }), (Bytes{0, 32}));
+#endif
 }
 
 TEST_F(Emulator, ACaptureRecordsTheLaunchesOfItsOwnStream) {

@@ -1,15 +1,15 @@
-#include "optimized/gpu/emulator/fiber.h"
+#include "emulator/source/fiber.h"
 
 #include <sys/mman.h>
 
-#include "optimized/gpu/runtime.h"
+#include "core/device_error.h"
 
 #ifdef EMULATOR_ASAN
 #include <sanitizer/asan_interface.h>
 #endif
 
 #ifdef EMULATOR_OWN_SWITCH
-// (void** save, void* resume, const SwitchValue*). The baton goes in both registers that can hold a result.
+// (void** save, void* resume, const SwitchValue*). The value goes in both registers that can hold a result.
 // Kernels leave the floating-point modes alone, so those are not saved.
 asm(R"(
   .pushsection .text
@@ -37,7 +37,7 @@ attncheck_switch_fiber:
 #include <boost/context/detail/fcontext.hpp>
 #endif
 
-namespace attncheck::gpu::emulator {
+namespace attncheck::emulator::source {
 namespace {
 
 constexpr size_t kStackBytes = size_t{256} << 10U;
@@ -47,7 +47,7 @@ std::shared_ptr<std::byte> map_stack() {
   void* memory = mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
   if (memory == MAP_FAILED || mprotect(memory, kGuardBytes, PROT_NONE) != 0)
-    throw Error("no memory for a fiber's stack");
+    throw gpu::Error("no memory for a fiber's stack");
   return {static_cast<std::byte*>(memory),
           [](std::byte* mapped) { munmap(mapped, kGuardBytes + kStackBytes); }};
 }
@@ -76,7 +76,7 @@ namespace {
 struct Handover {
   Fiber* from;
   Fiber* to;
-  const SwitchValue* baton;
+  const SwitchValue* value;
 };
 
 Handover handover;
@@ -101,13 +101,13 @@ void Fiber::restart(void (*entry)(), int index) {
                                                    });
 }
 
-const SwitchValue& Fiber::jump(Fiber& next, const SwitchValue& baton) {
+const SwitchValue& Fiber::jump(Fiber& next, const SwitchValue& value) {
 #ifdef EMULATOR_ASAN
   __sanitizer_start_switch_fiber(&fake_stack_, next.bottom_, next.size_);
 #endif
-  handover = {this, &next, &baton};
+  handover = {this, &next, &value};
   arrive(boost::context::detail::jump_fcontext(next.context_, nullptr).fctx);
-  return *handover.baton;
+  return *handover.value;
 }
 
 void Fiber::arrive(void* previous_context) {
@@ -119,4 +119,4 @@ void Fiber::arrive(void* previous_context) {
 
 #endif
 
-}  // namespace attncheck::gpu::emulator
+}  // namespace attncheck::emulator::source

@@ -1,13 +1,12 @@
-// What kernels do, by call site, while settings.count is on. The counts do not depend on the schedule.
+// What kernels do, by call site. A Recorder makes the counts, which do not depend on the schedule.
 #pragma once
 
 #include <compare>
+#include <cstdint>
 #include <map>
 #include <string>
 
-#include "optimized/gpu/emulator/machine.h"
-
-namespace attncheck::gpu::emulator {
+namespace attncheck::emulator {
 
 struct Counts {
   int64_t bytes_read = 0;  // of global memory
@@ -30,15 +29,6 @@ struct CallSite {
 
 using Counters = std::map<CallSite, Counts>;
 
-Counters take_counters();  // and starts again from zero
 std::string to_string(const Counters& counters);
 
-// Lanes note their accesses. Whenever a warp converges, the n-th from one site make one request.
-void start_counting_block();
-void* count_global(Access access, const void* address, int bytes, Site site);  // both return `address`
-void* count_shared(Access access, const void* address, int bytes, Site site);
-PendingLoad count_fetch(const void* address, int bytes, Site site);
-void count_mma(Site site);  // once for the warp
-void count_warp_requests();
-
-}  // namespace attncheck::gpu::emulator
+}  // namespace attncheck::emulator

@@ -7,6 +7,9 @@
 #include <cstddef>
 #include <cstring>
 #include <memory>
+#include <type_traits>
+
+#include "emulator/device/registers.h"
 
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer)
@@ -22,12 +25,10 @@
 extern "C" __attribute__((visibility("hidden"))) void attncheck_switch_fiber();
 #endif
 
-namespace attncheck::gpu::emulator {
+namespace attncheck::emulator::source {
 
-// What a switch hands to the fiber that it resumes.
-struct alignas(16) SwitchValue {
-  std::byte bytes[16];
-};
+// What a switch hands to the fiber that it resumes. A result of fewer than 16 bytes is at its start.
+using SwitchValue = Fragment;
 
 // A default Fiber stands for the host's own stack.
 class Fiber {
@@ -35,15 +36,15 @@ class Fiber {
   // The next switch to this fiber calls `entry`, which must not return. Its old frames are dropped.
   void restart(void (*entry)(), int index);
 
-  // Returns the baton with which this fiber is resumed, as an integer or a vector. Make it a tail call: the
+  // Returns the value with which this fiber is resumed, as an integer or a vector. Make it a tail call: the
   // processor would mispredict each return on the way back to the kernel, having seen another fiber's calls.
   template <class Result = void>
-  Result switch_to(Fiber& next, const SwitchValue& baton) {
+  Result switch_to(Fiber& next, const SwitchValue& value) {
 #ifdef EMULATOR_OWN_SWITCH
     return reinterpret_cast<Result (*)(void**, void*, const SwitchValue*)>(attncheck_switch_fiber)(
-        &context_, next.context_, &baton);
+        &context_, next.context_, &value);
 #else
-    [[maybe_unused]] const SwitchValue& received = jump(next, baton);
+    [[maybe_unused]] const SwitchValue& received = jump(next, value);
     if constexpr (!std::is_void_v<Result>) {
       Result result;
       std::memcpy(&result, &received, sizeof result);
@@ -54,7 +55,7 @@ class Fiber {
 
  private:
 #ifndef EMULATOR_OWN_SWITCH
-  const SwitchValue& jump(Fiber& next, const SwitchValue& baton);
+  const SwitchValue& jump(Fiber& next, const SwitchValue& value);
   void arrive(void* previous_context);
 
   void (*entry_)() = nullptr;
@@ -67,4 +68,4 @@ class Fiber {
   std::shared_ptr<std::byte> stack_;
 };
 
-}  // namespace attncheck::gpu::emulator
+}  // namespace attncheck::emulator::source

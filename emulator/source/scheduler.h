@@ -4,15 +4,16 @@
 
 #include <array>
 #include <bit>
-#include <string>
 
-#include "optimized/gpu/emulator/fiber.h"
-#include "optimized/gpu/emulator/machine.h"
+#include "emulator/device/block.h"
+#include "emulator/source/fiber.h"
+#include "emulator/source/machine.h"
 
-namespace attncheck::gpu::emulator {
+namespace attncheck::emulator::source {
 
-inline constexpr int kMostThreads = 1024;
-inline constexpr int kMostLanes = kAmd.lanes;
+// A source location is the address of a row in the compiler's table of them, so it serves as its own id. One
+// place in the source may have a row in each unit that was compiled.
+inline Site site_of(Location location) { return std::bit_cast<Site>(location); }
 
 // Works on what the lanes have put aside for it, and fills scheduler.results.
 using Instruction = void (*)();
@@ -21,44 +22,40 @@ using Instruction = void (*)();
 void at_barrier();
 void at_end();
 
-// Sites with the same bits are the same. The reverse need not hold.
-inline uintptr_t bits_of(Site site) { return std::bit_cast<uintptr_t>(site); }
-
 // Where a thread is waiting.
 struct Stop {
   Instruction instruction = nullptr;
-  Site site;
+  Location location;
 };
 
 struct Scheduler {
-  const Launch* launch = nullptr;
+  const Kernel* kernel = nullptr;
   int last_lane = 0;
+  LaneMask whole_warp = 0;
   Stop warp_stop;  // that of the running warp's first lane
-  alignas(64) std::array<SwitchValue, kMostLanes> results{};
+  Block block;
+  alignas(64) Lanes<SwitchValue> results{};
   std::array<Fiber, kMostThreads> fibers;
 };
 
 extern Scheduler scheduler;
 
-inline int running_lane() { return position.thread & scheduler.last_lane; }
-
-[[noreturn]] void fail(std::string&& what, Site site, bool invalid_access = false);
-std::string to_string(Site site);
+inline int running_lane() { return running.thread & scheduler.last_lane; }
 
 // Does all that converge() does, in any lane.
 template <class Result>
-Result converge_slowly(Instruction instruction, Site site);
+Result converge_slowly(Instruction instruction, Location location);
 
 // Waits for the whole warp to arrive here, and gives this lane's result.
 template <class Result>
-[[gnu::always_inline]] inline Result converge(Instruction instruction, Site site) {
+[[gnu::always_inline]] inline Result converge(Instruction instruction, Location location) {
   const int lane = running_lane();
   if (lane == 0 || lane == scheduler.last_lane || instruction != scheduler.warp_stop.instruction ||
-      bits_of(site) != bits_of(scheduler.warp_stop.site)) {
-    return converge_slowly<Result>(instruction, site);
+      site_of(location) != site_of(scheduler.warp_stop.location)) {
+    return converge_slowly<Result>(instruction, location);
   }
-  Fiber* self = &scheduler.fibers[position.thread++];
+  Fiber* self = &scheduler.fibers[running.thread++];
   return self->switch_to<Result>(self[1], scheduler.results[lane + 1]);
 }
 
-}  // namespace attncheck::gpu::emulator
+}  // namespace attncheck::emulator::source

@@ -1,0 +1,32 @@
+// The sizes and limits of the GPUs that can be emulated.
+#pragma once
+
+namespace attncheck::emulator {
+
+struct Vendor {
+  const char* name;
+  int lanes;         // in a warp
+  int sector_bytes;  // the unit in which global memory moves
+  int multiprocessors;
+};
+
+inline constexpr Vendor kNvidia{"NVIDIA", 32, 32, 132};
+inline constexpr Vendor kAmd{"AMD", 64, 64, 304};
+
+constexpr bool is_amd(const Vendor& vendor) { return vendor.lanes == kAmd.lanes; }
+
+struct Architecture {
+  const char* name;
+  Vendor vendor;
+  int shared_bytes;  // the most that a block can have
+};
+
+inline constexpr Architecture kSm80{"sm_80", kNvidia, 163 * 1024};
+inline constexpr Architecture kSm86{"sm_86", kNvidia, 99 * 1024};
+inline constexpr Architecture kSm90{"sm_90", kNvidia, 227 * 1024};
+inline constexpr Architecture kGfx942{"gfx942", kAmd, 64 * 1024};
+
+inline constexpr int kMostThreads = 1024;  // in a block
+inline constexpr int kMostLanes = kAmd.lanes;
+
+}  // namespace attncheck::emulator
