@@ -13,7 +13,7 @@ Peer::Peer(const std::string& python, int threads, bool cpu_clock) {
   try {
     description_ = receive_message(socket_.get()).op;
   } catch (const ChannelClosed&) {
-    reject("{} could not run the peers; they need torch", python);
+    reject("{} could not run the peers; they need torch and safetensors", python);
   }
 }
 

@@ -12,44 +12,24 @@ from typing import BinaryIO, cast
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, as our own tensors have
 
+import safetensors.torch
 import torch
 from routes import ROUTES, Case, Tensors
 
-TYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "U8": torch.uint8,
-}
-TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
-
 
 def receive(channel: BinaryIO) -> tuple[dict[str, str], Tensors] | None:
-    if not channel.read(8):
+    if not (length := channel.read(8)):
         return None
-    header = json.loads(channel.read(int.from_bytes(channel.read(8), "little")))
-    metadata = header.pop("__metadata__")
-    tensors = {}
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        begin, end = entry["data_offsets"]
-        stored = torch.frombuffer(bytearray(channel.read(end - begin)), dtype=TYPES[entry["dtype"]])
-        tensors[name] = stored.view(entry["shape"]).clone()
-    return metadata, tensors
+    file = channel.read(int.from_bytes(length, "little"))
+    # safetensors reads metadata only from a path. The copies are in torch's own memory.
+    metadata = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
+    return metadata, {name: tensor.clone() for name, tensor in safetensors.torch.load(file).items()}
 
 
 def send(channel: BinaryIO, metadata: dict[str, str], tensors: Tensors) -> None:
-    entries: dict[str, object] = {"__metadata__": metadata}
-    size = 0
-    for name, tensor in tensors.items():
-        offsets = [size, size := size + tensor.nbytes]
-        entries[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
-    header = json.dumps(entries).encode()
-    channel.write((8 + len(header) + size).to_bytes(8, "little") + len(header).to_bytes(8, "little") + header)
-    for tensor in tensors.values():
-        channel.write(tensor.contiguous().view(torch.uint8).numpy().tobytes())
+    file = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)
+    channel.write(len(file).to_bytes(8, "little"))
+    channel.write(file)
     channel.flush()
 
 
