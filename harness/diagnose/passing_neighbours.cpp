@@ -42,7 +42,7 @@ std::string change_text(const std::string& name, const std::vector<Value>& befor
 // Shrinking tries a size's values in ascending order, so the last to pass is the nearest.
 Names passing_neighbours(const SettingValues& failing, const std::vector<SettingValues>& passing) {
   const ValuesByName before = settings_of(failing);
-  std::vector<std::pair<std::string, std::string>> changes;  // the settings that differ, and the words
+  std::vector<std::pair<Names, std::string>> changes;  // the settings that differ, and the words
   for (const SettingValues& setting_values : passing) {
     const ValuesByName after = settings_of(setting_values);
     Names names;
@@ -54,11 +54,10 @@ Names passing_neighbours(const SettingValues& failing, const std::vector<Setting
       texts.push_back(change_text(name, before.at(name), values));
     }
     if (names.empty() || names.size() > 2) continue;
-    const std::string key = join(names);
-    std::erase_if(changes, [&](const auto& change) { return change.first == key; });
-    changes.emplace_back(key, join(texts, " and "));
+    std::erase_if(changes, [&](const auto& change) { return change.first == names; });
+    changes.emplace_back(names, join(texts, " and "));
   }
-  const auto is_double = [](const auto& change) { return change.first.find(',') != std::string::npos; };
+  const auto is_double = [](const auto& change) { return change.first.size() == 2; };
   if (!std::ranges::all_of(changes, is_double)) std::erase_if(changes, is_double);
   Names texts;
   for (size_t i = 0; i < std::min(changes.size(), kMostChanges); ++i) texts.push_back(changes[i].second);
