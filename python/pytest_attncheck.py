@@ -23,6 +23,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("attncheck").addoption
     add("--attncheck-seed", type=int, metavar="N", help="the seed, in place of each test's own")
     add("--attncheck-cases", type=int, metavar="N", help="the number of cases, in place of each test's own")
+    add("--attncheck-time", type=float, metavar="SECONDS", help="run each test for this long instead")
+    add("--attncheck-known-failures", metavar="FILE", help="known failures, in place of each test's own")
     add("--attncheck-replay", metavar="FILE", help="run this saved case, and no generated ones")
     add(
         "--attncheck-shards",
@@ -33,13 +35,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for name, least in (("seed", 0), ("cases", 1), ("shards", 1)):
+    for name, least in (("seed", 0), ("cases", 1), ("time", 0.001), ("shards", 1)):
         value = config.getoption(f"attncheck_{name}")
         if value is not None and value < least:
             raise pytest.UsageError(f"--attncheck-{name} is {value}, but must be at least {least}")
-    path = config.getoption("attncheck_replay")
-    if path is not None and not (config.invocation_params.dir / path).is_file():
-        raise pytest.UsageError(f"--attncheck-replay: there is no file {path}")
+    if config.getoption("attncheck_cases") and config.getoption("attncheck_time"):
+        raise pytest.UsageError("give --attncheck-cases or --attncheck-time, not both")
+    for option in ("--attncheck-replay", "--attncheck-known-failures"):
+        path = config.getoption(option)
+        if path is not None and not (config.invocation_params.dir / path).is_file():
+            raise pytest.UsageError(f"{option}: there is no file {path}")
 
 
 @pytest.hookimpl(trylast=True)  # so that the shard ends the test's id
@@ -65,11 +70,20 @@ def _run(
             pytest.skip(f"the saved case is of {saved}")
         kept = {name: options[name] for name in ("contract", "framework", "device") if name in options}
         return attncheck.replay(path, kernel, **kept)
-    for name in ("seed", "cases"):
-        if (value := config.getoption(f"attncheck_{name}")) is not None:
-            options[name] = value
+    if (seed := config.getoption("attncheck_seed")) is not None:
+        options["seed"] = seed
+    length = {name: config.getoption(f"attncheck_{name}") for name in ("cases", "time")}
+    if any(length.values()):
+        options.update(length)
+    if path := config.getoption("attncheck_known_failures"):
+        options["known_failures"] = config.invocation_params.dir / path
+    shard, shards = getattr(request, "param", (0, 1))
+    for name in ("json", "junit", "html"):
+        if shards > 1 and options.get(name):  # or the shards would overwrite each other's report
+            stem, extension = os.path.splitext(options[name])
+            options[name] = f"{stem}.shard{shard}{extension}"
     options.setdefault("out", Path("failures", folder_name(_whole_test(request))))
-    return attncheck.check(op, kernel, shard=getattr(request, "param", (0, 1)), **options)
+    return attncheck.check(op, kernel, shard=(shard, shards), **options)
 
 
 def _whole_test(request: pytest.FixtureRequest) -> str:
@@ -93,6 +107,8 @@ def check_kernel(request: pytest.FixtureRequest) -> Callable[..., attncheck.Repo
                 raise
             pytest.skip(str(no_device))
         request.node.user_properties.append(("attncheck", report.counts))
+        if report.known_failures:
+            request.node.user_properties.append(("attncheck", {"known": len(report.known_failures)}))
         if report.failures:
             again = ["pytest", _whole_test(request), f"--attncheck-replay={report.failures[0].path}"]
             pytest.fail(f"{report}\nrun the first failure again with: {shlex.join(again)}", pytrace=False)
@@ -111,5 +127,6 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
                 if name == "attncheck":
                     total.update(counts)
     if total:
-        line = "attncheck cases: {pass} passed, {fail} failed, {weak} weak, {skip} skipped"
+        known = " ({known} known)" if total["known"] else ""
+        line = "attncheck cases: {pass} passed, {fail} failed" + known + ", {weak} weak, {skip} skipped"
         terminalreporter.write_line(line.format_map(total))

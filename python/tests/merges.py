@@ -51,3 +51,13 @@ def dies(inputs, params):
     if inputs["outs"].shape[1] > 2:
         os.kill(os.getpid(), signal.SIGKILL)
     return bare(inputs, params)
+
+
+@marked
+def segfaults(inputs, params):
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+@marked
+def out_of_bounds_in_words(inputs, params):
+    raise ValueError("width is out of bounds")

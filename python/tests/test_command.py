@@ -26,6 +26,15 @@ def test_the_run_outlives_a_failure_which_replays(command, name, kind):
     assert command(*shlex.split(failure["replay"])[1:]).returncode == 1
 
 
+@pytest.mark.parametrize(("name", "overruns"), [("segfaults", True), ("out_of_bounds_in_words", False)])
+def test_a_signal_names_an_invalid_access_and_a_message_does_not(command, name, overruns):
+    ran = command(
+        "run", "--backend", f"{FILE}:{name}", "--cases", 1, "--shrink-time", 1, "--json", "run.json"
+    )
+    (case,) = json.loads(Path("run.json").read_text())["operations"][0]["cases"]
+    assert (case["failure"]["diagnosis"]["cause"] == "overrun") == overruns, ran.stdout
+
+
 def test_the_replay_line_of_check_works_in_a_shell(command, monkeypatch):
     Path("mine.py").write_text("import merges\ndef off(i, p):\n    return merges.bare(i, p)['out'] + 1\n")
     monkeypatch.syspath_prepend(Path.cwd())
