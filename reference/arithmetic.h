@@ -24,6 +24,10 @@ struct Rounding {
   }
 };
 
+// What a kernel multiplies an ALiBi slope by. Softmax drops a row's constant, so a position serves as well as
+// a distance, but its larger product is rounded more coarsely.
+enum class AlibiFactor : uint8_t { position, distance };
+
 struct Arithmetic {
   Rounding query;     // scale * q, if it is rounded again
   Rounding kv;        // K and V after their descales, if they are rounded again

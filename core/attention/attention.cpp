@@ -131,9 +131,9 @@ void check_per_request(const Tensor& tensor, const std::vector<Request>& request
 }  // namespace
 
 AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(
-      inputs, params, kAttentionInputs,
-      {"scale", "causal", "window_left", "window_right", "softcap", "layout", "out_dtype", "num_splits"});
+  Names names{"scale", "causal", "window_left", "window_right", "layout", "out_dtype", "num_splits"};
+  names.insert(names.end(), LogitParams::kNames.begin(), LogitParams::kNames.end());
+  Arguments in(inputs, params, kAttentionInputs, names);
   AttentionArgs a;
   a.q = in.tensor("q", kInputTypes, {{"T"}, {"H"}, {"D"}});
   expect_size("the number of query tokens", a.tokens(), 0, limits::kTokens);
@@ -154,7 +154,7 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   a.positions = in.optional_tensor("positions", kIndexTypes, {{"T", a.tokens()}});
 
   a.scale = in.real("scale", 1 / std::sqrt(static_cast<double>(a.head_dim())));
-  a.softcap = in.real("softcap", 0, 0);
+  a.read_logit_params(in);
   a.causal = in.flag("causal", false);
   a.window_left = std::clamp<int64_t>(in.integer("window_left", -1), -1, 2 * limits::kPosition);
   a.window_right = std::clamp<int64_t>(in.integer("window_right", -1), -1, 2 * limits::kPosition);
@@ -166,13 +166,11 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
 }
 
 AttentionArgs AttentionArgs::read_causal(const Tensors& inputs, Params params, const Params& own,
-                                         const Names& lacking) {
+                                         const Names& takes) {
   std::erase_if(params, [&](const auto& param) { return own.contains(param.first); });
   params["causal"] = true;
   AttentionArgs a = read(inputs, params);
-  std::erase_if(a.params, [&](const auto& param) {
-    return param.first == "causal" || param.first == "window_right" || contains(lacking, param.first);
-  });
+  std::erase_if(a.params, [&](const auto& param) { return !contains(takes, param.first); });
   a.params.insert(own.begin(), own.end());
   return a;
 }

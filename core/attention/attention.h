@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/arguments.h"
+#include "core/attention/logit_params.h"
 #include "core/attention/paging.h"
 
 namespace attncheck {
@@ -23,7 +24,7 @@ struct KeyPlace {
   Slot slot;
 };
 
-struct AttentionArgs {
+struct AttentionArgs : LogitParams {
   Tensor q;             // [T,H,D]
   Tensor cu_seqlens_q;  // [B+1]
   Tensor k;             // [pages,P,Hk,D], a view whatever the form and layout
@@ -38,7 +39,6 @@ struct AttentionArgs {
   std::optional<Tensor> positions;     // [T]
 
   double scale = 1;
-  double softcap = 0;
   bool causal = false;
   int64_t window_left = -1;   // -1, or at most limits::kPosition * 2, which no distance exceeds
   int64_t window_right = -1;  // likewise
@@ -51,9 +51,9 @@ struct AttentionArgs {
   // Checks names, types and shapes. Reads no elements.
   static AttentionArgs read(const Tensors& inputs, const Params& params);
 
-  // For an operation that is always causal, has read its `own` parameters, and lacks some of attention's.
+  // For an operation that is always causal, has read its `own` parameters, and `takes` some of attention's.
   static AttentionArgs read_causal(const Tensors& inputs, Params params, const Params& own,
-                                   const Names& lacking);
+                                   const Names& takes);
 
   // Checks lengths, tables and every number that the operation uses.
   void check_values() const;

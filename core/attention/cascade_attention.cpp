@@ -9,14 +9,14 @@
 namespace attncheck {
 
 CascadeArgs CascadeArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, kCascadeInputs,
-               {"common_prefix_len", "scale", "softcap", "layout", "out_dtype", "num_splits"});
+  const Names names{"common_prefix_len", "scale", "softcap", "layout", "out_dtype", "num_splits"};
+  Arguments in(inputs, params, kCascadeInputs, names);
   in.tensor("block_table", kIndexTypes, {{"B"}, {"W"}});  // or attention would offer its other forms of keys
   in.require("common_prefix_len");
   CascadeArgs a;
   a.common_prefix_len = in.integer("common_prefix_len", 0);
   expect_size("parameter 'common_prefix_len'", a.common_prefix_len, 1, limits::kTokens);
-  a.whole = AttentionArgs::read_causal(inputs, params, in.filled(), {"window_left"});
+  a.whole = AttentionArgs::read_causal(inputs, params, in.filled(), names);
   if (a.common_prefix_len % a.whole.paging.page_size != 0) {
     reject("common_prefix_len is {}, but must be a multiple of the page size, {}", a.common_prefix_len,
            a.whole.paging.page_size);

@@ -16,6 +16,7 @@ struct CascadeArgs {
   // Checks names, types and shapes. Reads no elements.
   static CascadeArgs read(const Tensors& inputs, const Params& params);
   void check_values() const;
+  std::vector<Output> outputs() const { return whole.outputs(); }
 
   int64_t prefix_pages() const { return common_prefix_len / whole.paging.page_size; }
 };

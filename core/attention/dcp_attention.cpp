@@ -43,7 +43,8 @@ void check_context(const DcpArgs& a) {
 }  // namespace
 
 DcpArgs DcpArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, kDcpInputs, {"interleave", "scale", "window_left", "softcap", "out_dtype"});
+  const Names names{"interleave", "scale", "window_left", "softcap", "out_dtype"};
+  Arguments in(inputs, params, kDcpInputs, names);
   DcpArgs a;
   a.interleave = in.integer("interleave", 1, 1);
   const int64_t tokens = in.tensor("q", kInputTypes, {{"T"}, {"H"}, {"D"}}).shape[0];
@@ -51,7 +52,7 @@ DcpArgs DcpArgs::read(const Tensors& inputs, const Params& params) {
   Tensors ragged = inputs;
   for (const char* name : {"k_cache", "v_cache", "block_table", "context_lens"}) ragged.erase(name);
   ragged["cu_seqlens_k"] = in.tensor("cu_seqlens_q", kIndexTypes, {{"B+1"}});
-  a.fresh = AttentionArgs::read_causal(ragged, params, in.filled(), {"layout", "num_splits"});
+  a.fresh = AttentionArgs::read_causal(ragged, params, in.filled(), names);
   a.fresh.paging.offsets = a.fresh.cu_seqlens_q;
 
   const Axis heads{"Hk", a.fresh.kv_heads()};

@@ -143,7 +143,7 @@ Tensor gathered(const Tensor& source, const std::function<int64_t(int64_t)>& fro
 void other_pages(HypothesisTester& tester) {
   const Case& c = tester.c();
   const bool attends = contains(tester.rerunner().operation().schema.optional_outputs, "lse");
-  if ((attends && !c.actual.contains("lse")) || (!attends && c.op != "index_logits")) return;
+  if (attends ? !c.actual.contains("lse") : !tester.rerunner().operation().scores_keys) return;
   if (tester.verdict().kind != FailureKind::wrong) return;
   for (const char* name : {"v_cache", "v", "k_cache", "k", "kv_cache", "cache"}) {
     if (!c.inputs.contains(name) || c.inputs.at(name).shape[0] < 2 || !tester.wants(cause::kWrongKeys))

@@ -25,11 +25,11 @@ ValuesByName settings_of(const SettingValues& setting_values) {
   return settings;
 }
 
-std::string change_text(const std::string& name, const std::vector<Value>& before,
+std::string change_text(const Setting& setting, const std::vector<Value>& before,
                         const std::vector<Value>& after) {
   const auto changed = std::ranges::mismatch(before, after).in2;
-  const bool is_optional = name == "softcap" || name == "num_splits";
-  if (*changed == Value(false) || *changed == Value("none") || as_real(*changed) == (is_optional ? 0 : -1))
+  const std::string& name = setting.name;
+  if (*changed == Value(false) || *changed == Value("none") || *changed == setting.off)
     return "without " + name;
   if (*changed == Value(true)) return "with " + name;
   const bool is_one_of_many = after.size() > 1 && as_integer(*changed);
@@ -40,7 +40,8 @@ std::string change_text(const std::string& name, const std::vector<Value>& befor
 }  // namespace
 
 // Shrinking tries a size's values in ascending order, so the last to pass is the nearest.
-Names passing_neighbours(const SettingValues& failing, const std::vector<SettingValues>& passing) {
+Names passing_neighbours(const AllowedSettings& settings, const SettingValues& failing,
+                         const std::vector<SettingValues>& passing) {
   const ValuesByName before = settings_of(failing);
   std::vector<std::pair<Names, std::string>> changes;  // the settings that differ, and the words
   for (const SettingValues& setting_values : passing) {
@@ -51,7 +52,7 @@ Names passing_neighbours(const SettingValues& failing, const std::vector<Setting
       if (!before.contains(name) || before.at(name) == values || before.at(name).size() != values.size())
         continue;
       names.push_back(name);
-      texts.push_back(change_text(name, before.at(name), values));
+      texts.push_back(change_text(settings.setting(name), before.at(name), values));
     }
     if (names.empty() || names.size() > 2) continue;
     std::erase_if(changes, [&](const auto& change) { return change.first == names; });

@@ -6,6 +6,7 @@
 namespace attncheck {
 
 // "with lk 16", "without window_left": the few changes of `failing` that are easiest to state.
-Names passing_neighbours(const SettingValues& failing, const std::vector<SettingValues>& passing);
+Names passing_neighbours(const AllowedSettings& settings, const SettingValues& failing,
+                         const std::vector<SettingValues>& passing);
 
 }  // namespace attncheck

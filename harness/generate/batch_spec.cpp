@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "core/copied_rows.h"
+#include "core/error.h"
 #include "core/limits.h"
-#include "harness/ops/registry.h"
 
 namespace attncheck {
 namespace {
@@ -37,6 +37,18 @@ int64_t propose_length(Draw& d, int64_t longest, int64_t page_size) {
 }
 
 }  // namespace
+
+SettingRows<BatchSpec, Tensor> BatchSpec::settings() {
+  using S = BatchSpec;
+  SettingRows<S, Tensor> rows;
+  rows.add(Setting::integer("batch", 0, limits::kRequests)).read([](const Tensor& lengths) {
+    return lengths.shape[0];
+  });
+  rows.add(Setting::integer("lk", 0, limits::kTokens)).read(integers_of);
+  rows.add_mixed_indices().member(&S::mixed_indices).shown();
+  rows.add_index_dtype().member(&S::index_dtype).shown();
+  return rows;
+}
 
 BatchSpec BatchSpec::draw(Draw& d, const DrawContext& context) {
   const bool full = context.size == Size::full;
@@ -74,10 +86,10 @@ void BatchSpec::draw_lengths(Draw& d, const DrawContext& context, const Lengths&
   const int64_t long_one = is_long(context) ? d.between(0, size() - 1) : -1;
   expect_fits(d, lengths.per_request);
   for (int64_t b = 0; b < size() && d.conflict().empty(); ++b) {
-    requests[b].length = d.integer(lengths.setting, [&] {
+    requests[b].keys = d.integer(lengths.setting, [&] {
       return b == long_one ? d.between(most / 2, most) : propose_length(d, most, lengths.page_size);
     });
-    expect_fits(d, lengths.per_request + requests[b].length * lengths.per_token);
+    expect_fits(d, lengths.per_request + requests[b].keys * lengths.per_token);
   }
 }
 
@@ -91,47 +103,25 @@ std::vector<BatchSpec> BatchSpec::shrinks() const {
   for (int64_t b = 1; b + 1 < size() && size() <= kFew; ++b)
     shrinks.change([b](BatchSpec& s) { s.requests.erase(s.requests.begin() + b); });
   shrinks.lower(longest(), 0, [](BatchSpec& s, int64_t most) {
-    for (Member& request : s.requests) request.length = std::min(request.length, most);
+    for (RequestSpec& request : s.requests) request.keys = std::min(request.keys, most);
   });
   for (int64_t b = 0; b < size() && size() <= kFew; ++b)
-    shrinks.lower(requests[b].length, 0,
-                  [b](BatchSpec& s, int64_t length) { s.requests[b].length = length; });
-  shrinks.set(&BatchSpec::mixed_indices, false);
-  shrinks.set(&BatchSpec::index_dtype, DType::i32);
-  for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&BatchSpec::placement, simpler);
+    shrinks.lower(requests[b].keys, 0, [b](BatchSpec& s, int64_t length) { s.requests[b].keys = length; });
+  settings_of<BatchSpec>().shrink(shrinks);
+  shrinks.part(&BatchSpec::placement);
   return shrinks.take();
 }
 
-int64_t BatchSpec::longest() const {
-  int64_t most = 0;
-  for (const Member& request : requests) most = std::max(most, request.length);
-  return most;
-}
-
 Tensor BatchSpec::seq_lens() const {
-  std::vector<int64_t> lengths;
-  for (const Member& request : requests) lengths.push_back(request.length);
-  return Tensor::of(DType::i32, lengths);
+  return Tensor::of(DType::i32, lengths_of(requests, &RequestSpec::keys));
 }
 
-Tensor BatchSpec::unused(const std::string& name, DType dtype, const Shape& shape,
-                         const Contract& contract) const {
-  const double poison = poison_value(dtype, placement.poison_for(name, contract));
-  return Tensor::full(dtype, shape, dtype == DType::u8 ? static_cast<int>(poison) & 0xff : poison);
-}
-
-Case BatchSpec::finish(Case c, std::vector<Names> far, const Contract& contract) const {
+Case BatchSpec::with_index_types(Case c) const {
   uint64_t turn = seed;
   for (auto& [name, tensor] : c.inputs) {
     if (is_index(tensor) && (mixed_indices ? turn++ % 2 == 0 : index_dtype == DType::i64))
       tensor = widened(tensor);
   }
-  const CaseInfo info = operation_named(c.op).validate(c, contract);
-  // Rows that are spread out cost pages of memory each, so a tensor with very many stays near.
-  const Tensors tensors = shapes_of(c, info);
-  std::erase_if(
-      far, [&](const Names& group) { return group != info.caches && tensors.at(group[0]).shape[0] > 4096; });
-  placement.apply(c, info, {{}, far}, contract);
   return c;
 }
 
@@ -146,10 +136,17 @@ int64_t draw_page_size(Draw& d) {
   return d.integer("page_size", [&] { return d.one_of({1, 1, 1, 2, 3, 4, 4, 7, 8, 16, 16, 32, 64, 256}); });
 }
 
-Settings CopiedRowsSpec::settings(Settings more) {
-  more.insert(more.begin(), {Setting::choice("dtype", names_of(kCopiedTypes)),
-                             Setting::integer("width", 1, kMostCopiedWidth)});
-  return more;
+SettingRows<CopiedRowsSpec, Tensor> CopiedRowsSpec::settings() {
+  using S = CopiedRowsSpec;
+  SettingRows<S, Tensor> rows;
+  rows.add(Setting::integer("width", 1, kMostCopiedWidth)).read([](const Tensor& copied) {
+    return copied.shape[1];
+  });
+  rows.add(Setting::choice("dtype", names_of(kCopiedTypes)))
+      .member(&S::dtype)
+      .read(&Tensor::dtype)
+      .shrinks_to("bf16");
+  return rows;
 }
 
 CopiedRowsSpec CopiedRowsSpec::draw(Draw& d, int64_t widest) {
@@ -166,7 +163,7 @@ std::vector<CopiedRowsSpec> CopiedRowsSpec::shrinks() const {
   Shrinks<CopiedRowsSpec> shrinks(*this);
   shrinks.lower_to(&CopiedRowsSpec::width, {8, 64, 128});
   shrinks.lower(&CopiedRowsSpec::width, 1);
-  shrinks.set(&CopiedRowsSpec::dtype, DType::bf16);
+  settings_of<CopiedRowsSpec>().shrink(shrinks);
   return shrinks.take();
 }
 
@@ -177,42 +174,14 @@ void CopiedRowsSpec::fill(const Tensor& rows, int64_t row, KeyedRandom random) c
   rows.write_row(rows.at(row), values.data());
 }
 
-Contract::Schema batch_schema(Settings settings, Names inputs, bool has_large_tensors) {
-  settings.insert(settings.begin(), Setting::integer("batch", 0, limits::kRequests));
-  settings.push_back(Setting::choice("index_dtype", names_of(kIndexTypes)));
-  const bool has_several_indices = inputs.size() > 2;  // at most one input holds anything else
-  if (has_several_indices) settings.push_back(Setting::opt_in(Setting::flag("mixed_indices"), false));
-  settings = with_placement_settings(std::move(settings), {"once", "twice"});
-  for (Setting& setting : settings) {
-    if (setting.name == "far_offsets" && !has_large_tensors) setting = Setting::opt_in(setting, false);
-  }
-  return {.settings = std::move(settings), .inputs = std::move(inputs)};
-}
-
-CaseInfo batch_info(const Tensor& lengths, const char* setting) {
+CaseInfo describe_batch(const Tensor& lengths, std::vector<Names> far) {
   constexpr int64_t kShown = 6;
   const int64_t batch = lengths.shape[0];
-  CaseInfo info{.setting_values = {{"batch", batch}}, .summary = count_of(batch, "request")};
-  for (int64_t b = 0; b < batch; ++b) {
-    info.setting_values.emplace_back(setting, lengths.integer(b));
-    if (b < kShown) info.summary += fmt::format("{} {}", b == 0 ? " of length" : ",", lengths.integer(b));
-  }
+  CaseInfo info{.summary = count_of(batch, "request"), .far = std::move(far), .most_far_rows = 4096};
+  for (int64_t b = 0; b < std::min(batch, kShown); ++b)
+    info.summary += fmt::format("{} {}", b == 0 ? " of length" : ",", lengths.integer(b));
   if (batch > kShown) info.summary += ", ...";
   return info;
-}
-
-void add_index_types(CaseInfo& info, const Tensors& inputs) {
-  Names types;
-  int64_t tensors = 0;
-  for (const auto& [name, tensor] : inputs) {
-    if (!is_index(tensor)) continue;
-    ++tensors;
-    if (contains(types, name_of(tensor.dtype))) continue;
-    types.push_back(name_of(tensor.dtype));
-    info.setting_values.emplace_back("index_dtype", types.back());
-  }
-  if (tensors > 1) info.setting_values.emplace_back("mixed_indices", types.size() > 1);
-  if (contains(types, "i64")) info.summary += fmt::format("; {} indices", join(types, " and "));
 }
 
 }  // namespace attncheck

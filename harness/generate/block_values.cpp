@@ -61,9 +61,15 @@ double amax_for(const BlockValues& values, const BlockScaling& rule, KeyedRandom
 
 }  // namespace
 
-Settings BlockValues::settings(bool own_scales) {
+SettingRows<BlockValues, Tensor> BlockValues::settings(bool own_scales) {
   const Names families(kBlockFamilyNames.begin(), kBlockFamilyNames.end() - (own_scales ? 0 : 3));
-  return {Setting::choice("dtype", names_of(kOutputTypes)), Setting::choice("family", families)};
+  SettingRows<BlockValues, Tensor> rows;
+  rows.add(Setting::choice("family", families)).member(&BlockValues::family).shrinks_to("normal");
+  rows.add(Setting::choice("dtype", names_of(kOutputTypes)))
+      .member(&BlockValues::dtype)
+      .read(&Tensor::dtype)
+      .shrinks_to("bf16");
+  return rows;
 }
 
 BlockValues BlockValues::draw(Draw& draw, bool own_scales) {
@@ -73,10 +79,10 @@ BlockValues BlockValues::draw(Draw& draw, bool own_scales) {
           dtype_named(draw.choice("dtype", {{"bf16", 2}, {"f16", 1}, {"f32", 1}}))};
 }
 
-SettingValues BlockValues::setting_values(const PlacementSpec& placement) const {
-  SettingValues all = placement.setting_values();
-  all.emplace_back("family", kBlockFamilyNames[static_cast<size_t>(family)]);
-  return all;
+std::vector<BlockValues> BlockValues::shrinks() const {
+  Shrinks<BlockValues> shrinks(*this);
+  settings_of<BlockValues>().shrink(shrinks);
+  return shrinks.take();
 }
 
 void BlockValues::fill(std::span<double> block, const BlockScaling& rule, KeyedRandom random) const {

@@ -5,8 +5,7 @@
 
 #include "core/block_scaling.h"
 #include "core/keyed_random.h"
-#include "harness/generate/generator.h"
-#include "harness/generate/placement_spec.h"
+#include "harness/generate/setting_rows.h"
 
 namespace attncheck {
 
@@ -20,9 +19,9 @@ struct BlockValues {
   bool operator==(const BlockValues&) const = default;
 
   // The last three families are about a block's own scale, and need `own_scales`.
-  static Settings settings(bool own_scales);
+  static SettingRows<BlockValues, Tensor> settings(bool own_scales = true);  // read from the values
   static BlockValues draw(Draw& draw, bool own_scales);
-  SettingValues setting_values(const PlacementSpec& placement) const;
+  std::vector<BlockValues> shrinks() const;
 
   // A block that gets its scale by `rule`.
   void fill(std::span<double> block, const BlockScaling& rule, KeyedRandom random) const;
@@ -31,13 +30,5 @@ struct BlockValues {
   double given_scale(KeyedRandom random) const;
   void fill(std::span<double> row, DType format, double scale, KeyedRandom random) const;
 };
-
-// The last steps of a spec that has `values` and `placement`.
-template <class Spec>
-void shrink_values(Shrinks<Spec>& shrinks, const Spec& spec) {
-  shrinks.change([](Spec& s) { s.values.family = BlockFamily::normal; });
-  shrinks.change([](Spec& s) { s.values.dtype = DType::bf16; });
-  for (const PlacementSpec& simpler : spec.placement.shrinks()) shrinks.set(&Spec::placement, simpler);
-}
 
 }  // namespace attncheck

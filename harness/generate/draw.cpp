@@ -25,6 +25,12 @@ bool Draw::flag(const std::string& name, double probability) {
   return allowed_.allows(name, wanted) ? wanted : !wanted;
 }
 
+bool Draw::flag_if(bool possible, const std::string& name, double probability) {
+  const bool on = flag(name, possible ? probability : 0);
+  if (on && !possible) rule_out(name);
+  return on;
+}
+
 std::string Draw::choice(const std::string& name, Weighted options) {
   std::string fallback = options.front().first;
   std::erase_if(options, [&](const auto& option) { return !allowed_.allows(name, option.first); });

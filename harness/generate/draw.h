@@ -1,4 +1,4 @@
-// Random choices that stay inside a AllowedSettings.
+// Random choices that stay inside the allowed settings.
 #pragma once
 
 #include <rapidcheck/Random.h>
@@ -26,8 +26,9 @@ class Draw {
   int64_t log_between(int64_t least, int64_t most);  // small values as likely as large ones, by octave
   int64_t one_of(const std::vector<int64_t>& values) { return values[between(0, std::ssize(values) - 1)]; }
 
-  // Values for settings. The domain overrides the probabilities and proposals.
+  // Values for settings. What is allowed overrides the probabilities and proposals.
   bool flag(const std::string& name, double probability);
+  bool flag_if(bool possible, const std::string& name, double probability);  // else it must be off
   std::string choice(const std::string& name, Weighted options);
   int64_t integer(const std::string& name, const std::function<int64_t()>& propose);
   Value optional(const std::string& name, double probability, const std::function<Value()>& propose);

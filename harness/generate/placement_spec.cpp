@@ -74,12 +74,15 @@ bool move_rows_far(Placement& placement, const Tensors& tensors, const Names& na
 
 }  // namespace
 
-Settings with_placement_settings(Settings settings, const Names& calls) {
-  settings.push_back(Setting::choice("poison", kPoisonNames));
-  settings.push_back(Setting::choice("calls", calls));
-  settings.push_back(Setting::flag("strided"));
-  settings.push_back(Setting::flag("far_offsets"));
-  return settings;
+void add_placement_settings(Operation& operation, bool far_offsets_are_opt_in) {
+  Names calls{name_of(Calls::once), name_of(Calls::twice)};
+  if (operation.warm_up_case != nullptr) calls.push_back(name_of(Calls::after_other));
+  if (operation.single_request != nullptr) calls.push_back(name_of(Calls::alone));
+  const Setting far = Setting::flag("far_offsets");
+  Settings& settings = operation.schema.settings;
+  settings.insert(settings.end(),
+                  {Setting::choice("poison", kPoisonNames), Setting::choice("calls", calls),
+                   Setting::flag("strided"), far_offsets_are_opt_in ? Setting::opt_in(far, false) : far});
 }
 
 PlacementSpec PlacementSpec::draw(Draw& draw, const DrawContext& context) {
@@ -112,13 +115,17 @@ std::vector<PlacementSpec> PlacementSpec::shrinks() const {
   return simpler;
 }
 
-SettingValues PlacementSpec::setting_values() const { return {{"poison", name_of(poison)}}; }
-
 Poison PlacementSpec::poison_for(const std::string& name, const Contract& contract) const {
   return contains(contract.finite_unused, name) ? Poison::stale : poison;
 }
 
-void PlacementSpec::apply(Case& c, const CaseInfo& info, const Roles& roles, const Contract& contract) const {
+Tensor PlacementSpec::poisoned(const std::string& name, DType dtype, const Shape& shape,
+                               const Contract& contract) const {
+  const double value = poison_value(dtype, poison_for(name, contract));
+  return Tensor::full(dtype, shape, dtype == DType::u8 ? static_cast<int>(value) & 0xff : value);
+}
+
+void PlacementSpec::apply(Case& c, const CaseInfo& info, const Contract& contract) const {
   const Tensors tensors = shapes_of(c, info);
   const KeyedRandom random(seed);
   Placement placement{{}, {}, poison, calls, seed};
@@ -129,14 +136,18 @@ void PlacementSpec::apply(Case& c, const CaseInfo& info, const Roles& roles, con
       alignment = std::max(alignment, std::gcd(tensor.shape.back(), int64_t{16}));
     if (strided && tensor.rank() > 1) {
       placement.layouts[name] =
-          strided_layout(tensor.shape, alignment, contains(roles.permutable, name), random(name));
+          strided_layout(tensor.shape, alignment, contains(info.permutable, name), random(name));
     } else if (tensor.rank() > 1 && tensor.shape.back() % alignment != 0) {
       placement.layouts[name] = aligned_layout(tensor.shape, alignment);
     }
   }
   const bool may_stride = contract.supports.allows("strided", true);
-  for (size_t i = 0; far > 0 && i < roles.far.size(); ++i) {
-    const Names& group = roles.far[(turn + i) % roles.far.size()];
+  std::vector<Names> groups = info.far;
+  std::erase_if(groups, [&](const Names& group) {
+    return group != info.caches && tensors.at(group[0]).shape[0] > info.most_far_rows;
+  });
+  for (size_t i = 0; far > 0 && i < groups.size(); ++i) {
+    const Names& group = groups[(turn + i) % groups.size()];
     if (group == info.caches) {
       move_pages_far(placement, tensors, info, far, contract.alignment, random("first"));
       break;

@@ -1,15 +1,13 @@
 // The part of a spec that every operation shares: poison, strides, far offsets and calls.
 #pragma once
 
-#include <functional>
-
 #include "harness/types/operation.h"
 #include "harness/types/placement.h"
 
 namespace attncheck {
 
-// An operation's settings, with those of placement added.
-Settings with_placement_settings(Settings settings, const Names& calls);
+// Adds poison, calls, strided and far_offsets to the schema. The operation's hooks decide the kinds of calls.
+void add_placement_settings(Operation& operation, bool far_offsets_are_opt_in);
 
 struct PlacementSpec {
   Poison poison = Poison::nan;
@@ -23,18 +21,15 @@ struct PlacementSpec {
 
   static PlacementSpec draw(Draw& draw, const DrawContext& context);
   std::vector<PlacementSpec> shrinks() const;
-  SettingValues setting_values() const;
 
   // What the unused parts of an input hold, given the contract.
   Poison poison_for(const std::string& name, const Contract& contract) const;
 
-  struct Roles {
-    Names permutable;        // tensors whose last axis may be strided too
-    std::vector<Names> far;  // groups that take turns to go far: the caches by page, others by their stride
-  };
+  // The input `name`, with all of it unused so far.
+  Tensor poisoned(const std::string& name, DType dtype, const Shape& shape, const Contract& contract) const;
 
   // Gives a finished case its placement.
-  void apply(Case& c, const CaseInfo& info, const Roles& roles, const Contract& contract) const;
+  void apply(Case& c, const CaseInfo& info, const Contract& contract) const;
 };
 
 }  // namespace attncheck

@@ -44,7 +44,7 @@ std::string slot_name(int64_t slot, int64_t page_size) {
 
 Verdict judge_codes(std::span<const double> x, float scale, DType format, const std::byte* codes,
                     const Contract& contract) {
-  const bool reciprocal = contract.arithmetic.scaling == "reciprocal";
+  const bool reciprocal = contract.arithmetic.scaling == Scaling::reciprocal;
   const Format bits = format_of(format);
   for (size_t i = 0; i < x.size(); ++i) {
     const auto code = static_cast<uint32_t>(codes[i]);

@@ -1,66 +1,46 @@
 #include "harness/ops/registry.h"
-#include "harness/diagnose/hypotheses.h"
-#include "harness/ops/attention/attention.h"
-#include "harness/ops/attention/attention_paths.h"
-#include "harness/ops/attention/merge_states.h"
-#include "harness/ops/attention/split_plan.h"
-#include "harness/ops/cache/kv_indices.h"
-#include "harness/ops/cache/pad_sequences.h"
-#include "harness/ops/cache/write_cache.h"
-#include "harness/ops/indexer/hadamard.h"
-#include "harness/ops/indexer/index_logits.h"
-#include "harness/ops/indexer/index_project.h"
-#include "harness/ops/indexer/indexer.h"
-#include "harness/ops/indexer/quantize.h"
-#include "harness/ops/indexer/topk.h"
-#include "harness/ops/mla/mla.h"
-#include "harness/ops/speculative/acceptance.h"
-#include "harness/ops/speculative/build_tree.h"
-#include "harness/ops/speculative/commit.h"
-#include "harness/types/operation.h"
 
 namespace attncheck {
-namespace {
 
-Operation with(Operation operation, void (*hypotheses)(HypothesisTester&)) {
-  operation.hypotheses = hypotheses;
-  return operation;
-}
-
-}  // namespace
+// One line for each operation, in the order of reports. Its own file defines the struct.
+// clang-format off
+constexpr Operation (*kDefinitions[])() = {
+    define_operation<struct AttentionOp>,
+    define_operation<struct MergeStatesOp>,
+    define_operation<struct CascadeAttentionOp>,
+    define_operation<struct DcpAttentionOp>,
+    define_operation<struct SplitPlanOp>,
+    define_operation<struct MlaDecodeOp>,
+    define_operation<struct MlaPrefillOp>,
+    define_operation<struct SparseMlaOp>,
+    define_operation<struct WriteKvCacheOp>,
+    define_operation<struct WriteMlaCacheOp>,
+    define_operation<struct KvIndicesOp>,
+    define_operation<struct DraftKvIndicesOp>,
+    define_operation<struct PadSequencesOp>,
+    define_operation<struct HadamardOp>,
+    define_operation<struct QuantizeOp>,
+    define_operation<struct IndexProjectOp>,
+    define_operation<struct WriteIndexCacheOp>,
+    define_operation<struct IndexLogitsOp>,
+    define_operation<struct TopkOp>,
+    define_operation<struct IndexerOp>,
+    define_operation<struct BuildTreeOp>,
+    define_operation<struct TargetProbsOp>,
+    define_operation<struct VerifyGreedyOp>,
+    define_operation<struct VerifySamplingOp>,
+    define_operation<struct VerifyChainOp>,
+    define_operation<struct CommitOp>,
+    define_operation<struct MoveKvOp>,
+};
+// clang-format on
 
 const std::vector<Operation>& operations() {
-  // clang-format off
-  static const std::vector<Operation> table{
-      with(attention_operation(), attention_hypotheses),
-      with(merge_states_operation(), merge_states_hypotheses),
-      with(cascade_attention_operation(), cascade_attention_hypotheses),
-      with(dcp_attention_operation(), dcp_attention_hypotheses),
-      split_plan_operation(),
-      with(mla_decode_operation(), mla_hypotheses),
-      with(mla_prefill_operation(), mla_hypotheses),
-      with(sparse_mla_operation(), sparse_mla_hypotheses),
-      write_kv_cache_operation(),
-      write_mla_cache_operation(),
-      kv_indices_operation(),
-      draft_kv_indices_operation(),
-      pad_sequences_operation(),
-      hadamard_operation(),
-      quantize_operation(),
-      index_project_operation(),
-      write_index_cache_operation(),
-      index_logits_operation(),
-      with(topk_operation(), topk_hypotheses),
-      indexer_operation(),
-      build_tree_operation(),
-      with(target_probs_operation(), target_probs_hypotheses),
-      verify_greedy_operation(),
-      with(verify_sampling_operation(), coin_hypotheses),
-      with(verify_chain_operation(), verify_chain_hypotheses),
-      commit_operation(),
-      move_kv_operation(),
-  };
-  // clang-format on
+  static const std::vector<Operation> table = [] {
+    std::vector<Operation> all;
+    for (const auto define : kDefinitions) all.push_back(define());
+    return all;
+  }();
   return table;
 }
 

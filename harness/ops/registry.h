@@ -5,6 +5,10 @@
 
 namespace attncheck {
 
+// In define.h.
+template <class Op>
+Operation define_operation();
+
 const std::vector<Operation>& operations();
 const Operation& operation_named(std::string_view name);
 

@@ -62,7 +62,7 @@ Diagnosis diagnose_shrunk(const CaseSource& source, int64_t index, const Shrunk&
                           const KernelFn& kernel, Seconds time) {
   const Failure failure{shrunk.smallest.judged, shrunk.unshrunk,
                         [&](int64_t n) { return source.generate(index + 1 + n); },
-                        passing_neighbours(shrunk.smallest.setting_values, shrunk.passing)};
+                        passing_neighbours(source.allowed, shrunk.smallest.setting_values, shrunk.passing)};
   return diagnose(failure, source.contract, kernel, time);
 }
 

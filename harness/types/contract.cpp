@@ -11,6 +11,11 @@ namespace {
 
 using reference::Rounding;
 
+const Names kPrecisionNames{"none", "auto", "input",  "f32",      "tf32",
+                            "f16",  "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
+const Names kEmptyLseNames{"-inf", "+inf", "0", "very_negative", "any"};
+
+// The precisions that each field takes.
 const Names kFormats{"none", "input", "f32", "tf32", "f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
 const Names kWeightFormats{"auto", "input", "f32", "tf32", "f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
 const Names kTruncatable{"query", "kv", "weights", "partials", "out"};
@@ -20,11 +25,11 @@ template <class ContractType, class Visitor>
 void visit_fields(ContractType& contract, Visitor& v) {
   auto& a = contract.arithmetic;
   v.section("arithmetic");
-  v.choice("query", a.query, kFormats);
-  v.choice("kv", a.kv, kFormats);
-  v.choice("weights", a.weights, kWeightFormats);
-  v.choice("partials", a.partials, kFormats);
-  v.choice("states", a.states, {"auto", "f32", "f16", "bf16"});
+  v.precision("query", a.query, kFormats);
+  v.precision("kv", a.kv, kFormats);
+  v.precision("weights", a.weights, kWeightFormats);
+  v.precision("partials", a.partials, kFormats);
+  v.precision("states", a.states, {"auto", "f32", "f16", "bf16"});
   v.choice("alibi", a.alibi, {"position", "distance"});
   v.names("truncated", a.truncated, kTruncatable);
   v.real("weight_scale", a.weight_scale, 0x1p-16, 0x1p16);
@@ -39,7 +44,7 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.section("conventions");
   v.choice("lse_base", c.lse_base, {"e", "2"});
   v.choice("lse_layout", c.lse_layout, {"TH", "HT"});
-  v.choice("empty_lse", c.empty_lse, {"-inf", "+inf", "0", "very_negative", "any"});
+  v.choice("empty_lse", c.empty_lse, kEmptyLseNames);
   v.flag("sink_in_lse", c.sink_in_lse);
   v.choice("alibi_lse", c.alibi_lse, {"distance", "key_position"});
   v.choice("window", c.window, {"radius", "count"});
@@ -55,8 +60,12 @@ class Writer {
   Json json = Json::object();
 
   void section(const char* name) { section_ = name; }
-  void choice(const char* name, const std::string& value, const Names& /*known*/) {
-    json[section_][name] = value;
+  template <class Enum>
+  void choice(const char* name, Enum value, const Names& names) {
+    json[section_][name] = names[static_cast<size_t>(value)];
+  }
+  void precision(const char* name, Precision value, const Names& /*known*/) {
+    choice(name, value, kPrecisionNames);
   }
   void names(const char* name, const Names& value, const Names& /*known*/) { json[section_][name] = value; }
   void real(const char* name, double value, double /*least*/, double /*most*/) {
@@ -79,10 +88,13 @@ class Reader {
   explicit Reader(const Json& json) : json_(json) {}
 
   void section(const char* name) { section_ = name; }
-  void choice(const char* name, std::string& value, const Names& known) {
-    if (!has(name)) return;
-    value = at(name).is_number_integer() ? to_text(at(name)) : json_text(at(name), name);
-    expect_known(name, value, known);
+  template <class Enum>
+  void choice(const char* name, Enum& value, const Names& names) {
+    if (has(name)) value = enum_named<Enum>(name, word(name), names);
+  }
+  void precision(const char* name, Precision& value, const Names& known) {
+    if (has(name)) expect_known(name, word(name), known);
+    choice(name, value, kPrecisionNames);
   }
   void names(const char* name, Names& value, const Names& known) {
     if (has(name)) value = json_names(at(name), name);
@@ -104,6 +116,9 @@ class Reader {
  private:
   bool has(const char* name) const { return json_.contains(section_) && json_[section_].contains(name); }
   const Json& at(const char* name) const { return json_[section_][name]; }
+  std::string word(const char* name) const {
+    return at(name).is_number_integer() ? to_text(at(name)) : json_text(at(name), name);
+  }
 
   const Json& json_;
   std::string section_;
@@ -140,7 +155,20 @@ Rounding rounding_to(const Format& format, bool truncated, bool flushes) {
   return {relative, format.exponent_bits == 8 || flushes ? least_normal : least_normal * relative, truncated};
 }
 
+// Of a precision other than `none` and `automatic`.
+Format number_format(Precision precision, DType input) {
+  if (precision == Precision::tf32) return {8, 10, 127, Specials::ieee};
+  if (precision == Precision::input) return format_of(input);
+  return format_of(dtype_named(kPrecisionNames[static_cast<size_t>(precision)]));
+}
+
 }  // namespace
+
+Precision precision_of(DType dtype) {
+  return enum_named<Precision>("precision", name_of(dtype), kPrecisionNames);
+}
+
+const std::string& name_of(EmptyLse convention) { return kEmptyLseNames[static_cast<size_t>(convention)]; }
 
 Contract Contract::parse(std::string_view text, const Schema& schema) {
   Contract contract;
@@ -178,22 +206,21 @@ std::string Contract::to_json() const {
 
 reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const {
   const Arithmetic& a = arithmetic;
-  const auto rounding = [&](const char* what, const std::string& format, bool is_operand) {
-    if (format == "none") return Rounding{};
-    constexpr Format kTf32{8, 10, 127, Specials::ieee};
-    const Format named =
-        format == "tf32" ? kTf32 : format_of(format == "input" ? input : dtype_named(format));
-    return rounding_to(named, contains(a.truncated, what),
-                       is_operand && a.flushes_subnormals && named.bits() == 16);
+  const auto rounding = [&](const char* what, Precision precision, bool is_operand, DType own) {
+    if (precision == Precision::none) return Rounding{};
+    const Format format = number_format(precision, own);
+    return rounding_to(format, contains(a.truncated, what),
+                       is_operand && a.flushes_subnormals && format.bits() == 16);
   };
+  const bool automatic = a.weights == Precision::automatic;
   reference::Arithmetic numbers;
-  numbers.query = rounding("query", a.query, true);
-  numbers.kv = rounding("kv", a.kv, true);
-  numbers.partials = rounding("partials", a.partials, false);
-  numbers.out = rounding("out", name_of(output), false);
-  numbers.weights = rounding("weights", a.weights == "auto" ? "input" : a.weights, true);
-  if (a.weights == "auto") {  // the narrower of the two, in precision and in range
-    const Rounding other = rounding("weights", name_of(output), true);
+  numbers.query = rounding("query", a.query, true, input);
+  numbers.kv = rounding("kv", a.kv, true, input);
+  numbers.partials = rounding("partials", a.partials, false, input);
+  numbers.out = rounding("out", Precision::input, false, output);
+  numbers.weights = rounding("weights", automatic ? Precision::input : a.weights, true, input);
+  if (automatic) {  // the narrower of the input's and the output's, in precision and in range
+    const Rounding other = rounding("weights", Precision::input, true, output);
     numbers.weights.relative = std::max(numbers.weights.relative, other.relative);
     numbers.weights.absolute = std::max(numbers.weights.absolute, other.absolute);
   }

@@ -12,15 +12,28 @@ namespace attncheck {
 
 struct Operation;
 
+// The values of a contract's fields. contract.cpp has their names in JSON, in the same order.
+enum class Precision : uint8_t { none, automatic, input, f32, tf32, f16, bf16, e4m3fn, e4m3fnuz, e5m2 };
+enum class Scaling : uint8_t { divide, reciprocal };
+enum class LseBase : uint8_t { e, two };
+enum class LseLayout : uint8_t { tokens_first, heads_first };
+enum class EmptyLse : uint8_t { minus_infinity, plus_infinity, zero, very_negative, any };
+enum class AlibiLse : uint8_t { distance, key_position };
+enum class WindowSize : uint8_t { radius, count };
+enum class CausalCorner : uint8_t { bottom_right, top_left };
+enum class CoinSource : uint8_t { given, own };
+
+Precision precision_of(DType dtype);
+const std::string& name_of(EmptyLse convention);
+
 struct Contract {
-  // Formats are named as in JSON; "auto" depends on the case.
   struct Arithmetic {
-    std::string query = "none";
-    std::string kv = "none";
-    std::string weights = "auto";
-    std::string partials = "f32";
-    std::string states = "auto";
-    std::string alibi = "position";
+    Precision query = Precision::none;
+    Precision kv = Precision::none;
+    Precision weights = Precision::automatic;  // `automatic` depends on the case
+    Precision partials = Precision::f32;
+    Precision states = Precision::automatic;
+    reference::AlibiFactor alibi = reference::AlibiFactor::position;
     Names truncated;
     double weight_scale = 1;
     int64_t merges = 1;
@@ -29,18 +42,18 @@ struct Contract {
     int64_t accumulator_bits = 24;
     int64_t accumulator_span = 0;
     bool flushes_subnormals = false;
-    std::string scaling = "divide";
+    Scaling scaling = Scaling::divide;
   };
 
   struct Conventions {
-    std::string lse_base = "e";
-    std::string lse_layout = "TH";
-    std::string empty_lse = "-inf";
+    LseBase lse_base = LseBase::e;
+    LseLayout lse_layout = LseLayout::tokens_first;
+    EmptyLse empty_lse = EmptyLse::minus_infinity;
     bool sink_in_lse = true;
-    std::string alibi_lse = "distance";
-    std::string window = "radius";
-    std::string causal = "bottom_right";
-    std::string coins = "given";
+    AlibiLse alibi_lse = AlibiLse::distance;
+    WindowSize window = WindowSize::radius;
+    CausalCorner causal = CausalCorner::bottom_right;
+    CoinSource coins = CoinSource::given;
   };
 
   // What an operation's contracts can speak of.

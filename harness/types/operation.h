@@ -20,17 +20,23 @@ class HypothesisTester;
 enum class Size : uint8_t { quick, full };
 inline const Names kSizeNames{"quick", "full"};
 
+// What the harness needs to know of one case.
 struct CaseInfo {
   Params params;  // with defaults filled in
   std::vector<Output> outputs;
   SettingValues setting_values;
-  Names row_tensors;  // those that a contract's alignment applies to
   std::string summary;
+  Names row_tensors;      // those that a contract's alignment applies to
   Names caches;           // paged along axis 0
   Names tables;           // that name those pages
   Names slots;            // that name slots of those pages
   int64_t page_size = 1;  // if there are `slots`
   Names scores;           // inputs in which an infinity is data, not poison
+
+  // How a generated case may be placed.
+  Names permutable;        // tensors whose last axis may be strided too
+  std::vector<Names> far;  // groups that take turns to lie far: the caches by page, others by their stride
+  int64_t most_far_rows = INT64_MAX;  // each far row costs a page of memory, so larger tensors stay near
 };
 
 // A case before its tensors are made.
@@ -52,6 +58,9 @@ struct SingleRequest {
   int64_t first_row = 0;
 };
 
+// The case with only this row of the named inputs.
+SingleRequest one_row(const Case& c, int64_t row, const Names& inputs);
+
 struct Operation {
   std::string name;
   Contract::Schema schema;
@@ -61,21 +70,33 @@ struct Operation {
   CaseInfo (*validate)(const Case&, const Contract&) = nullptr;
   Tensors (*reference)(const Case&) = nullptr;
   Verdict (*judge)(const Case&, const Contract&, const Tensors& actual) = nullptr;
-  AnySpec (*generator)(Draw&, const DrawContext&) = nullptr;  // void if the draw has a conflict
+  AnySpec (*generator)(Draw&, const DrawContext&) = nullptr;  // empty if the draw has a conflict
 
-  // The parts of the outputs that are specified, with tokens on axis 0: what must repeat bit for bit.
+  // The parts of the outputs that the operation defines, with tokens on axis 0: what must repeat bit for bit.
   Tensors (*defined_outputs)(const Case&, const Contract&, const Tensors& actual) =
       [](const Case&, const Contract&, const Tensors& actual) { return actual; };
 
   // The rest may be absent.
-  std::string (*unsupported)(const Case&, const Contract&) = nullptr;    // by a convention; else empty
-  void (*to_kernel)(Case& call, Placement&, const Contract&) = nullptr;  // translates inputs and parameters
-  Case (*warm_up_case)(Case) = nullptr;                                  // same shapes, other parameters
+
+  // Why a convention of the contract cannot express the case, or empty.
+  std::string (*unsupported)(const Case&, const Contract&) = nullptr;
+  // Translates inputs and parameters into the contract's conventions.
+  void (*to_kernel)(Case& call, Placement&, const Contract&) = nullptr;
+  // The same shapes with other values, to call first: a kernel that keeps something from it goes wrong.
+  Case (*warm_up_case)(Case) = nullptr;
+  // One request of the batch as a case of its own. `pick` chooses which.
   std::optional<SingleRequest> (*single_request)(const Case&, int64_t pick) = nullptr;
-  void (*hypotheses)(HypothesisTester&) = nullptr;  // proposes what a wrong kernel may have computed
+  // Proposes what a wrong kernel may have computed.
+  void (*hypotheses)(HypothesisTester&) = nullptr;
+  // For an operation that scores keys but has no LSE: the diagnosis then tests whether it reads the wrong
+  // pages.
+  bool scores_keys = false;
 
   Contract contract(std::string_view json) const;
 };
+
+// With `lse` in the layout that the contract names.
+std::vector<Output> in_convention(std::vector<Output> outputs, const Contract& contract);
 
 // Inputs, and outputs without elements.
 Tensors shapes_of(const Case& c, const CaseInfo& info);

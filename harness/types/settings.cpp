@@ -36,6 +36,25 @@ std::string feature_name(const Setting& setting, const Value& value) {
 
 }  // namespace
 
+Setting Setting::opt_in(Setting setting, const Value& usual) {
+  setting.only = usual;
+  return setting;
+}
+
+Setting Setting::flag(const char* name) { return {name, Kind::flag, {}, 0, 0, Value(false)}; }
+
+Setting Setting::choice(const char* name, const Names& choices, const std::optional<Value>& off) {
+  return {name, Kind::choice, choices, 0, 0, off};
+}
+
+Setting Setting::integer(const char* name, int64_t least, int64_t most, std::optional<int64_t> off) {
+  return {name, Kind::integer, {}, least, most, off};
+}
+
+Setting Setting::real(const char* name, int64_t least, int64_t most, std::optional<double> off) {
+  return {name, Kind::real, {}, least, most, off};
+}
+
 AllowedSettings::AllowedSettings(Settings settings) : settings_(std::move(settings)) {
   for (const Setting& setting : settings_) {
     if (setting.only) limits_[setting.name].values = {*setting.only};
@@ -45,6 +64,10 @@ AllowedSettings::AllowedSettings(Settings settings) : settings_(std::move(settin
 bool AllowedSettings::has(std::string_view name) const {
   return std::any_of(settings_.begin(), settings_.end(),
                      [&](const Setting& setting) { return setting.name == name; });
+}
+
+void AllowedSettings::expect_setting(std::string_view name) const {
+  if (!has(name)) throw std::logic_error(fmt::format("the operation has no setting '{}'", name));
 }
 
 const Setting& AllowedSettings::setting(std::string_view name) const {
@@ -59,24 +82,27 @@ const Setting& AllowedSettings::setting(std::string_view name) const {
 
 const AllowedSettings::Limit* AllowedSettings::limit_of(std::string_view name) const {
   const auto found = limits_.find(name);
-  return found == limits_.end() ? nullptr : &found->second;
+  if (found != limits_.end()) return &found->second;
+  expect_setting(name);
+  return nullptr;
 }
 
-void AllowedSettings::restrict(const std::string& name, const Json& allowed) {
+void AllowedSettings::restrict(const std::string& name, const Json& limit_json) {
   const Setting& target = setting(name);
   Limit limit;
   limits_.erase(name);
-  if (allowed == "any") return;
-  if (allowed.is_object() && target.kind == Setting::Kind::integer) {
-    expect_fields(allowed, name, {"min", "max", "multiple_of"});
+  if (limit_json == "any") return;
+  if (limit_json.is_object() && target.kind == Setting::Kind::integer) {
+    expect_fields(limit_json, name, {"min", "max", "multiple_of"});
     limit.least =
-        json_integer(allowed.value("min", Json(target.least)), name + ".min", target.least, target.most);
+        json_integer(limit_json.value("min", Json(target.least)), name + ".min", target.least, target.most);
     limit.most =
-        json_integer(allowed.value("max", Json(target.most)), name + ".max", limit.least, target.most);
-    limit.step = json_integer(allowed.value("multiple_of", Json(1)), name + ".multiple_of", 1, target.most);
+        json_integer(limit_json.value("max", Json(target.most)), name + ".max", limit.least, target.most);
+    limit.step =
+        json_integer(limit_json.value("multiple_of", Json(1)), name + ".multiple_of", 1, target.most);
     if (round_up(limit.least, limit.step) > limit.most) reject("{} allows no value", name);
   } else {
-    for (const Json& item : allowed.is_array() ? allowed : Json::array({allowed})) {
+    for (const Json& item : limit_json.is_array() ? limit_json : Json::array({limit_json})) {
       limit.values.push_back(checked_value(target, item));
     }
     if (limit.values.empty()) reject("{} allows no value", name);

@@ -26,20 +26,11 @@ struct Setting {
   std::optional<Value> only;  // if set, the one value that a contract allows unless it names the setting
 
   // For legal input that few kernels take, and for every setting that is added to a released operation.
-  static Setting opt_in(Setting setting, Value usual) {
-    setting.only = std::move(usual);
-    return setting;
-  }
-  static Setting flag(std::string name) { return {std::move(name), Kind::flag, {}, 0, 0, Value(false)}; }
-  static Setting choice(std::string name, Names choices, std::optional<Value> off = {}) {
-    return {std::move(name), Kind::choice, std::move(choices), 0, 0, std::move(off)};
-  }
-  static Setting integer(std::string name, int64_t least, int64_t most, std::optional<Value> off = {}) {
-    return {std::move(name), Kind::integer, {}, least, most, std::move(off)};
-  }
-  static Setting real(std::string name, int64_t least, int64_t most, std::optional<Value> off = {}) {
-    return {std::move(name), Kind::real, {}, least, most, std::move(off)};
-  }
+  static Setting opt_in(Setting setting, const Value& usual);
+  static Setting flag(const char* name);
+  static Setting choice(const char* name, const Names& choices, const std::optional<Value>& off = {});
+  static Setting integer(const char* name, int64_t least, int64_t most, std::optional<int64_t> off = {});
+  static Setting real(const char* name, int64_t least, int64_t most, std::optional<double> off = {});
 };
 
 using Settings = std::vector<Setting>;
@@ -47,19 +38,21 @@ using Settings = std::vector<Setting>;
 // The values that a case gives to settings. A name repeats if each request has its own.
 using SettingValues = std::vector<std::pair<std::string, Value>>;
 
-// The values that each setting may take.
+// The values that each setting may take. A name from a user must be known, or it is bad input. A name in our
+// own code must be known too, or std::logic_error is thrown.
 class AllowedSettings {
  public:
   AllowedSettings() = default;
   explicit AllowedSettings(Settings settings);
 
-  // `allowed` is a value, a list of values, or {"min", "max", "multiple_of"}.
-  void restrict(const std::string& name, const nlohmann::json& allowed);
+  // `limit_json` is a value, a list of values, or {"min", "max", "multiple_of"}.
+  void restrict(const std::string& name, const nlohmann::json& limit_json);
 
-  // Applies NAME=VALUE, which must lie inside the domain.
-  void pin(const std::string& setting);
+  // Applies NAME=VALUE, which must lie inside the present limits.
+  void pin(const std::string& assignment);
 
   bool has(std::string_view name) const;
+  void expect_setting(std::string_view name) const;
   const Setting& setting(std::string_view name) const;
   bool allows(std::string_view name, const Value& value) const;
   bool allows_on(std::string_view name) const;  // some value other than `off`
@@ -71,7 +64,7 @@ class AllowedSettings {
   // The allowed integer nearest to `wanted`, if the setting is limited by a range; else `wanted`.
   int64_t nearest(std::string_view name, int64_t wanted) const;
 
-  // Says which trait lies outside, if one does.
+  // Says which value lies outside, if one does.
   std::optional<std::string> first_outside(const SettingValues& setting_values) const;
 
   // Features are what coverage counts: "causal", "dtype=bf16".

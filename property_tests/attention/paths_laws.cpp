@@ -23,7 +23,7 @@ Names causal_paged(Names settings) {
 void expect_within_bound(const KernelUnderTest& attention, const Case& plain, const Tensors& state) {
   Contract contract = attention.source().contract;
   contract.arithmetic.merges = 2;
-  if (attention.is_reference()) contract.arithmetic.weights = "f32";
+  if (attention.is_reference()) contract.arithmetic.weights = Precision::f32;
   const Verdict verdict = operation_named("attention").judge(plain, contract, state);
   EXPECT_FALSE(verdict.failed()) << verdict.detail;
 }

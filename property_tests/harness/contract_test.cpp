@@ -24,7 +24,7 @@ TEST(Contract, FieldsOfOtherOperationsArePassedOver) {
       merge.contract(R"({"arithmetic": {"kv": "e5m2"}, "conventions": {"window": "count"}})").to_json();
   EXPECT_EQ(saved, merge.contract("").to_json());
   EXPECT_EQ(saved.find("window"), std::string::npos);
-  EXPECT_EQ(merge.contract(R"({"arithmetic": {"kv": "e5m2"}})").arithmetic.kv, "none");
+  EXPECT_EQ(merge.contract(R"({"arithmetic": {"kv": "e5m2"}})").arithmetic.kv, Precision::none);
   EXPECT_TRUE(rejects([&] { merge.contract(R"({"conventions": {"windo": "count"}})"); }, "did you mean"));
 }
 

@@ -47,7 +47,7 @@ class AttentionHead : public Head {
     key_scale = descale(args_->k_descale);
     scale = args_->scale * descale(args_->q_descale) * key_scale;
     value_scale = descale(args_->v_descale);
-    softcap = args_->softcap;
+    LogitParams::operator=(*args_);
   }
 
   void query(int64_t row, double* values) const override {

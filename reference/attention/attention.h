@@ -1,13 +1,10 @@
 #pragma once
 
 #include "core/attention/attention.h"
+#include "reference/arithmetic.h"
 #include "reference/attention/head.h"
 
 namespace attncheck::reference {
-
-// What a kernel multiplies an ALiBi slope by. Softmax drops a row's constant, so a position serves as well as
-// a distance, but its larger product is rounded more coarsely.
-enum class AlibiFactor : uint8_t { position, distance };
 
 // For keys that are not where the arguments' paging puts them.
 using KeyFinder = std::function<KeyPlace(int64_t request, int64_t key)>;

@@ -7,11 +7,12 @@
 #include <span>
 #include <vector>
 
+#include "core/attention/logit_params.h"
 #include "core/attention/request.h"
 
 namespace attncheck::reference {
 
-class Head {
+class Head : public LogitParams {
  public:
   int64_t rows = 0;
   int64_t head_dim = 0;
@@ -19,7 +20,6 @@ class Head {
   double scale = 1;      // of q.k, the query's and the keys' descales included
   double key_scale = 1;  // the keys' share of that
   double value_scale = 1;
-  double softcap = 0;
   bool inexact = false;  // a kernel computes its keys and values, and so need not hold these very numbers
 
   virtual ~Head() = default;

@@ -4,77 +4,27 @@
 #include <cmath>
 
 #include "core/attention/request.h"
-#include "core/limits.h"
-#include "harness/generate/generator.h"
-#include "harness/ops/attention/attention_paths.h"
+#include "core/error.h"
+#include "harness/ops/attention/attention_spec.h"
+#include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
-#include "reference/attention/attention.h"
+#include "harness/ops/define.h"
 
 namespace attncheck {
 namespace {
 
-AttentionArgs args_of(const Case& c) { return AttentionArgs::read(c.inputs, c.params); }
-
-Settings settings() {
-  return with_placement_settings(
-      {Setting::choice("dtype", names_of(kInputTypes)),
-       Setting::choice("kv_dtype", names_of(kInputTypes)),
-       Setting::choice("out_dtype", names_of(kOutputTypes)),
-       Setting::choice("index_dtype", names_of(kIndexTypes)),
-       Setting::choice("mask_dtype", names_of(kMaskTypes)),
-       Setting::opt_in(Setting::choice("sink_dtype", names_of(kOutputTypes)), "f32"),
-       Setting::opt_in(Setting::choice("alibi_dtype", names_of(kOutputTypes)), "f32"),
-       Setting::opt_in(Setting::flag("mixed_indices"), false),
-       Setting::opt_in(Setting::flag("wide_descale"), false),
-       Setting::opt_in(Setting::flag("negative_scale"), false),
-       Setting::choice("form", kKeyFormNames),
-       Setting::choice("layout", {"NHD", "HND"}),
-       Setting::choice("family", kFamilyNames),
-       Setting::integer("batch", 0, limits::kRequests),
-       Setting::integer("lq", 0, limits::kTokens),
-       Setting::integer("lk", 0, limits::kTokens),
-       Setting::integer("kv_heads", 1, limits::kHeads),
-       Setting::integer("group", 1, limits::kHeads),
-       Setting::integer("head_dim", 1, limits::kHeadDim),
-       Setting::integer("head_dim_v", 1, limits::kHeadDim),
-       Setting::integer("page_size", 1, limits::kTokens),
-       Setting::flag("causal"),
-       Setting::integer("window_left", -1, 2 * limits::kPosition, int64_t{-1}),
-       Setting::integer("window_right", -1, 2 * limits::kPosition, int64_t{-1}),
-       Setting::real("softcap", 0, 1 << 20, 0.0),
-       Setting::integer("num_splits", 0, INT32_MAX, int64_t{0}),
-       Setting::choice("alibi", {"none", "head", "request"}, "none"),
-       Setting::choice("descale", kScopeNames, "none"),
-       Setting::flag("sinks"),
-       Setting::flag("infinite_sinks"),
-       Setting::flag("custom_mask"),
-       Setting::flag("positions"),
-       Setting::flag("custom_scale"),
-       Setting::flag("unequal_head_dims"),
-       Setting::flag("other_out_dtype"),
-       Setting::flag("padding"),
-       Setting::flag("shared_pages"),
-       Setting::flag("lq_above_lk"),
-       Setting::flag("empty_rows"),
-       Setting::flag("many_tiles"),
-       Setting::flag("long_context")},
-      kCallsNames);
-}
-
-std::vector<Output> outputs(const Case& c, const Contract& contract) {
-  return in_convention(args_of(c).outputs(), contract);
-}
-
-CaseInfo validate(const Case& c, const Contract& contract) {
-  const AttentionArgs args = args_of(c);
-  args.check_values();
-  return attention_info(args, contract);
-}
-
-Tensors solve(const Case& c) { return reference::attend(reference::attention_problem(args_of(c))).named(); }
-
-Tensors defined_outputs(const Case& c, const Contract& contract, const Tensors& actual) {
-  return defined_state(args_of(c), contract, actual);
+std::string summary_of_requests(const std::vector<Request>& requests) {
+  constexpr size_t kShown = 5;
+  if (requests.empty()) return "no requests";
+  if (requests.size() == 1) {
+    return fmt::format("1 request: {}, {}", count_of(requests[0].queries, "query", "queries"),
+                       count_of(requests[0].keys, "key"));
+  }
+  Names sizes;
+  for (size_t b = 0; b < std::min(kShown, requests.size()); ++b)
+    sizes.push_back(fmt::format("({}, {})", requests[b].queries, requests[b].keys));
+  return fmt::format("{} requests, as (queries, keys): {}{}", requests.size(), join(sizes, " "),
+                     requests.size() > kShown ? " ..." : "");
 }
 
 // A causal kernel may use the bias slope * r in place of -slope * (p - r), which adds slope * p to its LSE.
@@ -98,35 +48,51 @@ void add_alibi_offsets(reference::Expectation& expectation, const AttentionArgs&
   };
 }
 
-Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
-  const AttentionArgs args = args_of(c);
-  return judge_attention(args, contract, contract.arithmetic_for(args.q.dtype, args.out_dtype), actual);
-}
-
-std::string unsupported(const Case& c, const Contract& contract) {
-  const AttentionArgs args = args_of(c);
-  const bool uses_positions = (args.causal && !args.custom_mask) || args.window_left >= 0 ||
-                              args.window_right >= 0 || args.alibi_slopes;
-  if (contract.conventions.causal != "top_left" || !uses_positions) return "";
-  for (const Request& request : requests_of(args)) {
-    if (request.queries > 0 && request.queries != request.keys) {
-      return fmt::format(
-          "the contract aligns queries top-left, which differs from bottom-right in request {}; give a "
-          "custom_mask instead",
-          request.index);
-    }
-  }
-  return "";
-}
-
 }  // namespace
+
+bool has_custom_scale(const AttentionArgs& args) {
+  return std::abs(args.scale * std::sqrt(static_cast<double>(args.head_dim())) - 1) > 1e-6;
+}
+
+CaseInfo describe_attention(const AttentionArgs& args) { return describe_attention(args, requests_of(args)); }
+
+CaseInfo describe_attention(const AttentionArgs& args, const std::vector<Request>& requests) {
+  const AttentionArgs& a = args;
+  const bool paged = a.paging.form != KeyForm::ragged;
+  Names parts{summary_of_requests(requests)};
+  parts.push_back(paged ? fmt::format("{}page {}{}", a.paging.form == KeyForm::csr ? "CSR, " : "",
+                                      a.paging.page_size, a.heads_first ? ", HND" : "")
+                        : "ragged");
+  parts.push_back(fmt::format("{} of {}{}{}", count_of(a.heads(), "head"), a.head_dim(),
+                              a.head_dim() == a.head_dim_v() ? "" : fmt::format("/{}", a.head_dim_v()),
+                              a.group() == 1 ? "" : " on " + count_of(a.kv_heads(), "KV head")));
+  parts.push_back(name_of(a.q.dtype) + (a.k.dtype == a.q.dtype ? "" : ", KV " + name_of(a.k.dtype)) +
+                  (a.out_dtype == a.q.dtype ? "" : ", out " + name_of(a.out_dtype)));
+  if (has_custom_scale(a)) parts.push_back(fmt::format("scale {:.4g}", a.scale));
+  const Names keys{a.k.name, a.v.name};
+  return {.params = a.params,
+          .summary = join(parts, "; "),
+          .row_tensors = {"q", a.k.name, a.v.name, "out"},
+          .caches = paged ? keys : Names{},
+          .tables = paged ? Names{a.paging.table.name} : Names{},
+          .permutable = {"lse"},
+          .far = {{"q"}, keys, {"out"}, keys}};
+}
+
+Names softmax_fields(const Names& more) {
+  Names fields{
+      "query",     "kv",        "weights",          "weight_scale",     "partials",           "merges",
+      "truncated", "exp_error", "accumulator_bits", "accumulator_span", "flushes_subnormals", "lse_base",
+      "lse_layout"};
+  fields.insert(fields.end(), more.begin(), more.end());
+  return fields;
+}
 
 Verdict judge_attention(AttentionArgs args, const Contract& contract, const reference::Arithmetic& arithmetic,
                         const Tensors& actual, const reference::KeyFinder& find_key) {
-  const auto factor = contract.arithmetic.alibi == "distance" ? reference::AlibiFactor::distance
-                                                              : reference::AlibiFactor::position;
   const auto expect = [&] {
-    return reference::expect(reference::attention_problem(args, factor, find_key), arithmetic);
+    return reference::expect(reference::attention_problem(args, contract.arithmetic.alibi, find_key),
+                             arithmetic);
   };
   reference::Expectation expectation = expect();
   if (args.sinks && !contract.conventions.sink_in_lse && actual.contains("lse")) {
@@ -137,7 +103,7 @@ Verdict judge_attention(AttentionArgs args, const Contract& contract, const refe
     return judge_state(expectation, defined_state(args, contract, actual), contract, arithmetic.out);
   };
   if (args.alibi_slopes && args.causal && !args.custom_mask &&
-      contract.conventions.alibi_lse == "key_position") {
+      contract.conventions.alibi_lse == AlibiLse::key_position) {
     // FlashAttention 2 leaves its causal path when there is a window, and then has no offset.
     if (args.window_left >= 0) {
       if (Verdict plain = verdict(); !plain.failed()) return plain;
@@ -155,7 +121,7 @@ Tensors defined_state(const AttentionArgs& args, const Contract& contract, const
 
 void window_to_kernel(Case& call, Placement& /*placement*/, const Contract& contract) {
   auto& window = std::get<int64_t>(call.params.at("window_left"));
-  if (contract.conventions.window == "count" && window >= 0 && window < INT64_MAX) ++window;
+  if (contract.conventions.window == WindowSize::count && window >= 0 && window < INT64_MAX) ++window;
 }
 
 Case vary_scale(Case c, double scale) {
@@ -185,51 +151,55 @@ std::optional<SingleRequest> single_request_of(const Case& c, const AttentionArg
   return SingleRequest{select_requests(c, args, {request.index}), request.first_token};
 }
 
-AnySpec generate_path(Path path, Draw& draw, const DrawContext& context) {
-  const AttentionSpec spec = AttentionSpec::draw(draw, context, path);
-  return draw.conflict().empty() ? any_spec(spec) : AnySpec{};
-}
+struct AttentionOp {
+  static constexpr auto kName = "attention";
+  using Args = AttentionArgs;
+  using Spec = AttentionSpec;
 
-Operation attention_operation() {
-  return {
-      .name = "attention",
-      .schema = {.settings = settings(),
-                 .inputs = kAttentionInputs,
-                 .optional_outputs = {"lse"},
-                 .fields = {"query",
-                            "kv",
-                            "weights",
-                            "weight_scale",
-                            "partials",
-                            "alibi",
-                            "merges",
-                            "truncated",
-                            "exp_error",
-                            "tanh_error",
-                            "accumulator_bits",
-                            "accumulator_span",
-                            "flushes_subnormals",
-                            "lse_base",
-                            "lse_layout",
-                            "empty_lse",
-                            "sink_in_lse",
-                            "alibi_lse",
-                            "window",
-                            "causal"}},
-      .outputs = outputs,
-      .validate = validate,
-      .reference = solve,
-      .judge = judge,
-      .generator = generator_of<AttentionSpec>,
-      .defined_outputs = defined_outputs,
-      .unsupported = unsupported,
-      .to_kernel = window_to_kernel,
-      .warm_up_case =
-          [](Case c) {
-            const AttentionArgs args = args_of(c);
-            return vary_lengths(vary_scale(std::move(c), args.scale), args);
-          },
-      .single_request = [](const Case& c, int64_t pick) { return single_request_of(c, args_of(c), pick); }};
-}
+  static Contract::Schema schema() {
+    return {.inputs = kAttentionInputs,
+            .optional_outputs = {"lse"},
+            .fields = softmax_fields(
+                {"alibi", "tanh_error", "empty_lse", "sink_in_lse", "alibi_lse", "window", "causal"})};
+  }
+
+  static CaseInfo describe(const Args& args, const Contract& /*contract*/) {
+    return describe_attention(args);
+  }
+
+  static Tensors solve(const Args& args) {
+    return reference::attend(reference::attention_problem(args)).named();
+  }
+
+  static Verdict judge(const Args& args, const Contract& contract, const Tensors& actual) {
+    return judge_attention(args, contract, contract.arithmetic_for(args.q.dtype, args.out_dtype), actual);
+  }
+
+  static std::string unsupported(const Args& args, const Contract& contract) {
+    const bool uses_positions = (args.causal && !args.custom_mask) || args.window_left >= 0 ||
+                                args.window_right >= 0 || args.alibi_slopes;
+    if (contract.conventions.causal != CausalCorner::top_left || !uses_positions) return "";
+    for (const Request& request : requests_of(args)) {
+      if (request.queries > 0 && request.queries != request.keys) {
+        return fmt::format(
+            "the contract aligns queries top-left, which differs from bottom-right in request {}; give a "
+            "custom_mask instead",
+            request.index);
+      }
+    }
+    return "";
+  }
+
+  static Case warm_up_case(Case c, const Args& args) {
+    return vary_lengths(vary_scale(std::move(c), args.scale), args);
+  }
+
+  static constexpr auto defined_outputs = defined_state;
+  static constexpr auto to_kernel = window_to_kernel;
+  static constexpr auto single_request = single_request_of;
+  static constexpr auto hypotheses = attention_hypotheses;
+};
+
+template Operation define_operation<AttentionOp>();
 
 }  // namespace attncheck

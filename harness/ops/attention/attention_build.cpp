@@ -5,7 +5,6 @@
 
 #include "core/attention/request.h"
 #include "core/parallel.h"
-#include "harness/ops/attention/attention_paths.h"
 #include "harness/ops/attention/attention_values.h"
 
 namespace attncheck {
@@ -17,7 +16,6 @@ class CaseBuilder {
       : s_(spec), contract_(contract), values_(spec), random_(spec.seed), batch_(std::ssize(spec.requests)) {}
 
   Case build() {
-    case_.op = "attention";
     add_params();
     add_queries();
     if (s_.form == KeyForm::ragged) {
@@ -25,7 +23,8 @@ class CaseBuilder {
     } else {
       add_pages();
     }
-    add_scales();
+    add_descales();
+    add_slopes_and_sinks();
     if (s_.mask != Mask::none) add_mask();
     if (s_.positions) add_positions();
 
@@ -33,21 +32,13 @@ class CaseBuilder {
     const std::vector<Request> requests = requests_of(args);
     fill_cache(args.k, requests, &AttentionValues::key);
     fill_cache(args.v, requests, &AttentionValues::value);
-
-    if (s_.path == Path::cascade) return as_cascade(s_, case_, contract_);
-    if (s_.path == Path::dcp) return as_dcp(s_, case_, contract_);
-    const Names keys{args.k.name, args.v.name};
-    const PlacementSpec::Roles roles{{"lse"}, {{"q"}, keys, {"out"}, keys}};
-    s_.placement.apply(case_, attention_info(args, contract_), roles, contract_);
     return case_;
   }
 
  private:
   // A new input, all of it unused so far.
   Tensor add(const std::string& name, DType dtype, const Shape& shape) {
-    Tensor tensor = case_.inputs[name] = Tensor::zeros(dtype, shape);
-    tensor.fill(poison_value(dtype, s_.placement.poison_for(name, contract_)));
-    return tensor;
+    return case_.inputs[name] = s_.placement.poisoned(name, dtype, shape, contract_);
   }
 
   // In a mix, the queries' offsets have the spec's type, the keys' lengths the other, and the rest either.
@@ -71,10 +62,10 @@ class CaseBuilder {
   }
 
   void add_params() {
-    case_.params = {{"scale", sign() * s_.scale()},  {"causal", s_.causal},
-                    {"window_left", s_.window_left}, {"window_right", s_.window_right},
-                    {"softcap", s_.softcap},         {"layout", s_.heads_first ? "HND" : "NHD"},
-                    {"num_splits", s_.num_splits},   {"out_dtype", name_of(s_.out_dtype)}};
+    case_.params = {{"scale", sign() * s_.scale()},
+                    {"layout", s_.heads_first ? "HND" : "NHD"},
+                    {"out_dtype", name_of(s_.out_dtype)}};
+    settings_of<AttentionSpec>().add_params(s_, case_.params);
   }
 
   void add_queries() {
@@ -153,7 +144,8 @@ class CaseBuilder {
     case_.inputs[name] = scope == Scope::request ? tensor : tensor.reshaped({columns});
   }
 
-  void add_scales() {
+  void add_descales() {
+    if (s_.descale == Scope::none) return;
     // One descale has the spec's scope, and the others may have a narrower one that the contract allows.
     const int64_t widest = random_("widest").below(2);
     int64_t n = 0;
@@ -170,6 +162,9 @@ class CaseBuilder {
                    return nominal * random.uniform(0.6, 1.4);
                  });
     }
+  }
+
+  void add_slopes_and_sinks() {
     add_scoped("alibi_slopes", s_.alibi_dtype, s_.alibi, s_.heads(),
                [](KeyedRandom random, int64_t /*head*/) { return std::exp2(random.uniform(-9, -1)); });
     add_scoped("sinks", s_.sink_dtype, s_.sinks ? Scope::head : Scope::none, s_.heads(),

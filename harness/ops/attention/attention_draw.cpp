@@ -5,7 +5,6 @@
 
 #include "core/arguments.h"
 #include "harness/generate/draw.h"
-#include "harness/ops/attention/attention.h"
 #include "harness/ops/attention/attention_spec.h"
 
 namespace attncheck {
@@ -21,7 +20,7 @@ constexpr double kPathShare = 1.0 / 3;
 // Pins can take a case past those caps, but not past this: 8 GB in 16 bits, in each of several copies.
 constexpr double kMostPinnedNumbers = 4e9;
 
-// A weight that wins a draw, unless the domain rules its option out.
+// A weight that wins a draw, unless the contract rules its option out.
 constexpr double kSurely = 1e9;
 
 enum class Length : uint8_t { brief, many_tiles, long_context };
@@ -53,8 +52,15 @@ class SpecDrawer {
   }
 
  private:
-  // A path lacks the settings of features that it never has.
-  bool has(const char* name) const { return plain_ || d_.allowed().has(name); }
+  // A path lacks the settings of features that it never has, and limits none of them.
+  bool has(const char* name) const {
+    static const AllowedSettings attention(settings_of<AttentionSpec>().settings());
+    attention.expect_setting(name);
+    return d_.allowed().has(name);
+  }
+  bool allows(const char* name, const Value& value) const {
+    return !has(name) || d_.allowed().allows(name, value);
+  }
   bool flag(const char* name, double probability) { return has(name) && d_.flag(name, probability); }
   int64_t optional(const char* name, int64_t off, double probability, const std::function<Value()>& propose) {
     return has(name) ? std::get<int64_t>(d_.optional(name, probability, propose)) : off;
@@ -147,9 +153,7 @@ class SpecDrawer {
 
   void draw_features() {
     s_.causal = !plain_ || d_.flag("causal", 0.6);
-    s_.softcap = std::get<double>(
-        d_.optional("softcap", 0.14, [&] { return static_cast<double>(d_.one_of({3, 10, 60, 100})) / 2; }));
-    s_.num_splits = optional("num_splits", 0, 0.3, [&] { return d_.one_of({1, 2, 2, 3, 4, 7, 16, 64}); });
+    settings_of<AttentionSpec>().draw(s_, d_, context_);
     if (d_.flag("custom_scale", 0.3)) s_.scale_factor = d_.chance(0.5) ? d_.real(0.3, 0.9) : d_.real(1.1, 4);
     s_.negative_scale = d_.flag("negative_scale", 0.06);
     if (s_.negative_scale) d_.require("custom_scale", true);
@@ -163,7 +167,7 @@ class SpecDrawer {
     s_.sinks = d_.flag("sinks", plain_ ? 0.16 : 0.35);
     if (flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
     s_.positions = flag("positions", s_.mask == Mask::tree ? 0.8 : 0.04);
-    s_.keep_own_key = !d_.allowed().allows("empty_rows", true);
+    s_.keep_own_key = !allows("empty_rows", true);
   }
 
   void draw_descales() {
@@ -182,14 +186,13 @@ class SpecDrawer {
     const auto type_of = [&](const char* name, bool present, const DTypes& types) {
       Draw::Weighted options;
       for (const DType type : types) options.emplace_back(name_of(type), 1);
-      if (!present) d_.leave_out(name);
+      if (!present && has(name)) d_.leave_out(name);
       return present ? dtype_named(d_.choice(name, options)) : types[0];
     };
     s_.mask_dtype = type_of("mask_dtype", s_.mask != Mask::none, kMaskTypes);
     s_.sink_dtype = type_of("sink_dtype", s_.sinks, kOutputTypes);
     s_.alibi_dtype = type_of("alibi_dtype", s_.alibi != Scope::none, kOutputTypes);
-    s_.infinite_sinks = d_.flag("infinite_sinks", s_.sinks ? 0.35 : 0);
-    if (s_.infinite_sinks && !s_.sinks) d_.rule_out("infinite_sinks");
+    s_.infinite_sinks = d_.flag_if(s_.sinks, "infinite_sinks", 0.35);
   }
 
   // Half the time, a length is moved to within one of a multiple of a page, a tile or a split.
@@ -238,7 +241,7 @@ class SpecDrawer {
       draw_path_requests(batch, decode_share);
       return;
     }
-    const bool top_left = context_.contract.conventions.causal == "top_left";
+    const bool top_left = context_.contract.conventions.causal == CausalCorner::top_left;
     for (int64_t id = 0; id < batch; ++id) {
       const Length length_class = id == 0 || d_.chance(0.3) ? length_class_ : Length::brief;
       const int64_t keys = d_.integer("lk", [&] { return draw_keys(length_class); });
@@ -302,7 +305,7 @@ class SpecDrawer {
       longest = std::max(longest, request.keys);
       square = square && request.queries == request.keys;
     }
-    const double weight = square || context_.contract.conventions.causal != "top_left" ? 1 : 0;
+    const double weight = square || context_.contract.conventions.causal != CausalCorner::top_left ? 1 : 0;
     const auto window = [&] { return d_.chance(0.2) ? d_.between(0, 2) : near_edge(1, longest + 2); };
     s_.window_left = optional("window_left", -1, is_long_sum() ? 0 : 0.25 * weight, window);
     s_.window_right = optional("window_right", -1, (s_.causal ? 0.04 : 0.3) * weight, window);
@@ -332,7 +335,7 @@ class SpecDrawer {
   // Halves something at random until the case is affordable. The first request keeps its keys, and pins hold.
   void fit_budget() {
     const AllowedSettings& allowed = d_.allowed();
-    const bool keep_square = context_.contract.conventions.causal == "top_left";
+    const bool keep_square = context_.contract.conventions.causal == CausalCorner::top_left;
     const auto size = static_cast<size_t>(context_.size);
     const double most_work = kMostWork[size] * (plain_ || full_ ? 1 : kPathShare);
     for (int attempt = 0; attempt < 400 && !s_.requests.empty() && exceeds(most_work, kMostNumbers[size]);
@@ -405,14 +408,13 @@ class SpecDrawer {
   void require_consequences() {
     const auto any = [&](auto test) { return std::any_of(s_.requests.begin(), s_.requests.end(), test); };
     const bool above = any([](const RequestSpec& r) { return r.queries > r.keys; });
-    d_.require("lq_above_lk", above);
+    if (!allows("lq_above_lk", above)) d_.rule_out("lq_above_lk");
     if (above && s_.positions) d_.rule_out("positions");
     const bool masks_ahead = s_.causal || s_.window_right >= 0;
     const bool empty = any([&](const RequestSpec& r) {
       return r.queries > r.keys && (r.keys == 0 || (masks_ahead && s_.mask == Mask::none));
     });
-    if (s_.keep_own_key ? empty || (above && may_hide_keys())
-                        : !empty && !d_.allowed().allows("empty_rows", false))
+    if (s_.keep_own_key ? empty || (above && may_hide_keys()) : !empty && !allows("empty_rows", false))
       d_.rule_out("empty_rows");
     d_.require("many_tiles", any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kManyTiles; }));
     d_.require("long_context",
@@ -443,12 +445,6 @@ bool AttentionSpec::fits_path() const {
   return causal && form == KeyForm::block_table && page_size % interleave == 0 &&
          (path == Path::dcp || prefix > 0) &&
          std::ranges::all_of(requests, [&](const RequestSpec& r) { return r.keys - r.queries >= prefix; });
-}
-
-SettingValues AttentionSpec::setting_values() const {
-  SettingValues all = placement.setting_values();
-  all.emplace_back("family", kFamilyNames[static_cast<size_t>(family)]);
-  return all;
 }
 
 double AttentionSpec::scale() const { return scale_factor / std::sqrt(static_cast<double>(head_dim)); }

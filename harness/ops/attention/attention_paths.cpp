@@ -4,31 +4,46 @@
 
 namespace attncheck {
 
-Contract::Schema path_schema(const Names& inputs, const Names& lacking, const Settings& own_settings) {
-  const Names never{"form",      "causal",      "window_right", "custom_mask", "mask_dtype",
-                    "positions", "lq_above_lk", "empty_rows",   "empty_lse",   "alibi_lse"};
-  const auto lacks = [&](const std::string& name) {
-    return contains(never, name) || contains(lacking, name);
-  };
-  Contract::Schema schema = attention_operation().schema;
-  schema.inputs = inputs;
-  std::erase_if(schema.settings, [&](const Setting& setting) { return lacks(setting.name); });
-  schema.settings.insert(schema.settings.end(), own_settings.begin(), own_settings.end());
-  std::erase_if(schema.fields, lacks);
-  schema.fields.emplace_back("states");
-  return schema;
+SettingRows<AttentionSpec, AttentionArgs> path_settings(Names more) {
+  more.insert(more.end(), {"dtype",
+                           "kv_dtype",
+                           "out_dtype",
+                           "other_out_dtype",
+                           "index_dtype",
+                           "mixed_indices",
+                           "family",
+                           "batch",
+                           "lq",
+                           "lk",
+                           "kv_heads",
+                           "group",
+                           "head_dim",
+                           "head_dim_v",
+                           "unequal_head_dims",
+                           "softcap",
+                           "custom_scale",
+                           "negative_scale",
+                           "sinks",
+                           "infinite_sinks",
+                           "sink_dtype",
+                           "padding",
+                           "many_tiles",
+                           "long_context"});
+  return settings_of<AttentionSpec>().only(more);
 }
 
-void keep_known(SettingValues& setting_values, const Contract& contract) {
-  std::erase_if(setting_values, [&](const auto& trait) { return !contract.supports.has(trait.first); });
+void drop_other_params(Params& params, const Contract& contract) {
+  std::erase_if(params, [&](const auto& param) {
+    return param.first != "scale" && !contract.supports.has(param.first);
+  });
 }
 
 // The bound knows one rounding, made at every merge. It gets the one that compounds to the same total.
 reference::Arithmetic path_arithmetic(const AttentionArgs& args, const Contract& contract, int64_t merges,
                                       int64_t stores) {
   Contract outer = contract;
-  const std::string& format = contract.arithmetic.states;
-  outer.arithmetic.partials = format == "auto" ? name_of(args.out_dtype) : format;
+  const Precision stored = contract.arithmetic.states;
+  outer.arithmetic.partials = stored == Precision::automatic ? precision_of(args.out_dtype) : stored;
   const reference::Rounding states = outer.arithmetic_for(args.q.dtype, args.out_dtype).partials;
 
   reference::Arithmetic all = contract.arithmetic_for(args.q.dtype, args.out_dtype);

@@ -1,4 +1,4 @@
-// What the operations that equal causal attention take from `attention`.
+// What `cascade_attention` and `dcp_attention` share. Both equal causal attention over a block table.
 #pragma once
 
 #include "harness/ops/attention/attention.h"
@@ -7,38 +7,19 @@
 
 namespace attncheck {
 
-Operation cascade_attention_operation();
-Operation dcp_attention_operation();
-
-// Attention's schema with other inputs, less the settings and fields that no such path has or that are in
-// `lacking`, and with the field `states`.
-Contract::Schema path_schema(const Names& inputs, const Names& lacking, const Settings& own_settings);
-
-// Drops the traits that name no setting of the contract's operation.
-void keep_known(SettingValues& setting_values, const Contract& contract);
+// The settings of attention that both paths take, and then `more`.
+SettingRows<AttentionSpec, AttentionArgs> path_settings(Names more);
 
 // The contract's arithmetic inside each pass. Then a value passes through `merges` more merges, and is stored
 // `stores` times in the format of the field `states`.
 reference::Arithmetic path_arithmetic(const AttentionArgs& args, const Contract& contract, int64_t merges,
                                       int64_t stores);
 
-// The verdict on `out` and `lse`, in the contract's conventions.
-Verdict judge_attention(AttentionArgs args, const Contract& contract, const reference::Arithmetic& arithmetic,
-                        const Tensors& actual, const reference::KeyFinder& find_key = {});
-
-// Operation's hooks of these names, given the case's arguments.
-Tensors defined_state(const AttentionArgs& args, const Contract& contract, const Tensors& actual);
-Case vary_scale(Case c, double scale);
-
-// The same shapes with shorter requests, which leaves a kernel that keeps a schedule with another.
-Case vary_lengths(Case c, const AttentionArgs& args);
-std::optional<SingleRequest> single_request_of(const Case& c, const AttentionArgs& args, int64_t pick);
-void window_to_kernel(Case& call, Placement& placement, const Contract& contract);
-
-AnySpec generate_path(Path path, Draw& draw, const DrawContext& context);
-
-// These turn the attention case that a spec has built into one of its path, and give it its placement.
+// These turn the attention case that a spec has built into one of its path.
 Case as_cascade(const AttentionSpec& spec, Case c, const Contract& contract);
 Case as_dcp(const AttentionSpec& spec, Case c, const Contract& contract);
+
+// Drops the parameters of attention that the contract's operation has no setting for.
+void drop_other_params(Params& params, const Contract& contract);
 
 }  // namespace attncheck

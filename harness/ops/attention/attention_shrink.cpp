@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "core/attention/attention.h"
-#include "harness/generate/generator.h"
 #include "harness/ops/attention/attention_spec.h"
 
 namespace attncheck {
@@ -25,18 +24,12 @@ void shrink_requests(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
 
 void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks) {
   using S = AttentionSpec;
-  for (const auto flag : {&S::positions, &S::sinks, &S::infinite_sinks, &S::negative_scale, &S::wide_descale,
-                          &S::mixed_indices, &S::causal, &S::heads_first, &S::shuffled})
-    shrinks.set(flag, false);
-  for (const auto count : {&S::shared_pages, &S::padding, &S::spare, &S::num_splits}) shrinks.set(count, 0);
-  for (const auto window : {&S::window_left, &S::window_right}) shrinks.set(window, -1);
-  for (const auto scope : {&S::alibi, &S::descale}) shrinks.set(scope, Scope::none);
+  settings_of<S>().shrink(shrinks);
+  for (const auto flag : {&S::heads_first, &S::shuffled}) shrinks.set(flag, false);
+  for (const auto count : {&S::shared_pages, &S::padding, &S::spare}) shrinks.set(count, 0);
+  shrinks.set(&S::alibi, Scope::none);
   shrinks.set(&S::mask, Mask::none);
-  shrinks.set(&S::softcap, 0);
   shrinks.set(&S::scale_factor, 1);
-  shrinks.set(&S::index_dtype, DType::i32);
-  shrinks.set(&S::mask_dtype, DType::u8);
-  for (const auto type : {&S::sink_dtype, &S::alibi_dtype}) shrinks.set(type, DType::f32);
   if (spec.descale == Scope::none) shrinks.set(&S::kv_dtype, spec.dtype);
   shrinks.change([](S& s) { s.dtype = is_fp8(s.dtype) ? DType::bf16 : s.dtype; });
   shrinks.set(&S::out_dtype, default_out_dtype(spec.dtype));

@@ -3,10 +3,16 @@
 
 #include <vector>
 
-#include "core/attention/paging.h"
+#include "core/attention/attention.h"
 #include "harness/generate/placement_spec.h"
+#include "harness/generate/requests.h"
+#include "harness/generate/setting_rows.h"
 
 namespace attncheck {
+
+// A context past this counts as long, and past three tiles of keys as many tiles.
+inline constexpr int64_t kLongContext = 4096;
+inline constexpr int64_t kManyTiles = 192;
 
 enum class Family : uint8_t { normal, needle, comb, sharp, shifted, offset };
 inline const Names kFamilyNames{"normal", "needle", "comb", "sharp", "shifted", "offset"};
@@ -20,15 +26,7 @@ enum class Mask : uint8_t { none, random, tree, blocks };
 // The operation that the case is for. Each but the first equals causal attention over a block table.
 enum class Path : uint8_t { plain, cascade, dcp };
 
-struct RequestSpec {
-  int64_t id = 0;  // keys its values, and survives shrinking
-  int64_t queries = 0;
-  int64_t keys = 0;
-
-  bool operator==(const RequestSpec&) const = default;
-};
-
-struct AttentionSpec {
+struct AttentionSpec : LogitParams {
   uint64_t seed = 0;
   Path path = Path::plain;
   std::vector<RequestSpec> requests;
@@ -58,7 +56,6 @@ struct AttentionSpec {
   bool causal = false;
   int64_t window_left = -1;
   int64_t window_right = -1;
-  double softcap = 0;
   double scale_factor = 1;      // times the default scale
   bool negative_scale = false;  // and q is negated too, so the logits stay
   int64_t num_splits = 0;
@@ -77,10 +74,10 @@ struct AttentionSpec {
 
   bool operator==(const AttentionSpec&) const = default;
 
+  static SettingRows<AttentionSpec, AttentionArgs> settings();
   static AttentionSpec draw(Draw& draw, const DrawContext& context, Path path = Path::plain);
   std::vector<AttentionSpec> shrinks() const;
   Case build(const Contract& contract) const;
-  SettingValues setting_values() const;
 
   int64_t heads() const { return kv_heads * group; }
   int64_t page_keys() const { return ranks * page_size; }  // under one entry of the table

@@ -82,8 +82,8 @@ bool AttentionValues::is_shared(const RequestSpec& request, int64_t j) const {
   return j < prefix && request.keys >= prefix;
 }
 
-KeyedRandom AttentionValues::key_noise(const char* label, const RequestSpec& request, int64_t j,
-                                       int64_t kv_head) const {
+KeyedRandom AttentionValues::key_random(const char* label, const RequestSpec& request, int64_t j,
+                                        int64_t kv_head) const {
   return random_(label)[is_shared(request, j) ? -1 : request.id][j][kv_head];
 }
 
@@ -98,7 +98,7 @@ void AttentionValues::query(const RequestSpec& request, int64_t i, int64_t head,
 
 void AttentionValues::key(const RequestSpec& request, int64_t j, int64_t kv_head,
                           std::span<double> row) const {
-  const KeyedRandom random = key_noise("k", request, j, kv_head);
+  const KeyedRandom random = key_random("k", request, j, kv_head);
   fill_normal(row, random, 0, 1);
   if (steering_ == 0) return;
   double height = height_;
@@ -117,7 +117,7 @@ void AttentionValues::key(const RequestSpec& request, int64_t j, int64_t kv_head
 
 void AttentionValues::value(const RequestSpec& request, int64_t j, int64_t kv_head,
                             std::span<double> row) const {
-  const KeyedRandom random = key_noise("v", request, j, kv_head);
+  const KeyedRandom random = key_random("v", request, j, kv_head);
   if (spec_.family == Family::comb) {
     std::fill(row.begin(), row.end(), 0);
     row[j % std::ssize(row)] = random.uniform(0.5, 1.5);

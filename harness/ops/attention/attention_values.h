@@ -28,7 +28,7 @@ class AttentionValues {
 
  private:
   bool is_shared(const RequestSpec& request, int64_t j) const;
-  KeyedRandom key_noise(const char* label, const RequestSpec& request, int64_t j, int64_t kv_head) const;
+  KeyedRandom key_random(const char* label, const RequestSpec& request, int64_t j, int64_t kv_head) const;
   std::vector<int64_t> find_needles(const RequestSpec& request) const;
 
   const AttentionSpec& spec_;

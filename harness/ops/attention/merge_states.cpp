@@ -1,89 +1,35 @@
-#include "harness/ops/attention/merge_states.h"
-
 #include <cmath>
 #include <numbers>
 
 #include "core/keyed_random.h"
 #include "core/limits.h"
-#include "harness/generate/generator.h"
-#include "harness/generate/placement_spec.h"
+#include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
+#include "harness/ops/define.h"
 #include "reference/attention/merge_states.h"
 
 namespace attncheck {
 namespace {
 
-MergeStatesArgs merge_args(const Case& c) { return MergeStatesArgs::read(c.inputs, c.params); }
-
-std::vector<Output> merge_outputs(const Case& c, const Contract& contract) {
-  return in_convention(merge_args(c).outputs(), contract);
-}
-
-CaseInfo validate_merge(const Case& c, const Contract& contract) {
-  const MergeStatesArgs a = merge_args(c);
-  a.check_values();
-  const Tensor lses = a.lses.reshaped({a.states(), a.tokens() * a.heads()});
-  bool empty_states = false;
+// Which kinds of empty state a case has.
+struct EmptyStates {
+  bool any = false;
   bool plus_infinity = false;
-  bool empty_rows = false;
-  for (int64_t row = 0; row < lses.shape[1]; ++row) {
-    int64_t empty = 0;
-    for (int64_t s = 0; s < a.states(); ++s) {
-      empty += std::isinf(lses.real(s, row)) ? 1 : 0;
-      plus_infinity = plus_infinity || lses.real(s, row) == kInfinity;
+  bool whole_row = false;
+
+  explicit EmptyStates(const MergeStatesArgs& a) {
+    const Tensor lses = a.lses.reshaped({a.states(), a.tokens() * a.heads()});
+    for (int64_t row = 0; row < lses.shape[1]; ++row) {
+      int64_t empty = 0;
+      for (int64_t s = 0; s < a.states(); ++s) {
+        empty += std::isinf(lses.real(s, row)) ? 1 : 0;
+        plus_infinity = plus_infinity || lses.real(s, row) == kInfinity;
+      }
+      any = any || empty > 0;
+      whole_row = whole_row || empty == a.states();
     }
-    empty_states = empty_states || empty > 0;
-    empty_rows = empty_rows || empty == a.states();
   }
-  return {{},
-          merge_outputs(c, contract),
-          {{"dtype", name_of(a.outs.dtype)},
-           {"states", a.states()},
-           {"tokens", a.tokens()},
-           {"heads", a.heads()},
-           {"head_dim_v", a.head_dim_v()},
-           {"empty_states", empty_states},
-           {"plus_infinity", plus_infinity},
-           {"empty_rows", empty_rows}},
-          {"outs", "out"},
-          fmt::format("{}; {}; {} of {}; {}{}", count_of(a.states(), "state"), count_of(a.tokens(), "token"),
-                      count_of(a.heads(), "head"), a.head_dim_v(), name_of(a.outs.dtype),
-                      empty_states ? "; empty states" : "")};
-}
-
-Tensors solve_merge(const Case& c) {
-  return reference::attend(reference::merge_states_problem(merge_args(c))).named();
-}
-
-Tensors defined_merge(const Case& c, const Contract& contract, const Tensors& actual) {
-  return leading_tokens(actual, contract, merge_args(c).tokens());
-}
-
-// A merge has no matrix product, so unless the contract says otherwise its weights stay in fp32.
-Verdict merge_verdict(const Case& c, const Contract& given, const Tensors& actual) {
-  const MergeStatesArgs args = merge_args(c);
-  Contract contract = given;
-  if (contract.arithmetic.weights == "auto") contract.arithmetic.weights = "f32";
-  const reference::Arithmetic arithmetic = contract.arithmetic_for(args.outs.dtype, args.outs.dtype);
-  return judge_state(reference::expect(reference::merge_states_problem(args), arithmetic),
-                     defined_merge(c, contract, actual), contract, arithmetic.out);
-}
-
-// A merge reads LSEs in the convention in which it writes them. Changing their base rounds them once: that is
-// the change of base which the bound allows, and which such a kernel does not make itself.
-void to_kernel(Case& call, Placement& placement, const Contract& contract) {
-  Tensor& lses = call.inputs.at("lses");
-  if (contract.conventions.lse_base == "2") {
-    lses = lses.clone();
-    const Tensor flat = lses.reshaped({lses.numel()});
-    for (int64_t i = 0; i < flat.numel(); ++i) flat.write(flat.at(i), flat.real(i) / std::numbers::ln2);
-  }
-  if (contract.conventions.lse_layout == "HT") {
-    lses = lses.transposed(1, 2).compact();
-    if (const auto found = placement.layouts.find("lses"); found != placement.layouts.end())
-      std::swap(found->second.strides[1], found->second.strides[2]);
-  }
-}
+};
 
 // How far apart the LSEs of a row lie, and where.
 enum class Spread : uint8_t { normal, sharp, shifted };
@@ -104,13 +50,45 @@ struct MergeStatesSpec {
 
   bool operator==(const MergeStatesSpec&) const = default;
 
+  static SettingRows<MergeStatesSpec, MergeStatesArgs> settings() {
+    using S = MergeStatesSpec;
+    using A = MergeStatesArgs;
+    SettingRows<S, A> rows;
+    rows.add(Setting::choice("dtype", names_of(kOutputTypes)))
+        .member(&S::dtype)
+        .read([](const A& a) { return a.outs.dtype; })
+        .weights({{"bf16", 2}, {"f16", 2}, {"f32", 1}});
+    rows.add(Setting::integer("states", 1, limits::kRequests))
+        .member(&S::states)
+        .read(&A::states)
+        .sizes([](Draw& d, const DrawContext&) { return d.chance(0.4) ? 2 : d.log_between(1, 70); });
+    rows.add(Setting::integer("heads", 1, limits::kHeads))
+        .member(&S::heads)
+        .read(&A::heads)
+        .sizes([](Draw& d, const DrawContext& context) {
+          return d.log_between(1, context.size == Size::full ? 128 : 9);
+        });
+    rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
+    rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim)).read(&A::head_dim_v);
+    rows.add(Setting::flag("empty_rows")).member(&S::empty_rows).read([](const A& a) {
+      return EmptyStates(a).whole_row;
+    });
+    rows.add(Setting::flag("plus_infinity")).member(&S::plus_infinity).read([](const A& a) {
+      return EmptyStates(a).plus_infinity;
+    });
+    rows.add(Setting::flag("empty_states"))
+        .member(&S::empty_states)
+        .read([](const A& a) { return EmptyStates(a).any; })
+        .shown();
+    rows.add(Setting::choice("family", kSpreadNames)).member(&S::family).shrinks_to("normal");
+    return rows;
+  }
+
   static MergeStatesSpec draw(Draw& d, const DrawContext& context) {
     const bool full = context.size == Size::full;
     MergeStatesSpec s;
     s.seed = d.bits();
-    s.dtype = dtype_named(d.choice("dtype", {{"bf16", 2}, {"f16", 2}, {"f32", 1}}));
-    s.states = d.integer("states", [&] { return d.chance(0.4) ? 2 : d.log_between(1, 70); });
-    s.heads = d.integer("heads", [&] { return d.log_between(1, full ? 128 : 9); });
+    settings_of<MergeStatesSpec>().draw(s, d, context);
     s.tokens = d.integer("tokens", [&] {
       return context.index % 100 == 50 ? 0 : d.log_between(1, full ? 1 + 200000 / (s.states * s.heads) : 40);
     });
@@ -131,9 +109,8 @@ struct MergeStatesSpec {
     Shrinks<S> shrinks(*this);
     for (const auto size : {&S::tokens, &S::heads, &S::states}) shrinks.lower(size, 1);
     shrinks.lower_to(&S::head_dim_v, {8, 64, 128});
-    for (const auto flag : {&S::empty_rows, &S::plus_infinity, &S::empty_states}) shrinks.set(flag, false);
-    shrinks.set(&S::family, Spread::normal);
-    for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&S::placement, simpler);
+    settings_of<S>().shrink(shrinks);
+    shrinks.part(&S::placement);
     return shrinks.take();
   }
 
@@ -148,9 +125,8 @@ struct MergeStatesSpec {
   }
 
   Case build(const Contract& contract) const {
-    const Tensor outs = Tensor::zeros(dtype, {states, tokens, heads, head_dim_v});
+    const Tensor outs = placement.poisoned("outs", dtype, {states, tokens, heads, head_dim_v}, contract);
     const Tensor lses = Tensor::zeros(DType::f32, {states, tokens, heads});
-    outs.fill(poison_value(dtype, placement.poison_for("outs", contract)));
     std::vector<double> values(head_dim_v);
     for (int64_t n = 0; n < lses.numel(); ++n) {
       const Shape at = unravel(n, lses.shape);
@@ -162,42 +138,69 @@ struct MergeStatesSpec {
       for (int64_t c = 0; c < head_dim_v; ++c) values[c] = state[c].normal();
       outs.write_row(outs.at(at[0], at[1], at[2]), values.data());
     }
-    Case c{"merge_states", {}, {{"outs", outs}, {"lses", lses}}, {}, {}, {}, {}, {}};
-    placement.apply(c, validate_merge(c, contract), {{"lses", "lse"}, {{"outs"}, {"out"}}}, contract);
-    return c;
-  }
-
-  SettingValues setting_values() const {
-    SettingValues all = placement.setting_values();
-    all.emplace_back("family", kSpreadNames[static_cast<size_t>(family)]);
-    return all;
+    return {.inputs = {{"outs", outs}, {"lses", lses}}};
   }
 };
 
 }  // namespace
 
-Operation merge_states_operation() {
-  return {.name = "merge_states",
-          .schema = {.settings = with_placement_settings(
-                         {Setting::choice("dtype", names_of(kOutputTypes)),
-                          Setting::choice("family", kSpreadNames),
-                          Setting::integer("states", 1, limits::kRequests),
-                          Setting::integer("tokens", 0, limits::kTokens),
-                          Setting::integer("heads", 1, limits::kHeads),
-                          Setting::integer("head_dim_v", 1, limits::kHeadDim), Setting::flag("empty_states"),
-                          Setting::flag("plus_infinity"), Setting::flag("empty_rows")},
-                         {"once", "twice"}),
-                     .inputs = {"outs", "lses"},
-                     .optional_outputs = {"lse"},
-                     .fields = {"weights", "weight_scale", "partials", "merges", "truncated", "exp_error",
-                                "lse_base", "lse_layout", "empty_lse"}},
-          .outputs = merge_outputs,
-          .validate = validate_merge,
-          .reference = solve_merge,
-          .judge = merge_verdict,
-          .generator = generator_of<MergeStatesSpec>,
-          .defined_outputs = defined_merge,
-          .to_kernel = to_kernel};
-}
+struct MergeStatesOp {
+  static constexpr auto kName = "merge_states";
+  using Args = MergeStatesArgs;
+  using Spec = MergeStatesSpec;
+
+  static Contract::Schema schema() {
+    return {.inputs = {"outs", "lses"},
+            .optional_outputs = {"lse"},
+            .fields = {"weights", "weight_scale", "partials", "merges", "truncated", "exp_error", "lse_base",
+                       "lse_layout", "empty_lse"}};
+  }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    return {.summary = fmt::format("{}; {}; {} of {}; {}", count_of(a.states(), "state"),
+                                   count_of(a.tokens(), "token"), count_of(a.heads(), "head"), a.head_dim_v(),
+                                   name_of(a.outs.dtype)),
+            .row_tensors = {"outs", "out"},
+            .permutable = {"lses", "lse"},
+            .far = {{"outs"}, {"out"}}};
+  }
+
+  static Tensors solve(const Args& a) {
+    return reference::attend(reference::merge_states_problem(a)).named();
+  }
+
+  static Tensors defined_outputs(const Args& a, const Contract& contract, const Tensors& actual) {
+    return leading_tokens(actual, contract, a.tokens());
+  }
+
+  // A merge has no matrix product, so unless the contract says otherwise its weights stay in fp32.
+  static Verdict judge(const Args& a, const Contract& given, const Tensors& actual) {
+    Contract contract = given;
+    if (contract.arithmetic.weights == Precision::automatic) contract.arithmetic.weights = Precision::f32;
+    const reference::Arithmetic arithmetic = contract.arithmetic_for(a.outs.dtype, a.outs.dtype);
+    return judge_state(reference::expect(reference::merge_states_problem(a), arithmetic),
+                       defined_outputs(a, contract, actual), contract, arithmetic.out);
+  }
+
+  // A merge reads LSEs in the convention in which it writes them. Changing their base rounds them once: that
+  // is the change of base which the bound allows, and which such a kernel does not make itself.
+  static void to_kernel(Case& call, Placement& placement, const Contract& contract) {
+    Tensor& lses = call.inputs.at("lses");
+    if (contract.conventions.lse_base == LseBase::two) {
+      lses = lses.clone();
+      const Tensor flat = lses.reshaped({lses.numel()});
+      for (int64_t i = 0; i < flat.numel(); ++i) flat.write(flat.at(i), flat.real(i) / std::numbers::ln2);
+    }
+    if (contract.conventions.lse_layout == LseLayout::heads_first) {
+      lses = lses.transposed(1, 2).compact();
+      if (const auto found = placement.layouts.find("lses"); found != placement.layouts.end())
+        std::swap(found->second.strides[1], found->second.strides[2]);
+    }
+  }
+
+  static constexpr auto hypotheses = merge_states_hypotheses;
+};
+
+template Operation define_operation<MergeStatesOp>();
 
 }  // namespace attncheck

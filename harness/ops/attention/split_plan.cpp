@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/limits.h"
-#include "harness/generate/generator.h"
-#include "harness/generate/placement_spec.h"
+#include "harness/generate/requests.h"
+#include "harness/ops/define.h"
 #include "reference/attention/split_plan.h"
 
 namespace attncheck {
@@ -14,60 +14,20 @@ namespace {
 constexpr int64_t kMostRows[] = {20000, 1000000};
 constexpr int64_t kMostFarRows = 500;
 
-SplitPlanArgs plan_args(const Case& c) {
-  SplitPlanArgs args = SplitPlanArgs::read(c.inputs, c.params);
-  args.check_values();
-  return args;
-}
-
-std::vector<Output> plan_outputs(const Case& c, const Contract& /*contract*/) {
-  return plan_args(c).outputs();
-}
-
-CaseInfo validate_plan(const Case& c, const Contract& /*contract*/) {
-  const SplitPlanArgs a = plan_args(c);
-  SettingValues setting_values{{"index_dtype", name_of(a.cu_seqlens_q.dtype)},
-                               {"index_dtype", name_of(a.seq_lens.dtype)},
-                               {"mixed_indices", a.cu_seqlens_q.dtype != a.seq_lens.dtype},
-                               {"batch", a.batch()}};
-  setting_values.insert(setting_values.end(), a.params.begin(), a.params.end());
-  bool above = false;
-  int64_t longest = 0;
-  for (int64_t b = 0; b < a.batch(); ++b) {
-    setting_values.emplace_back("lq", a.queries(b));
-    setting_values.emplace_back("lk", a.seq_lens.integer(b));
-    above = above || a.queries(b) > a.seq_lens.integer(b);
-    longest = std::max(longest, a.seq_lens.integer(b));
+// The shape of `work` depends on the lengths, so they are checked as soon as they are read.
+struct CheckedPlanArgs : SplitPlanArgs {
+  static CheckedPlanArgs read(const Tensors& inputs, const Params& given) {
+    CheckedPlanArgs args{SplitPlanArgs::read(inputs, given)};
+    args.check_values();
+    return args;
   }
-  setting_values.emplace_back("lq_above_lk", above);
-  const std::string summary = fmt::format(
-      "{}: {}, up to {}; {}; q_tile {}; kv_granularity {}; max_splits {}{}", count_of(a.batch(), "request"),
-      count_of(a.cu_seqlens_q.integer(a.batch()), "query", "queries"), count_of(longest, "key"),
-      count_of(a.workers, "worker"), a.q_tile, a.kv_granularity, a.max_splits, a.causal ? "; causal" : "");
-  return {a.params, a.outputs(), setting_values, {}, summary};
-}
 
-Tensors solve_plan(const Case& c) { return reference::split_plan(plan_args(c)); }
-
-Verdict plan_verdict(const Case& c, const Contract& /*contract*/, const Tensors& actual) {
-  return judge_plan(plan_args(c), actual.at("work_indptr"), actual.at("work"));
-}
-
-Tensors defined_plan(const Case& /*c*/, const Contract& /*contract*/, const Tensors& actual) {
-  const Tensor& offsets = actual.at("work_indptr");
-  const Tensor work = actual.at("work").clone();
-  const int64_t rows = work.shape[0];
-  work.slice(0, std::clamp<int64_t>(offsets.integer(offsets.shape[0] - 1), 0, rows), rows).fill(-1);
-  return {{"work_indptr", offsets}, {"work", work}};
-}
-
-// The same shapes with other lengths, after which a planner that keeps its last plan is wrong.
-Case warm_up_case(Case c) {
-  const Tensor lengths = c.inputs["seq_lens"] = c.inputs.at("seq_lens").clone();
-  for (int64_t b = 0; b < lengths.shape[0]; ++b)
-    lengths.write(lengths.at(b), static_cast<double>(std::min(2 * lengths.integer(b) + 1, limits::kTokens)));
-  return c;
-}
+  std::vector<RequestSpec> requests() const {
+    std::vector<RequestSpec> all;
+    for (int64_t b = 0; b < batch(); ++b) all.push_back({b, queries(b), seq_lens.integer(b)});
+    return all;
+  }
+};
 
 struct SplitPlanSpec {
   struct Lengths {
@@ -88,6 +48,46 @@ struct SplitPlanSpec {
   PlacementSpec placement;
 
   bool operator==(const SplitPlanSpec&) const = default;
+
+  static SettingRows<SplitPlanSpec, CheckedPlanArgs> settings() {
+    using S = SplitPlanSpec;
+    using A = CheckedPlanArgs;
+    SettingRows<S, A> rows;
+    rows.add(Setting::integer("workers", 1, kMostWorkers))
+        .member(&S::workers)
+        .read(&A::workers)
+        .parameter()
+        .sizes([](Draw& d, const DrawContext&) {
+          return d.chance(0.4) ? d.one_of({108, 132, 264, 304}) : d.log_between(1, 600);
+        });
+    rows.add(Setting::integer("q_tile", 1, limits::kTokens))
+        .member(&S::q_tile)
+        .read(&A::q_tile)
+        .parameter()
+        .shown()
+        .sizes([](Draw& d, const DrawContext&) {
+          return d.chance(0.3) ? d.log_between(1, 200) : d.one_of({1, 16, 64, 128});
+        });
+    rows.add(Setting::integer("kv_granularity", 1, limits::kTokens))
+        .member(&S::kv_granularity)
+        .read(&A::kv_granularity)
+        .parameter()
+        .shown()
+        .sizes([](Draw& d, const DrawContext&) {
+          return d.chance(0.3) ? d.log_between(1, 300) : d.one_of({1, 16, 64, 128, 256});
+        });
+    rows.add(Setting::integer("max_splits", 1, kMostWorkers))
+        .member(&S::max_splits)
+        .read(&A::max_splits)
+        .parameter()
+        .shown()
+        .sizes([](Draw& d, const DrawContext&) { return d.one_of({1, 2, 3, 4, 8, 16, 32, 128}); });
+    rows.add(Setting::flag("causal")).member(&S::causal).read(&A::causal).parameter().shown().chance(0.5);
+    rows.add_index_dtype().member(&S::index_dtype).weights({{"i32", 85}, {"i64", 15}});
+    rows.add_mixed_indices().member(&S::mixed_indices).chance(0.1);
+    rows.add_part(RequestSpec::settings(), kNoSpec, &A::requests);
+    return rows;
+  }
 
   // Half the time within one of a multiple of `unit`.
   static int64_t length(Draw& d, int64_t unit, int64_t most) {
@@ -113,17 +113,7 @@ struct SplitPlanSpec {
   static SplitPlanSpec draw(Draw& d, const DrawContext& context) {
     SplitPlanSpec s;
     s.placement = PlacementSpec::draw(d, context);
-    s.workers = d.integer(
-        "workers", [&] { return d.chance(0.4) ? d.one_of({108, 132, 264, 304}) : d.log_between(1, 600); });
-    s.q_tile = d.integer("q_tile",
-                         [&] { return d.chance(0.3) ? d.log_between(1, 200) : d.one_of({1, 16, 64, 128}); });
-    s.kv_granularity = d.integer("kv_granularity", [&] {
-      return d.chance(0.3) ? d.log_between(1, 300) : d.one_of({1, 16, 64, 128, 256});
-    });
-    s.max_splits = d.integer("max_splits", [&] { return d.one_of({1, 2, 3, 4, 8, 16, 32, 128}); });
-    s.causal = d.flag("causal", 0.5);
-    s.index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 85}, {"i64", 15}}));
-    s.mixed_indices = d.flag("mixed_indices", 0.1);
+    settings_of<SplitPlanSpec>().draw(s, d, context);
     d.require("index_dtype", name_of(s.length_type()));
 
     // Large batches pass a warp, a block and 1,024 threads.
@@ -171,60 +161,67 @@ struct SplitPlanSpec {
     }
     shrinks.lower(&S::kv_granularity, 1);
     if (batch == 1 && requests[0].queries <= 2 * q_tile) shrinks.lower(&S::q_tile, ceil_div(q_tile, 2));
-    for (const auto flag : {&S::causal, &S::mixed_indices}) shrinks.set(flag, false);
-    shrinks.set(&S::index_dtype, DType::i32);
-    for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&S::placement, simpler);
+    settings_of<S>().shrink(shrinks);
+    shrinks.part(&S::placement);
     return shrinks.take();
   }
 
   DType length_type() const { return (index_dtype == DType::i32) != mixed_indices ? DType::i32 : DType::i64; }
 
-  Case build(const Contract& contract) const {
+  Case build(const Contract& /*contract*/) const {
     std::vector<int64_t> offsets{0};
     std::vector<int64_t> lengths;
     for (const auto [queries, keys] : requests) {
       offsets.push_back(offsets.back() + queries);
       lengths.push_back(keys);
     }
-    Case c{.op = "split_plan",
-           .params = {{"workers", workers},
-                      {"q_tile", q_tile},
-                      {"kv_granularity", kv_granularity},
-                      {"max_splits", max_splits},
-                      {"causal", causal}},
-           .inputs = {{"cu_seqlens_q", Tensor::of(index_dtype, offsets)},
+    Case c{.inputs = {{"cu_seqlens_q", Tensor::of(index_dtype, offsets)},
                       {"seq_lens", Tensor::of(length_type(), lengths)}}};
-    placement.apply(c, validate_plan(c, contract), {{}, {{"work"}}}, contract);
+    settings_of<SplitPlanSpec>().add_params(*this, c.params);
     return c;
   }
-
-  SettingValues setting_values() const { return placement.setting_values(); }
 };
 
 }  // namespace
 
-Operation split_plan_operation() {
-  return {
-      .name = "split_plan",
-      .schema = {.settings = with_placement_settings(
-                     {Setting::choice("index_dtype", names_of(kIndexTypes)),
-                      Setting::opt_in(Setting::flag("mixed_indices"), false),
-                      Setting::integer("batch", 0, limits::kRequests),
-                      Setting::integer("lq", 0, limits::kTokens), Setting::integer("lk", 0, limits::kTokens),
-                      Setting::integer("workers", 1, kMostWorkers),
-                      Setting::integer("q_tile", 1, limits::kTokens),
-                      Setting::integer("kv_granularity", 1, limits::kTokens),
-                      Setting::integer("max_splits", 1, kMostWorkers), Setting::flag("causal"),
-                      Setting::flag("lq_above_lk")},
-                     {"once", "twice", "after_other"}),
-                 .inputs = {"cu_seqlens_q", "seq_lens"}},
-      .outputs = plan_outputs,
-      .validate = validate_plan,
-      .reference = solve_plan,
-      .judge = plan_verdict,
-      .generator = generator_of<SplitPlanSpec>,
-      .defined_outputs = defined_plan,
-      .warm_up_case = warm_up_case};
-}
+struct SplitPlanOp {
+  static constexpr auto kName = "split_plan";
+  using Args = CheckedPlanArgs;
+  using Spec = SplitPlanSpec;
+
+  static Contract::Schema schema() { return {.inputs = {"cu_seqlens_q", "seq_lens"}}; }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    return {.summary = fmt::format("{}: {}, up to {}; {}", count_of(a.batch(), "request"),
+                                   count_of(a.cu_seqlens_q.integer(a.batch()), "query", "queries"),
+                                   count_of(most_keys(a.requests()), "key"), count_of(a.workers, "worker")),
+            .far = {{"work"}}};
+  }
+
+  static Tensors solve(const Args& a) { return reference::split_plan(a); }
+
+  static Verdict judge(const Args& a, const Contract& /*contract*/, const Tensors& actual) {
+    return judge_plan(a, actual.at("work_indptr"), actual.at("work"));
+  }
+
+  static Tensors defined_outputs(const Args& /*args*/, const Contract& /*contract*/, const Tensors& actual) {
+    const Tensor& offsets = actual.at("work_indptr");
+    const Tensor work = actual.at("work").clone();
+    const int64_t rows = work.shape[0];
+    work.slice(0, std::clamp<int64_t>(offsets.integer(offsets.shape[0] - 1), 0, rows), rows).fill(-1);
+    return {{"work_indptr", offsets}, {"work", work}};
+  }
+
+  // The same shapes with other lengths, after which a planner that keeps its last plan is wrong.
+  static Case warm_up_case(Case c, const Args& a) {
+    const Tensor lengths = c.inputs["seq_lens"] = a.seq_lens.clone();
+    for (int64_t b = 0; b < lengths.shape[0]; ++b)
+      lengths.write(lengths.at(b),
+                    static_cast<double>(std::min(2 * lengths.integer(b) + 1, limits::kTokens)));
+    return c;
+  }
+};
+
+template Operation define_operation<SplitPlanOp>();
 
 }  // namespace attncheck

@@ -5,8 +5,6 @@
 
 namespace attncheck {
 
-Operation split_plan_operation();
-
 // Passes any valid plan, with its balance as the note.
 Verdict judge_plan(const SplitPlanArgs& args, const Tensor& work_indptr, const Tensor& work);
 

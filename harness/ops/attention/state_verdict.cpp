@@ -118,15 +118,17 @@ class StateJudge {
     return share_of_bound(actual, expected, bound, rounding_, out_limit_);
   }
 
-  double lse_unit() const { return conventions_.lse_base == "2" ? std::numbers::ln2 : 1; }
+  double lse_unit() const { return conventions_.lse_base == LseBase::two ? std::numbers::ln2 : 1; }
 
   double lse_share(double actual, double expected, double bound) const {
     if (expected > -kInfinity)
       return std::isfinite(actual) ? std::abs(actual * lse_unit() - expected) / bound : kInfinity;
-    const std::string& empty = conventions_.empty_lse;
-    const bool right = (empty == "any" && !std::isnan(actual)) || (empty == "-inf" && actual == -kInfinity) ||
-                       (empty == "+inf" && actual == kInfinity) || (empty == "0" && actual == 0) ||
-                       (empty == "very_negative" && actual <= -1e4);
+    const EmptyLse empty = conventions_.empty_lse;
+    const bool right = (empty == EmptyLse::any && !std::isnan(actual)) ||
+                       (empty == EmptyLse::minus_infinity && actual == -kInfinity) ||
+                       (empty == EmptyLse::plus_infinity && actual == kInfinity) ||
+                       (empty == EmptyLse::zero && actual == 0) ||
+                       (empty == EmptyLse::very_negative && actual <= -1e4);
     return right ? 0 : kInfinity;
   }
 
@@ -162,7 +164,7 @@ class StateJudge {
 
     const std::string wanted =
         expected == -kInfinity
-            ? fmt::format("{} for an empty row (the contract's empty_lse)", conventions_.empty_lse)
+            ? fmt::format("{} for an empty row (the contract's empty_lse)", name_of(conventions_.empty_lse))
             : "";
     Verdict verdict =
         wrong_element(is_lse ? "lse" : "out", tensor, index, expected, worst.allowed / unit, wanted);
@@ -250,18 +252,10 @@ class StateJudge {
 
 }  // namespace
 
-std::vector<Output> in_convention(std::vector<Output> outputs, const Contract& contract) {
-  for (Output& output : outputs) {
-    if (output.name == "lse" && contract.conventions.lse_layout == "HT")
-      std::swap(output.shape[0], output.shape[1]);
-  }
-  return outputs;
-}
-
 Tensors leading_tokens(const Tensors& actual, const Contract& contract, int64_t tokens) {
   Tensors leading;
   for (const auto& [name, tensor] : actual) {
-    const bool heads_first = name == "lse" && contract.conventions.lse_layout == "HT";
+    const bool heads_first = name == "lse" && contract.conventions.lse_layout == LseLayout::heads_first;
     leading[name] = (heads_first ? tensor.transposed(0, 1) : tensor).slice(0, 0, tokens);
   }
   return leading;

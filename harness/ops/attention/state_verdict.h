@@ -8,9 +8,6 @@
 
 namespace attncheck {
 
-// `lse` in the layout that the contract names.
-std::vector<Output> in_convention(std::vector<Output> outputs, const Contract& contract);
-
 // A kernel's outputs for the first `tokens` tokens, with `lse` as [T,H].
 Tensors leading_tokens(const Tensors& actual, const Contract& contract, int64_t tokens);
 

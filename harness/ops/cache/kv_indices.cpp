@@ -1,10 +1,9 @@
-#include "harness/ops/cache/kv_indices.h"
-
 #include <algorithm>
 
 #include "core/limits.h"
 #include "core/speculative/tree_limits.h"
 #include "harness/generate/batch_spec.h"
+#include "harness/ops/define.h"
 #include "reference/cache/kv_indices.h"
 #include "reference/exact.h"
 
@@ -33,10 +32,10 @@ Tensors request_table(const BatchSpec& batch, const std::vector<Stretch>& stretc
   std::iter_swap(row_of.begin(), std::max_element(row_of.begin(), row_of.end()));  // the last lies farthest
   row_of.resize(batch.size());
   for (int64_t b = 1; b < batch.size(); ++b) {  // the requests that pad a batch for a graph all name row 0
-    if (batch.requests[b].length <= 1 && random("padded").chance(0.5)) row_of[b] = 0;
+    if (batch.length(b) <= 1 && random("padded").chance(0.5)) row_of[b] = 0;
   }
 
-  const Tensor table = batch.unused("req_to_token", DType::i32, {rows, context}, contract);
+  const Tensor table = batch.placement.poisoned("req_to_token", DType::i32, {rows, context}, contract);
   for (const auto [b, first, count] : stretches) {
     const KeyedRandom row = batch.random(b)("slots");
     for (int64_t column = first; column < first + count; ++column)
@@ -48,32 +47,30 @@ Tensors request_table(const BatchSpec& batch, const std::vector<Stretch>& stretc
 }
 
 struct KvIndicesSpec {
-  using Args = KvIndicesArgs;
-
   BatchSpec batch;
   bool starts = false;
 
   bool operator==(const KvIndicesSpec&) const = default;
 
-  static Tensors solve(const Args& a) { return reference::kv_indices(a); }
-
-  static CaseInfo describe(const Args& a) {
-    CaseInfo info = batch_info(a.seq_lens);
-    info.setting_values.emplace_back("starts", a.starts.has_value());
-    if (a.starts) info.summary += "; starts";
-    return info;
+  static SettingRows<KvIndicesSpec, KvIndicesArgs> settings() {
+    using S = KvIndicesSpec;
+    SettingRows<S, KvIndicesArgs> rows;
+    rows.add_part(BatchSpec::settings(), &S::batch, &KvIndicesArgs::seq_lens);
+    rows.add(Setting::flag("starts")).input().member(&S::starts).chance(0.5).shown();
+    return rows;
   }
 
   static KvIndicesSpec draw(Draw& d, const DrawContext& context) {
-    KvIndicesSpec s{BatchSpec::draw(d, context), d.flag("starts", 0.5)};
+    KvIndicesSpec s{BatchSpec::draw(d, context)};
+    settings_of<KvIndicesSpec>().draw(s, d, context);
     s.batch.draw_lengths(d, context, {});
     return s;
   }
 
   std::vector<KvIndicesSpec> shrinks() const {
     Shrinks<KvIndicesSpec> shrinks(*this);
-    for (const BatchSpec& simpler : batch.shrinks()) shrinks.set(&KvIndicesSpec::batch, simpler);
-    shrinks.set(&KvIndicesSpec::starts, false);
+    shrinks.part(&KvIndicesSpec::batch);
+    settings_of<KvIndicesSpec>().shrink(shrinks);
     return shrinks.take();
   }
 
@@ -83,19 +80,17 @@ struct KvIndicesSpec {
     for (int64_t b = 0; b < batch.size(); ++b) {
       const KeyedRandom start = batch.random(b)("start");
       firsts.push_back(starts ? start.below(start("small").chance(0.5) ? 4 : 300) : 0);
-      stretches.push_back({b, firsts[b], batch.requests[b].length});
+      stretches.push_back({b, firsts[b], batch.length(b)});
     }
-    Case c{.op = "kv_indices", .inputs = request_table(batch, stretches, contract)};
+    Case c{.inputs = request_table(batch, stretches, contract)};
     if (starts) c.inputs["starts"] = Tensor::of(DType::i32, firsts);
-    return batch.finish(c, {{"req_to_token"}}, contract);
+    return batch.with_index_types(c);
   }
 
-  SettingValues setting_values() const { return batch.placement.setting_values(); }
+  const PlacementSpec& placement() const { return batch.placement; }
 };
 
 struct DraftKvIndicesSpec {
-  using Args = DraftKvIndicesArgs;
-
   BatchSpec batch;
   int64_t steps = 1;
   int64_t topk = 1;
@@ -103,23 +98,14 @@ struct DraftKvIndicesSpec {
 
   bool operator==(const DraftKvIndicesSpec&) const = default;
 
-  static Tensors solve(const Args& a) { return reference::draft_kv_indices(a); }
-
-  // What follows a row's last list is not judged, so it is given the reference's -1.
-  static Tensors judged(const Args& a, Tensors outputs) {
-    const Tensor indices = outputs["kv_indices"] = outputs.at("kv_indices").clone();
-    const int64_t width = indices.shape[1];
-    for (int64_t s = 0; s < a.steps; ++s)
-      indices.select(0, s).slice(0, width - (a.steps - 1 - s) * a.batch() * a.topk, width).fill(-1);
-    return outputs;
-  }
-
-  static CaseInfo describe(const Args& a) {
-    CaseInfo info = batch_info(a.seq_lens);
-    info.params = {{"steps", a.steps}, {"topk", a.topk}, {"page_size", a.page_size}};
-    info.setting_values.insert(info.setting_values.end(), info.params.begin(), info.params.end());
-    info.summary += fmt::format("; {}; topk {}; page {}", count_of(a.steps, "step"), a.topk, a.page_size);
-    return info;
+  static SettingRows<DraftKvIndicesSpec, DraftKvIndicesArgs> settings() {
+    using A = DraftKvIndicesArgs;
+    SettingRows<DraftKvIndicesSpec, A> rows;
+    rows.add_part(BatchSpec::settings(), &DraftKvIndicesSpec::batch, &A::seq_lens);
+    rows.add(Setting::integer("steps", 1, limits::kTreeSteps)).read(&A::steps);
+    rows.add(Setting::integer("topk", 1, limits::kTreeBranches)).read(&A::topk);
+    rows.add(Setting::integer("page_size", 1, limits::kTokens)).read(&A::page_size);
+    return rows;
   }
 
   static DraftKvIndicesSpec draw(Draw& d, const DrawContext& context) {
@@ -139,7 +125,7 @@ struct DraftKvIndicesSpec {
   std::vector<DraftKvIndicesSpec> shrinks() const {
     using S = DraftKvIndicesSpec;
     Shrinks<S> shrinks(*this);
-    for (const BatchSpec& simpler : batch.shrinks()) shrinks.set(&S::batch, simpler);
+    shrinks.part(&S::batch);
     for (const auto size : {&S::steps, &S::topk, &S::page_size}) shrinks.lower(size, 1);
     return shrinks.take();
   }
@@ -147,35 +133,64 @@ struct DraftKvIndicesSpec {
   Case build(const Contract& contract) const {
     std::vector<Stretch> stretches;
     for (int64_t b = 0; b < batch.size(); ++b) {
-      const int64_t length = batch.requests[b].length;
+      const int64_t length = batch.length(b);
       stretches.push_back({b, 0, length});
       for (int64_t k = 0; k < topk; ++k)
         stretches.push_back({b, length + k * branch_spacing(length, steps, page_size), steps});
     }
-    return batch.finish({.op = "draft_kv_indices",
-                         .params = {{"steps", steps}, {"topk", topk}, {"page_size", page_size}},
-                         .inputs = request_table(batch, stretches, contract)},
-                        {{"req_to_token"}, {"kv_indices"}}, contract);
+    return batch.with_index_types({.params = {{"steps", steps}, {"topk", topk}, {"page_size", page_size}},
+                                   .inputs = request_table(batch, stretches, contract)});
   }
 
-  SettingValues setting_values() const { return batch.placement.setting_values(); }
+  const PlacementSpec& placement() const { return batch.placement; }
 };
 
 }  // namespace
 
-Operation kv_indices_operation() {
-  return exact_operation<KvIndicesSpec>(
-      "kv_indices", batch_schema({Setting::integer("lk", 0, limits::kTokens), Setting::flag("starts")},
-                                 {"req_to_token", "req_pool_indices", "seq_lens", "starts"}, true));
-}
+struct KvIndicesOp {
+  static constexpr auto kName = "kv_indices";
+  using Args = KvIndicesArgs;
+  using Spec = KvIndicesSpec;
 
-Operation draft_kv_indices_operation() {
-  return exact_operation<DraftKvIndicesSpec>(
-      "draft_kv_indices", batch_schema({Setting::integer("lk", 0, limits::kTokens),
-                                        Setting::integer("steps", 1, limits::kTreeSteps),
-                                        Setting::integer("topk", 1, limits::kTreeBranches),
-                                        Setting::integer("page_size", 1, limits::kTokens)},
-                                       {"req_to_token", "req_pool_indices", "seq_lens"}, true));
-}
+  static Contract::Schema schema() {
+    return {.inputs = {"req_to_token", "req_pool_indices", "seq_lens", "starts"}};
+  }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    return describe_batch(a.seq_lens, {{"req_to_token"}});
+  }
+
+  static constexpr auto solve = reference::kv_indices;
+};
+
+template Operation define_operation<KvIndicesOp>();
+
+struct DraftKvIndicesOp {
+  static constexpr auto kName = "draft_kv_indices";
+  using Args = DraftKvIndicesArgs;
+  using Spec = DraftKvIndicesSpec;
+
+  static Contract::Schema schema() { return {.inputs = {"req_to_token", "req_pool_indices", "seq_lens"}}; }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    CaseInfo info = describe_batch(a.seq_lens, {{"req_to_token"}, {"kv_indices"}});
+    info.params = {{"steps", a.steps}, {"topk", a.topk}, {"page_size", a.page_size}};
+    info.summary += fmt::format("; {}; topk {}; page {}", count_of(a.steps, "step"), a.topk, a.page_size);
+    return info;
+  }
+
+  static constexpr auto solve = reference::draft_kv_indices;
+
+  // What follows a row's last list is not judged, so it is given the reference's -1.
+  static Tensors defined_outputs(const Args& a, const Contract& /*contract*/, Tensors outputs) {
+    const Tensor indices = outputs["kv_indices"] = outputs.at("kv_indices").clone();
+    const int64_t width = indices.shape[1];
+    for (int64_t s = 0; s < a.steps; ++s)
+      indices.select(0, s).slice(0, width - (a.steps - 1 - s) * a.batch() * a.topk, width).fill(-1);
+    return outputs;
+  }
+};
+
+template Operation define_operation<DraftKvIndicesOp>();
 
 }  // namespace attncheck

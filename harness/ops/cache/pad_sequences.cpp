@@ -1,15 +1,18 @@
-#include "harness/ops/cache/pad_sequences.h"
-
+#include "reference/cache/pad_sequences.h"
 #include "core/limits.h"
 #include "harness/generate/batch_spec.h"
-#include "reference/cache/pad_sequences.h"
+#include "harness/ops/define.h"
 
 namespace attncheck {
 namespace {
 
-struct PadSequencesSpec {
-  using Args = PadSequencesArgs;
+Tensor sequence_lengths(const PadSequencesArgs& a) {
+  std::vector<int64_t> lengths;
+  for (int64_t b = 0; b < a.batch(); ++b) lengths.push_back(a.length(b));
+  return Tensor::of(DType::i32, lengths);
+}
 
+struct PadSequencesSpec {
   BatchSpec batch;
   CopiedRowsSpec rows;
   int64_t spare = 0;    // by which max_len exceeds the longest sequence
@@ -17,21 +20,20 @@ struct PadSequencesSpec {
 
   bool operator==(const PadSequencesSpec&) const = default;
 
-  static Tensors solve(const Args& a) { return reference::pad_sequences(a); }
-
-  static CaseInfo describe(const Args& a) {
-    std::vector<int64_t> lengths;
-    for (int64_t b = 0; b < a.batch(); ++b) lengths.push_back(a.length(b));
-    const bool padded = a.cu_seqlens.integer(a.batch()) < a.x.shape[0];
-    CaseInfo info = batch_info(Tensor::of(DType::i32, lengths), "lq");
-    info.params = {{"max_len", a.max_len}};
-    info.setting_values.insert(
-        info.setting_values.end(),
-        {{"dtype", name_of(a.x.dtype)}, {"width", a.width()}, {"max_len", a.max_len}, {"padding", padded}});
-    info.row_tensors = {"x", "padded"};
-    info.summary += fmt::format("; max_len {}; width {}; {}{}", a.max_len, a.width(), name_of(a.x.dtype),
-                                padded ? "; padding" : "");
-    return info;
+  static SettingRows<PadSequencesSpec, PadSequencesArgs> settings() {
+    using S = PadSequencesSpec;
+    using A = PadSequencesArgs;
+    SettingRows<S, A> table;
+    table.add_part(BatchSpec::settings().only({"batch", "index_dtype"}), &S::batch, sequence_lengths);
+    table.add_part(CopiedRowsSpec::settings(), &S::rows, &A::x);
+    table.add(Setting::integer("lq", 0, limits::kTokens)).read([](const A& a) {
+      return integers_of(sequence_lengths(a));
+    });
+    table.add(Setting::integer("max_len", 0, limits::kTokens)).read(&A::max_len);
+    table.add(Setting::flag("padding"))
+        .read([](const A& a) { return a.cu_seqlens.integer(a.batch()) < a.x.shape[0]; })
+        .shown();
+    return table;
   }
 
   static PadSequencesSpec draw(Draw& d, const DrawContext& context) {
@@ -59,36 +61,45 @@ struct PadSequencesSpec {
       if (shorter > 0)  // again with the same max_len, which a contract may fix
         shrinks.change([&](S& s) { s = {simpler, rows, spare + shorter, padding}; });
     }
-    for (const CopiedRowsSpec& simpler : rows.shrinks()) shrinks.set(&S::rows, simpler);
+    shrinks.part(&S::rows);
     for (const auto size : {&S::spare, &S::padding}) shrinks.lower(size, 0);
     return shrinks.take();
   }
 
   Case build(const Contract& contract) const {
-    std::vector<int64_t> offsets{0};
-    for (const BatchSpec::Member& request : batch.requests)
-      offsets.push_back(offsets.back() + request.length);
-    const Tensor x = batch.unused("x", rows.dtype, {offsets.back() + padding, rows.width}, contract);
+    const std::vector<int64_t> offsets = offsets_of(batch.requests, &RequestSpec::keys);
+    const Tensor x =
+        batch.placement.poisoned("x", rows.dtype, {offsets.back() + padding, rows.width}, contract);
     for (int64_t b = 0; b < batch.size(); ++b) {
-      for (int64_t i = 0; i < batch.requests[b].length; ++i) rows.fill(x, offsets[b] + i, batch.random(b)[i]);
+      for (int64_t i = 0; i < batch.length(b); ++i) rows.fill(x, offsets[b] + i, batch.random(b)[i]);
     }
-    return batch.finish({.op = "pad_sequences",
-                         .params = {{"max_len", batch.longest() + spare}},
-                         .inputs = {{"x", x}, {"cu_seqlens", Tensor::of(DType::i32, offsets)}}},
-                        {{"x"}, {"padded"}}, contract);
+    return batch.with_index_types({.params = {{"max_len", batch.longest() + spare}},
+                                   .inputs = {{"x", x}, {"cu_seqlens", Tensor::of(DType::i32, offsets)}}});
   }
 
-  SettingValues setting_values() const { return batch.placement.setting_values(); }
+  const PlacementSpec& placement() const { return batch.placement; }
 };
 
 }  // namespace
 
-Operation pad_sequences_operation() {
-  return exact_operation<PadSequencesSpec>(
-      "pad_sequences", batch_schema(CopiedRowsSpec::settings({Setting::integer("lq", 0, limits::kTokens),
-                                                              Setting::integer("max_len", 0, limits::kTokens),
-                                                              Setting::flag("padding")}),
-                                    {"x", "cu_seqlens"}, true));
-}
+struct PadSequencesOp {
+  static constexpr auto kName = "pad_sequences";
+  using Args = PadSequencesArgs;
+  using Spec = PadSequencesSpec;
+
+  static Contract::Schema schema() { return {.inputs = {"x", "cu_seqlens"}}; }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    CaseInfo info = describe_batch(sequence_lengths(a), {{"x"}, {"padded"}});
+    info.params = {{"max_len", a.max_len}};
+    info.summary += fmt::format("; max_len {}; width {}; {}", a.max_len, a.width(), name_of(a.x.dtype));
+    info.row_tensors = {"x", "padded"};
+    return info;
+  }
+
+  static constexpr auto solve = reference::pad_sequences;
+};
+
+template Operation define_operation<PadSequencesOp>();
 
 }  // namespace attncheck

@@ -2,39 +2,34 @@
 
 #include <cstring>
 
+#include "core/error.h"
 #include "core/limits.h"
 #include "harness/generate/batch_spec.h"
-#include "harness/generate/generator.h"
 
 namespace attncheck {
-namespace {
 
-bool has_padding(const SlotMapping& mapping) { return std::ssize(mapping.stores()) < mapping.slots.shape[0]; }
-
-}  // namespace
-
-Settings SlotSpec::settings(Settings own, const Settings& more) {
-  own.insert(own.end(), more.begin(), more.end());
-  own.insert(own.end(), {Setting::integer("tokens", 0, limits::kTokens),
-                         Setting::integer("page_size", 1, limits::kTokens),
-                         Setting::choice("index_dtype", names_of(kIndexTypes)), Setting::flag("padding"),
-                         Setting::flag("extra_rows")});
-  return with_placement_settings(own, {"once", "twice"});
+CaseInfo SlotArgs::describe(const Names& caches, const Names& rows) const {
+  return {.summary = fmt::format("{}; page {}{}{}", count_of(tokens, "token"), page_size,
+                                 has_padding() ? "; padding" : "",
+                                 extra_rows() > 0 ? "; " + count_of(extra_rows(), "extra row") : ""),
+          .caches = caches,
+          .slots = {"slot_mapping"},
+          .page_size = page_size,
+          .far = {caches, rows}};
 }
 
-SettingValues SlotSpec::setting_values_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size) {
-  return {{"tokens", tokens},
-          {"page_size", page_size},
-          {"index_dtype", name_of(mapping.slots.dtype)},
-          {"padding", has_padding(mapping)},
-          {"extra_rows", mapping.slots.shape[0] < tokens}};
-}
-
-std::string SlotSpec::summary_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size) {
-  const int64_t extra = tokens - mapping.slots.shape[0];
-  return fmt::format("{}; page {}{}{}", count_of(tokens, "token"), page_size,
-                     has_padding(mapping) ? "; padding" : "",
-                     extra > 0 ? "; " + count_of(extra, "extra row") : "");
+SettingRows<SlotSpec, SlotArgs> SlotSpec::settings() {
+  using S = SlotSpec;
+  using A = SlotArgs;
+  SettingRows<S, A> table;
+  table.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
+  table.add(Setting::integer("page_size", 1, limits::kTokens)).read(&A::page_size);
+  table.add(Setting::flag("extra_rows")).member(&S::extra_rows).read([](const A& a) {
+    return a.extra_rows() > 0;
+  });
+  table.add(Setting::flag("padding")).member(&S::padding).read(&A::has_padding);
+  table.add_index_dtype().member(&S::index_dtype).shrinks_to("i64");
+  return table;
 }
 
 SlotSpec SlotSpec::draw(Draw& d, const DrawContext& context, int64_t width) {
@@ -61,9 +56,8 @@ std::vector<SlotSpec> SlotSpec::shrinks() const {
   Shrinks<SlotSpec> shrinks(*this);
   shrinks.lower(&SlotSpec::tokens, 1);
   shrinks.lower_to(&SlotSpec::page_size, {1, 2, 16});
-  for (const auto flag : {&SlotSpec::extra_rows, &SlotSpec::padding, &SlotSpec::scattered})
-    shrinks.set(flag, false);
-  shrinks.set(&SlotSpec::index_dtype, DType::i64);
+  settings_of<SlotSpec>().shrink(shrinks);
+  shrinks.set(&SlotSpec::scattered, false);
   return shrinks.take();
 }
 

@@ -7,8 +7,22 @@
 #include "core/cache/slots.h"
 #include "core/keyed_random.h"
 #include "harness/generate/placement_spec.h"
+#include "harness/generate/setting_rows.h"
 
 namespace attncheck {
+
+// Where the tokens of a case go.
+struct SlotArgs {
+  SlotMapping mapping;
+  int64_t tokens = 0;
+  int64_t page_size = 1;
+
+  bool has_padding() const { return std::ssize(mapping.stores()) < mapping.slots.shape[0]; }
+  int64_t extra_rows() const { return tokens - mapping.slots.shape[0]; }
+
+  // The start of a case's description.
+  CaseInfo describe(const Names& caches, const Names& rows) const;
+};
 
 struct SlotSpec {
   uint64_t seed = 0;
@@ -21,10 +35,7 @@ struct SlotSpec {
 
   bool operator==(const SlotSpec&) const = default;
 
-  // With those of placement. `own` are the operation's others.
-  static Settings settings(Settings own, const Settings& more);
-  static SettingValues setting_values_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size);
-  static std::string summary_of(const SlotMapping& mapping, int64_t tokens, int64_t page_size);
+  static SettingRows<SlotSpec, SlotArgs> settings();
 
   // A token has `width` numbers.
   static SlotSpec draw(Draw& draw, const DrawContext& context, int64_t width);

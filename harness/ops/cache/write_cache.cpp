@@ -1,34 +1,35 @@
-#include "harness/ops/cache/write_cache.h"
-
-#include "harness/judge/code_verdict.h"
-#include "harness/judge/element_verdict.h"
-#include "harness/ops/cache/write_cache_spec.h"
 #include "reference/cache/write_cache.h"
+#include "harness/judge/code_verdict.h"
+#include "harness/ops/cache/write_cache_spec.h"
+#include "harness/ops/define.h"
 
 namespace attncheck {
 namespace {
 
-// The case's arguments, with these caches in place of its own.
-template <class Args>
-Args args_with(const Case& c, const Tensors& caches = {}) {
-  Tensors inputs = c.inputs;
-  for (const auto& [name, cache] : caches) inputs.at(name) = cache.compact();
-  return Args::read(inputs, c.params);
-}
+// The arguments of an operation that updates its caches in place.
+template <class Base>
+struct InPlace : Base {
+  Tensors inputs;
 
-template <class Args>
-std::vector<Output> written_outputs(const Case& c, const Contract& /*contract*/) {
-  return args_with<Args>(c).outputs();
-}
+  static InPlace read(const Tensors& inputs, const Params& given) {
+    return {Base::read(inputs, given), inputs};
+  }
 
-template <class Args, void (*kWrite)(const Args&)>
-Tensors solve_write(const Case& c) {
-  Tensors caches;
-  for (const Output& output : args_with<Args>(c).outputs())
-    caches[output.name] = c.inputs.at(output.name).clone();
-  kWrite(args_with<Args>(c, caches));
-  return caches;
-}
+  // With these caches in place of the case's own.
+  Base with(const Tensors& caches) const {
+    Tensors changed = inputs;
+    for (const auto& [name, cache] : caches) changed.at(name) = cache.compact();
+    return Base::read(changed, Base::params);
+  }
+
+  // Copies of the caches, after `write`.
+  Tensors written_by(void (*write)(const Base&)) const {
+    Tensors caches;
+    for (const Output& output : Base::outputs()) caches[output.name] = inputs.at(output.name).clone();
+    write(with(caches));
+    return caches;
+  }
+};
 
 // Numbers that are only copied, or rounded to the type of `stored`.
 Verdict judge_copy(const std::vector<double>& x, const Tensor& stored) {
@@ -82,106 +83,73 @@ Verdict judge_packed(const WriteMlaCacheArgs& after, const Contract& contract) {
   return {};
 }
 
-Verdict judge_kv(const Case& c, const Contract& contract, const Tensors& actual) {
-  const auto before = args_with<WriteKvCacheArgs>(c);
-  const auto after = args_with<WriteKvCacheArgs>(c, actual);
-  Verdict stored =
-      both(judge_part(after.k, after.mapping, contract), judge_part(after.v, after.mapping, contract));
-  if (stored.failed()) return stored;
-  return both(judge_other_slots("k_cache", before.k.cache, after.k.cache, after.mapping),
-              judge_other_slots("v_cache", before.v.cache, after.v.cache, after.mapping));
-}
-
-Verdict judge_mla(const Case& c, const Contract& contract, const Tensors& actual) {
-  const auto after = args_with<WriteMlaCacheArgs>(c, actual);
-  const Verdict stored = after.packed() ? judge_packed(after, contract)
-                                        : both(judge_part(after.parts()[0], after.mapping, contract),
-                                               judge_part(after.parts()[1], after.mapping, contract));
-  return stored.failed()
-             ? stored
-             : judge_other_slots("kv_cache", c.inputs.at("kv_cache"), after.kv_cache, after.mapping);
-}
-
-// What the two signatures share. `rows` is [T,...] and `cache` [pages,P,...].
-template <class Args>
-CaseInfo signature_of(const Args& a, const Tensor& rows, const Tensor& cache, const SettingValues& own,
-                      const std::string& sizes) {
-  a.check_values();
-  const std::string kv_dtype = cache.dtype == DType::u8 ? "packed" : name_of(cache.dtype);
-  CaseInfo info{a.params, a.outputs(), SlotSpec::setting_values_of(a.mapping, rows.shape[0], cache.shape[1])};
-  info.setting_values.insert(info.setting_values.end(),
-                             {{"dtype", name_of(rows.dtype)}, {"kv_dtype", kv_dtype}});
-  info.setting_values.insert(info.setting_values.end(), own.begin(), own.end());
-  info.summary =
-      fmt::format("{}; {}; {} to {}", SlotSpec::summary_of(a.mapping, rows.shape[0], cache.shape[1]), sizes,
-                  name_of(rows.dtype), kv_dtype);
-  for (const Output& output : info.outputs) info.caches.push_back(output.name);
-  info.slots = {"slot_mapping"};
-  info.page_size = cache.shape[1];
-  return info;
-}
-
-CaseInfo validate_kv(const Case& c, const Contract& /*contract*/) {
-  const auto a = args_with<WriteKvCacheArgs>(c);
-  const char* layout = a.heads_first ? "HND" : "NHD";
-  const auto by_head = [](const CachePart& part) { return part.scale && part.scale->strides[0] != 0; };
-  const std::string scale = by_head(a.k) || by_head(a.v) ? "head"
-                            : a.k.scale || a.v.scale     ? "tensor"
-                                                         : "none";
-  CaseInfo info = signature_of(
-      a, a.k.rows, a.k.cache,
-      {{"layout", layout},
-       {"kv_scale", scale},
-       {"kv_heads", a.k.heads()},
-       {"head_dim", a.k.width()},
-       {"head_dim_v", a.v.width()},
-       {"unequal_head_dims", a.k.width() != a.v.width()}},
-      fmt::format("{}; {} of {}/{}", layout, count_of(a.k.heads(), "head"), a.k.width(), a.v.width()));
-  if (scale != "none") info.summary += "; scales by " + scale;
-  info.row_tensors = {"k", "v", "k_cache", "v_cache"};
-  return info;
-}
-
-CaseInfo validate_mla_write(const Case& c, const Contract& /*contract*/) {
-  const auto a = args_with<WriteMlaCacheArgs>(c);
-  const PackedEntry entry = a.entry();
-  CaseInfo info = signature_of(a, a.latent, a.kv_cache,
-                               {{"kv_scale", a.kv_scale.has_value()},
-                                {"pow2_scale", a.scaling.pow2},
-                                {"latent_dim", entry.latent_dim},
-                                {"rope_dim", entry.rope_dim}},
-                               fmt::format("{} + {}", entry.latent_dim, entry.rope_dim));
-  info.summary += a.kv_scale ? "; kv_scale" : a.scaling.pow2 ? "; pow2_scale" : "";
-  info.row_tensors = {"latent"};
-  if (entry.rope_dim > 0) info.row_tensors.emplace_back("k_rope");
-  if (!a.packed()) info.row_tensors.emplace_back("kv_cache");
-  return info;
-}
-
 }  // namespace
 
-Operation write_kv_cache_operation() {
-  return {.name = "write_kv_cache",
-          .schema = {.settings = KvCacheSpec::settings(),
-                     .inputs = {"k", "v", "slot_mapping", "k_cache", "v_cache", "k_scale", "v_scale"},
-                     .fields = {"scaling"}},
-          .outputs = written_outputs<WriteKvCacheArgs>,
-          .validate = validate_kv,
-          .reference = solve_write<WriteKvCacheArgs, reference::write_kv_cache>,
-          .judge = judge_kv,
-          .generator = generator_of<KvCacheSpec>};
-}
+struct WriteKvCacheOp {
+  static constexpr auto kName = "write_kv_cache";
+  using Args = InPlace<WriteKvCacheArgs>;
+  using Spec = KvCacheSpec;
 
-Operation write_mla_cache_operation() {
-  return {.name = "write_mla_cache",
-          .schema = {.settings = MlaCacheSpec::settings(),
-                     .inputs = {"latent", "k_rope", "slot_mapping", "kv_cache", "kv_scale"},
-                     .fields = {"scaling"}},
-          .outputs = written_outputs<WriteMlaCacheArgs>,
-          .validate = validate_mla_write,
-          .reference = solve_write<WriteMlaCacheArgs, reference::write_mla_cache>,
-          .judge = judge_mla,
-          .generator = generator_of<MlaCacheSpec>};
-}
+  static Contract::Schema schema() {
+    return {.inputs = {"k", "v", "slot_mapping", "k_cache", "v_cache", "k_scale", "v_scale"},
+            .fields = {"scaling"}};
+  }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    CaseInfo info = slots_of(a).describe({"k_cache", "v_cache"}, {"k", "v"});
+    info.summary += fmt::format("; {}; {} of {}/{}; {} to {}", a.heads_first ? "HND" : "NHD",
+                                count_of(a.k.heads(), "head"), a.k.width(), a.v.width(),
+                                name_of(a.k.rows.dtype), name_of(a.k.cache.dtype));
+    info.row_tensors = {"k", "v", "k_cache", "v_cache"};
+    return info;
+  }
+
+  static Tensors solve(const Args& a) { return a.written_by(reference::write_kv_cache); }
+
+  static Verdict judge(const Args& before, const Contract& contract, const Tensors& actual) {
+    const WriteKvCacheArgs after = before.with(actual);
+    Verdict stored =
+        both(judge_part(after.k, after.mapping, contract), judge_part(after.v, after.mapping, contract));
+    if (stored.failed()) return stored;
+    return both(judge_other_slots("k_cache", before.k.cache, after.k.cache, after.mapping),
+                judge_other_slots("v_cache", before.v.cache, after.v.cache, after.mapping));
+  }
+};
+
+template Operation define_operation<WriteKvCacheOp>();
+
+struct WriteMlaCacheOp {
+  static constexpr auto kName = "write_mla_cache";
+  using Args = InPlace<WriteMlaCacheArgs>;
+  using Spec = MlaCacheSpec;
+
+  static Contract::Schema schema() {
+    return {.inputs = {"latent", "k_rope", "slot_mapping", "kv_cache", "kv_scale"}, .fields = {"scaling"}};
+  }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    const PackedEntry entry = a.entry();
+    CaseInfo info = slots_of(a).describe({"kv_cache"}, {"latent", "k_rope"});
+    info.summary += fmt::format("; {} + {}; {} to {}", entry.latent_dim, entry.rope_dim,
+                                name_of(a.latent.dtype), cache_type_of(a.kv_cache));
+    info.row_tensors = {"latent"};
+    if (entry.rope_dim > 0) info.row_tensors.emplace_back("k_rope");
+    if (!a.packed()) info.row_tensors.emplace_back("kv_cache");
+    return info;
+  }
+
+  static Tensors solve(const Args& a) { return a.written_by(reference::write_mla_cache); }
+
+  static Verdict judge(const Args& before, const Contract& contract, const Tensors& actual) {
+    const WriteMlaCacheArgs after = before.with(actual);
+    const Verdict stored = after.packed() ? judge_packed(after, contract)
+                                          : both(judge_part(after.parts()[0], after.mapping, contract),
+                                                 judge_part(after.parts()[1], after.mapping, contract));
+    return stored.failed() ? stored
+                           : judge_other_slots("kv_cache", before.kv_cache, after.kv_cache, after.mapping);
+  }
+};
+
+template Operation define_operation<WriteMlaCacheOp>();
 
 }  // namespace attncheck

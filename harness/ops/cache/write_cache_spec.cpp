@@ -2,7 +2,6 @@
 
 #include "core/cache/packed_entry.h"
 #include "core/limits.h"
-#include "harness/ops/registry.h"
 
 namespace attncheck {
 namespace {
@@ -22,29 +21,59 @@ Tensor given_scales(const BlockValues& values, int64_t count, KeyedRandom random
   return scales;
 }
 
-Case placed(Case c, const PlacementSpec& placement, const Names& rows, const Contract& contract) {
-  const CaseInfo info = operation_named(c.op).validate(c, contract);
-  placement.apply(c, info, {{}, {info.caches, rows}}, contract);
-  return c;
+const char* scale_scope(const WriteKvCacheArgs& a) {
+  const auto by_head = [](const CachePart& part) { return part.scale && part.scale->strides[0] != 0; };
+  return by_head(a.k) || by_head(a.v) ? "head" : a.k.scale || a.v.scale ? "tensor" : "none";
 }
 
 }  // namespace
 
-Settings KvCacheSpec::settings() {
-  return SlotSpec::settings(
-      BlockValues::settings(false),
-      {Setting::choice("kv_dtype", names_of(kInputTypes)), Setting::choice("layout", {"NHD", "HND"}),
-       Setting::choice("kv_scale", {"none", "tensor", "head"}, "none"),
-       Setting::integer("kv_heads", 1, limits::kHeads), Setting::integer("head_dim", 1, limits::kHeadDim),
-       Setting::integer("head_dim_v", 1, limits::kHeadDim), Setting::flag("unequal_head_dims")});
+SlotArgs slots_of(const WriteKvCacheArgs& args) {
+  return {args.mapping, args.k.rows.shape[0], args.k.page_size()};
+}
+SlotArgs slots_of(const WriteMlaCacheArgs& args) {
+  return {args.mapping, args.latent.shape[0], args.page_size()};
+}
+
+std::string cache_type_of(const Tensor& cache) {
+  return cache.dtype == DType::u8 ? "packed" : name_of(cache.dtype);
+}
+
+SettingRows<KvCacheSpec, WriteKvCacheArgs> KvCacheSpec::settings() {
+  using S = KvCacheSpec;
+  using A = WriteKvCacheArgs;
+  SettingRows<S, A> rows;
+  rows.add_part(BlockValues::settings(false), &S::values, [](const A& a) { return a.k.rows; });
+  rows.add_part(SlotSpec::settings(), &S::slots, [](const A& a) { return slots_of(a); });
+  rows.add(Setting::choice("kv_dtype", names_of(kInputTypes))).read([](const A& a) {
+    return a.k.cache.dtype;
+  });
+  rows.add(Setting::choice("kv_scale", {"none", "tensor", "head"}, "none"))
+      .member(&S::scale)
+      .read(scale_scope)
+      .shown(" by ");
+  rows.add(Setting::choice("layout", {"NHD", "HND"}))
+      .member(&S::layout)
+      .read([](const A& a) { return a.heads_first ? "HND" : "NHD"; })
+      .weights({{"NHD", 1}, {"HND", 1}})
+      .shrinks_to("NHD");
+  rows.add(Setting::integer("kv_heads", 1, limits::kHeads))
+      .member(&S::kv_heads)
+      .read([](const A& a) { return a.k.heads(); })
+      .sizes([](Draw& d, const DrawContext& context) {
+        return d.log_between(1, context.size == Size::full ? 64 : 8);
+      });
+  rows.add(Setting::integer("head_dim", 1, limits::kHeadDim)).read([](const A& a) { return a.k.width(); });
+  rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim)).read([](const A& a) { return a.v.width(); });
+  rows.add(Setting::flag("unequal_head_dims")).read([](const A& a) { return a.k.width() != a.v.width(); });
+  return rows;
 }
 
 KvCacheSpec KvCacheSpec::draw(Draw& d, const DrawContext& context) {
   KvCacheSpec s;
   s.values = BlockValues::draw(d, false);
   s.fp8 = draw_cache_type(d, s.values.dtype, 0);
-  s.layout = d.choice("layout", {{"NHD", 1}, {"HND", 1}});
-  s.kv_heads = d.integer("kv_heads", [&] { return d.log_between(1, context.size == Size::full ? 64 : 8); });
+  settings_of<KvCacheSpec>().draw(s, d, context);
   Draw::Weighted scales{{"none", 1}};
   if (s.fp8) scales.emplace_back("tensor", 2);
   if (s.fp8 && s.kv_heads > 1) scales.emplace_back("head", 4);
@@ -64,7 +93,7 @@ KvCacheSpec KvCacheSpec::draw(Draw& d, const DrawContext& context) {
 std::vector<KvCacheSpec> KvCacheSpec::shrinks() const {
   using S = KvCacheSpec;
   Shrinks<S> shrinks(*this);
-  for (const SlotSpec& simpler : slots.shrinks()) shrinks.set(&S::slots, simpler);
+  shrinks.part(&S::slots);
   shrinks.lower(&S::kv_heads, 1);
   for (const int64_t size : {8, 64}) {
     if (size < std::max(head_dim, head_dim_v))
@@ -72,15 +101,15 @@ std::vector<KvCacheSpec> KvCacheSpec::shrinks() const {
   }
   for (const auto size : {&S::head_dim, &S::head_dim_v}) shrinks.lower_to(size, {8, 16});
   shrinks.set(&S::fp8, std::nullopt);
-  shrinks.set(&S::scale, "none");
+  settings_of<S>().shrink(shrinks);
   if (scale == "head") shrinks.set(&S::scale, "tensor");
-  shrinks.set(&S::layout, "NHD");
-  shrink_values(shrinks, *this);
+  shrinks.part(&S::values);
+  shrinks.part(&S::placement);
   return shrinks.take();
 }
 
 Case KvCacheSpec::build(const Contract& contract) const {
-  Case c{"write_kv_cache", {{"layout", layout}}, {{"slot_mapping", slots.slot_mapping()}}};
+  Case c{.params = {{"layout", layout}}, .inputs = {{"slot_mapping", slots.slot_mapping()}}};
   const DType type = fp8.value_or(values.dtype);
   for (const std::string name : {"k", "v"}) {
     const KeyedRandom random = KeyedRandom(slots.seed)(name);
@@ -98,16 +127,30 @@ Case KvCacheSpec::build(const Contract& contract) const {
     slots.fill_cache(c.inputs[name + "_cache"] = Tensor::zeros(type, shape),
                      placement.poison_for(name + "_cache", contract));
   }
-  return placed(c, placement, {"k", "v"}, contract);
+  return c;
 }
 
-Settings MlaCacheSpec::settings() {
+SettingRows<MlaCacheSpec, WriteMlaCacheArgs> MlaCacheSpec::settings() {
+  using S = MlaCacheSpec;
+  using A = WriteMlaCacheArgs;
+  SettingRows<S, A> rows;
+  rows.add_part(BlockValues::settings(), &S::values, &A::latent);
+  rows.add_part(SlotSpec::settings(), &S::slots, [](const A& a) { return slots_of(a); });
   Names types = names_of(kInputTypes);
   types.emplace_back("packed");
-  return SlotSpec::settings(BlockValues::settings(true),
-                            {Setting::choice("kv_dtype", types), Setting::flag("kv_scale"),
-                             Setting::flag("pow2_scale"), Setting::integer("latent_dim", 1, limits::kHeadDim),
-                             Setting::integer("rope_dim", 0, limits::kHeadDim)});
+  rows.add(Setting::choice("kv_dtype", types)).read([](const A& a) { return cache_type_of(a.kv_cache); });
+  rows.add(Setting::flag("kv_scale")).member(&S::scaled).input().shown();
+  rows.add(Setting::flag("pow2_scale"))
+      .member(&S::pow2_scale)
+      .read([](const A& a) { return a.scaling.pow2; })
+      .shown();
+  rows.add(Setting::integer("latent_dim", 1, limits::kHeadDim)).read([](const A& a) {
+    return a.entry().latent_dim;
+  });
+  rows.add(Setting::integer("rope_dim", 0, limits::kHeadDim)).read([](const A& a) {
+    return a.entry().rope_dim;
+  });
+  return rows;
 }
 
 MlaCacheSpec MlaCacheSpec::draw(Draw& d, const DrawContext& context) {
@@ -116,10 +159,8 @@ MlaCacheSpec MlaCacheSpec::draw(Draw& d, const DrawContext& context) {
   s.narrow = draw_cache_type(d, s.values.dtype, 6);
   const bool packed = s.narrow == DType::u8;
   if (!packed && s.values.family > BlockFamily::wide) d.rule_out("family");  // no block has its own scale
-  s.scaled = d.flag("kv_scale", s.narrow && !packed ? 0.8 : 0);
-  if (s.scaled && (!s.narrow || packed)) d.rule_out("kv_scale");
-  s.pow2_scale = d.flag("pow2_scale", packed ? 0.5 : 0);
-  if (s.pow2_scale && !packed) d.rule_out("pow2_scale");
+  s.scaled = d.flag_if(s.narrow && !packed, "kv_scale", 0.8);
+  s.pow2_scale = d.flag_if(packed, "pow2_scale", 0.5);
   const bool real = d.chance(0.5);
   s.latent_dim = d.integer("latent_dim", [&] {
     return real ? 512 : packed ? 128 * d.between(1, 5) : 8 * d.log_between(1, 70);
@@ -134,12 +175,13 @@ MlaCacheSpec MlaCacheSpec::draw(Draw& d, const DrawContext& context) {
 std::vector<MlaCacheSpec> MlaCacheSpec::shrinks() const {
   using S = MlaCacheSpec;
   Shrinks<S> shrinks(*this);
-  for (const SlotSpec& simpler : slots.shrinks()) shrinks.set(&S::slots, simpler);
+  shrinks.part(&S::slots);
   shrinks.lower_to(&S::latent_dim, {narrow == DType::u8 ? 128 : 8, 256});
   shrinks.lower_to(&S::rope_dim, {0, 8});
-  for (const auto flag : {&S::scaled, &S::pow2_scale}) shrinks.set(flag, false);
+  settings_of<S>().shrink(shrinks);
   if (!scaled && !pow2_scale && values.family <= BlockFamily::wide) shrinks.set(&S::narrow, std::nullopt);
-  shrink_values(shrinks, *this);
+  shrinks.part(&S::values);
+  shrinks.part(&S::placement);
   return shrinks.take();
 }
 
@@ -147,7 +189,7 @@ Case MlaCacheSpec::build(const Contract& contract) const {
   const KeyedRandom random(slots.seed);
   const DType type = narrow.value_or(values.dtype);
   const bool packed = type == DType::u8;
-  Case c{"write_mla_cache", {{"pow2_scale", pow2_scale}}, {{"slot_mapping", slots.slot_mapping()}}};
+  Case c{.params = {{"pow2_scale", pow2_scale}}, .inputs = {{"slot_mapping", slots.slot_mapping()}}};
   if (scaled) c.inputs["kv_scale"] = given_scales(values, 1, random("scale"));
   const double scale = scaled ? c.inputs["kv_scale"].real(0) : 1;
   for (const std::string name : {"latent", "k_rope"}) {
@@ -163,7 +205,7 @@ Case MlaCacheSpec::build(const Contract& contract) const {
   const int64_t width = packed ? PackedEntry{latent_dim, rope_dim}.bytes() : latent_dim + rope_dim;
   slots.fill_cache(c.inputs["kv_cache"] = Tensor::zeros(type, {slots.pages(), slots.page_size, width}),
                    placement.poison_for("kv_cache", contract));
-  return placed(c, placement, {"latent", "k_rope"}, contract);
+  return c;
 }
 
 }  // namespace attncheck

@@ -1,10 +1,17 @@
 // The generators of `write_kv_cache` and `write_mla_cache`.
 #pragma once
 
+#include "core/cache/write_cache.h"
 #include "harness/generate/block_values.h"
 #include "harness/ops/cache/slot_spec.h"
 
 namespace attncheck {
+
+SlotArgs slots_of(const WriteKvCacheArgs& args);
+SlotArgs slots_of(const WriteMlaCacheArgs& args);
+
+// The value of the setting kv_dtype.
+std::string cache_type_of(const Tensor& cache);
 
 struct KvCacheSpec {
   int64_t kv_heads = 1;
@@ -19,11 +26,10 @@ struct KvCacheSpec {
 
   bool operator==(const KvCacheSpec&) const = default;
 
-  static Settings settings();
+  static SettingRows<KvCacheSpec, WriteKvCacheArgs> settings();
   static KvCacheSpec draw(Draw& draw, const DrawContext& context);
   std::vector<KvCacheSpec> shrinks() const;
   Case build(const Contract& contract) const;
-  SettingValues setting_values() const { return values.setting_values(placement); }
 };
 
 struct MlaCacheSpec {
@@ -38,11 +44,10 @@ struct MlaCacheSpec {
 
   bool operator==(const MlaCacheSpec&) const = default;
 
-  static Settings settings();
+  static SettingRows<MlaCacheSpec, WriteMlaCacheArgs> settings();
   static MlaCacheSpec draw(Draw& draw, const DrawContext& context);
   std::vector<MlaCacheSpec> shrinks() const;
   Case build(const Contract& contract) const;
-  SettingValues setting_values() const { return values.setting_values(placement); }
 };
 
 }  // namespace attncheck

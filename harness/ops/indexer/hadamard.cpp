@@ -1,32 +1,9 @@
-#include "harness/ops/indexer/hadamard.h"
-
-#include "core/keyed_random.h"
-#include "harness/generate/generator.h"
-#include "harness/generate/placement_spec.h"
-#include "harness/judge/element_verdict.h"
 #include "reference/indexer/hadamard.h"
+#include "core/keyed_random.h"
+#include "harness/ops/define.h"
 
 namespace attncheck {
 namespace {
-
-HadamardArgs hadamard_args(const Case& c) { return HadamardArgs::read(c.inputs, c.params); }
-
-CaseInfo validate_hadamard(const Case& c, const Contract& /*contract*/) {
-  const HadamardArgs a = hadamard_args(c);
-  a.check_values();
-  return {{},
-          a.outputs(),
-          {{"dtype", name_of(a.x.dtype)}, {"tokens", a.tokens()}, {"width", a.width()}},
-          {"x", "y"},
-          fmt::format("{} of {}; {}", count_of(a.tokens(), "token"), a.width(), name_of(a.x.dtype))};
-}
-
-Verdict hadamard_verdict(const Case& c, const Contract& contract, const Tensors& actual) {
-  const HadamardArgs a = hadamard_args(c);
-  const reference::Arithmetic arithmetic = contract.arithmetic_for(a.x.dtype, a.x.dtype);
-  const reference::Bounded y = reference::hadamard(a, arithmetic);
-  return judge_within("y", actual.at("y"), y.value, y.bound, arithmetic.out);
-}
 
 enum class Rows : uint8_t { normal, sparse, walsh, large };
 const Names kRowsNames{"normal", "sparse", "walsh", "large"};
@@ -41,15 +18,33 @@ struct HadamardSpec {
 
   bool operator==(const HadamardSpec&) const = default;
 
+  static SettingRows<HadamardSpec, HadamardArgs> settings() {
+    using S = HadamardSpec;
+    using A = HadamardArgs;
+    SettingRows<S, A> rows;
+    rows.add(Setting::choice("dtype", names_of(kOutputTypes)))
+        .member(&S::dtype)
+        .read([](const A& a) { return a.x.dtype; })
+        .weights({{"bf16", 2}, {"f16", 1}, {"f32", 1}});
+    rows.add(Setting::choice("family", kRowsNames))
+        .member(&S::family)
+        .weights({{"normal", 2}, {"sparse", 2}, {"walsh", 1}, {"large", 1}})
+        .shrinks_to("normal");
+    rows.add(Setting::integer("width", 1, kWidestRow))
+        .member(&S::width)
+        .read(&A::width)
+        .sizes([](Draw& d, const DrawContext& context) {
+          return d.chance(0.3) ? 128 : int64_t{1} << d.between(3, context.size == Size::full ? 15 : 13);
+        });
+    rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
+    return rows;
+  }
+
   static HadamardSpec draw(Draw& d, const DrawContext& context) {
     const bool full = context.size == Size::full;
     HadamardSpec s;
     s.seed = d.bits();
-    s.dtype = dtype_named(d.choice("dtype", {{"bf16", 2}, {"f16", 1}, {"f32", 1}}));
-    s.family = enum_named<Rows>(
-        "family", d.choice("family", {{"normal", 2}, {"sparse", 2}, {"walsh", 1}, {"large", 1}}), kRowsNames);
-    s.width =
-        d.integer("width", [&] { return d.chance(0.3) ? 128 : int64_t{1} << d.between(3, full ? 15 : 13); });
+    settings_of<HadamardSpec>().draw(s, d, context);
     if (!is_power_of_two(s.width)) d.rule_out("width");
     const int64_t most = std::min<int64_t>(2 + (full ? 8'000'000 : 30'000) / s.width, full ? 65536 : 300);
     s.tokens = d.integer("tokens", [&] { return context.index % 100 == 50 ? 0 : d.log_between(1, most); });
@@ -61,8 +56,8 @@ struct HadamardSpec {
     Shrinks<HadamardSpec> shrinks(*this);
     shrinks.lower(&HadamardSpec::tokens, 1);
     for (int64_t smaller = 8; smaller < width; smaller *= 2) shrinks.set(&HadamardSpec::width, smaller);
-    shrinks.set(&HadamardSpec::family, Rows::normal);
-    for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&HadamardSpec::placement, simpler);
+    settings_of<HadamardSpec>().shrink(shrinks);
+    shrinks.part(&HadamardSpec::placement);
     return shrinks.take();
   }
 
@@ -86,40 +81,44 @@ struct HadamardSpec {
       row[random("at")[i].below(width)] = random("height")[i].uniform(1, 4);
   }
 
-  Case build(const Contract& contract) const {
+  Case build(const Contract& /*contract*/) const {
     const Tensor x = Tensor::zeros(dtype, {tokens, width});
     std::vector<double> row(width);
     for (int64_t t = 0; t < tokens; ++t) {
       fill(row, KeyedRandom(seed)[t]);
       x.write_row(x.at(t), row.data());
     }
-    Case c{"hadamard", {}, {{"x", x}}};
-    placement.apply(c, validate_hadamard(c, contract), {{}, {{"x"}, {"y"}}}, contract);
-    return c;
-  }
-
-  SettingValues setting_values() const {
-    return {placement.setting_values()[0], {"family", kRowsNames[static_cast<size_t>(family)]}};
+    return {.inputs = {{"x", x}}};
   }
 };
 
 }  // namespace
 
-Operation hadamard_operation() {
-  return {
-      .name = "hadamard",
-      .schema = {.settings = with_placement_settings(
-                     {Setting::choice("dtype", names_of(kOutputTypes)), Setting::choice("family", kRowsNames),
-                      Setting::integer("tokens", 0, limits::kTokens),
-                      Setting::integer("width", 1, kWidestRow)},
-                     {"once", "twice"}),
-                 .inputs = {"x"},
-                 .fields = {"partials", "merges", "truncated"}},
-      .outputs = [](const Case& c, const Contract&) { return hadamard_args(c).outputs(); },
-      .validate = validate_hadamard,
-      .reference = [](const Case& c) { return Tensors{{"y", reference::hadamard(hadamard_args(c)).value}}; },
-      .judge = hadamard_verdict,
-      .generator = generator_of<HadamardSpec>};
-}
+struct HadamardOp {
+  static constexpr auto kName = "hadamard";
+  using Args = HadamardArgs;
+  using Spec = HadamardSpec;
+
+  static Contract::Schema schema() {
+    return {.inputs = {"x"}, .fields = {"partials", "merges", "truncated"}};
+  }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    return {
+        .summary = fmt::format("{} of {}; {}", count_of(a.tokens(), "token"), a.width(), name_of(a.x.dtype)),
+        .row_tensors = {"x", "y"},
+        .far = {{"x"}, {"y"}}};
+  }
+
+  static Tensors solve(const Args& a) { return {{"y", reference::hadamard(a).value}}; }
+
+  static Verdict judge(const Args& a, const Contract& contract, const Tensors& actual) {
+    const reference::Arithmetic arithmetic = contract.arithmetic_for(a.x.dtype, a.x.dtype);
+    const reference::Bounded y = reference::hadamard(a, arithmetic);
+    return judge_within("y", actual.at("y"), y.value, y.bound, arithmetic.out);
+  }
+};
+
+template Operation define_operation<HadamardOp>();
 
 }  // namespace attncheck

@@ -7,12 +7,9 @@
 
 #include "core/error.h"
 #include "core/limits.h"
-#include "harness/generate/generator.h"
 
 namespace attncheck {
 namespace {
-
-using Request = IndexBatch::Request;
 
 constexpr int64_t kLongestContext = 262144;
 constexpr int64_t kStubKeys = 2;
@@ -44,49 +41,57 @@ std::string range_text(const std::vector<int64_t>& values, std::string_view one,
   return (least < most ? fmt::format("{} to ", least) : "") + count_of(most, one, many);
 }
 
-}  // namespace
-
-Settings with_batch_settings(Settings settings, const Names& calls) {
-  settings.insert(
-      settings.end(),
-      {Setting::integer("batch", 0, limits::kRequests), Setting::integer("lq", 0, limits::kTokens),
-       Setting::integer("lk", 0, limits::kTokens), Setting::integer("page_size", 1, limits::kTokens),
-       Setting::choice("index_dtype", names_of(kIndexTypes)), Setting::flag("padding"),
-       Setting::flag("lq_above_lk"), Setting::flag("shared_pages"), Setting::flag("long_context")});
-  return with_placement_settings(std::move(settings), calls);
+bool shares_first_pages(const Paging& paging) {
+  std::set<int64_t> first_pages;
+  for (int64_t b = 0; b < paging.batch; ++b) {
+    if (paging.keys(b) > 0 && !first_pages.insert(paging.page(b, 0)).second) return true;
+  }
+  return false;
 }
 
-void describe_requests(CaseInfo& info, const PagedRequests& requests, int64_t tokens, const Tensor& cache,
-                       const Contract& contract) {
-  const Paging& paging = requests.paging;
-  SettingValues& setting_values = info.setting_values;
-  std::vector<int64_t> queries, keys;
-  std::set<int64_t> first_pages;
-  bool lq_above_lk = false;
-  bool shared = false;
-  bool is_long = false;
-  for (int64_t b = 0; b < paging.batch; ++b) {
-    setting_values.emplace_back("lq", queries.emplace_back(requests.queries(b)));
-    setting_values.emplace_back("lk", keys.emplace_back(paging.keys(b)));
-    lq_above_lk = lq_above_lk || queries[b] > keys[b];
-    is_long = is_long || keys[b] > kLongIndexContext;
-    shared = shared || (keys[b] > 0 && !first_pages.insert(paging.page(b, 0)).second);
-  }
-  for (const Tensor* index : {&requests.cu_seqlens_q, &paging.table, &paging.lengths})
-    setting_values.emplace_back("index_dtype", name_of(index->dtype));
-  const int64_t padding = tokens - requests.cu_seqlens_q.integer(paging.batch);
-  setting_values.insert(setting_values.end(), {{"batch", paging.batch},
-                                               {"page_size", paging.page_size},
-                                               {"padding", padding > 0},
-                                               {"lq_above_lk", lq_above_lk},
-                                               {"shared_pages", shared},
-                                               {"long_context", is_long}});
-  info.caches = {"cache"};
-  info.tables = {"block_table"};
-  if (cache.shape.back() % contract.alignment == 0) info.row_tensors.emplace_back("cache");
-  info.summary = fmt::format("{}: {}, {}{}; page {}", count_of(paging.batch, "request"),
-                             range_text(queries, "query", "queries"), range_text(keys, "key"),
-                             padding > 0 ? "; padding" : "", paging.page_size);
+// Reads a setting that only a paged case has.
+template <class Read>
+auto if_paged(Read read) {
+  return [read](const IndexBatchArgs& a) { return a.paged ? std::optional(read(a)) : std::nullopt; };
+}
+
+}  // namespace
+
+Requests IndexBatchArgs::requests() const {
+  Requests all;
+  for (int64_t b = 0; b < paged->paging.batch; ++b)
+    all.push_back({b, paged->queries(b), paged->paging.keys(b)});
+  return all;
+}
+
+CaseInfo IndexBatchArgs::describe(int64_t cache_width, const Contract& contract) const {
+  const Requests all = requests();
+  return {
+      .summary = fmt::format("{}: {}, {}; page {}", count_of(std::ssize(all), "request"),
+                             range_text(lengths_of(all, &RequestSpec::queries), "query", "queries"),
+                             range_text(lengths_of(all, &RequestSpec::keys), "key"), paged->paging.page_size),
+      .row_tensors = cache_width % contract.alignment == 0 ? Names{"cache"} : Names{},
+      .caches = {"cache"},
+      .tables = {"block_table"}};
+}
+
+SettingRows<IndexBatch, IndexBatchArgs> IndexBatch::settings() {
+  using S = IndexBatch;
+  using A = IndexBatchArgs;
+  SettingRows<S, A> rows;
+  rows.add_part(RequestSpec::settings(), kNoSpec, if_paged([](const A& a) { return a.requests(); }));
+  rows.add(Setting::integer("page_size", 1, limits::kTokens)).read(if_paged([](const A& a) {
+    return a.paged->paging.page_size;
+  }));
+  rows.add(Setting::flag("padding"))
+      .read(if_paged(
+          [](const A& a) { return a.paged->cu_seqlens_q.integer(a.paged->paging.batch) < a.tokens; }))
+      .shown();
+  rows.add(Setting::flag("shared_pages")).member(&S::shared_pages).read(if_paged([](const A& a) {
+    return shares_first_pages(a.paged->paging);
+  }));
+  rows.add_index_dtype().member(&S::index_dtype);
+  return rows;
 }
 
 int64_t IndexBatch::propose_long_keys(Draw& d, const DrawContext& context) {
@@ -124,7 +129,7 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
     const bool stub = lq_above_lk && id == (lead + 1) % batch;          // pads a batch of draft tokens
     const int64_t prefix = s.shared_pages && id < 2 ? s.page_size : 0;  // cached keys, at least
     const int64_t pairs = sizes.pairs / batch;
-    Request& request = s.requests.emplace_back(Request{id});
+    RequestSpec& request = s.requests.emplace_back(RequestSpec{id});
     request.keys = d.integer("lk", [&] {
       if (id == lead && sizes.long_keys > 0) return sizes.long_keys;
       if (stub) return d.between(0, kStubKeys);
@@ -144,7 +149,7 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
     });
   }
   d.require("lq_above_lk",
-            std::ranges::any_of(s.requests, [](const Request& r) { return r.queries > r.keys; }));
+            std::ranges::any_of(s.requests, [](const RequestSpec& r) { return r.queries > r.keys; }));
   d.require("long_context", s.longest() > kLongIndexContext);
   if (std::max(s.tokens(), 128 * batch) > kMostNumbers / (s.longest() + s.page_size)) d.rule_out("lk");
   return s;
@@ -153,7 +158,7 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
 std::vector<IndexBatch> IndexBatch::shrinks() const {
   using S = IndexBatch;
   Shrinks<S> shrinks(*this);
-  for (const Request& request : requests) shrinks.set(&S::requests, {request});
+  for (const RequestSpec& request : requests) shrinks.set(&S::requests, {request});
   for (int64_t b = 0; b < std::ssize(requests); ++b) {
     if (requests.size() > 2) shrinks.change([b](S& s) { s.requests.erase(s.requests.begin() + b); });
     shrinks.lower(requests[b].queries, 1, [b](S& s, int64_t queries) { s.requests[b].queries = queries; });
@@ -161,25 +166,20 @@ std::vector<IndexBatch> IndexBatch::shrinks() const {
                   [b](S& s, int64_t keys) { s.requests[b].keys = keys; });
   }
   for (const auto count : {&S::padding, &S::spare}) shrinks.set(count, 0);
-  shrinks.set(&S::shared_pages, false);
-  shrinks.set(&S::index_dtype, DType::i32);
+  settings_of<S>().shrink(shrinks);
   shrinks.lower_to(&S::page_size, {1, 16});
   return shrinks.take();
 }
 
 int64_t IndexBatch::tokens() const {
   return std::accumulate(requests.begin(), requests.end(), padding,
-                         [](int64_t sum, const Request& request) { return sum + request.queries; });
-}
-
-int64_t IndexBatch::longest() const {
-  return requests.empty() ? 0 : std::ranges::max(requests, {}, &Request::keys).keys;
+                         [](int64_t sum, const RequestSpec& request) { return sum + request.queries; });
 }
 
 PagedRequests IndexBatch::add_tables(Tensors& inputs, KeyedRandom random, Poison poison) const {
   std::vector<int64_t> cu_seqlens_q{0}, seq_lens, shared;
   int64_t pages = spare;
-  for (const Request& request : requests) {
+  for (const RequestSpec& request : requests) {
     // Only whole pages of cached keys are shared, with the first request.
     const int64_t prefix = std::min(request.cached(), requests[0].cached()) / page_size;
     shared.push_back(shared_pages && !shared.empty() ? prefix : 0);

@@ -6,28 +6,24 @@
 #include "core/indexer/index_logits.h"
 #include "core/keyed_random.h"
 #include "harness/generate/placement_spec.h"
+#include "harness/generate/requests.h"
 
 namespace attncheck {
 
 inline constexpr int64_t kLongIndexContext = 4096;
 
-// An operation's settings, with those of a batch and of placement added.
-Settings with_batch_settings(Settings settings, const Names& calls);
+// The requests of a case, which a ragged one lacks, and the rows that its queries have in all.
+struct IndexBatchArgs {
+  std::optional<PagedRequests> paged;
+  int64_t tokens = 0;
 
-// Adds the traits, the pages and a summary of the requests.
-void describe_requests(CaseInfo& info, const PagedRequests& requests, int64_t tokens, const Tensor& cache,
-                       const Contract& contract);
+  Requests requests() const;
+
+  // The start of a paged case's description. `cache_width` is the length of the cache's last axis.
+  CaseInfo describe(int64_t cache_width, const Contract& contract) const;
+};
 
 struct IndexBatch {
-  struct Request {
-    int64_t id = 0;
-    int64_t queries = 0;
-    int64_t keys = 0;
-
-    int64_t cached() const { return std::max<int64_t>(keys - queries, 0); }
-    bool operator==(const Request&) const = default;
-  };
-
   // What to propose. The contract and --set override it.
   struct Sizes {
     int64_t pairs = 0;              // of a query and a key, in all
@@ -39,7 +35,7 @@ struct IndexBatch {
     bool paged = true;
   };
 
-  std::vector<Request> requests;
+  Requests requests;
   int64_t page_size = 1;
   int64_t padding = 0;  // rows past the last request
   int64_t spare = 0;    // unused pages, and columns of the table
@@ -48,13 +44,15 @@ struct IndexBatch {
 
   bool operator==(const IndexBatch&) const = default;
 
+  static SettingRows<IndexBatch, IndexBatchArgs> settings();
+
   // By index, so that any 50 cases in a row hold five long contexts and one of 256k.
   static int64_t propose_long_keys(Draw& draw, const DrawContext& context);
   static IndexBatch draw(Draw& draw, const DrawContext& context, Sizes sizes);
   std::vector<IndexBatch> shrinks() const;
 
   int64_t tokens() const;  // with the padding
-  int64_t longest() const;
+  int64_t longest() const { return most_keys(requests); }
 
   // Adds cu_seqlens_q, seq_lens and a shuffled block_table.
   PagedRequests add_tables(Tensors& inputs, KeyedRandom random, Poison poison) const;

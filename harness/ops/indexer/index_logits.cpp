@@ -3,64 +3,28 @@
 #include <cmath>
 
 #include "core/limits.h"
-#include "harness/generate/generator.h"
-#include "harness/judge/element_verdict.h"
+#include "harness/ops/define.h"
 #include "harness/ops/indexer/index_batch.h"
 #include "reference/indexer/index_logits.h"
 
 namespace attncheck {
 namespace {
 
-IndexLogitsArgs logits_args(const Case& c) { return IndexLogitsArgs::read(c.inputs, c.params); }
+IndexBatchArgs batch_of(const IndexLogitsArgs& a) { return {a.paged, a.tokens()}; }
 
-void describe_ragged(CaseInfo& info, const IndexLogitsArgs& a) {
+// The most keys that a request has; or, in a ragged case, that a row sees.
+int64_t longest_context(const IndexLogitsArgs& a) {
+  if (a.paged) return most_keys(batch_of(a).requests());
   int64_t longest = 0;
-  bool unordered = false;
-  KeyWindow last;
-  for (const KeyWindow& window : a.windows()) {
-    longest = std::max(longest, window.end - window.begin);
-    unordered = unordered || window.begin < last.begin || window.end < last.end;
-    last = window;
-  }
-  info.setting_values.insert(info.setting_values.end(), {{"index_dtype", name_of(a.ks.dtype)},
-                                                         {"index_dtype", name_of(a.ke.dtype)},
-                                                         {"long_context", longest > kLongIndexContext},
-                                                         {"unordered_windows", unordered},
-                                                         {"k_scale", a.keys.scale_bytes.has_value()}});
-  info.row_tensors.emplace_back("k");
-  info.summary = fmt::format("{}, with up to {} of {}; ragged", count_of(a.tokens(), "query", "queries"),
-                             longest, count_of(a.columns(), "key"));
+  for (const KeyWindow& window : a.windows()) longest = std::max(longest, window.end - window.begin);
+  return longest;
 }
 
-CaseInfo validate_logits(const Case& c, const Contract& contract) {
-  const IndexLogitsArgs a = logits_args(c);
-  a.check_values();
-  CaseInfo info{{},
-                a.outputs(),
-                {{"form", a.paged ? "paged" : "ragged"},
-                 {"dtype", name_of(a.q.dtype)},
-                 {"heads", a.heads()},
-                 {"head_dim", a.head_dim()}},
-                {"q"}};
-  if (a.paged) {
-    describe_requests(info, *a.paged, a.tokens(), c.inputs.at("cache"), contract);
-  } else {
-    describe_ragged(info, a);
-  }
-  info.summary +=
-      fmt::format("; {} of {}; {}", count_of(a.heads(), "head"), a.head_dim(), name_of(a.q.dtype));
-  return info;
-}
-
-Verdict logits_verdict(const Case& c, const Contract& contract, const Tensors& actual) {
-  const IndexLogitsArgs a = logits_args(c);
-  const reference::Arithmetic arithmetic = contract.arithmetic_for(a.q.dtype, DType::f32);
-  const reference::Bounded logits = reference::index_logits(a, arithmetic);
-  return judge_within("logits", actual.at("logits"), logits.value, logits.bound, arithmetic.out);
-}
-
-Tensors defined_logits(const Case& c, const Contract& /*contract*/, const Tensors& actual) {
-  return {{"logits", inside_windows(actual.at("logits"), logits_args(c).windows())}};
+std::optional<bool> has_unordered_windows(const IndexLogitsArgs& a) {
+  if (a.paged) return std::nullopt;
+  const std::vector<KeyWindow> windows = a.windows();
+  return !std::ranges::is_sorted(windows, {}, &KeyWindow::begin) ||
+         !std::ranges::is_sorted(windows, {}, &KeyWindow::end);
 }
 
 enum class Values : uint8_t { normal, offset, wide };
@@ -79,6 +43,33 @@ struct IndexLogitsSpec {
   PlacementSpec placement;
 
   bool operator==(const IndexLogitsSpec&) const = default;
+
+  static SettingRows<IndexLogitsSpec, IndexLogitsArgs> settings() {
+    using S = IndexLogitsSpec;
+    using A = IndexLogitsArgs;
+    SettingRows<S, A> rows;
+    rows.add(Setting::choice("form", {"paged", "ragged"})).read([](const A& a) {
+      return a.paged ? "paged" : "ragged";
+    });
+    rows.add(Setting::choice("dtype", {"e4m3fn", "e4m3fnuz", "bf16", "f16"})).read([](const A& a) {
+      return a.q.dtype;
+    });
+    rows.add(Setting::integer("heads", 1, limits::kHeads)).read(&A::heads);
+    rows.add(Setting::integer("head_dim", 1, limits::kHeadDim)).read(&A::head_dim);
+    rows.add(Setting::flag("k_scale")).read([](const A& a) {
+      return a.paged ? std::nullopt : std::optional(a.keys.scale_bytes.has_value());
+    });
+    rows.add(Setting::flag("unordered_windows")).member(&S::unordered_windows).read(has_unordered_windows);
+    rows.add(Setting::flag("long_context")).read([](const A& a) {
+      return longest_context(a) > kLongIndexContext;
+    });
+    rows.add(Setting::choice("family", kValuesNames))
+        .member(&S::family)
+        .weights({{"normal", 2}, {"offset", 1}, {"wide", 1}})
+        .shrinks_to("normal");
+    rows.add_part(IndexBatch::settings(), &S::batch, batch_of);
+    return rows;
+  }
 
   static IndexLogitsSpec draw(Draw& d, const DrawContext& context) {
     const bool full = context.size == Size::full;
@@ -109,8 +100,7 @@ struct IndexLogitsSpec {
                                 .tokens = full ? 2048 : 150,
                                 .long_keys = long_keys,
                                 .paged = s.paged});
-    s.family = enum_named<Values>("family", d.choice("family", {{"normal", 2}, {"offset", 1}, {"wide", 1}}),
-                                  kValuesNames);
+    settings_of<IndexLogitsSpec>().draw(s, d, context);
     s.placement = PlacementSpec::draw(d, context);
     return s;
   }
@@ -118,13 +108,12 @@ struct IndexLogitsSpec {
   std::vector<IndexLogitsSpec> shrinks() const {
     using S = IndexLogitsSpec;
     Shrinks<S> shrinks(*this);
-    for (const IndexBatch& smaller : batch.shrinks()) shrinks.set(&S::batch, smaller);
+    shrinks.part(&S::batch);
     shrinks.lower(&S::heads, 1);
     shrinks.lower_to(&S::head_dim, {8, 32, 64, 128});
-    shrinks.set(&S::unordered_windows, false);
+    settings_of<S>().shrink(shrinks);
     if (!paged) shrinks.set(&S::k_scale, false);
-    shrinks.set(&S::family, Values::normal);
-    for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&S::placement, simpler);
+    shrinks.part(&S::placement);
     return shrinks.take();
   }
 
@@ -142,7 +131,7 @@ struct IndexLogitsSpec {
     }
   }
 
-  void add_key(const KeyPages& keys, Slot slot, const IndexBatch::Request& request, int64_t j) const {
+  void add_key(const KeyPages& keys, Slot slot, const RequestSpec& request, int64_t j) const {
     const KeyedRandom random = KeyedRandom(seed)[-1 - request.id][j];
     std::vector<double> codes(head_dim);
     fill(codes, random);
@@ -151,8 +140,7 @@ struct IndexLogitsSpec {
 
   Tensor add_unused(Case& c, const std::string& name, DType type, const Shape& shape,
                     const Contract& contract) const {
-    return c.inputs[name] =
-               Tensor::full(type, shape, poison_value(type, placement.poison_for(name, contract)));
+    return c.inputs[name] = placement.poisoned(name, type, shape, contract);
   }
 
   void add_paged_keys(Case& c, const Contract& contract) const {
@@ -162,7 +150,7 @@ struct IndexLogitsSpec {
     const IndexCache cache = unused_cache(paging, head_dim, dtype, placement.poison_for("cache", contract));
     const KeyPages keys = KeyPages::of(cache, dtype);
     for (int64_t b = 0; b < paging.batch; ++b) {
-      const IndexBatch::Request& request = batch.requests[b];
+      const RequestSpec& request = batch.requests[b];
       for (int64_t j = 0; request.queries > 0 && j < request.keys; ++j)
         add_key(keys, paging.locate(b, j), request, j);
     }
@@ -173,7 +161,7 @@ struct IndexLogitsSpec {
   void add_ragged_keys(Case& c, const Contract& contract) const {
     std::vector<int64_t> firsts, ks, ke;
     int64_t total = batch.spare;
-    for (const IndexBatch::Request& request : batch.requests) {
+    for (const RequestSpec& request : batch.requests) {
       firsts.push_back(total);
       for (int64_t i = 0; i < request.queries; ++i) {
         const KeyedRandom random = KeyedRandom(seed)("window")[request.id][i];
@@ -189,7 +177,7 @@ struct IndexLogitsSpec {
     const KeyPages keys = KeyPages::ragged(
         k, k_scale ? std::optional(add_unused(c, "k_scale", DType::f32, {total}, contract)) : std::nullopt);
     for (size_t b = 0; b < firsts.size(); ++b) {
-      const IndexBatch::Request& request = batch.requests[b];
+      const RequestSpec& request = batch.requests[b];
       for (int64_t j = 0; request.queries > 0 && j < request.keys; ++j)
         add_key(keys, {firsts[b] + j, 0}, request, j);
     }
@@ -202,7 +190,7 @@ struct IndexLogitsSpec {
     const Tensor weights = add_unused(c, "weights", DType::f32, {batch.tokens(), heads}, contract);
     std::vector<double> row(head_dim);
     int64_t first = 0;
-    for (const IndexBatch::Request& request : batch.requests) {
+    for (const RequestSpec& request : batch.requests) {
       for (int64_t n = 0; n < request.queries * heads; ++n) {
         const KeyedRandom random = KeyedRandom(seed)[request.id][n / heads][n % heads];
         fill(row, random);
@@ -216,22 +204,14 @@ struct IndexLogitsSpec {
   }
 
   Case build(const Contract& contract) const {
-    Case c{"index_logits"};
+    Case c;
     add_queries(c, contract);
     if (paged) {
       add_paged_keys(c, contract);
     } else {
       add_ragged_keys(c, contract);
     }
-    placement.apply(c, validate_logits(c, contract),
-                    {{}, {{"logits"}, {paged ? "cache" : "q"}, {"logits"}, {"q"}}}, contract);
     return c;
-  }
-
-  SettingValues setting_values() const {
-    SettingValues all = placement.setting_values();
-    all.emplace_back("family", kValuesNames[static_cast<size_t>(family)]);
-    return all;
   }
 };
 
@@ -248,24 +228,45 @@ Tensor inside_windows(const Tensor& logits, const std::vector<KeyWindow>& window
   return kept;
 }
 
-Operation index_logits_operation() {
-  return {
-      .name = "index_logits",
-      .schema = {.settings = with_batch_settings(
-                     {Setting::choice("form", {"paged", "ragged"}),
-                      Setting::choice("dtype", {"e4m3fn", "e4m3fnuz", "bf16", "f16"}),
-                      Setting::integer("heads", 1, limits::kHeads),
-                      Setting::integer("head_dim", 1, limits::kHeadDim), Setting::flag("k_scale"),
-                      Setting::flag("unordered_windows"), Setting::choice("family", kValuesNames)},
-                     {"once", "twice"}),
-                 .inputs = {"q", "weights", "k", "k_scale", "cache", "block_table"},
-                 .fields = kLogitsFields},
-      .outputs = [](const Case& c, const Contract& /*contract*/) { return logits_args(c).outputs(); },
-      .validate = validate_logits,
-      .reference = [](const Case& c) { return Tensors{{"logits", reference::index_logits(logits_args(c))}}; },
-      .judge = logits_verdict,
-      .generator = generator_of<IndexLogitsSpec>,
-      .defined_outputs = defined_logits};
-}
+struct IndexLogitsOp {
+  static constexpr auto kName = "index_logits";
+  using Args = IndexLogitsArgs;
+  using Spec = IndexLogitsSpec;
+
+  static Contract::Schema schema() {
+    return {.inputs = {"q", "weights", "k", "k_scale", "cache", "block_table"}, .fields = kLogitsFields};
+  }
+
+  static CaseInfo describe(const Args& a, const Contract& contract) {
+    CaseInfo info = a.paged
+                        ? batch_of(a).describe(
+                              a.paged->paging.page_size * (a.head_dim() + IndexCache::kScaleBytes), contract)
+                        : CaseInfo{.summary = fmt::format("{}, with up to {} of {}; ragged",
+                                                          count_of(a.tokens(), "query", "queries"),
+                                                          longest_context(a), count_of(a.columns(), "key")),
+                                   .row_tensors = {"k"}};
+    info.summary +=
+        fmt::format("; {} of {}; {}", count_of(a.heads(), "head"), a.head_dim(), name_of(a.q.dtype));
+    info.row_tensors.emplace_back("q");
+    info.far = {{"logits"}, {a.paged ? "cache" : "q"}, {"logits"}, {"q"}};
+    return info;
+  }
+
+  static Tensors solve(const Args& a) { return {{"logits", reference::index_logits(a)}}; }
+
+  static Verdict judge(const Args& a, const Contract& contract, const Tensors& actual) {
+    const reference::Arithmetic arithmetic = contract.arithmetic_for(a.q.dtype, DType::f32);
+    const reference::Bounded logits = reference::index_logits(a, arithmetic);
+    return judge_within("logits", actual.at("logits"), logits.value, logits.bound, arithmetic.out);
+  }
+
+  static Tensors defined_outputs(const Args& a, const Contract& /*contract*/, const Tensors& actual) {
+    return {{"logits", inside_windows(actual.at("logits"), a.windows())}};
+  }
+
+  static constexpr bool kScoresKeys = true;
+};
+
+template Operation define_operation<IndexLogitsOp>();
 
 }  // namespace attncheck

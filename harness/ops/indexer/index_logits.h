@@ -5,8 +5,6 @@
 
 namespace attncheck {
 
-Operation index_logits_operation();
-
 // The fields of a contract that the logits' bound uses.
 inline const Names kLogitsFields{"partials", "truncated", "accumulator_bits", "accumulator_span",
                                  "flushes_subnormals"};

@@ -1,68 +1,10 @@
-#include "harness/ops/indexer/index_project.h"
-
-#include "core/keyed_random.h"
-#include "harness/generate/generator.h"
-#include "harness/generate/placement_spec.h"
-#include "harness/judge/element_verdict.h"
-#include "harness/ops/indexer/projection_spec.h"
 #include "reference/indexer/index_project.h"
+#include "core/keyed_random.h"
+#include "harness/ops/define.h"
+#include "harness/ops/indexer/projection_spec.h"
 
 namespace attncheck {
 namespace {
-
-IndexProjectArgs projection_args(const Case& c) { return IndexProjectArgs::read(c.inputs, c.params); }
-
-CaseInfo validate_projection(const Case& c, const Contract& /*contract*/) {
-  const IndexProjectArgs a = projection_args(c);
-  a.check_values();
-  int64_t farthest = 0;
-  for (int64_t t = 0; t < a.tokens(); ++t) farthest = std::max(farthest, a.positions.integer(t));
-  SettingValues setting_values = ProjectionSpec::setting_values_of(a);
-  setting_values.insert(setting_values.end(), {{"tokens", a.tokens()},
-                                               {"index_dtype", name_of(a.positions.dtype)},
-                                               {"long_positions", farthest > kLongPosition}});
-  return {a.params,
-          a.outputs(),
-          setting_values,
-          {"hidden", "q_latent", "wq", "wk", "w_gate", "q", "k"},
-          fmt::format("{} up to position {}; {}", count_of(a.tokens(), "token"), farthest,
-                      ProjectionSpec::summary_of(a))};
-}
-
-Tensors solve(const Case& c) {
-  const reference::Projections p = reference::index_project(projection_args(c));
-  return {{"q", p.q.value}, {"k", p.k.value}, {"gate", p.gate.value}};
-}
-
-Verdict projection_verdict(const Case& c, const Contract& contract, const Tensors& actual) {
-  const IndexProjectArgs a = projection_args(c);
-  const reference::Arithmetic narrow = contract.arithmetic_for(a.wq.dtype, DType::bf16);
-  const reference::Projections p = reference::index_project(
-      a, contract.arithmetic.weights == "auto" ? reference::Rounding{} : narrow.weights);
-  const auto within = [&](const char* name, const reference::Bounded& expected,
-                          const reference::Rounding& rounding) {
-    return judge_within(name, actual.at(name), expected.value, expected.bound, rounding);
-  };
-  return both(both(within("k", p.k, narrow.out), within("q", p.q, narrow.out)),
-              within("gate", p.gate, {reference::kEps, reference::kTiniest}));
-}
-
-// A table of angles that is cached under too small a key shows in the call after this one.
-Case with_other_theta(Case c) {
-  c.params["rope_theta"] = std::sqrt(projection_args(c).rope.theta) + 1;
-  return c;
-}
-
-std::optional<SingleRequest> one_token(const Case& c, int64_t pick) {
-  const int64_t tokens = projection_args(c).tokens();
-  if (tokens < 2) return std::nullopt;
-  SingleRequest single{c, pick % tokens};
-  for (auto& [name, tensor] : single.alone.inputs) {
-    if (contains({"hidden", "hidden_scale", "q_latent", "positions"}, name))
-      tensor = tensor.slice(0, single.first_row, single.first_row + 1);
-  }
-  return single;
-}
 
 struct IndexProjectSpec {
   ProjectionSpec layer;
@@ -72,6 +14,15 @@ struct IndexProjectSpec {
   PlacementSpec placement;
 
   bool operator==(const IndexProjectSpec&) const = default;
+
+  static SettingRows<IndexProjectSpec, IndexProjectArgs> settings() {
+    using S = IndexProjectSpec;
+    SettingRows<S, IndexProjectArgs> rows;
+    rows.add_part(ProjectionSpec::settings(), &S::layer, std::identity{});
+    rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&IndexProjectArgs::tokens);
+    rows.add_index_dtype().member(&S::index_dtype).weights({{"i64", 1}, {"i32", 1}});
+    return rows;
+  }
 
   static IndexProjectSpec draw(Draw& d, const DrawContext& context) {
     const bool full = context.size == Size::full;
@@ -88,7 +39,7 @@ struct IndexProjectSpec {
       s.farthest = d.log_between(1, kLongPosition);
     }
     if (s.tokens == 0) d.require("long_positions", false);
-    s.index_dtype = dtype_named(d.choice("index_dtype", {{"i64", 1}, {"i32", 1}}));
+    settings_of<IndexProjectSpec>().draw(s, d, context);
     s.placement = PlacementSpec::draw(d, context);
     return s;
   }
@@ -97,50 +48,71 @@ struct IndexProjectSpec {
     using S = IndexProjectSpec;
     Shrinks<S> shrinks(*this);
     shrinks.lower(&S::tokens, 1);
-    for (const ProjectionSpec& simpler : layer.shrinks()) shrinks.set(&S::layer, simpler);
+    shrinks.part(&S::layer);
     shrinks.lower_to(&S::farthest, {0, 1, 257, 2049, 32769, 65537});  // past what each narrow type holds
-    shrinks.set(&S::index_dtype, DType::i32);
-    for (const PlacementSpec& simpler : placement.shrinks()) shrinks.set(&S::placement, simpler);
+    settings_of<S>().shrink(shrinks);
+    shrinks.part(&S::placement);
     return shrinks.take();
   }
 
-  Case build(const Contract& contract) const {
+  Case build(const Contract& /*contract*/) const {
     std::vector<int64_t> positions(tokens, farthest);
     for (int64_t t = 1; t < tokens; ++t) {
       const KeyedRandom random = KeyedRandom(layer.seed)("position")[t];
       positions[t] =
           random.below(1 + (random("near").chance(0.3) ? std::min<int64_t>(farthest, 3) : farthest));
     }
-    Case c{"index_project"};
+    Case c;
     layer.add_to(c, Tensor::of(index_dtype, positions));
-    placement.apply(c, validate_projection(c, contract), {{}, {{"hidden", "q_latent"}, {"q", "k", "gate"}}},
-                    contract);
     return c;
-  }
-
-  SettingValues setting_values() const {
-    return {placement.setting_values()[0], {"family", kActivationsNames[static_cast<size_t>(layer.family)]}};
   }
 };
 
 }  // namespace
 
-Operation index_project_operation() {
-  Settings settings = ProjectionSpec::settings();
-  settings.insert(settings.end(),
-                  {Setting::integer("tokens", 0, limits::kTokens),
-                   Setting::choice("index_dtype", names_of(kIndexTypes)), Setting::flag("long_positions")});
-  return {.name = "index_project",
-          .schema = {.settings = with_placement_settings(settings, kCallsNames),
-                     .inputs = IndexProjectArgs::kInputs,
-                     .fields = {"weights", "truncated"}},
-          .outputs = [](const Case& c, const Contract&) { return projection_args(c).outputs(); },
-          .validate = validate_projection,
-          .reference = solve,
-          .judge = projection_verdict,
-          .generator = generator_of<IndexProjectSpec>,
-          .warm_up_case = with_other_theta,
-          .single_request = one_token};
-}
+struct IndexProjectOp {
+  static constexpr auto kName = "index_project";
+  using Args = IndexProjectArgs;
+  using Spec = IndexProjectSpec;
+
+  static Contract::Schema schema() { return {.inputs = Args::kInputs, .fields = {"weights", "truncated"}}; }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    return {.summary = fmt::format("{} up to position {}; {}", count_of(a.tokens(), "token"),
+                                   farthest_position(a), ProjectionSpec::summary_of(a)),
+            .row_tensors = {"hidden", "q_latent", "wq", "wk", "w_gate", "q", "k"},
+            .far = {{"hidden", "q_latent"}, {"q", "k", "gate"}}};
+  }
+
+  static Tensors solve(const Args& a) {
+    const reference::Projections p = reference::index_project(a);
+    return {{"q", p.q.value}, {"k", p.k.value}, {"gate", p.gate.value}};
+  }
+
+  static Verdict judge(const Args& a, const Contract& contract, const Tensors& actual) {
+    const reference::Arithmetic narrow = contract.arithmetic_for(a.wq.dtype, DType::bf16);
+    const reference::Projections p = reference::index_project(
+        a, contract.arithmetic.weights == Precision::automatic ? reference::Rounding{} : narrow.weights);
+    const auto within = [&](const char* name, const reference::Bounded& expected,
+                            const reference::Rounding& rounding) {
+      return judge_within(name, actual.at(name), expected.value, expected.bound, rounding);
+    };
+    return both(both(within("k", p.k, narrow.out), within("q", p.q, narrow.out)),
+                within("gate", p.gate, {reference::kEps, reference::kTiniest}));
+  }
+
+  // A table of angles that is cached under too small a key shows in the call after this one.
+  static Case warm_up_case(Case c, const Args& a) {
+    c.params["rope_theta"] = std::sqrt(a.rope.theta) + 1;
+    return c;
+  }
+
+  static std::optional<SingleRequest> single_request(const Case& c, const Args& a, int64_t pick) {
+    if (a.tokens() < 2) return std::nullopt;
+    return one_row(c, pick % a.tokens(), {"hidden", "hidden_scale", "q_latent", "positions"});
+  }
+};
+
+template Operation define_operation<IndexProjectOp>();
 
 }  // namespace attncheck

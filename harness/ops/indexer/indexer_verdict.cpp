@@ -140,8 +140,9 @@ class Chain {
         contract_(contract),
         actual_(actual),
         projection_(contract.arithmetic_for(args.project.q_latent.dtype, DType::bf16)),
-        projected_(reference::projection_stage(
-            args, contract.arithmetic.weights == "auto" ? reference::Rounding{} : projection_.weights)),
+        projected_(reference::projection_stage(args, contract.arithmetic.weights == Precision::automatic
+                                                         ? reference::Rounding{}
+                                                         : projection_.weights)),
         q_(reference::Bounded::zeros(projected_.q.value.shape)),
         weights_(reference::Bounded::zeros(projected_.gate.value.shape)) {}
 

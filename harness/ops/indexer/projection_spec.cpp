@@ -5,12 +5,11 @@
 #include "core/error.h"
 #include "core/indexer/hadamard.h"
 #include "core/keyed_random.h"
-#include "harness/generate/generator.h"
 
 namespace attncheck {
 namespace {
 
-// value(the noise of a row, a column) gives each element.
+// value(the random stream of a row, a column) gives each element.
 template <class Value>
 Tensor matrix(DType dtype, int64_t rows, int64_t columns, KeyedRandom random, const Value& value) {
   Tensor all = Tensor::zeros(dtype, {rows, columns});
@@ -73,37 +72,44 @@ void draw_sizes(ProjectionSpec& s, Draw& d, const DrawContext& context) {
 
 }  // namespace
 
-Settings ProjectionSpec::settings() {
-  return {Setting::opt_in(Setting::choice("dtype", names_of(kOutputTypes)), "bf16"),
-          Setting::choice("hidden_format", {"none", "e4m3fn", "e4m3fnuz", "e5m2"}, "none"),
-          Setting::flag("hidden_scale"),
-          Setting::flag("wide_gate"),
-          Setting::flag("wide_norm"),
-          Setting::integer("heads", 1, limits::kHeads),
-          Setting::integer("head_dim", 1, limits::kHeadDim),
-          Setting::integer("hidden_dim", 1, kWidestRow),
-          Setting::integer("latent_dim", 1, kWidestRow),
-          Setting::integer("rope_dim", 0, limits::kHeadDim),
-          Setting::choice("rope_style", {"neox", "interleaved"}),
-          Setting::flag("yarn"),
-          Setting::flag("hadamard"),
-          Setting::choice("family", kActivationsNames)};
+int64_t farthest_position(const IndexProjectArgs& args) {
+  int64_t farthest = 0;
+  for (int64_t t = 0; t < args.tokens(); ++t) farthest = std::max(farthest, args.positions.integer(t));
+  return farthest;
 }
 
-SettingValues ProjectionSpec::setting_values_of(const IndexProjectArgs& a) {
-  return {{"dtype", name_of(a.wq.dtype)},
-          {"hidden_format", is_fp8(a.hidden.dtype) ? name_of(a.hidden.dtype) : "none"},
-          {"hidden_scale", a.hidden_scale.has_value()},
-          {"wide_gate", a.w_gate.dtype != a.wq.dtype},
-          {"wide_norm", a.k_norm_weight.dtype != a.wq.dtype},
-          {"heads", a.heads()},
-          {"head_dim", a.head_dim()},
-          {"hidden_dim", a.hidden_dim()},
-          {"latent_dim", a.latent_dim()},
-          {"rope_dim", a.rope.dim},
-          {"rope_style", a.rope.interleaved ? "interleaved" : "neox"},
-          {"yarn", a.rope.yarn_factor > 1},
-          {"hadamard", a.hadamard}};
+SettingRows<ProjectionSpec, IndexProjectArgs> ProjectionSpec::settings() {
+  using S = ProjectionSpec;
+  using A = IndexProjectArgs;
+  SettingRows<S, A> rows;
+  rows.add(Setting::opt_in(Setting::choice("dtype", names_of(kOutputTypes)), "bf16"))
+      .member(&S::dtype)
+      .read([](const A& a) { return a.wq.dtype; })
+      .weights({{"bf16", 2}, {"f16", 1}, {"f32", 1}});
+  rows.add(Setting::flag("hadamard")).member(&S::hadamard).read(&A::hadamard).chance(0.6).shown();
+  rows.add(Setting::choice("hidden_format", {"none", "e4m3fn", "e4m3fnuz", "e5m2"}, "none"))
+      .read([](const A& a) { return is_fp8(a.hidden.dtype) ? name_of(a.hidden.dtype) : "none"; });
+  rows.add(Setting::flag("hidden_scale")).input();
+  rows.add(Setting::flag("wide_gate")).member(&S::wide_gate).read([](const A& a) {
+    return a.w_gate.dtype != a.wq.dtype;
+  });
+  rows.add(Setting::flag("wide_norm")).member(&S::wide_norm).read([](const A& a) {
+    return a.k_norm_weight.dtype != a.wq.dtype;
+  });
+  rows.add(Setting::integer("heads", 1, limits::kHeads)).read(&A::heads);
+  rows.add(Setting::integer("head_dim", 1, limits::kHeadDim)).read(&A::head_dim);
+  rows.add(Setting::integer("hidden_dim", 1, kWidestRow)).read(&A::hidden_dim);
+  rows.add(Setting::integer("latent_dim", 1, kWidestRow)).read(&A::latent_dim);
+  rows.add(Setting::integer("rope_dim", 0, limits::kHeadDim)).read([](const A& a) { return a.rope.dim; });
+  rows.add(Setting::choice("rope_style", {"neox", "interleaved"})).read([](const A& a) {
+    return a.rope.interleaved ? "interleaved" : "neox";
+  });
+  rows.add(Setting::flag("yarn")).read([](const A& a) { return a.rope.yarn_factor > 1; });
+  rows.add(Setting::flag("long_positions")).read([](const A& a) {
+    return farthest_position(a) > kLongPosition;
+  });
+  rows.add(Setting::choice("family", kActivationsNames)).member(&S::family).shrinks_to("normal");
+  return rows;
 }
 
 std::string ProjectionSpec::summary_of(const IndexProjectArgs& a) {
@@ -116,15 +122,13 @@ std::string ProjectionSpec::summary_of(const IndexProjectArgs& a) {
   if (a.rope.dim > 0)
     parts.push_back(fmt::format("{} RoPE on {}", a.rope.interleaved ? "interleaved" : "neox", a.rope.dim));
   if (a.rope.yarn_factor > 1) parts.push_back(fmt::format("YaRN {}", a.rope.yarn_factor));
-  if (a.hadamard) parts.emplace_back("hadamard");
   return join(parts, "; ");
 }
 
 ProjectionSpec ProjectionSpec::draw(Draw& d, const DrawContext& context) {
   ProjectionSpec s;
   s.seed = d.bits();
-  s.dtype = dtype_named(d.choice("dtype", {{"bf16", 2}, {"f16", 1}, {"f32", 1}}));
-  s.hadamard = d.flag("hadamard", 0.6);
+  settings_of<ProjectionSpec>().draw(s, d, context);
   draw_sizes(s, d, context);
   const std::string format =
       d.choice("hidden_format", {{"none", 7}, {"e4m3fn", 2}, {"e4m3fnuz", 1}, {"e5m2", 1}});
@@ -163,13 +167,12 @@ std::vector<ProjectionSpec> ProjectionSpec::shrinks() const {
   for (const int64_t size : {16, 32, 64, 128}) {
     if (size >= rope_dim && size < head_dim) shrinks.set(&S::head_dim, size);
   }
-  for (const auto flag : {&S::hadamard, &S::interleaved, &S::wide_gate, &S::wide_norm})
-    shrinks.set(flag, false);
+  settings_of<S>().shrink(shrinks);
+  shrinks.set(&S::interleaved, false);
   shrinks.set(&S::yarn_factor, 1);
   shrinks.set(&S::rope_theta, 10000);
   shrinks.set(&S::scale_groups, 0);
   if (scale_groups == 0) shrinks.set(&S::hidden_format, std::nullopt);
-  shrinks.set(&S::family, Activations::normal);
   return shrinks.take();
 }
 

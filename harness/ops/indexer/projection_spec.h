@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/indexer/index_project.h"
-#include "harness/types/operation.h"
+#include "harness/generate/setting_rows.h"
 
 namespace attncheck {
 
@@ -10,6 +10,8 @@ inline constexpr int64_t kLongPosition = 100'000;
 
 enum class Activations : uint8_t { normal, sparse, offset, tiny };
 inline const Names kActivationsNames{"normal", "sparse", "offset", "tiny"};
+
+int64_t farthest_position(const IndexProjectArgs& args);
 
 struct ProjectionSpec {
   uint64_t seed = 0;
@@ -32,8 +34,7 @@ struct ProjectionSpec {
 
   bool operator==(const ProjectionSpec&) const = default;
 
-  static Settings settings();
-  static SettingValues setting_values_of(const IndexProjectArgs& args);
+  static SettingRows<ProjectionSpec, IndexProjectArgs> settings();
   static std::string summary_of(const IndexProjectArgs& args);
 
   static ProjectionSpec draw(Draw& draw, const DrawContext& context);

@@ -1,11 +1,10 @@
-// What a wrong top-k kernel may have computed.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "core/error.h"
-#include "harness/diagnose/hypotheses.h"
 #include "harness/diagnose/hypothesis_tester.h"
+#include "harness/ops/indexer/topk_hypotheses.h"
 #include "reference/indexer/topk.h"
 
 namespace attncheck {

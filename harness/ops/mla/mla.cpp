@@ -4,26 +4,27 @@
 #include <algorithm>
 
 #include "core/limits.h"
-#include "harness/generate/generator.h"
 #include "harness/ops/attention/attention_paths.h"
+#include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
+#include "harness/ops/define.h"
 #include "harness/ops/mla/mla_spec.h"
 #include "reference/mla/mla.h"
 
 namespace attncheck {
 namespace {
 
-const Names kDenseKnobs{"wide_descale", "batch",        "lq",          "lk",         "causal",
-                        "padding",      "shared_pages", "lq_above_lk", "many_tiles", "long_context"};
+struct MlaDecodeArgs : MlaArgs {
+  static MlaDecodeArgs read(const Tensors& inputs, const Params& params) {
+    return {read_decode(inputs, params)};
+  }
+};
 
-MlaArgs mla_args(const Case& c) {
-  return c.op == "mla_prefill" ? MlaArgs::read_prefill(c.inputs, c.params)
-                               : MlaArgs::read_decode(c.inputs, c.params);
-}
-
-std::vector<Output> mla_outputs(const Case& c, const Contract& contract) {
-  return in_convention(mla_args(c).outputs(), contract);
-}
+struct MlaPrefillArgs : MlaArgs {
+  static MlaPrefillArgs read(const Tensors& inputs, const Params& params) {
+    return {read_prefill(inputs, params)};
+  }
+};
 
 // The attention that the case amounts to. Only its shapes mean anything.
 AttentionArgs as_attention(const MlaArgs& args) {
@@ -34,40 +35,9 @@ AttentionArgs as_attention(const MlaArgs& args) {
   return a;
 }
 
-CaseInfo validate_mla(const Case& c, const Contract& contract) {
-  const MlaArgs args = mla_args(c);
-  args.check_values();
-  CaseInfo info = attention_info(as_attention(args), contract);
-  SettingValues& setting_values = info.setting_values;
-  setting_values.insert(setting_values.end(), {{"heads", args.attention.heads()},
-                                               {"latent_dim", args.latent_dim()},
-                                               {"rope_dim", args.rope_dim()},
-                                               {"nope_dim", args.nope_dim()},
-                                               {"chunk_tokens", args.chunk_tokens},
-                                               {"split_q", args.q_rope.has_value()},
-                                               {"v_descale", c.inputs.contains("v_descale")}});
-  keep_known(setting_values, contract);
-  info.caches = {"kv_cache"};
-  info.row_tensors = {"kv_cache", "out"};
-  for (const char* name : {"q", "q_nope", "q_rope", "kv_b_proj"}) {
-    if (c.inputs.contains(name) && c.inputs.at(name).shape.back() > 0) info.row_tensors.emplace_back(name);
-  }
-  info.summary += fmt::format("; entries of {}+{}", args.latent_dim(), args.rope_dim());
-  if (args.q_rope) info.summary += "; split_q";
-  if (c.inputs.contains("v_descale")) info.summary += "; v_descale";
-  if (args.chunk_tokens > 0) info.summary += fmt::format("; chunk_tokens {}", args.chunk_tokens);
-  return info;
-}
-
 reference::Problem problem_of(const MlaArgs& args, const std::optional<reference::Arithmetic>& arithmetic) {
   return args.kv_b_proj ? reference::mla_prefill_problem(args, arithmetic)
                         : reference::mla_decode_problem(args);
-}
-
-Tensors solve_mla(const Case& c) { return reference::attend(problem_of(mla_args(c), {})).named(); }
-
-Tensors defined_mla(const Case& c, const Contract& contract, const Tensors& actual) {
-  return defined_state(mla_args(c).attention, contract, actual);
 }
 
 // Engines merge the chunks of a prefix one after another, and store the state before each merge.
@@ -84,89 +54,109 @@ reference::Arithmetic arithmetic_of(const MlaArgs& args, const Contract& contrac
   return path_arithmetic(a, contract, /*merges=*/chunks, /*stores=*/chunks);
 }
 
-Verdict mla_verdict(const Case& c, const Contract& contract, const Tensors& actual) {
-  const MlaArgs args = mla_args(c);
-  const reference::Arithmetic arithmetic = arithmetic_of(args, contract);
-  return judge_state(reference::expect(problem_of(args, arithmetic), arithmetic),
-                     defined_mla(c, contract, actual), contract, arithmetic.out);
+// The settings of both operations, with those of attention that are named in `more`.
+template <class Spec, class Args>
+SettingRows<Spec, Args> dense_settings(Names more) {
+  more.insert(more.end(),
+              {"kv_dtype", "form", "descale", "wide_descale", "batch", "lq", "lk", "causal", "padding",
+               "shared_pages", "lq_above_lk", "empty_rows", "many_tiles", "long_context"});
+  SettingRows<Spec, Args> rows;
+  rows.add_part(latent_settings(more), &Spec::attention, as_attention);
+  rows.set_choices("form", {"block_table", "csr"});
+  rows.set_choices("descale", {"none", "tensor"});
+  add_entry_settings(rows, [](const Args& a) { return a.attention.heads(); }, &Args::latent_dim);
+  return rows;
 }
 
-std::optional<SingleRequest> isolate_mla(const Case& c, int64_t pick) {
-  return single_request_of(c, mla_args(c).attention, pick);
-}
+struct MlaDecodeSpec : MlaSpec {
+  static SettingRows<MlaDecodeSpec, MlaDecodeArgs> settings() {
+    auto rows = dense_settings<MlaDecodeSpec, MlaDecodeArgs>({"custom_mask", "mask_dtype", "num_splits"});
+    rows.add(Setting::flag("split_q")).read([](const MlaArgs& a) { return a.q_rope.has_value(); }).shown();
+    rows.add(Setting::flag("v_descale")).input().shown();
+    return rows;
+  }
 
-template <MlaSpec (*kDraw)(Draw&, const DrawContext&)>
-AnySpec generate(Draw& draw, const DrawContext& context) {
-  const MlaSpec spec = kDraw(draw, context);
-  return draw.conflict().empty() ? any_spec(spec) : AnySpec{};
-}
+  static MlaDecodeSpec draw(Draw& d, const DrawContext& context) { return {draw_decode(d, context)}; }
+};
 
-Operation dense_operation(std::string name, Settings settings, const Names& inputs,
-                          decltype(Operation::generator) generator) {
-  settings.push_back(Setting::choice("form", {"block_table", "csr"}));
-  settings.push_back(Setting::choice("descale", {"none", "tensor"}, "none"));
-  return {
-      .name = std::move(name),
-      .schema = {with_placement_settings(std::move(settings), kCallsNames), inputs, {"lse"}, latent_fields()},
-      .outputs = mla_outputs,
-      .validate = validate_mla,
-      .reference = solve_mla,
-      .judge = mla_verdict,
-      .generator = generator,
-      .defined_outputs = defined_mla,
-      .warm_up_case =
-          [](Case c) {
-            const AttentionArgs args = mla_args(c).attention;
-            return vary_lengths(vary_scale(std::move(c), args.scale), args);
-          },
-      .single_request = isolate_mla};
-}
+struct MlaPrefillSpec : MlaSpec {
+  static SettingRows<MlaPrefillSpec, MlaPrefillArgs> settings() {
+    auto rows = dense_settings<MlaPrefillSpec, MlaPrefillArgs>({"head_dim_v"});
+    rows.set_choices("dtype", names_of(kOutputTypes));
+    rows.add(Setting::integer("nope_dim", 1, limits::kHeadDim / 2)).read(&MlaArgs::nope_dim);
+    rows.add(Setting::integer("chunk_tokens", 0, INT32_MAX, 0)).read(&MlaArgs::chunk_tokens).shown();
+    return rows;
+  }
+
+  static MlaPrefillSpec draw(Draw& d, const DrawContext& context) { return {draw_prefill(d, context)}; }
+};
 
 }  // namespace
 
-Settings latent_settings(const Names& shared) {
-  const Names common{"dtype",         "kv_dtype",       "out_dtype", "other_out_dtype", "index_dtype",
-                     "mixed_indices", "negative_scale", "family",    "page_size",       "empty_rows"};
-  Settings settings = attention_operation().schema.settings;
-  std::erase_if(settings, [&](const Setting& setting) {
-    return !contains(common, setting.name) && !contains(shared, setting.name);
-  });
-  settings.insert(settings.end(), {Setting::integer("heads", 1, limits::kHeads),
-                                   Setting::integer("latent_dim", 1, limits::kHeadDim / 2),
-                                   Setting::integer("rope_dim", 0, limits::kHeadDim / 2)});
-  return settings;
-}
-
-Names latent_fields() {
-  return {"query",      "kv",        "weights",          "weight_scale",     "partials",           "merges",
-          "truncated",  "exp_error", "accumulator_bits", "accumulator_span", "flushes_subnormals", "lse_base",
-          "lse_layout", "empty_lse"};
-}
-
 Case select_mla_requests(const Case& c, const std::vector<int64_t>& indices) {
-  return select_requests(c, mla_args(c).attention, indices);
+  const auto read = c.op == "mla_prefill" ? MlaArgs::read_prefill : MlaArgs::read_decode;
+  return select_requests(c, read(c.inputs, c.params).attention, indices);
 }
 
-Operation mla_decode_operation() {
-  Names shared = kDenseKnobs;
-  shared.insert(shared.end(), {"custom_mask", "mask_dtype", "num_splits"});
-  Settings settings = latent_settings(shared);
-  settings.insert(settings.end(), {Setting::flag("split_q"), Setting::flag("v_descale")});
-  return dense_operation("mla_decode", settings, kMlaDecodeInputs, generate<MlaSpec::draw_decode>);
-}
+// All that the two operations share.
+struct DenseMlaOp {
+  static CaseInfo describe(const MlaArgs& a, const Contract& /*contract*/) {
+    CaseInfo info = describe_attention(as_attention(a));
+    info.summary += fmt::format("; entries of {}+{}", a.latent_dim(), a.rope_dim());
+    info.caches = {"kv_cache"};
+    info.row_tensors = {"kv_cache", "out", a.attention.q.name};
+    if (a.q_rope && a.rope_dim() > 0) info.row_tensors.emplace_back("q_rope");
+    if (a.kv_b_proj) info.row_tensors.emplace_back("kv_b_proj");
+    info.far = {a.q_rope ? Names{"q_nope", "q_rope"} : Names{"q"}, info.caches, {"out"}, info.caches};
+    return info;
+  }
 
-Operation mla_prefill_operation() {
-  Settings settings = latent_settings(kDenseKnobs);
-  std::find_if(settings.begin(), settings.end(), [](const Setting& setting) {
-    return setting.name == "dtype";
-  })->choices = names_of(kOutputTypes);
-  settings.insert(settings.end(), {Setting::integer("nope_dim", 1, limits::kHeadDim / 2),
-                                   Setting::integer("head_dim_v", 1, limits::kHeadDim),
-                                   Setting::integer("chunk_tokens", 0, INT32_MAX, int64_t{0})});
-  Operation operation =
-      dense_operation("mla_prefill", settings, kMlaPrefillInputs, generate<MlaSpec::draw_prefill>);
-  operation.schema.fields.emplace_back("states");
-  return operation;
-}
+  static Tensors solve(const MlaArgs& a) { return reference::attend(problem_of(a, {})).named(); }
+
+  static Tensors defined_outputs(const MlaArgs& a, const Contract& contract, const Tensors& actual) {
+    return defined_state(a.attention, contract, actual);
+  }
+
+  static Verdict judge(const MlaArgs& a, const Contract& contract, const Tensors& actual) {
+    const reference::Arithmetic arithmetic = arithmetic_of(a, contract);
+    return judge_state(reference::expect(problem_of(a, arithmetic), arithmetic),
+                       defined_outputs(a, contract, actual), contract, arithmetic.out);
+  }
+
+  static Case warm_up_case(Case c, const MlaArgs& a) {
+    return vary_lengths(vary_scale(std::move(c), a.attention.scale), a.attention);
+  }
+
+  static std::optional<SingleRequest> single_request(const Case& c, const MlaArgs& a, int64_t pick) {
+    return single_request_of(c, a.attention, pick);
+  }
+
+  static constexpr auto hypotheses = mla_hypotheses;
+};
+
+struct MlaDecodeOp : DenseMlaOp {
+  static constexpr auto kName = "mla_decode";
+  using Args = MlaDecodeArgs;
+  using Spec = MlaDecodeSpec;
+
+  static Contract::Schema schema() {
+    return {.inputs = kMlaDecodeInputs, .optional_outputs = {"lse"}, .fields = softmax_fields({"empty_lse"})};
+  }
+};
+
+struct MlaPrefillOp : DenseMlaOp {
+  static constexpr auto kName = "mla_prefill";
+  using Args = MlaPrefillArgs;
+  using Spec = MlaPrefillSpec;
+
+  static Contract::Schema schema() {
+    return {.inputs = kMlaPrefillInputs,
+            .optional_outputs = {"lse"},
+            .fields = softmax_fields({"empty_lse", "states"})};
+  }
+};
+
+template Operation define_operation<MlaDecodeOp>();
+template Operation define_operation<MlaPrefillOp>();
 
 }  // namespace attncheck

@@ -3,7 +3,6 @@
 
 #include "core/keyed_random.h"
 #include "harness/ops/mla/mla_spec.h"
-#include "harness/ops/registry.h"
 
 namespace attncheck {
 namespace {
@@ -58,7 +57,6 @@ Case MlaSpec::build_tensors(const Contract& contract) const {
   if (contains(finite, "kv_cache")) finite.insert(finite.end(), {"k_cache", "v_cache"});
   if (contains(finite, "q_nope") || contains(finite, "q_rope")) finite.emplace_back("q");
   Case c = whole.build(renamed);
-  c.placement.clear();
 
   Tensors& in = c.inputs;
   const Tensor k = take(in, "k_cache").select(2, 0);
@@ -83,7 +81,6 @@ Case MlaSpec::build_tensors(const Contract& contract) const {
 
 Case MlaSpec::build(const Contract& contract) const {
   Case c = build_tensors(contract);
-  c.op = nope_dim > 0 ? "mla_prefill" : "mla_decode";
   c.params["causal"] = attention.causal;
   if (nope_dim > 0) {
     c.params["chunk_tokens"] = chunk_tokens;
@@ -94,9 +91,6 @@ Case MlaSpec::build(const Contract& contract) const {
   } else {
     c.params["num_splits"] = attention.num_splits;
   }
-  const Names queries = split_q ? Names{"q_nope", "q_rope"} : Names{"q"};
-  attention.placement.apply(c, operation_named(c.op).validate(c, contract),
-                            {{"lse"}, {queries, {"kv_cache"}, {"out"}, {"kv_cache"}}}, contract);
   return c;
 }
 

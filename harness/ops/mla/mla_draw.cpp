@@ -1,15 +1,19 @@
 // Draws and shrinks specs of latent attention.
 #include "core/json.h"
-#include "harness/generate/generator.h"
-#include "harness/ops/attention/attention.h"
 #include "harness/ops/mla/mla_spec.h"
-#include "harness/ops/registry.h"
 
 namespace attncheck {
 namespace {
 
 // Multiply-adds in one case's projection, by Size.
 constexpr double kMostProjected[] = {1e8, 2e10};
+
+// Attention's own settings, and those of placement as the outer operation has them.
+Settings attention_settings_within(const AllowedSettings& outer) {
+  Settings all = settings_of<AttentionSpec>().settings();
+  for (const char* name : {"poison", "calls", "strided", "far_offsets"}) all.push_back(outer.setting(name));
+  return all;
+}
 
 void limit_widths(AttentionDraw& draw, int64_t head_dim, int64_t head_dim_v) {
   draw.limit("head_dim", head_dim);
@@ -20,10 +24,11 @@ void limit_widths(AttentionDraw& draw, int64_t head_dim, int64_t head_dim_v) {
 }  // namespace
 
 AttentionDraw::AttentionDraw(Draw& outer)
-    : outer_(outer), allowed_(operation_named("attention").schema.settings) {
-  for (const char* feature : {"window_left", "window_right", "softcap", "alibi", "positions", "sinks",
-                              "custom_mask", "num_splits", "descale", "causal", "padding"})
-    limit(feature, false);
+    : outer_(outer), allowed_(attention_settings_within(outer.allowed())) {
+  for (const Setting& setting : settings_of<AttentionSpec>().settings()) {
+    const bool is_free = setting.name == "custom_scale" || setting.name == "unequal_head_dims";
+    if (setting.off && !is_free && !outer.allowed().has(setting.name)) limit(setting.name, false);
+  }
   limit("form", "block_table");
   limit("layout", "NHD");
   limit("kv_heads", 1);
@@ -51,12 +56,18 @@ AttentionSpec AttentionDraw::draw(const DrawContext& context) {
   Draw inner(rc::Random(outer_.bits()), allowed_);
   AttentionSpec spec = AttentionSpec::draw(inner, context);
   if (!inner.conflict().empty()) outer_.rule_out(inner.conflict());
-  if (spec.mask == Mask::none) outer_.leave_out("mask_dtype");
-  if (!spec.sinks) outer_.leave_out("sink_dtype");
+  if (spec.mask == Mask::none && outer_.allowed().has("mask_dtype")) outer_.leave_out("mask_dtype");
+  if (!spec.sinks && outer_.allowed().has("sink_dtype")) outer_.leave_out("sink_dtype");
   spec.group = spec.heads();
   spec.kv_heads = 1;
   spec.head_dim = spec.head_dim_v = 8;
   return spec;
+}
+
+SettingRows<AttentionSpec, AttentionArgs> latent_settings(Names more) {
+  more.insert(more.end(), {"dtype", "out_dtype", "other_out_dtype", "index_dtype", "mixed_indices",
+                           "negative_scale", "family", "page_size"});
+  return settings_of<AttentionSpec>().only(more);
 }
 
 void MlaSpec::draw_entry(Draw& d, bool real) {
@@ -86,8 +97,7 @@ MlaSpec MlaSpec::draw_decode(Draw& d, const DrawContext& context) {
   s.attention = attention.draw(context);
   s.split_q = d.flag("split_q", 0.3);
   if (s.split_q && s.rope_dim == 0) d.rule_out("split_q");
-  s.v_descale = d.flag("v_descale", s.attention.descale == Scope::none ? 0 : 0.4);
-  if (s.v_descale && s.attention.descale == Scope::none) d.rule_out("v_descale");
+  s.v_descale = d.flag_if(s.attention.descale != Scope::none, "v_descale", 0.4);
   return s;
 }
 

@@ -4,16 +4,18 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "core/limits.h"
 #include "harness/ops/attention/attention_spec.h"
 
 namespace attncheck {
 
-// Draws a spec of attention inside another operation's domain, which holds for the settings that both have.
+// Draws a spec of attention inside another operation's limits, which hold for the settings that both have.
+// A feature of attention that the other operation lacks stays off.
 class AttentionDraw {
  public:
   explicit AttentionDraw(Draw& outer);
 
-  // `allowed` is as in a contract. A preference gives way to any limit of the outer domain.
+  // `allowed` is as in a contract. A preference gives way to any limit of the outer operation.
   void limit(const std::string& name, const nlohmann::json& allowed) { allowed_.restrict(name, allowed); }
   void prefer(const std::string& name, const nlohmann::json& allowed);
 
@@ -22,7 +24,7 @@ class AttentionDraw {
  private:
   Draw& outer_;
   AllowedSettings allowed_;
-  Names limited_;  // by the outer domain
+  Names limited_;  // by the outer operation
 };
 
 struct MlaSpec {
@@ -41,13 +43,24 @@ struct MlaSpec {
   static MlaSpec draw_prefill(Draw& draw, const DrawContext& context);
   std::vector<MlaSpec> shrinks() const;
   Case build(const Contract& contract) const;
-  SettingValues setting_values() const { return attention.setting_values(); }
+  const PlacementSpec& placement() const { return attention.placement; }
 
   // For all three operations. Real sizes are DeepSeek's.
   void draw_entry(Draw& draw, bool real);
 
-  // With attention's parameters, and no placement.
+  // With the parameters that all three operations have.
   Case build_tensors(const Contract& contract) const;
 };
+
+// The settings of attention that all three operations take, and then `more`.
+SettingRows<AttentionSpec, AttentionArgs> latent_settings(Names more);
+
+// Their own settings: the sizes of an entry, and the heads that share it.
+template <class Spec, class Args, class Heads, class LatentDim>
+void add_entry_settings(SettingRows<Spec, Args>& rows, Heads heads, LatentDim latent_dim) {
+  rows.add(Setting::integer("heads", 1, limits::kHeads)).read(heads);
+  rows.add(Setting::integer("latent_dim", 1, limits::kHeadDim / 2)).read(latent_dim);
+  rows.add(Setting::integer("rope_dim", 0, limits::kHeadDim / 2)).read(&Args::rope_dim);
+}
 
 }  // namespace attncheck

@@ -6,8 +6,6 @@
 #include "core/json.h"
 #include "core/keyed_random.h"
 #include "core/mla/mla.h"
-#include "harness/generate/generator.h"
-#include "harness/ops/registry.h"
 
 namespace attncheck {
 namespace {
@@ -183,8 +181,8 @@ std::vector<SparseMlaSpec> SparseMlaSpec::shrinks() const {
   Shrinks<S> shrinks(*this);
   shrinks.lower(&S::tokens, 1);
   shrinks.lower(&S::topk, 1);
-  for (const auto flag : {&S::packed, &S::empty_rows, &S::duplicates, &S::negative_indices, &S::topk_length})
-    shrinks.set(flag, false);
+  shrinks.set(&S::packed, false);
+  settings_of<S>().shrink(shrinks);
   for (const MlaSpec& simpler : dense.shrinks()) {
     if (!packed || simpler.latent_dim % PackedEntry::kBlock == 0) shrinks.set(&S::dense, simpler);
   }
@@ -197,7 +195,6 @@ Case SparseMlaSpec::build(const Contract& contract) const {
   MlaSpec with_request = dense;
   with_request.attention.requests = {{0, tokens, pool}};
   Case c = with_request.build_tensors(contract);
-  c.op = "sparse_mla";
   const Tensor table = c.inputs.at("block_table");
   const DType length_type = c.inputs.at("seq_lens").dtype;
   for (const char* name : {"cu_seqlens_q", "block_table", "seq_lens"}) c.inputs.erase(name);
@@ -228,9 +225,6 @@ Case SparseMlaSpec::build(const Contract& contract) const {
   }
   if (topk_length) c.inputs["topk_length"] = Tensor::of(length_type, lengths);
   c.inputs["kv_cache"] = cache_of(*this, c.inputs.at("kv_cache"), first, used, poison);
-
-  a.placement.apply(c, operation_named(c.op).validate(c, contract),
-                    {{"lse"}, {{"q"}, {"kv_cache"}, {"out"}, {"kv_cache"}}}, contract);
   return c;
 }
 

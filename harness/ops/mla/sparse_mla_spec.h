@@ -1,6 +1,7 @@
 // A case of sparse MLA before it has tensors: one request of dense MLA, among whose keys each query chooses.
 #pragma once
 
+#include "core/mla/mla.h"
 #include "harness/ops/mla/mla_spec.h"
 
 namespace attncheck {
@@ -18,10 +19,11 @@ struct SparseMlaSpec {
 
   bool operator==(const SparseMlaSpec&) const = default;
 
+  static SettingRows<SparseMlaSpec, SparseMlaArgs> settings();
   static SparseMlaSpec draw(Draw& draw, const DrawContext& context);
   std::vector<SparseMlaSpec> shrinks() const;
   Case build(const Contract& contract) const;
-  SettingValues setting_values() const { return dense.setting_values(); }
+  const PlacementSpec& placement() const { return dense.placement(); }
 
   // The entries that a list needs to show its features.
   int64_t least_listed() const { return 1 + (negative_indices ? 1 : 0) + (duplicates ? 1 : 0); }

@@ -1,11 +1,10 @@
-#include "harness/ops/speculative/build_tree.h"
-
 #include <array>
 #include <cmath>
 
 #include "core/limits.h"
 #include "core/speculative/tree_limits.h"
 #include "harness/generate/batch_spec.h"
+#include "harness/ops/define.h"
 #include "harness/ops/speculative/draft_beam.h"
 #include "reference/exact.h"
 #include "reference/speculative/build_tree.h"
@@ -16,8 +15,6 @@ namespace {
 using reference::put;
 
 struct BuildTreeSpec {
-  using Args = BuildTreeArgs;
-
   BatchSpec batch;
   int64_t topk = 1;
   int64_t steps = 1;
@@ -26,22 +23,26 @@ struct BuildTreeSpec {
 
   bool operator==(const BuildTreeSpec&) const = default;
 
-  static Tensors solve(const Args& a) { return reference::build_tree(a); }
-
-  static CaseInfo describe(const Args& a) {
-    CaseInfo info = batch_info(a.seq_lens);
-    info.params = {{"topk", a.topk}, {"mask_format", name_of(a.mask_format)}};
-    info.setting_values.insert(info.setting_values.end(), info.params.begin(), info.params.end());
-    info.setting_values.insert(info.setting_values.end(), {{"nodes", a.nodes()}, {"steps", a.steps()}});
-    info.summary += fmt::format("; {}; {}; topk {}; {} mask", count_of(a.nodes(), "node"),
-                                count_of(a.steps(), "step"), a.topk, name_of(a.mask_format));
-    return info;
+  static SettingRows<BuildTreeSpec, BuildTreeArgs> settings() {
+    using S = BuildTreeSpec;
+    using A = BuildTreeArgs;
+    SettingRows<S, A> rows;
+    rows.add_part(BatchSpec::settings(), &S::batch, &A::seq_lens);
+    rows.add(Setting::integer("nodes", 1, limits::kTreeNodes)).read(&A::nodes);
+    rows.add(Setting::integer("steps", 1, limits::kTreeSteps)).read(&A::steps);
+    rows.add(Setting::integer("topk", 1, limits::kTreeBranches)).read(&A::topk);
+    rows.add(Setting::choice("mask_format", kMaskFormatNames))
+        .member(&S::mask_format)
+        .read(&A::mask_format)
+        .weights({{"full", 2}, {"tree", 1}, {"bits", 1}})
+        .shrinks_to("tree");
+    return rows;
   }
 
   static BuildTreeSpec draw(Draw& d, const DrawContext& context) {
     BuildTreeSpec s{BatchSpec::draw(d, context)};
     const auto most_nodes = static_cast<int64_t>(std::sqrt(s.batch.room(context))) + 1;
-    s.mask_format = d.choice("mask_format", {{"full", 2}, {"tree", 1}, {"bits", 1}});
+    settings_of<BuildTreeSpec>().draw(s, d, context);
     s.topk = d.integer("topk", [&] { return std::min(d.one_of({1, 2, 2, 3, 4, 4, 8, 10, 17}), most_nodes); });
     const int64_t usual_steps = d.log_between(1, 8);
     const int64_t wanted = d.integer("nodes", [&] {
@@ -63,14 +64,14 @@ struct BuildTreeSpec {
   std::vector<BuildTreeSpec> shrinks() const {
     using S = BuildTreeSpec;
     Shrinks<S> shrinks(*this);
-    for (const BatchSpec& simpler : batch.shrinks()) shrinks.set(&S::batch, simpler);
+    shrinks.part(&S::batch);
     for (const auto size : {&S::nodes, &S::steps, &S::topk}) {
       shrinks.lower(this->*size, 1, [size](S& s, int64_t value) {
         s.*size = value;
         s.nodes = std::min(s.nodes, DraftBeam::capacity(s.topk, s.steps));
       });
     }
-    shrinks.set(&S::mask_format, "tree");
+    settings_of<S>().shrink(shrinks);
     return shrinks.take();
   }
 
@@ -89,7 +90,8 @@ struct BuildTreeSpec {
 
   Case build(const Contract& contract) const {
     const int64_t width = steps == 1 && batch.seed % 2 == 0 ? 0 : topk * (steps - 1) + 1;
-    const Tensor parent_list = batch.unused("parent_list", DType::i32, {batch.size(), width}, contract);
+    const Tensor parent_list =
+        batch.placement.poisoned("parent_list", DType::i32, {batch.size(), width}, contract);
     const Tensor selected_index = Tensor::zeros(DType::i32, {batch.size(), nodes - 1});
     const bool keeps_unused = batch.placement.poison_for("parent_list", contract) == Poison::stale;
     for (int64_t b = 0; b < batch.size(); ++b) {
@@ -101,27 +103,36 @@ struct BuildTreeSpec {
         if (selected[i] >= topk) put(parent_list, beam[selected[i]].parent, b, selected[i] / topk);
       }
     }
-    return batch.finish({.op = "build_tree",
-                         .params = {{"topk", topk}, {"mask_format", mask_format}},
-                         .inputs = {{"parent_list", parent_list},
-                                    {"selected_index", selected_index},
-                                    {"seq_lens", batch.seq_lens()}}},
-                        {{"selected_index"}, {"next_token"}}, contract);
+    return batch.with_index_types({.params = {{"topk", topk}, {"mask_format", mask_format}},
+                                   .inputs = {{"parent_list", parent_list},
+                                              {"selected_index", selected_index},
+                                              {"seq_lens", batch.seq_lens()}}});
   }
 
-  SettingValues setting_values() const { return batch.placement.setting_values(); }
+  const PlacementSpec& placement() const { return batch.placement; }
 };
 
 }  // namespace
 
-Operation build_tree_operation() {
-  return exact_operation<BuildTreeSpec>("build_tree",
-                                        batch_schema({Setting::integer("lk", 0, limits::kTokens),
-                                                      Setting::integer("nodes", 1, limits::kTreeNodes),
-                                                      Setting::integer("steps", 1, limits::kTreeSteps),
-                                                      Setting::integer("topk", 1, limits::kTreeBranches),
-                                                      Setting::choice("mask_format", kMaskFormatNames)},
-                                                     {"parent_list", "selected_index", "seq_lens"}, false));
-}
+struct BuildTreeOp {
+  static constexpr auto kName = "build_tree";
+  using Args = BuildTreeArgs;
+  using Spec = BuildTreeSpec;
+
+  static Contract::Schema schema() { return {.inputs = {"parent_list", "selected_index", "seq_lens"}}; }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    CaseInfo info = describe_batch(a.seq_lens, {{"selected_index"}, {"next_token"}});
+    info.params = {{"topk", a.topk}, {"mask_format", name_of(a.mask_format)}};
+    info.summary += fmt::format("; {}; {}; topk {}; {} mask", count_of(a.nodes(), "node"),
+                                count_of(a.steps(), "step"), a.topk, name_of(a.mask_format));
+    return info;
+  }
+
+  static constexpr auto solve = reference::build_tree;
+  static constexpr bool kHasOnlySmallTensors = true;
+};
+
+template Operation define_operation<BuildTreeOp>();
 
 }  // namespace attncheck

@@ -19,23 +19,23 @@ Verdict within(double excess, double slack, const Describe& describe) {
   return {Outcome::fail, FailureKind::wrong, describe(), excess / slack};
 }
 
-Verdict judge_draw(const reference::WeightedSampler& lottery, const std::vector<double>& p, double coin,
+Verdict judge_draw(const reference::WeightedSampler& sampler, const std::vector<double>& p, double coin,
                    int64_t token) {
-  const double slack = reference::draw_slack(lottery);
-  const bool may_vanish = lottery.total() <= slack;  // all its weights may be flushed
+  const double slack = reference::draw_slack(sampler);
+  const bool may_vanish = sampler.total() <= slack;  // all its weights may be flushed
   if (may_vanish && p[token] > 0) return {};
-  const double mark = coin * lottery.total();
-  const double excess = std::max(lottery.before(token) - mark, mark - lottery.through(token));
-  const bool possible = lottery.weights()[token] > 0;
+  const double mark = coin * sampler.total();
+  const double excess = std::max(sampler.before(token) - mark, mark - sampler.through(token));
+  const bool possible = sampler.weights()[token] > 0;
   return within(possible ? excess : kInfinity, slack, [&] {
     const std::string why =
         possible        ? fmt::format("which needs a coin from {:.9g} to {:.9g}, ± {:.2g}",
-                                      lottery.before(token) / lottery.total(),
-                                      lottery.through(token) / lottery.total(), slack / lottery.total())
+                                      sampler.before(token) / sampler.total(),
+                                      sampler.through(token) / sampler.total(), slack / sampler.total())
         : p[token] == 0 ? "whose probability is 0"
                         : "to which the rejection leaves no weight";
     return fmt::format("the final token is {}, {}; the coin, {:.9g}, gives token {}", token, why, coin,
-                       lottery.draw(coin));
+                       sampler.draw(coin));
   });
 }
 

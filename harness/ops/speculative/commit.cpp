@@ -1,11 +1,10 @@
-#include "harness/ops/speculative/commit.h"
-
 #include <algorithm>
 #include <unordered_map>
 
 #include "core/limits.h"
 #include "core/speculative/tree_limits.h"
 #include "harness/generate/batch_spec.h"
+#include "harness/ops/define.h"
 #include "reference/exact.h"
 #include "reference/speculative/commit.h"
 
@@ -26,8 +25,6 @@ std::vector<int64_t> accepted_path(int64_t nodes, int64_t longest, KeyedRandom r
 }
 
 struct CommitSpec {
-  using Args = CommitArgs;
-
   BatchSpec batch;
   int64_t nodes = 1;
   int64_t steps = 0;
@@ -37,20 +34,19 @@ struct CommitSpec {
 
   bool operator==(const CommitSpec&) const = default;
 
-  static Tensors solve(const Args& a) { return reference::commit(a); }
-
-  static CaseInfo describe(const Args& a) {
-    CaseInfo info = batch_info(a.seq_lens);
-    info.params = {{"page_size", a.page_size}};
-    info.setting_values.insert(info.setting_values.end(), {{"steps", a.steps()},
-                                                           {"page_size", a.page_size},
-                                                           {"stop_tokens", a.stop_tokens.has_value()},
-                                                           {"tokens_left", a.tokens_left.has_value()}});
-    if (a.batch() > 0) info.setting_values.emplace_back("nodes", a.nodes());
-    info.summary +=
-        fmt::format("; {}; {}; page {}{}{}", count_of(a.nodes(), "node"), count_of(a.steps(), "step"),
-                    a.page_size, a.stop_tokens ? "; stop_tokens" : "", a.tokens_left ? "; tokens_left" : "");
-    return info;
+  static SettingRows<CommitSpec, CommitArgs> settings() {
+    using S = CommitSpec;
+    using A = CommitArgs;
+    SettingRows<S, A> rows;
+    rows.add_part(BatchSpec::settings(), &S::batch, &A::seq_lens);
+    rows.add(Setting::integer("nodes", 1, limits::kTreeNodes)).read([](const A& a) {
+      return a.batch() > 0 ? std::optional(a.nodes()) : std::nullopt;
+    });
+    rows.add(Setting::integer("steps", 0, limits::kTreeSteps)).read(&A::steps);
+    rows.add(Setting::integer("page_size", 1, limits::kTokens)).read(&A::page_size);
+    rows.add(Setting::flag("stop_tokens")).input().shown();
+    rows.add(Setting::flag("tokens_left")).input().member(&S::tokens_left).chance(0.55).shown();
+    return rows;
   }
 
   static CommitSpec draw(Draw& d, const DrawContext& context) {
@@ -64,7 +60,7 @@ struct CommitSpec {
         d.integer("steps", [&] { return large && d.chance(0.5) ? d.between(31, 70) : d.between(0, 8); });
     s.page_size = draw_page_size(d);
     s.stops = d.flag("stop_tokens", 0.55) ? d.one_of({0, 1, 1, 1, 2, 2, 3, 5, 33, 70}) : -1;
-    s.tokens_left = d.flag("tokens_left", 0.55);
+    settings_of<CommitSpec>().draw(s, d, context);
     s.batch.draw_lengths(d, context,
                          {.per_token = 0,
                           .per_request = 16 * (s.nodes + s.steps) + 3 * s.page_size,
@@ -75,11 +71,11 @@ struct CommitSpec {
   std::vector<CommitSpec> shrinks() const {
     using S = CommitSpec;
     Shrinks<S> shrinks(*this);
-    for (const BatchSpec& simpler : batch.shrinks()) shrinks.set(&S::batch, simpler);
+    shrinks.part(&S::batch);
     for (const auto size : {&S::nodes, &S::page_size}) shrinks.lower(size, 1);
     shrinks.lower(&S::steps, 0);
     shrinks.lower(&S::stops, -1);
-    shrinks.set(&S::tokens_left, false);
+    settings_of<S>().shrink(shrinks);
     return shrinks.take();
   }
 
@@ -103,7 +99,7 @@ struct CommitSpec {
         random_order(batch.size() * pages_each, KeyedRandom(batch.seed)("pages"));
     std::vector<int64_t> slots;
     for (int64_t b = 0; b < batch.size(); ++b) {
-      const int64_t first = batch.requests[b].length % page_size;
+      const int64_t first = batch.length(b) % page_size;
       for (int64_t i = first; i < first + nodes; ++i)
         slots.push_back(pages[b * pages_each + i / page_size] * page_size + i % page_size);
     }
@@ -112,7 +108,7 @@ struct CommitSpec {
 
   Case build(const Contract& contract) const {
     const Tensor accept_index = Tensor::full(DType::i32, {batch.size(), steps + 1}, -1);
-    const Tensor predict = batch.unused("predict", DType::i32, {batch.size() * nodes}, contract);
+    const Tensor predict = batch.placement.poisoned("predict", DType::i32, {batch.size() * nodes}, contract);
     if (batch.placement.poison_for("predict", contract) == Poison::stale)
       predict.fill(static_cast<double>(token(0)));  // a stop token, if there are any
     std::vector<int64_t> left;
@@ -127,8 +123,7 @@ struct CommitSpec {
       const std::vector<int64_t> limits{1 + random("left").below(length), length, length + 1, 100000};
       left.push_back(limits[random("limit").below(std::ssize(limits))]);
     }
-    Case c{.op = "commit",
-           .params = {{"page_size", page_size}},
+    Case c{.params = {{"page_size", page_size}},
            .inputs = {{"accept_index", accept_index},
                       {"predict", predict},
                       {"cache_loc", cache_loc()},
@@ -137,15 +132,18 @@ struct CommitSpec {
     for (int64_t i = 0; i < stops; ++i) stop_tokens.push_back(token(i));
     if (stops >= 0) c.inputs["stop_tokens"] = Tensor::of(DType::i32, stop_tokens);
     if (tokens_left) c.inputs["tokens_left"] = Tensor::of(DType::i32, left);
-    return batch.finish(c, {{"accept_index"}, {"free_mask"}}, contract);
+    return batch.with_index_types(c);
   }
 
-  SettingValues setting_values() const { return batch.placement.setting_values(); }
+  const PlacementSpec& placement() const { return batch.placement; }
 };
 
-// `overlap`: some move reads a slot that another writes. `unordered`: that other one is earlier in its list,
-// or in another list, so even copying each list in order goes wrong.
-SettingValues hazards_of(const Tensor& sources, const Tensor& destinations) {
+struct Hazards {
+  bool overlap = false;    // some move reads a slot that another writes
+  bool unordered = false;  // that one is earlier in its list, or in another, so copying in order goes wrong
+};
+
+Hazards hazards_of(const Tensor& sources, const Tensor& destinations) {
   const int64_t moves = sources.shape[1];
   std::unordered_map<int64_t, int64_t> writers;
   for (int64_t i = 0; i < sources.numel(); ++i) {
@@ -160,12 +158,10 @@ SettingValues hazards_of(const Tensor& sources, const Tensor& destinations) {
     overlap = true;
     unordered = unordered || writer->second < i || writer->second / moves != i / moves;
   }
-  return {{"overlap", overlap}, {"unordered", unordered}};
+  return {overlap, unordered};
 }
 
 struct MoveKvSpec {
-  using Args = MoveKvArgs;
-
   BatchSpec batch;
   CopiedRowsSpec rows;
   int64_t moves = 1;
@@ -175,31 +171,31 @@ struct MoveKvSpec {
 
   bool operator==(const MoveKvSpec&) const = default;
 
-  static Tensors solve(const Args& a) { return reference::move_kv(a); }
-
-  static CaseInfo describe(const Args& a) {
-    const Shape& lists = a.source_slots.shape;
-    CaseInfo info{
-        .setting_values = hazards_of(a.source_slots, a.kept_slots),
-        .row_tensors = {"cache"},
-        .summary = fmt::format("{} of {}; width {}; {}", count_of(lists[0], "list"),
-                               count_of(lists[1], "move"), a.cache.shape[1], name_of(a.cache.dtype)),
-        .caches = {"cache"},
-        .slots = {"source_slots", "kept_slots"}};
-    info.setting_values.emplace_back("flat", a.flat);
-    for (const auto& [name, value] : info.setting_values) {
-      if (value == Value(true)) info.summary += "; " + name;
-    }
-    info.setting_values.insert(info.setting_values.end(), {{"batch", lists[0]},
-                                                           {"moves", lists[1]},
-                                                           {"dtype", name_of(a.cache.dtype)},
-                                                           {"width", a.cache.shape[1]}});
-    return info;
+  static SettingRows<MoveKvSpec, MoveKvArgs> settings() {
+    using S = MoveKvSpec;
+    using A = MoveKvArgs;
+    SettingRows<S, A> table;
+    table.add_part(BatchSpec::settings().only({"batch", "index_dtype", "mixed_indices"}), &S::batch,
+                   &A::source_slots);
+    table.add_part(CopiedRowsSpec::settings(), &S::rows, &A::cache);
+    table.add(Setting::integer("moves", 1, limits::kTokens)).read([](const A& a) {
+      return a.source_slots.shape[1];
+    });
+    table.add(Setting::flag("flat")).member(&S::flat).read(&A::flat).chance(0.2).shown();
+    table.add(Setting::flag("unordered"))
+        .member(&S::unordered)
+        .read([](const A& a) { return hazards_of(a.source_slots, a.kept_slots).unordered; })
+        .shown();
+    table.add(Setting::flag("overlap"))
+        .member(&S::overlap)
+        .read([](const A& a) { return hazards_of(a.source_slots, a.kept_slots).overlap; })
+        .shown();
+    return table;
   }
 
   static MoveKvSpec draw(Draw& d, const DrawContext& context) {
     MoveKvSpec s{BatchSpec::draw(d, context)};
-    s.flat = d.flag("flat", 0.2);
+    settings_of<MoveKvSpec>().draw(s, d, context);
     if (s.flat) s.batch.requests.resize(1);
     d.require("batch", s.batch.size());
     s.moves = d.integer("moves", [&] { return s.flat ? d.log_between(1, 300) : d.between(1, 9); });
@@ -209,17 +205,19 @@ struct MoveKvSpec {
     s.batch.expect_fits(d, s.region() * std::max<int64_t>(s.rows.width, 16));
     if (!d.conflict().empty()) return s;
     const auto [sources, destinations] = s.lists();
-    for (const auto& [name, value] : hazards_of(sources, destinations)) d.require(name, value);
+    const Hazards hazards = hazards_of(sources, destinations);
+    d.require("overlap", hazards.overlap);
+    d.require("unordered", hazards.unordered);
     return s;
   }
 
   std::vector<MoveKvSpec> shrinks() const {
     using S = MoveKvSpec;
     Shrinks<S> shrinks(*this);
-    for (const BatchSpec& simpler : batch.shrinks()) shrinks.set(&S::batch, simpler);
+    shrinks.part(&S::batch);
     shrinks.lower(&S::moves, 1);
-    for (const CopiedRowsSpec& simpler : rows.shrinks()) shrinks.set(&S::rows, simpler);
-    for (const auto flag : {&S::flat, &S::unordered, &S::overlap}) shrinks.set(flag, false);
+    shrinks.part(&S::rows);
+    settings_of<S>().shrink(shrinks);
     return shrinks.take();
   }
 
@@ -252,41 +250,65 @@ struct MoveKvSpec {
 
   Case build(const Contract& contract) const {
     const auto [sources, destinations] = lists();
-    const Tensor cache = batch.unused("cache", rows.dtype, {slots(), rows.width}, contract);
+    const Tensor cache = batch.placement.poisoned("cache", rows.dtype, {slots(), rows.width}, contract);
     const Tensor read = sources.reshaped({sources.numel()});
     for (int64_t i = 0; i < read.numel(); ++i) {
       if (read.integer(i) >= 0) rows.fill(cache, read.integer(i), batch.random(i / moves)("row")[i % moves]);
     }
     const Shape& shape = flat ? read.shape : sources.shape;
-    return batch.finish({.op = "move_kv",
-                         .inputs = {{"cache", cache},
-                                    {"source_slots", sources.reshaped(shape)},
-                                    {"kept_slots", destinations.reshaped(shape)}}},
-                        {{"cache"}}, contract);
+    return batch.with_index_types({.inputs = {{"cache", cache},
+                                              {"source_slots", sources.reshaped(shape)},
+                                              {"kept_slots", destinations.reshaped(shape)}}});
   }
 
-  SettingValues setting_values() const { return batch.placement.setting_values(); }
+  const PlacementSpec& placement() const { return batch.placement; }
 };
 
 }  // namespace
 
-Operation commit_operation() {
-  return exact_operation<CommitSpec>(
-      "commit",
-      batch_schema(
-          {Setting::integer("lk", 0, limits::kTokens), Setting::integer("nodes", 1, limits::kTreeNodes),
-           Setting::integer("steps", 0, limits::kTreeSteps),
-           Setting::integer("page_size", 1, limits::kTokens), Setting::flag("stop_tokens"),
-           Setting::flag("tokens_left")},
-          {"accept_index", "predict", "cache_loc", "seq_lens", "stop_tokens", "tokens_left"}, false));
-}
+struct CommitOp {
+  static constexpr auto kName = "commit";
+  using Args = CommitArgs;
+  using Spec = CommitSpec;
 
-Operation move_kv_operation() {
-  return exact_operation<MoveKvSpec>(
-      "move_kv", batch_schema(CopiedRowsSpec::settings({Setting::integer("moves", 1, limits::kTokens),
-                                                        Setting::flag("flat"), Setting::flag("overlap"),
-                                                        Setting::flag("unordered")}),
-                              {"cache", "source_slots", "kept_slots"}, true));
-}
+  static Contract::Schema schema() {
+    return {.inputs = {"accept_index", "predict", "cache_loc", "seq_lens", "stop_tokens", "tokens_left"}};
+  }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    CaseInfo info = describe_batch(a.seq_lens, {{"accept_index"}, {"free_mask"}});
+    info.params = {{"page_size", a.page_size}};
+    info.summary += fmt::format("; {}; {}; page {}", count_of(a.nodes(), "node"), count_of(a.steps(), "step"),
+                                a.page_size);
+    return info;
+  }
+
+  static constexpr auto solve = reference::commit;
+  static constexpr bool kHasOnlySmallTensors = true;
+};
+
+template Operation define_operation<CommitOp>();
+
+struct MoveKvOp {
+  static constexpr auto kName = "move_kv";
+  using Args = MoveKvArgs;
+  using Spec = MoveKvSpec;
+
+  static Contract::Schema schema() { return {.inputs = {"cache", "source_slots", "kept_slots"}}; }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    const Shape& lists = a.source_slots.shape;
+    return {.summary = fmt::format("{} of {}; width {}; {}", count_of(lists[0], "list"),
+                                   count_of(lists[1], "move"), a.cache.shape[1], name_of(a.cache.dtype)),
+            .row_tensors = {"cache"},
+            .caches = {"cache"},
+            .slots = {"source_slots", "kept_slots"},
+            .far = {{"cache"}}};
+  }
+
+  static constexpr auto solve = reference::move_kv;
+};
+
+template Operation define_operation<MoveKvOp>();
 
 }  // namespace attncheck

@@ -1,11 +1,10 @@
-// What a wrong sampling kernel may have computed.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "core/error.h"
-#include "harness/diagnose/hypotheses.h"
 #include "harness/diagnose/hypothesis_tester.h"
+#include "harness/ops/speculative/hypotheses.h"
 #include "reference/speculative/sampling.h"
 
 namespace attncheck {
@@ -14,9 +13,9 @@ namespace {
 // The token that a kernel would draw, given the request and the position at which it stopped.
 using FinalDraw = std::function<reference::WeightedSampler(int64_t request, int64_t stop)>;
 
-// Fits if the outputs pass once every final token that `lottery` explains is put right.
+// Fits if the outputs pass once every final token that `sampler` explains is put right.
 void consider_draw(HypothesisTester& tester, const VerifyChainArgs& args, const Hypothesis& hypothesis,
-                   const FinalDraw& lottery) {
+                   const FinalDraw& sampler) {
   constexpr double kRounding = 1e-5;
   tester.as_if(hypothesis, [&](Case& other, Contract& /*terms*/) {
     const Tensor tokens = other.actual["tokens"] = other.actual["tokens"].clone();
@@ -25,7 +24,7 @@ void consider_draw(HypothesisTester& tester, const VerifyChainArgs& args, const 
       if (stop < 0 || stop > args.steps()) return;
       const int64_t token = tokens.integer(b, stop);
       const double coin = args.final_coins->real(b);
-      const reference::WeightedSampler taken = lottery(b, stop);
+      const reference::WeightedSampler taken = sampler(b, stop);
       const bool is_explained = token >= 0 && token < args.vocab() && taken.weights()[token] > 0 &&
                                 taken.before(token) <= (coin + kRounding) * taken.total() &&
                                 taken.through(token) >= (coin - kRounding) * taken.total();

@@ -16,21 +16,26 @@ double quartered(double value) { return std::round(4 * value) / 4; }  // exact i
 
 }  // namespace
 
-Settings LogitsSpec::settings() {
-  return {Setting::choice("dtype", names_of(kOutputTypes)), Setting::flag("bias"),
-          Setting::opt_in(Setting::choice("bias_dtype", names_of(kOutputTypes)), std::string("f32")),
-          Setting::flag("vocab_mask"), Setting::choice("family", kFamilyNames)};
+SettingRows<LogitsSpec, TargetLogits> LogitsSpec::settings() {
+  using S = LogitsSpec;
+  using A = TargetLogits;
+  SettingRows<S, A> rows;
+  rows.add(Setting::choice("dtype", names_of(kOutputTypes)))
+      .member(&S::dtype)
+      .read([](const A& a) { return a.logits.dtype; })
+      .shrinks_to("f32");
+  rows.add(Setting::flag("bias")).member(&S::bias).input().shown();
+  rows.add(Setting::opt_in(Setting::choice("bias_dtype", names_of(kOutputTypes)), "f32"))
+      .read([](const A& a) { return a.bias ? std::optional(a.bias->dtype) : std::nullopt; });
+  rows.add(Setting::flag("vocab_mask")).member(&S::vocab_mask).input().chance(0.4).shown();
+  rows.add(Setting::choice("family", kFamilyNames))
+      .member(&S::family)
+      .weights({{"normal", 3}, {"tied", 3}, {"sharp", 1}, {"shifted", 1}, {"banned", 1}})
+      .shrinks_to("normal");
+  return rows;
 }
 
-SettingValues LogitsSpec::setting_values_of(const TargetLogits& target) {
-  SettingValues setting_values{{"dtype", name_of(target.logits.dtype)},
-                               {"bias", target.bias.has_value()},
-                               {"vocab_mask", target.vocab_mask.has_value()}};
-  if (target.bias) setting_values.emplace_back("bias_dtype", name_of(target.bias->dtype));
-  return setting_values;
-}
-
-LogitsSpec LogitsSpec::draw(Draw& d) {
+LogitsSpec LogitsSpec::draw(Draw& d, const DrawContext& context) {
   LogitsSpec s;
   s.dtype = dtype_named(d.choice("dtype", {{"f32", 2}, {"bf16", 2}, {"f16", 1}}));
   s.bias = d.flag("bias", 0.45);
@@ -39,26 +44,14 @@ LogitsSpec LogitsSpec::draw(Draw& d) {
   } else {
     d.leave_out("bias_dtype");
   }
-  s.vocab_mask = d.flag("vocab_mask", 0.4);
-  s.family = enum_named<Family>(
-      "family", d.choice("family", {{"normal", 3}, {"tied", 3}, {"sharp", 1}, {"shifted", 1}, {"banned", 1}}),
-      kFamilyNames);
+  settings_of<LogitsSpec>().draw(s, d, context);
   return s;
 }
 
 std::vector<LogitsSpec> LogitsSpec::shrinks() const {
   Shrinks<LogitsSpec> shrinks(*this);
-  shrinks.set(&LogitsSpec::vocab_mask, false);
-  shrinks.set(&LogitsSpec::bias, false);
-  shrinks.set(&LogitsSpec::family, Family::normal);
-  shrinks.set(&LogitsSpec::dtype, DType::f32);
+  settings_of<LogitsSpec>().shrink(shrinks);
   return shrinks.take();
-}
-
-SettingValues LogitsSpec::setting_values(const RowsSpec& rows) const {
-  SettingValues all = rows.placement.setting_values();
-  all.emplace_back("family", kFamilyNames[static_cast<size_t>(family)]);
-  return all;
 }
 
 TargetLogits LogitsSpec::build(Case& c, const RowsSpec& rows, int64_t nodes, const Contract& contract) const {
@@ -72,7 +65,7 @@ TargetLogits LogitsSpec::build(Case& c, const RowsSpec& rows, int64_t nodes, con
   const Tensor added = c.inputs["bias"] = Tensor::zeros(bias_dtype, {rows.batch, rows.vocab});
   std::vector<double> values(rows.vocab);
   for (int64_t b = 0; b < rows.batch; ++b) {
-    const KeyedRandom random = rows.request_noise(b)("bias");
+    const KeyedRandom random = rows.request_random(b)("bias");
     for (int64_t x = 0; x < rows.vocab; ++x) {
       values[x] = family == Family::tied ? quartered(2 * random[x].normal()) : 2 * random[x].normal();
       if (family == Family::banned && random[x][0].chance(0.1)) values[x] = -kInfinity;

@@ -16,12 +16,9 @@ struct LogitsSpec {
 
   bool operator==(const LogitsSpec&) const = default;
 
-  static Settings settings();
-  static SettingValues setting_values_of(const TargetLogits& target);
-
-  static LogitsSpec draw(Draw& d);
+  static SettingRows<LogitsSpec, TargetLogits> settings();
+  static LogitsSpec draw(Draw& d, const DrawContext& context);
   std::vector<LogitsSpec> shrinks() const;
-  SettingValues setting_values(const RowsSpec& rows) const;
 
   // Adds `logits`, `bias` and `vocab_mask` to the case, with every row unused until it is filled.
   TargetLogits build(Case& c, const RowsSpec& rows, int64_t nodes, const Contract& contract) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/error.h"
 #include "core/limits.h"
 
 namespace attncheck {
@@ -42,45 +43,29 @@ int64_t edge_token(KeyedRandom random, int64_t vocab) {
   }
 }
 
-Settings acceptance_settings(const std::vector<Settings>& more, const Names& calls) {
-  Settings settings{Setting::integer("batch", 0, limits::kRequests),
-                    Setting::integer("vocab", 1, limits::kVocabulary), Setting::flag("large_vocab"),
-                    Setting::choice("index_dtype", names_of(kIndexTypes))};
-  for (const Settings& part : more) settings.insert(settings.end(), part.begin(), part.end());
-  return with_placement_settings(settings, calls);
+std::string acceptance_summary(const Tensor& rows, const std::string& size) {
+  return fmt::format("{} of {}; vocabulary {}; {}", count_of(rows.shape[0], "request"), size, rows.shape[2],
+                     name_of(rows.dtype));
 }
 
-SettingValues acceptance_traits(const Tensor& rows, const std::vector<SettingValues>& more) {
-  SettingValues setting_values{
-      {"batch", rows.shape[0]}, {"vocab", rows.shape[2]}, {"large_vocab", rows.shape[2] >= kLargeVocabulary}};
-  for (const SettingValues& part : more)
-    setting_values.insert(setting_values.end(), part.begin(), part.end());
-  return setting_values;
-}
-
-std::string acceptance_summary(const Tensor& rows, const std::string& size,
-                               const SettingValues& setting_values) {
-  Names parts{fmt::format("{} of {}", count_of(rows.shape[0], "request"), size),
-              fmt::format("vocabulary {}", rows.shape[2]), name_of(rows.dtype)};
-  for (const auto& [name, value] : setting_values) {
-    if (value == Value(true) && name != "large_vocab") parts.push_back(name);
-    if (std::holds_alternative<double>(value) && value != Value(1.0))
-      parts.push_back(fmt::format("{} {:g}", name, std::get<double>(value)));
-  }
-  return join(parts, "; ");
-}
-
-SettingValues index_traits(const std::vector<std::optional<Tensor>>& indices) {
-  SettingValues setting_values;
-  for (const std::optional<Tensor>& tensor : indices) {
-    if (tensor) setting_values.emplace_back("index_dtype", name_of(tensor->dtype));
-  }
-  return setting_values;
+SettingRows<RowsSpec, Tensor> RowsSpec::settings() {
+  SettingRows<RowsSpec, Tensor> rows;
+  rows.add(Setting::integer("batch", 0, limits::kRequests)).read([](const Tensor& all) {
+    return all.shape[0];
+  });
+  rows.add(Setting::integer("vocab", 1, limits::kVocabulary)).read([](const Tensor& all) {
+    return all.shape[2];
+  });
+  rows.add(Setting::flag("large_vocab")).read([](const Tensor& all) {
+    return all.shape[2] >= kLargeVocabulary;
+  });
+  rows.add_index_dtype();
+  return rows;
 }
 
 int64_t RowsSpec::draw_rows(Draw& d, const DrawContext& context) {
   seed = d.bits();
-  trials = context.contract.conventions.coins == "own";
+  trials = context.contract.conventions.coins == CoinSource::own;
   const bool full = context.size == Size::full;
   const int64_t period = trials ? 20 : full ? 2 : 25;
   const bool wanted = d.flag("large_vocab", context.index % period == 1 && (full || !trials) ? 1 : 0);

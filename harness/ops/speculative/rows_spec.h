@@ -5,22 +5,16 @@
 
 #include "core/keyed_random.h"
 #include "core/speculative/target_probs.h"
-#include "harness/generate/generator.h"
 #include "harness/generate/placement_spec.h"
+#include "harness/generate/setting_rows.h"
 
 namespace attncheck {
 
 // Often the first or last of the vocabulary, or next to the edge of a mask word, a warp or a tile.
 int64_t edge_token(KeyedRandom random, int64_t vocab);
 
-// The settings of all four operations, and then `more`.
-Settings acceptance_settings(const std::vector<Settings>& more, const Names& calls = {"once", "twice"});
-SettingValues acceptance_traits(const Tensor& rows, const std::vector<SettingValues>& more);
-std::string acceptance_summary(const Tensor& rows, const std::string& size,
-                               const SettingValues& setting_values);
-
-// `index_dtype` for each of these that is present.
-SettingValues index_traits(const std::vector<std::optional<Tensor>>& indices);
+// "3 requests of SIZE; vocabulary 17; f32", of logits or probabilities [B,n,V].
+std::string acceptance_summary(const Tensor& rows, const std::string& size);
 
 struct RowsSpec {
   uint64_t seed = 0;
@@ -31,6 +25,8 @@ struct RowsSpec {
   PlacementSpec placement;
 
   bool operator==(const RowsSpec&) const = default;
+
+  static SettingRows<RowsSpec, Tensor> settings();  // read from the logits or probabilities
 
   // All but the batch. Returns how many rows a request can afford.
   int64_t draw_rows(Draw& d, const DrawContext& context);
@@ -48,12 +44,11 @@ struct RowsSpec {
 
   template <class Spec>
   void shrink_placement(Shrinks<Spec>& shrinks) const {
-    shrinks.template set<DType>(&Spec::index_dtype, DType::i32);
-    for (const PlacementSpec& simpler : placement.shrinks())
-      shrinks.template set<PlacementSpec>(&Spec::placement, simpler);
+    shrinks.set(&RowsSpec::index_dtype, DType::i32);
+    shrinks.part(&RowsSpec::placement);
   }
 
-  KeyedRandom request_noise(int64_t request) const { return KeyedRandom(seed)[request]; }
+  KeyedRandom request_random(int64_t request) const { return KeyedRandom(seed)[request]; }
 
   // A tensor that holds what the input `name` is to hold where it is not read.
   Tensor unused(const std::string& name, DType dtype, const Shape& shape, const Contract& contract) const;

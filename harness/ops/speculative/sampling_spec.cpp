@@ -10,23 +10,22 @@
 namespace attncheck {
 namespace {
 
-const Names kSamplingFamilyNames{"sparse", "dense", "peaked"};
 constexpr double kLastCoin = 1 - 0x1p-24;
 
 }  // namespace
 
-Setting SamplingSpec::family_knob() { return Setting::choice("family", kSamplingFamilyNames); }
-
-int64_t SamplingSpec::draw_sampling(Draw& d, const DrawContext& context) {
-  family = enum_named<Family>("family", d.choice("family", {{"sparse", 2}, {"dense", 2}, {"peaked", 1}}),
-                              kSamplingFamilyNames);
-  return draw_rows(d, context);
+SettingRows<SamplingSpec, Tensor> SamplingSpec::settings() {
+  SettingRows<SamplingSpec, Tensor> rows;
+  rows.add_part(RowsSpec::settings(), std::identity{}, std::identity{});
+  rows.add(Setting::choice("family", {"sparse", "dense", "peaked"}))
+      .member(&SamplingSpec::family)
+      .weights({{"sparse", 2}, {"dense", 2}, {"peaked", 1}});
+  return rows;
 }
 
-SettingValues SamplingSpec::setting_values() const {
-  SettingValues all = placement.setting_values();
-  all.emplace_back("family", kSamplingFamilyNames[static_cast<size_t>(family)]);
-  return all;
+int64_t SamplingSpec::draw_sampling(Draw& d, const DrawContext& context) {
+  settings_of<SamplingSpec>().draw(*this, d, context);
+  return draw_rows(d, context);
 }
 
 RowsSpec SamplingSpec::distinct() const {
@@ -92,17 +91,17 @@ double some_coin(KeyedRandom random, const std::vector<double>& boundaries, doub
   return std::clamp(coin, 0.0, kLastCoin);
 }
 
-double some_final_coin(KeyedRandom random, const reference::WeightedSampler& lottery) {
-  const int64_t token = lottery.draw(random("token").uniform());
-  const double total = lottery.total();
+double some_final_coin(KeyedRandom random, const reference::WeightedSampler& sampler) {
+  const int64_t token = sampler.draw(random("token").uniform());
+  const double total = sampler.total();
   if (random("anywhere").chance(0.3)) return std::min(random.uniform(), kLastCoin);
-  return some_coin(random, {lottery.before(token) / total, lottery.through(token) / total},
-                   reference::draw_slack(lottery) / total);
+  return some_coin(random, {sampler.before(token) / total, sampler.through(token) / total},
+                   reference::draw_slack(sampler) / total);
 }
 
-std::string other_coins(const Case& c, const Contract& contract) {
-  const bool own = contract.conventions.coins == "own";
-  if (own == c.params.contains("seed")) return "";
+std::string other_coins(const Coins& coins, const Contract& contract) {
+  const bool own = contract.conventions.coins == CoinSource::own;
+  if (own != coins.given()) return "";
   return own ? "the kernel draws its own coins, so it needs a case with 'seed'"
              : R"(a case with 'seed' needs the contract {"conventions": {"coins": "own"}})";
 }

@@ -15,9 +15,8 @@ struct SamplingSpec : RowsSpec {
 
   bool operator==(const SamplingSpec&) const = default;
 
-  static Setting family_knob();
+  static SettingRows<SamplingSpec, Tensor> settings();         // read from the probabilities
   int64_t draw_sampling(Draw& d, const DrawContext& context);  // as draw_rows
-  SettingValues setting_values() const;
 
   // The requests to build: only the first, if it is to be repeated.
   RowsSpec distinct() const;
@@ -31,9 +30,9 @@ struct SamplingSpec : RowsSpec {
 
 // Often 0, just under 1, or on or beside one of the ascending `boundaries`; else mostly below the last.
 double some_coin(KeyedRandom random, const std::vector<double>& boundaries, double slack = 0);
-double some_final_coin(KeyedRandom random, const reference::WeightedSampler& lottery);
+double some_final_coin(KeyedRandom random, const reference::WeightedSampler& sampler);
 
 // Why a contract's convention for coins does not fit a case, or empty.
-std::string other_coins(const Case& c, const Contract& contract);
+std::string other_coins(const Coins& coins, const Contract& contract);
 
 }  // namespace attncheck

@@ -4,45 +4,19 @@
 #include <array>
 #include <numeric>
 
-#include "harness/ops/speculative/acceptance.h"
+#include "harness/ops/define.h"
+#include "harness/ops/speculative/hypotheses.h"
 #include "harness/ops/speculative/logits_spec.h"
 #include "harness/ops/speculative/probs_verdict.h"
 
 namespace attncheck {
 namespace {
 
-TargetProbsArgs probs_args(const Case& c) { return TargetProbsArgs::read(c.inputs, c.params); }
-
-CaseInfo validate_probs(const Case& c, const Contract& /*contract*/) {
-  const TargetProbsArgs a = probs_args(c);
-  a.check_values();
-  bool greedy = false;
-  for (int64_t b = 0; b < a.batch(); ++b) greedy = greedy || a.temperature.real(b) == 0;
-  const SettingValues own{{"nodes", a.nodes()},
-                          {"greedy", greedy},
-                          {"top_k", a.top_k.has_value()},
-                          {"top_p", a.top_p.has_value()}};
-  const SettingValues setting_values =
-      acceptance_traits(a.logits, {LogitsSpec::setting_values_of(a), index_traits({a.top_k}), own});
-  return {.outputs = a.outputs(),
-          .setting_values = setting_values,
-          .row_tensors = {"logits", "probs"},
-          .summary = acceptance_summary(a.logits, count_of(a.nodes(), "node"), setting_values),
-          .scores = {"logits", "bias"}};
-}
-
-Verdict probs_verdict(const Case& c, const Contract& contract, const Tensors& actual) {
-  return judge_probs(probs_args(c), actual.at("probs"),
-                     contract.arithmetic_for(DType::f32, DType::f32).exp_error);
-}
-
-std::optional<SingleRequest> single_request(const Case& c, int64_t pick) {
-  const int64_t batch = probs_args(c).batch();
-  if (batch < 2) return std::nullopt;
-  SingleRequest one{{c.op}, KeyedRandom(pick).below(batch)};
-  for (const auto& [name, tensor] : c.inputs)
-    one.alone.inputs[name] = tensor.slice(0, one.first_row, one.first_row + 1).clone();
-  return one;
+bool has_greedy_request(const TargetProbsArgs& a) {
+  for (int64_t b = 0; b < a.batch(); ++b) {
+    if (a.temperature.real(b) == 0) return true;
+  }
+  return false;
 }
 
 int64_t some_top_k(KeyedRandom random, int64_t vocab) {
@@ -73,6 +47,19 @@ struct TargetProbsSpec : RowsSpec {
 
   bool operator==(const TargetProbsSpec&) const = default;
 
+  static SettingRows<TargetProbsSpec, TargetProbsArgs> settings() {
+    using S = TargetProbsSpec;
+    using A = TargetProbsArgs;
+    SettingRows<S, A> rows;
+    rows.add_part(RowsSpec::settings(), std::identity{}, &A::logits);
+    rows.add_part(LogitsSpec::settings(), &S::logits, std::identity{});
+    rows.add(Setting::integer("nodes", 1, limits::kTreeNodes)).read(&A::nodes);
+    rows.add(Setting::flag("greedy")).member(&S::greedy).read(has_greedy_request).chance(0.2).shown();
+    rows.add(Setting::flag("top_k")).member(&S::top_k).input().chance(0.55).shown();
+    rows.add(Setting::flag("top_p")).member(&S::top_p).input().chance(0.55).shown();
+    return rows;
+  }
+
   static TargetProbsSpec draw(Draw& d, const DrawContext& context) {
     TargetProbsSpec s;
     const bool full = context.size == Size::full;
@@ -81,10 +68,8 @@ struct TargetProbsSpec : RowsSpec {
       return d.log_between(1, full ? affordable : affordable > 3 ? 5 : 1);
     });
     s.draw_batch(d, context, s.nodes, full ? 256 : 5);
-    s.logits = LogitsSpec::draw(d);
-    s.greedy = d.flag("greedy", 0.2);
-    s.top_k = d.flag("top_k", 0.55);
-    s.top_p = d.flag("top_p", 0.55);
+    s.logits = LogitsSpec::draw(d, context);
+    settings_of<TargetProbsSpec>().draw(s, d, context);
     if (!s.top_k) d.leave_out("index_dtype");
     return s;
   }
@@ -94,21 +79,21 @@ struct TargetProbsSpec : RowsSpec {
     Shrinks<S> shrinks(*this);
     shrinks.lower(&S::nodes, 1);
     shrink_sizes(shrinks);
-    for (const auto flag : {&S::greedy, &S::top_p, &S::top_k}) shrinks.set(flag, false);
-    for (const LogitsSpec& simpler : logits.shrinks()) shrinks.set(&S::logits, simpler);
+    settings_of<S>().shrink(shrinks);
+    shrinks.part(&S::logits);
     shrink_placement(shrinks);
     return shrinks.take();
   }
 
   Case build(const Contract& contract) const {
-    Case c{"target_probs"};
+    Case c;
     logits.build(c, *this, nodes, contract);
     c.inputs["temperature"] = Tensor::zeros(DType::f32, {batch});
     if (top_k) c.inputs["top_k"] = Tensor::zeros(index_dtype, {batch});
     if (top_p) c.inputs["top_p"] = Tensor::full(DType::f32, {batch}, 1);
-    const TargetProbsArgs a = probs_args(c);
+    const TargetProbsArgs a = TargetProbsArgs::read(c.inputs, c.params);
     for (int64_t b = 0; b < batch; ++b) {
-      const KeyedRandom random = request_noise(b);
+      const KeyedRandom random = request_random(b);
       for (int64_t node = 0; node < nodes; ++node)
         logits.fill_row(a, b, node, random("row")[node], edge_token(random("best")[node], vocab));
       const double warmth =
@@ -118,29 +103,41 @@ struct TargetProbsSpec : RowsSpec {
       if (top_k) a.top_k->write(a.top_k->at(b), static_cast<double>(some_top_k(random("top_k"), vocab)));
       if (top_p) a.top_p->write(a.top_p->at(b), some_top_p(random("top_p"), a, b));
     }
-    placement.apply(c, validate_probs(c, contract), {{}, {{"logits"}, {"probs"}}}, contract);
     return c;
   }
-
-  SettingValues setting_values() const { return logits.setting_values(*this); }
 };
 
 }  // namespace
 
-Operation target_probs_operation() {
-  const Settings own{Setting::integer("nodes", 1, limits::kTreeNodes), Setting::flag("greedy"),
-                     Setting::flag("top_k"), Setting::flag("top_p")};
-  return {
-      .name = "target_probs",
-      .schema = {.settings = acceptance_settings({LogitsSpec::settings(), own}, {"once", "twice", "alone"}),
-                 .inputs = {"logits", "bias"},
-                 .fields = {"exp_error"}},
-      .outputs = [](const Case& c, const Contract&) { return probs_args(c).outputs(); },
-      .validate = validate_probs,
-      .reference = [](const Case& c) { return reference::target_probs(probs_args(c)); },
-      .judge = probs_verdict,
-      .generator = generator_of<TargetProbsSpec>,
-      .single_request = single_request};
-}
+struct TargetProbsOp {
+  static constexpr auto kName = "target_probs";
+  using Args = TargetProbsArgs;
+  using Spec = TargetProbsSpec;
+
+  static Contract::Schema schema() { return {.inputs = {"logits", "bias"}, .fields = {"exp_error"}}; }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    return {.summary = acceptance_summary(a.logits, count_of(a.nodes(), "node")),
+            .row_tensors = {"logits", "probs"},
+            .scores = {"logits", "bias"},
+            .far = {{"logits"}, {"probs"}}};
+  }
+
+  static Tensors solve(const Args& a) { return reference::target_probs(a); }
+
+  static Verdict judge(const Args& a, const Contract& contract, const Tensors& actual) {
+    return judge_probs(a, actual.at("probs"), contract.arithmetic_for(DType::f32, DType::f32).exp_error);
+  }
+
+  static std::optional<SingleRequest> single_request(const Case& c, const Args& a, int64_t pick) {
+    if (a.batch() < 2) return std::nullopt;
+    return one_row(c, KeyedRandom(pick).below(a.batch()),
+                   {"logits", "bias", "vocab_mask", "temperature", "top_k", "top_p"});
+  }
+
+  static constexpr auto hypotheses = target_probs_hypotheses;
+};
+
+template Operation define_operation<TargetProbsOp>();
 
 }  // namespace attncheck

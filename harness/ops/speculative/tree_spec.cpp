@@ -69,19 +69,9 @@ void build_request(const TreeSpec& spec, const DraftTree& tree, int64_t b, int64
   }
 }
 
-}  // namespace
-
-Settings TreeSpec::settings() {
-  return {Setting::integer("nodes", 1, limits::kTreeNodes),
-          Setting::integer("steps", 0, limits::kTreeSteps),
-          Setting::flag("branching"),
-          Setting::flag("duplicate_siblings"),
-          Setting::flag("unordered_links"),
-          Setting::flag("shuffled_index"),
-          Setting::flag("padding")};
-}
-
-SettingValues TreeSpec::setting_values_of(const DraftTree& tree, int64_t requests) {
+// Which of a spec's features the trees have.
+TreeSpec shape_of(const TreeArgs& args) {
+  const auto& [tree, requests] = args;
   TreeSpec seen;
   for (int64_t b = 0; b < requests; ++b) {
     const std::vector<int64_t> linked = tree.linked(b);
@@ -94,18 +84,37 @@ SettingValues TreeSpec::setting_values_of(const DraftTree& tree, int64_t request
         seen.unordered_links |= next >= 0 && next < node;
     }
   }
-  const Tensor indices = tree.retrieve_index.reshaped({tree.batch() * tree.nodes()});
-  for (int64_t i = 0; i < indices.shape[0]; ++i) seen.shuffled_index |= indices.integer(i) != i;
-  SettingValues setting_values =
-      index_traits({tree.candidates, tree.retrieve_index, tree.next_token, tree.next_sibling});
-  setting_values.insert(setting_values.end(), {{"nodes", tree.nodes()},
-                                               {"steps", tree.steps},
-                                               {"branching", seen.branching},
-                                               {"duplicate_siblings", seen.duplicate_siblings},
-                                               {"unordered_links", seen.unordered_links},
-                                               {"shuffled_index", seen.shuffled_index},
-                                               {"padding", seen.padding}});
-  return setting_values;
+  return seen;
+}
+
+bool is_shuffled(const TreeArgs& args) {
+  const Tensor indices = args.tree.retrieve_index.reshaped({args.tree.batch() * args.tree.nodes()});
+  for (int64_t i = 0; i < indices.shape[0]; ++i) {
+    if (indices.integer(i) != i) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+SettingRows<TreeSpec, TreeArgs> TreeSpec::settings() {
+  using S = TreeSpec;
+  using A = TreeArgs;
+  SettingRows<S, A> rows;
+  const auto add_feature = [&](const char* name, bool S::* feature) {
+    rows.add(Setting::flag(name))
+        .member(feature)
+        .read([feature](const A& a) { return shape_of(a).*feature; })
+        .shown();
+  };
+  rows.add(Setting::integer("nodes", 1, limits::kTreeNodes)).read([](const A& a) { return a.tree.nodes(); });
+  rows.add(Setting::integer("steps", 0, limits::kTreeSteps)).read([](const A& a) { return a.tree.steps; });
+  add_feature("padding", &S::padding);
+  rows.add(Setting::flag("shuffled_index")).member(&S::shuffled_index).read(is_shuffled).shown();
+  add_feature("unordered_links", &S::unordered_links);
+  add_feature("duplicate_siblings", &S::duplicate_siblings);
+  add_feature("branching", &S::branching);
+  return rows;
 }
 
 std::string TreeSpec::describe(const DraftTree& tree) {
@@ -116,18 +125,13 @@ TreeSpec TreeSpec::draw(Draw& d, int64_t most_nodes, int64_t vocab) {
   TreeSpec s;
   s.nodes = d.integer("nodes", [&] { return d.chance(0.03) ? 1 : d.log_between(2, most_nodes); });
   s.steps = d.integer("steps", [&] { return d.log_between(1, std::min<int64_t>(s.nodes + 1, 10)); });
-  const auto feature = [&](const char* name, bool possible, double probability) {
-    const bool on = d.flag(name, possible ? probability : 0);
-    if (on && !possible) d.rule_out(name);
-    return on;
-  };
-  s.padding = feature("padding", s.nodes > 1, s.nodes > 3 ? 0.15 : 0);
+  s.padding = d.flag_if(s.nodes > 1, "padding", s.nodes > 3 ? 0.15 : 0);
   const bool roomy = s.nodes - (s.padding ? 1 : 0) >= 3;
-  s.duplicate_siblings = feature("duplicate_siblings", roomy, 0.2);
-  s.branching = feature("branching", roomy && (vocab > 1 || s.duplicate_siblings), 0.85);
+  s.duplicate_siblings = d.flag_if(roomy, "duplicate_siblings", 0.2);
+  s.branching = d.flag_if(roomy && (vocab > 1 || s.duplicate_siblings), "branching", 0.85);
   if (s.duplicate_siblings && !s.branching) d.rule_out("duplicate_siblings");
-  s.unordered_links = feature("unordered_links", roomy, 0.4);
-  s.shuffled_index = feature("shuffled_index", s.nodes > 1, 0.3);
+  s.unordered_links = d.flag_if(roomy, "unordered_links", 0.4);
+  s.shuffled_index = d.flag_if(s.nodes > 1, "shuffled_index", 0.3);
   return s;
 }
 
@@ -135,10 +139,7 @@ std::vector<TreeSpec> TreeSpec::shrinks() const {
   Shrinks<TreeSpec> shrinks(*this);
   shrinks.lower(&TreeSpec::nodes, 1);
   shrinks.lower(&TreeSpec::steps, 1);
-  for (const auto flag : {&TreeSpec::padding, &TreeSpec::shuffled_index, &TreeSpec::unordered_links,
-                          &TreeSpec::duplicate_siblings, &TreeSpec::branching}) {
-    shrinks.set(flag, false);
-  }
+  settings_of<TreeSpec>().shrink(shrinks);
   return shrinks.take();
 }
 
@@ -165,7 +166,7 @@ DraftTree TreeSpec::build(Case& c, const RowsSpec& rows, const Contract& contrac
                  c.inputs["next_sibling"] = Tensor::full(rows.index_dtype, shape, -1), steps};
   c.params["steps"] = steps;
   for (int64_t b = 0; b < rows.batch; ++b)
-    build_request(*this, tree, b, rows.vocab, rows.request_noise(b)("tree"));
+    build_request(*this, tree, b, rows.vocab, rows.request_random(b)("tree"));
   return tree;
 }
 

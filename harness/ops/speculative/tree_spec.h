@@ -6,6 +6,12 @@
 
 namespace attncheck {
 
+// A case's trees. With own coins they are all alike, so only the first so many `requests` are looked at.
+struct TreeArgs {
+  DraftTree tree;
+  int64_t requests = 0;
+};
+
 struct TreeSpec {
   int64_t nodes = 1;
   int64_t steps = 1;
@@ -17,8 +23,7 @@ struct TreeSpec {
 
   bool operator==(const TreeSpec&) const = default;
 
-  static Settings settings();
-  static SettingValues setting_values_of(const DraftTree& tree, int64_t requests);  // by the first so many
+  static SettingRows<TreeSpec, TreeArgs> settings();
   static std::string describe(const DraftTree& tree);
 
   static TreeSpec draw(Draw& d, int64_t most_nodes, int64_t vocab);

@@ -1,15 +1,14 @@
 #include <algorithm>
 #include <numeric>
 
-#include "harness/ops/speculative/acceptance.h"
+#include "harness/ops/define.h"
 #include "harness/ops/speculative/coin_verdict.h"
 #include "harness/ops/speculative/distribution_verdict.h"
+#include "harness/ops/speculative/hypotheses.h"
 #include "harness/ops/speculative/sampling_spec.h"
 
 namespace attncheck {
 namespace {
-
-VerifyChainArgs chain_args(const Case& c) { return VerifyChainArgs::read(c.inputs, c.params); }
 
 bool has_impossible_draft(const VerifyChainArgs& a) {
   for (int64_t b = 0; a.draft_probs && a.draft_tokens && b < a.batch(); ++b) {
@@ -20,34 +19,6 @@ bool has_impossible_draft(const VerifyChainArgs& a) {
   return false;
 }
 
-CaseInfo validate_chain(const Case& c, const Contract& /*contract*/) {
-  const VerifyChainArgs a = chain_args(c);
-  a.check_values();
-  const SettingValues own{{"steps", a.steps()},
-                          {"draft_probs", a.draft_probs.has_value()},
-                          {"own_drafts", !a.draft_tokens},
-                          {"impossible_drafts", has_impossible_draft(a)}};
-  const SettingValues setting_values =
-      acceptance_traits(a.target_probs, {index_traits({a.draft_tokens}), own});
-  CaseInfo info{a.params,
-                a.outputs(),
-                setting_values,
-                {"target_probs"},
-                acceptance_summary(a.target_probs, count_of(a.steps(), "draft"), setting_values)};
-  if (a.draft_probs) info.row_tensors.emplace_back("draft_probs");
-  if (!a.given()) info.summary += "; own coins";
-  return info;
-}
-
-// Drafts that differ between trials must have been drawn from q, so the test takes in the drafting.
-Verdict chain_verdict(const Case& c, const Contract& /*contract*/, const Tensors& actual) {
-  const VerifyChainArgs a = chain_args(c);
-  if (a.given()) return judge_chain_decisions(a, actual);
-  const bool drafting = !a.draft_tokens || first_other_request(*a.draft_tokens) >= 0;
-  return judge_distribution(a.batch(), a.steps(), chain_paths(a.draft_tokens, a.vocab(), actual),
-                            reference::chain_law(a, 0, drafting), "position");
-}
-
 struct VerifyChainSpec : SamplingSpec {
   int64_t steps = 1;
   bool draft_probs = false;
@@ -56,19 +27,34 @@ struct VerifyChainSpec : SamplingSpec {
 
   bool operator==(const VerifyChainSpec&) const = default;
 
+  static SettingRows<VerifyChainSpec, VerifyChainArgs> settings() {
+    using S = VerifyChainSpec;
+    using A = VerifyChainArgs;
+    SettingRows<S, A> rows;
+    rows.add_part(SamplingSpec::settings(), std::identity{}, &A::target_probs);
+    rows.add(Setting::integer("steps", 0, limits::kTreeNodes - 1)).read(&A::steps);
+    rows.add(Setting::opt_in(Setting::flag("impossible_drafts"), false))
+        .member(&S::impossible_drafts)
+        .read(has_impossible_draft)
+        .shown();
+    rows.add(Setting::opt_in(Setting::flag("own_drafts"), false))
+        .member(&S::own_drafts)
+        .read([](const A& a) { return !a.draft_tokens; })
+        .shown();
+    rows.add(Setting::flag("draft_probs")).member(&S::draft_probs).input().chance(0.7).shown();
+    return rows;
+  }
+
   static VerifyChainSpec draw(Draw& d, const DrawContext& context) {
     VerifyChainSpec s;
     const int64_t rows = s.draw_sampling(d, context);
     s.steps =
         d.integer("steps", [&] { return d.log_between(1, std::clamp<int64_t>((rows + 1) / 2, 1, 16)); });
-    s.draft_probs = d.flag("draft_probs", 0.7);
-    const bool may_draft = s.draft_probs && s.trials;
-    s.own_drafts = d.flag("own_drafts", may_draft ? 0.5 : 0);
-    if (s.own_drafts && !may_draft) d.rule_out("own_drafts");
+    settings_of<VerifyChainSpec>().draw(s, d, context);
+    s.own_drafts = d.flag_if(s.draft_probs && s.trials, "own_drafts", 0.5);
     if (s.own_drafts) d.leave_out("index_dtype");
-    const bool may_stray = s.draft_probs && !s.trials && s.vocab > 1 && s.steps > 0;
-    s.impossible_drafts = d.flag("impossible_drafts", may_stray ? 0.15 : 0);
-    if (s.impossible_drafts && !may_stray) d.rule_out("impossible_drafts");
+    s.impossible_drafts =
+        d.flag_if(s.draft_probs && !s.trials && s.vocab > 1 && s.steps > 0, "impossible_drafts", 0.15);
     s.draw_batch(d, context, s.steps + 1 + (s.draft_probs ? s.steps : 0));
     return s;
   }
@@ -78,8 +64,8 @@ struct VerifyChainSpec : SamplingSpec {
     Shrinks<S> shrinks(*this);
     shrink_sizes(shrinks);
     shrinks.lower(&S::steps, 1);
-    for (const auto flag : {&S::impossible_drafts, &S::own_drafts, &S::draft_probs}) shrinks.set(flag, false);
-    shrinks.set<Family>(&S::family, Family::sparse);
+    settings_of<S>().shrink(shrinks);
+    shrinks.set(&S::family, Family::sparse);
     shrink_placement(shrinks);
     return shrinks.take();
   }
@@ -94,7 +80,7 @@ struct VerifyChainSpec : SamplingSpec {
 
   // Returns the draft.
   int64_t build_position(const VerifyChainArgs& a, int64_t b, int64_t s) const {
-    const KeyedRandom random = request_noise(b)("row")[s];
+    const KeyedRandom random = request_random(b)("row")[s];
     int64_t draft = edge_token(random("draft"), vocab);
     const std::vector<double> p = probabilities(random, {draft});
     a.target_probs.write_row(a.target_probs.at(b, s), p.data());
@@ -118,61 +104,72 @@ struct VerifyChainSpec : SamplingSpec {
       const reference::ChainRule rule(a, b, s);
       if (s < steps) {
         const double boundary = rule.q[draft] > 0 ? rule.p[draft] / rule.q[draft] : 1;
-        a.coins->write(a.coins->at(b, s), some_coin(request_noise(b)("coin")[s], {boundary}));
+        a.coins->write(a.coins->at(b, s), some_coin(request_random(b)("coin")[s], {boundary}));
       }
       if (!reached || (s < steps && rule.accepts(draft, a.coins->real(b, s)))) continue;
       a.final_coins->write(a.final_coins->at(b),
-                           some_final_coin(request_noise(b)("final"), rule.after_rejection()));
+                           some_final_coin(request_random(b)("final"), rule.after_rejection()));
       reached = false;
     }
   }
 
   void sample_drafts(const Tensor& drafts, const Tensor& q) const {
     for (int64_t s = 0; s < steps; ++s) {
-      const reference::WeightedSampler lottery(reference::row_of(q, 0, s));
+      const reference::WeightedSampler sampler(reference::row_of(q, 0, s));
       const KeyedRandom random = KeyedRandom(seed)("drafts")[s];
       for (int64_t b = 0; b < batch; ++b)
-        drafts.write(drafts.at(b, s), static_cast<double>(lottery.draw(random[b].uniform())));
+        drafts.write(drafts.at(b, s), static_cast<double>(sampler.draw(random[b].uniform())));
     }
   }
 
-  Case build(const Contract& contract) const {
+  Case build(const Contract& /*contract*/) const {
     const int64_t requests = distinct().batch;
-    Case c{"verify_chain",
-           {},
-           {{"draft_tokens", Tensor::zeros(index_dtype, {requests, steps})},
-            {"target_probs", Tensor::zeros(DType::f32, {requests, steps + 1, vocab})},
-            {"coins", Tensor::zeros(DType::f32, {requests, steps})},
-            {"final_coins", Tensor::zeros(DType::f32, {requests})}}};
-    PlacementSpec::Roles roles{{}, {{"target_probs"}}};
-    if (draft_probs) {
-      c.inputs["draft_probs"] = Tensor::zeros(DType::f32, {requests, steps, vocab});
-      roles.far.push_back({"draft_probs"});
-    }
-    const VerifyChainArgs a = chain_args(c);
+    Case c{.inputs = {{"draft_tokens", Tensor::zeros(index_dtype, {requests, steps})},
+                      {"target_probs", Tensor::zeros(DType::f32, {requests, steps + 1, vocab})},
+                      {"coins", Tensor::zeros(DType::f32, {requests, steps})},
+                      {"final_coins", Tensor::zeros(DType::f32, {requests})}}};
+    if (draft_probs) c.inputs["draft_probs"] = Tensor::zeros(DType::f32, {requests, steps, vocab});
+    const VerifyChainArgs a = VerifyChainArgs::read(c.inputs, c.params);
     for (int64_t b = 0; b < requests; ++b) build_request(a, b);
     if (trials) make_trials(c);
     if (trials && draft_probs) sample_drafts(c.inputs["draft_tokens"], *a.draft_probs);
     if (own_drafts && draft_probs) c.inputs.erase("draft_tokens");
-    placement.apply(c, validate_chain(c, contract), roles, contract);
     return c;
   }
 };
 
 }  // namespace
 
-Operation verify_chain_operation() {
-  const Settings own{SamplingSpec::family_knob(), Setting::integer("steps", 0, limits::kTreeNodes - 1),
-                     Setting::flag("draft_probs"), Setting::opt_in(Setting::flag("own_drafts"), false),
-                     Setting::opt_in(Setting::flag("impossible_drafts"), false)};
-  return {.name = "verify_chain",
-          .schema = {.settings = acceptance_settings({own}), .fields = {"coins"}},
-          .outputs = [](const Case& c, const Contract&) { return chain_args(c).outputs(); },
-          .validate = validate_chain,
-          .reference = [](const Case& c) { return reference::verify_chain(chain_args(c)); },
-          .judge = chain_verdict,
-          .generator = generator_of<VerifyChainSpec>,
-          .unsupported = other_coins};
-}
+struct VerifyChainOp {
+  static constexpr auto kName = "verify_chain";
+  using Args = VerifyChainArgs;
+  using Spec = VerifyChainSpec;
+
+  static Contract::Schema schema() { return {.fields = {"coins"}}; }
+
+  static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
+    CaseInfo info{.summary = acceptance_summary(a.target_probs, count_of(a.steps(), "draft")) +
+                             (a.given() ? "" : "; own coins"),
+                  .row_tensors = {"target_probs"}};
+    if (a.draft_probs) info.row_tensors.emplace_back("draft_probs");
+    for (const std::string& name : info.row_tensors) info.far.push_back({name});
+    return info;
+  }
+
+  static Tensors solve(const Args& a) { return reference::verify_chain(a); }
+
+  // Drafts that differ between trials must have been drawn from q, so the test takes in the drafting.
+  static Verdict judge(const Args& a, const Contract& /*contract*/, const Tensors& actual) {
+    if (a.given()) return judge_chain_decisions(a, actual);
+    const bool drafting = !a.draft_tokens || first_other_request(*a.draft_tokens) >= 0;
+    return judge_distribution(a.batch(), a.steps(), chain_paths(a.draft_tokens, a.vocab(), actual),
+                              reference::chain_law(a, 0, drafting), "position");
+  }
+
+  static constexpr auto unsupported = other_coins;
+  static constexpr auto hypotheses = verify_chain_hypotheses;
+};
+
+template Operation define_operation<VerifyChainOp>();
 
 }  // namespace attncheck

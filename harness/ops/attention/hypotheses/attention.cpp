@@ -4,8 +4,8 @@
 #include "core/attention/cascade_attention.h"
 
 #include "core/error.h"
-#include "harness/diagnose/hypotheses.h"
 #include "harness/ops/attention/attention_paths.h"
+#include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/hypotheses/softmax_rows.h"
 #include "reference/attention/dcp_attention.h"
 #include "reference/attention/merge_states.h"
@@ -301,7 +301,8 @@ void merge_states_hypotheses(HypothesisTester& tester) {
   const auto args = MergeStatesArgs::read(tester.c().inputs, tester.c().params);
   const reference::Problem problem = reference::merge_states_problem(args);
   Contract contract = tester.contract();
-  if (contract.arithmetic.weights == "auto") contract.arithmetic.weights = "f32";  // as in its verdict
+  if (contract.arithmetic.weights == Precision::automatic)
+    contract.arithmetic.weights = Precision::f32;  // as in its verdict
   const SoftmaxRows rows(tester, problem, problem, contract.arithmetic_for(args.outs.dtype, args.outs.dtype));
   softmax_hypotheses(rows, 1);
   rows.consider({cause::kLseBase, "the merge takes LSEs in base 2 for natural ones"},

@@ -29,7 +29,8 @@ class AlteredRow : public Head {
     scale = own_.scale * a_.scale;
     key_scale = own_.key_scale;
     value_scale = own_.value_scale * a_.value_scale;
-    softcap = own_.softcap * a_.softcap;
+    LogitParams::operator=(own_);
+    softcap *= a_.softcap;
     inexact = own_.inexact;
   }
 
@@ -103,7 +104,7 @@ SoftmaxRows::SoftmaxRows(HypothesisTester& tester, reference::Problem problem, r
   // Under these conventions the LSE is not that of the row's softmax.
   const Contract::Conventions& conventions = tester.contract().conventions;
   if ((!conventions.sink_in_lse && tester.c().inputs.contains("sinks")) ||
-      (conventions.alibi_lse != "distance" && tester.c().inputs.contains("alibi_slopes")))
+      (conventions.alibi_lse != AlibiLse::distance && tester.c().inputs.contains("alibi_slopes")))
     actual_.erase("lse");
   for (size_t part = 0; part < problem_.parts.size(); ++part) {
     const Head& head = *problem_.parts[part];
@@ -207,7 +208,7 @@ RowNumbers SoftmaxRows::numbers(const Row& row, bool with_values) const {
   const Tensor& out = actual_.at("out");
   out.read_row(out.at(row.token, row.head_index), n.out.data());
   if (actual_.contains("lse")) {
-    const double unit = tester_.contract().conventions.lse_base == "2" ? std::numbers::ln2 : 1;
+    const double unit = tester_.contract().conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
     n.lse = unit * actual_.at("lse").real(row.token, row.head_index);
   }
   return n;

@@ -1,12 +1,10 @@
-// Makes an operation's generator from three functions: draw a spec, list smaller specs, build a case.
+// The steps by which a failing spec gets simpler.
 #pragma once
 
-#include <memory>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
 #include <vector>
-
-#include "core/error.h"
-#include "harness/generate/draw.h"
-#include "harness/types/operation.h"
 
 namespace attncheck {
 
@@ -24,9 +22,15 @@ class Shrinks {
     if (smaller != spec_) found_.push_back(std::move(smaller));
   }
 
-  template <class Field>
-  void set(Field Spec::* field, const std::type_identity_t<Field>& simplest) {
+  template <class Field, class Owner>
+  void set(Field Owner::* field, const std::type_identity_t<Field>& simplest) {
     change([&](Spec& spec) { spec.*field = simplest; });
+  }
+
+  // The steps of a member that has shrinks() of its own.
+  template <class Part, class Owner>
+  void part(Part Owner::* field) {
+    for (const Part& simpler : (spec_.*field).shrinks()) set(field, simpler);
   }
 
   // Tries `least`, then values ever closer to the present one.
@@ -46,30 +50,12 @@ class Shrinks {
     }
   }
 
+  const Spec& spec() const { return spec_; }
   std::vector<Spec> take() { return std::move(found_); }
 
  private:
   const Spec& spec_;
   std::vector<Spec> found_;
 };
-
-template <class Spec>
-AnySpec any_spec(const Spec& drawn) {
-  const auto spec = std::make_shared<const Spec>(drawn);
-  const auto shrinks = [spec] {
-    std::vector<AnySpec> smaller;
-    for (const Spec& candidate : spec->shrinks()) smaller.push_back(any_spec(candidate));
-    return smaller;
-  };
-  return {[spec](const Contract& contract) { return spec->build(contract); }, shrinks,
-          spec->setting_values()};
-}
-
-// Spec has draw(Draw&, settings), shrinks(), build(contract) and traits().
-template <class Spec>
-AnySpec generator_of(Draw& draw, const DrawContext& context) {
-  const Spec spec = Spec::draw(draw, context);
-  return draw.conflict().empty() ? any_spec(spec) : AnySpec{};
-}
 
 }  // namespace attncheck

@@ -1,0 +1,15 @@
+// What a wrong kernel may have computed, for each operation that yields an attention state.
+#pragma once
+
+namespace attncheck {
+
+class HypothesisTester;
+
+void attention_hypotheses(HypothesisTester& tester);
+void cascade_attention_hypotheses(HypothesisTester& tester);
+void dcp_attention_hypotheses(HypothesisTester& tester);
+void merge_states_hypotheses(HypothesisTester& tester);
+void mla_hypotheses(HypothesisTester& tester);
+void sparse_mla_hypotheses(HypothesisTester& tester);
+
+}  // namespace attncheck

@@ -1,0 +1,147 @@
+// The one way to define an operation: a struct, and `template Operation define_operation<TheStruct>();`.
+// cache/pad_sequences.cpp is a short example. The struct has
+//
+//   kName                               as in case files and on the command line
+//   Args                                from core/: read(inputs, params), check_values() and outputs()
+//   Spec                                a case before it has tensors: settings(), draw(draw, context),
+//                                       shrinks(), build(contract), and its `placement`
+//   schema()                            the inputs, optional outputs and fields that a contract can name
+//   describe(args, contract)            a CaseInfo, but for the outputs and the settings' values
+//   solve(args)                         the reference's outputs
+//
+// and may have
+//
+//   judge(args, contract, actual)       without it, the outputs must equal the reference's bit for bit
+//   defined_outputs(args, contract, actual)
+//   unsupported(args, contract)
+//   to_kernel(call, placement, contract)
+//   warm_up_case(c, args)               with it, the setting `calls` has the value after_other
+//   single_request(c, args, pick)       with it, `calls` has the value alone
+//   hypotheses(tester)
+//   kScoresKeys
+//   kHasOnlySmallTensors                far offsets then go only to contracts that ask for them
+//
+// Operation, in types/operation.h, says what each hook is for.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/error.h"
+#include "harness/generate/placement_spec.h"
+#include "harness/generate/setting_rows.h"
+#include "harness/judge/element_verdict.h"
+#include "harness/ops/registry.h"
+
+namespace attncheck {
+
+// Gives Op's typed functions the signatures that Operation holds.
+template <class Op>
+class Definition {
+ public:
+  static Operation operation() {
+    Operation op{
+        .name = Op::kName,
+        .schema = Op::schema(),
+        .outputs = [](const Case& c,
+                      const Contract& contract) { return in_convention(read(c).outputs(), contract); },
+        .validate = validate,
+        .reference = [](const Case& c) { return Op::solve(read(c)); },
+        .judge = judge,
+        .generator = generate};
+    add_hooks(op);
+    op.schema.settings = rows().settings();
+    add_placement_settings(op, requires { Op::kHasOnlySmallTensors; });
+    return op;
+  }
+
+ private:
+  using Args = typename Op::Args;
+  using Spec = typename Op::Spec;
+
+  static const auto& rows() { return settings_of<Spec>(); }
+  static Args read(const Case& c) { return Args::read(c.inputs, c.params); }
+
+  static CaseInfo describe(const Args& args, const Contract& contract) {
+    CaseInfo info = Op::describe(args, contract);
+    if constexpr (requires { args.params; }) info.params = args.params;
+    info.outputs = in_convention(args.outputs(), contract);
+    return info;
+  }
+
+  static CaseInfo validate(const Case& c, const Contract& contract) {
+    const Args args = read(c);
+    args.check_values();
+    CaseInfo info = describe(args, contract);
+    info.setting_values = rows().values_in_case(args, c.inputs);
+    info.summary += rows().table().summary(info.setting_values);
+    return info;
+  }
+
+  static Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
+    const Args args = read(c);
+    if constexpr (requires { &Op::judge; }) {
+      return Op::judge(args, contract, actual);
+    } else if constexpr (requires { &Op::defined_outputs; }) {
+      return judge_exact(Op::solve(args), Op::defined_outputs(args, contract, actual));
+    } else {
+      return judge_exact(Op::solve(args), actual);
+    }
+  }
+
+  static Case build(const Spec& spec, const Contract& contract) {
+    Case c = spec.build(contract);
+    c.op = Op::kName;
+    std::invoke(&Spec::placement, spec).apply(c, describe(read(c), contract), contract);
+    return c;
+  }
+
+  static AnySpec erased(const Spec& drawn) {
+    const auto spec = std::make_shared<const Spec>(drawn);
+    const auto shrinks = [spec] {
+      std::vector<AnySpec> smaller;
+      for (const auto& candidate : spec->shrinks()) smaller.push_back(erased(Spec{candidate}));
+      return smaller;
+    };
+    SettingValues values = rows().values_in_spec(*spec);
+    values.emplace_back("poison", name_of(std::invoke(&Spec::placement, *spec).poison));
+    return {[spec](const Contract& contract) { return build(*spec, contract); }, shrinks, values};
+  }
+
+  static AnySpec generate(Draw& draw, const DrawContext& context) {
+    const Spec spec = Spec::draw(draw, context);
+    return draw.conflict().empty() ? erased(spec) : AnySpec{};
+  }
+
+  static void add_hooks(Operation& op) {
+    if constexpr (requires { &Op::defined_outputs; }) {
+      op.defined_outputs = [](const Case& c, const Contract& contract, const Tensors& actual) {
+        return Op::defined_outputs(read(c), contract, actual);
+      };
+    }
+    if constexpr (requires { &Op::unsupported; }) {
+      op.unsupported = [](const Case& c, const Contract& contract) {
+        return Op::unsupported(read(c), contract);
+      };
+    }
+    if constexpr (requires { &Op::warm_up_case; }) {
+      op.warm_up_case = [](Case c) {
+        const Args args = read(c);
+        return Op::warm_up_case(std::move(c), args);
+      };
+    }
+    if constexpr (requires { &Op::single_request; }) {
+      op.single_request = [](const Case& c, int64_t pick) { return Op::single_request(c, read(c), pick); };
+    }
+    op.scores_keys = requires { Op::kScoresKeys; };
+    if constexpr (requires { &Op::to_kernel; }) op.to_kernel = Op::to_kernel;
+    if constexpr (requires { &Op::hypotheses; }) op.hypotheses = Op::hypotheses;
+  }
+};
+
+template <class Op>
+Operation define_operation() {
+  return Definition<Op>::operation();
+}
+
+}  // namespace attncheck
