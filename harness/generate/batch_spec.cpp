@@ -1,19 +1,17 @@
 #include "harness/generate/batch_spec.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/copied_rows.h"
 #include "core/error.h"
 #include "core/limits.h"
+#include "harness/generate/schedule.h"
 
 namespace attncheck {
 namespace {
 
-// By index, so that every run has its share of each kind.
-bool is_idle(const DrawContext& context) { return context.index % 100 == 50; }
-bool is_crowded(const DrawContext& context) { return context.index % 20 == 3; }
-bool is_long(const DrawContext& context) { return context.index % 20 == 9; }
+bool is_crowded(const DrawContext& context) { return is_due(context, 20, 3); }
+bool is_long(const DrawContext& context) { return is_due(context, 20, 9); }
 
 bool is_index(const Tensor& tensor) { return tensor.dtype == DType::i32 || tensor.dtype == DType::i64; }
 
@@ -28,12 +26,11 @@ Tensor widened(const Tensor& indices) {
 
 int64_t propose_length(Draw& d, int64_t longest, int64_t page_size) {
   if (d.chance(0.12)) return std::min(longest, d.between(0, 1));
-  // Around the end of a page, or a little before it, so that what is appended crosses; or around a tile's.
-  const int64_t edge = page_size > 1 && d.chance(0.7)
-                           ? page_size * d.between(1, 3) + d.between(d.chance(0.5) ? -8 : -1, 1)
-                           : d.one_of({16, 32, 64, 128, 256, 512}) * d.between(1, 2) + d.between(-1, 1);
-  if (d.chance(0.5) && edge >= 0 && edge <= longest) return edge;
-  return std::min(longest, d.log_between(1, std::max<int64_t>(longest, 1)));
+  if (page_size > 1 && d.chance(0.35)) {  // at the end of a page, or so near it that what is appended crosses
+    const int64_t end = page_size * d.between(1, 3);
+    return std::clamp<int64_t>(end + d.between(d.chance(0.5) ? -8 : -1, 1), 0, longest);
+  }
+  return std::min(longest, near_edge(d, 1, std::max<int64_t>(longest, 1), page_and_tiles(page_size)));
 }
 
 }  // namespace
@@ -55,8 +52,9 @@ BatchSpec BatchSpec::draw(Draw& d, const DrawContext& context) {
   BatchSpec s;
   s.seed = d.bits();
   s.requests.resize(d.integer("batch", [&]() -> int64_t {
-    if (is_idle(context) && d.chance(0.9)) return 0;  // not always, in case a pinned feature needs a request
-    if (is_crowded(context))                          // past what one warp or one block can scan
+    if (is_empty_case(context) && d.chance(0.9))
+      return 0;               // not always, in case a pinned feature needs a request
+    if (is_crowded(context))  // past what one warp or one block can scan
       return d.one_of({64, 128, 256, full ? 1024 : 128}) + d.between(-1, 2);
     return d.log_between(1, is_long(context) ? 3 : full ? 256 : 9);
   }));
@@ -94,19 +92,9 @@ void BatchSpec::draw_lengths(Draw& d, const DrawContext& context, const Lengths&
 }
 
 std::vector<BatchSpec> BatchSpec::shrinks() const {
-  constexpr int64_t kFew = 8;  // requests, which are worth taking one by one
   Shrinks<BatchSpec> shrinks(*this);
-  shrinks.lower(size(), 1, [](BatchSpec& s, int64_t kept) { s.requests.resize(kept); });
-  shrinks.lower(size(), 1, [](BatchSpec& s, int64_t kept) {
-    s.requests.erase(s.requests.begin(), s.requests.end() - kept);
-  });
-  for (int64_t b = 1; b + 1 < size() && size() <= kFew; ++b)
-    shrinks.change([b](BatchSpec& s) { s.requests.erase(s.requests.begin() + b); });
-  shrinks.lower(longest(), 0, [](BatchSpec& s, int64_t most) {
-    for (RequestSpec& request : s.requests) request.keys = std::min(request.keys, most);
-  });
-  for (int64_t b = 0; b < size() && size() <= kFew; ++b)
-    shrinks.lower(requests[b].keys, 0, [b](BatchSpec& s, int64_t length) { s.requests[b].keys = length; });
+  shrinks.set_each(&BatchSpec::requests, fewer_requests(requests));
+  shrinks.set_each(&BatchSpec::requests, shorter_requests(requests, /*keys_cover_queries=*/false));
   settings_of<BatchSpec>().shrink(shrinks);
   shrinks.part(&BatchSpec::placement);
   return shrinks.take();
@@ -123,13 +111,6 @@ Case BatchSpec::with_index_types(Case c) const {
       tensor = widened(tensor);
   }
   return c;
-}
-
-std::vector<int64_t> random_order(int64_t count, KeyedRandom random) {
-  std::vector<int64_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  for (int64_t i = 1; i < count; ++i) std::swap(order[i], order[random[i].below(i + 1)]);
-  return order;
 }
 
 int64_t draw_page_size(Draw& d) {

@@ -43,9 +43,6 @@ struct BatchSpec {
   Case with_index_types(Case c) const;
 };
 
-// 0 ... count - 1 in a random order.
-std::vector<int64_t> random_order(int64_t count, KeyedRandom random);
-
 int64_t draw_page_size(Draw& d);
 
 // The rows that an operation only copies.

@@ -4,6 +4,7 @@
 
 #include "core/keyed_random.h"
 #include "harness/generate/draw.h"
+#include "harness/generate/schedule.h"
 
 namespace attncheck {
 namespace {
@@ -99,7 +100,7 @@ PlacementSpec PlacementSpec::draw(Draw& draw, const DrawContext& context) {
   // By index, so that every run reaches every tensor. 2^32 wraps unsigned offsets too, but takes twice the
   // memory.
   constexpr int64_t kPeriod = 8;
-  if (draw.flag("far_offsets", context.index % kPeriod == 5 ? 1 : 0))
+  if (draw.flag("far_offsets", is_due(context, kPeriod, 5) ? 1 : 0))
     spec.far = int64_t{1} << (draw.chance(0.75) ? 32 : 31);
   spec.turn = context.index / kPeriod + context.index % kPeriod;
   spec.seed = draw.between(0, INT32_MAX);

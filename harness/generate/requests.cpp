@@ -5,6 +5,13 @@
 #include "core/limits.h"
 
 namespace attncheck {
+namespace {
+
+// So many requests are worth shrinking one by one. A larger batch is cut by halves first.
+constexpr int64_t kFewRequests = 8;
+constexpr int64_t kMostTakenSingly = 16;  // each step copies the batch
+
+}  // namespace
 
 SettingRows<NoSpec, Requests> RequestSpec::settings() {
   SettingRows<NoSpec, Requests> rows;
@@ -19,6 +26,63 @@ SettingRows<NoSpec, Requests> RequestSpec::settings() {
   });
   rows.add(Setting::flag("lq_above_lk")).read(has_more_queries_than_keys);
   return rows;
+}
+
+Requests draw_requests(Draw& d, int64_t batch, const ProposeKeys& keys, const ProposeQueries& queries) {
+  Requests requests;
+  for (int64_t id = 0; id < batch; ++id) {
+    const int64_t lk = d.integer("lk", [&] { return keys(id); });
+    const int64_t lq = d.integer("lq", [&] { return queries(id, lk); });
+    requests.push_back({id, lq, lk});
+  }
+  return requests;
+}
+
+int64_t near_edge(Draw& d, int64_t least, int64_t most, const std::vector<int64_t>& units) {
+  const int64_t length = d.log_between(least, most);
+  const int64_t unit = d.one_of(units);
+  const int64_t edge = std::max<int64_t>(1, (length + unit / 2) / unit) * unit + d.between(-1, 1);
+  return d.chance(0.5) && edge >= least && edge <= most ? edge : length;
+}
+
+std::vector<int64_t> page_and_tiles(int64_t page_size) {
+  return {page_size, page_size, 16, 32, 64, 64, 128, 256};
+}
+
+std::vector<Requests> fewer_requests(const Requests& requests) {
+  const int64_t batch = std::ssize(requests);
+  Shrinks<Requests> shrinks(requests);
+  if (batch <= kFewRequests) {
+    for (const RequestSpec& request : requests) shrinks.change([&](Requests& all) { all = {request}; });
+  } else {
+    shrinks.lower(batch, 1, [](Requests& all, int64_t kept) { all.resize(kept); });
+    shrinks.lower(batch, 1, [](Requests& all, int64_t kept) { all.erase(all.begin(), all.end() - kept); });
+  }
+  for (int64_t b = 0; batch > 2 && b < std::min(batch, kMostTakenSingly); ++b)
+    shrinks.change([b](Requests& all) { all.erase(all.begin() + b); });
+  return shrinks.take();
+}
+
+std::vector<Requests> shorter_requests(const Requests& requests, bool keys_cover_queries) {
+  const int64_t batch = std::ssize(requests);
+  Shrinks<Requests> shrinks(requests);
+  if (batch > kFewRequests) {
+    shrinks.lower(most_keys(requests), 0, [](Requests& all, int64_t most) {
+      for (RequestSpec& r : all) r = {r.id, std::min(r.queries, most), std::min(r.keys, most)};
+    });
+  }
+  for (int64_t b = 0; b < std::min(batch, kMostTakenSingly); ++b) {
+    const RequestSpec& r = requests[b];
+    const int64_t common = std::min(r.queries, r.keys);
+    // Together first, which keeps the queries' positions.
+    shrinks.lower(common, 1, [&](Requests& all, int64_t kept) {
+      all[b] = {r.id, r.queries - (common - kept), r.keys - (common - kept)};
+    });
+    shrinks.lower(r.queries, 1, [b](Requests& all, int64_t queries) { all[b].queries = queries; });
+    shrinks.lower(r.keys, keys_cover_queries ? common : std::min<int64_t>(r.queries, 1),
+                  [b](Requests& all, int64_t keys) { all[b].keys = keys; });
+  }
+  return shrinks.take();
 }
 
 std::vector<int64_t> integers_of(const Tensor& lengths) {

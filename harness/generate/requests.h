@@ -1,8 +1,9 @@
-// The requests of a generated batch.
+// The requests of a generated batch: how their lengths are drawn, and how they shrink.
 #pragma once
 
 #include <vector>
 
+#include <functional>
 #include "harness/generate/setting_rows.h"
 
 namespace attncheck {
@@ -20,6 +21,20 @@ struct RequestSpec {
 };
 
 using Requests = std::vector<RequestSpec>;
+
+// `batch` requests, whose lengths are the proposed ones wherever the settings lk and lq allow those.
+using ProposeKeys = std::function<int64_t(int64_t id)>;
+using ProposeQueries = std::function<int64_t(int64_t id, int64_t keys)>;
+Requests draw_requests(Draw& d, int64_t batch, const ProposeKeys& keys, const ProposeQueries& queries);
+
+// A length from `least` to `most`. Half the time it is moved to within one of a multiple of one of the units.
+int64_t near_edge(Draw& d, int64_t least, int64_t most, const std::vector<int64_t>& units);
+std::vector<int64_t> page_and_tiles(int64_t page_size);  // the usual units
+
+// The batches that are one step simpler. With `keys_cover_queries`, no step leaves a request that has more
+// queries than keys, unless it had before.
+std::vector<Requests> fewer_requests(const Requests& requests);
+std::vector<Requests> shorter_requests(const Requests& requests, bool keys_cover_queries);
 
 std::vector<int64_t> integers_of(const Tensor& lengths);
 std::vector<int64_t> lengths_of(const Requests& requests, int64_t RequestSpec::* length);

@@ -27,10 +27,15 @@ class Shrinks {
     change([&](Spec& spec) { spec.*field = simplest; });
   }
 
+  template <class Field, class Owner>
+  void set_each(Field Owner::* field, const std::vector<Field>& simpler) {
+    for (const Field& value : simpler) set(field, value);
+  }
+
   // The steps of a member that has shrinks() of its own.
   template <class Part, class Owner>
   void part(Part Owner::* field) {
-    for (const Part& simpler : (spec_.*field).shrinks()) set(field, simpler);
+    set_each(field, (spec_.*field).shrinks());
   }
 
   // Tries `least`, then values ever closer to the present one.

@@ -31,7 +31,7 @@ Verdict wrong_code(size_t index, uint32_t code, float x, float scale, const Form
                          ? R"(; a kernel that multiplies by 1/scale declares "scaling": "reciprocal")"
                          : "";
   return Verdict::failure(
-      format.is_finite(code) ? FailureKind::wrong : FailureKind::not_finite,
+      kind_of_wrong_number(decode(format, code)),
       fmt::format("code {} is {:#04x} ({}), expected {:#04x} ({}) for {:.9g} / {:.9g} = {:.9g}{}", index,
                   code, decode(format, code), expected, decode(format, expected), x, scale, x / scale, hint));
 }
@@ -63,17 +63,10 @@ Verdict judge_block(std::span<const double> x, const BlockScaling& rule, const s
   const float other = reference::scale_of(amax, rule, !rule.divides);
   if (scale == usual || scale == other) return judge_codes(x, scale, rule.format, codes, contract);
   const bool unwritten = is_unwritten(scale_bytes, DType::f32);
-  return Verdict::failure(unwritten              ? FailureKind::unwritten
-                          : std::isfinite(scale) ? FailureKind::wrong
-                                                 : FailureKind::not_finite,
+  return Verdict::failure(kind_of_wrong_number(scale, unwritten),
                           fmt::format("the scale {}, expected {:.9g}{} for an amax of {:.9g}",
                                       unwritten ? "was never written" : fmt::format("is {:.9g}", scale),
                                       usual, other == usual ? "" : fmt::format(" or {:.9g}", other), amax));
-}
-
-Verdict located(const std::string& place, Verdict failure) {
-  failure.detail = place + ": " + failure.detail;
-  return failure;
 }
 
 Verdict in_output(const std::string& name, const Shape& index, Verdict failure) {

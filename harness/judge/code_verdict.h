@@ -6,6 +6,7 @@
 
 #include "core/block_scaling.h"
 #include "core/cache/slots.h"
+#include "harness/judge/element_verdict.h"
 #include "harness/types/contract.h"
 #include "harness/types/verdict.h"
 
@@ -17,8 +18,6 @@ Verdict judge_codes(std::span<const double> x, float scale, DType format, const 
 Verdict judge_block(std::span<const double> x, const BlockScaling& rule, const std::byte* codes,
                     const std::byte* scale_bytes, const Contract& contract);
 
-// Puts `place` in front of a failure's detail.
-Verdict located(const std::string& place, Verdict failure);
 Verdict in_output(const std::string& name, const Shape& index, Verdict failure);  // "q_codes[1,2]: ..."
 
 // "cache, slot 9 (page 2, offset 1), from k[3]"

@@ -28,6 +28,17 @@ Verdict counted(Verdict verdict, int64_t wrong, int64_t judged) {
 
 }  // namespace
 
+Verdict located(const std::string& place, Verdict verdict) {
+  if (verdict.failed()) verdict.detail = place + ": " + verdict.detail;
+  return verdict;
+}
+
+FailureKind kind_of_wrong_number(double actual, bool unwritten, double expected) {
+  if (unwritten) return FailureKind::unwritten;
+  const bool not_finite = std::isnan(actual) || (std::isinf(actual) && std::isfinite(expected));
+  return not_finite ? FailureKind::not_finite : FailureKind::wrong;
+}
+
 Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& index, double expected,
                       double allowed, std::string_view wanted) {
   const std::byte* element =
@@ -35,13 +46,10 @@ Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& 
                         std::inner_product(index.begin(), index.end(), actual.strides.begin(), int64_t{0});
   const double value = actual.read_real(element);
   const bool unwritten = is_unwritten(element, actual.dtype);
-  const bool not_finite = std::isnan(value) || (std::isinf(value) && std::isfinite(expected));
   const double needed = std::log10(std::abs(expected) / (allowed + 1e-300) + 1) + 2;
   const int digits = allowed == 0 ? 10 : static_cast<int>(std::clamp(needed, 4.0, 9.0));
   Verdict failure =
-      Verdict::failure(unwritten    ? FailureKind::unwritten
-                       : not_finite ? FailureKind::not_finite
-                                    : FailureKind::wrong,
+      Verdict::failure(kind_of_wrong_number(value, unwritten, expected),
                        fmt::format("{}{} {}, expected {}", name, to_string(index),
                                    unwritten ? "was never written" : fmt::format("is {:.{}g}", value, digits),
                                    wanted.empty() ? fmt::format("{:.{}g} ± {:.2g}", expected, digits, allowed)

@@ -32,6 +32,12 @@ inline double share_of_bound(double actual, double expected, double bound,
   return excess <= 0 ? 0 : excess / bound;
 }
 
+// Puts `place` in front of the detail, if the verdict is a failure.
+Verdict located(const std::string& place, Verdict verdict);
+
+// How a number that is not the expected one has failed.
+FailureKind kind_of_wrong_number(double actual, bool unwritten = false, double expected = 0);
+
 // The failure "out[1,2] is 3, expected 4 ± 0.1". `wanted`, if given, stands in place of "4 ± 0.1".
 Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& index, double expected,
                       double allowed, std::string_view wanted = {});

@@ -1,10 +1,10 @@
 // Turns a spec of attention into tensors.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "core/attention/request.h"
 #include "core/parallel.h"
+#include "harness/generate/pages.h"
 #include "harness/ops/attention/attention_values.h"
 
 namespace attncheck {
@@ -54,13 +54,6 @@ class CaseBuilder {
 
   double sign() const { return s_.negative_scale ? -1 : 1; }
 
-  template <class Length>
-  std::vector<int64_t> offsets(Length length) const {
-    std::vector<int64_t> sums{0};
-    for (const RequestSpec& request : s_.requests) sums.push_back(sums.back() + length(request));
-    return sums;
-  }
-
   void add_params() {
     case_.params = {{"scale", sign() * s_.scale()},
                     {"layout", s_.heads_first ? "HND" : "NHD"},
@@ -69,7 +62,7 @@ class CaseBuilder {
   }
 
   void add_queries() {
-    first_tokens_ = offsets([](const RequestSpec& request) { return request.queries; });
+    first_tokens_ = offsets_of(s_.requests, &RequestSpec::queries);
     add_indices("cu_seqlens_q", first_tokens_);
     const Tensor q = add("q", s_.dtype, {first_tokens_.back() + s_.padding, s_.heads(), s_.head_dim});
     const double descale = sign() * values_.descale(s_.dtype);
@@ -84,50 +77,34 @@ class CaseBuilder {
   }
 
   void add_ragged_keys() {
-    const std::vector<int64_t> first_keys = offsets([](const RequestSpec& request) { return request.keys; });
+    const std::vector<int64_t> first_keys = offsets_of(s_.requests, &RequestSpec::keys);
     add_indices("cu_seqlens_k", first_keys);
     add("k", s_.kv_dtype, {first_keys.back() + s_.spare, s_.kv_heads, s_.head_dim});
     add("v", s_.kv_dtype, {first_keys.back() + s_.spare, s_.kv_heads, s_.head_dim_v});
   }
 
   void add_pages() {
-    const std::vector<int64_t> first_entries =
-        offsets([&](const RequestSpec& request) { return ceil_div(request.keys, s_.page_keys()); });
-    std::vector<int64_t> entries;
-    int64_t pages = s_.shared_pages;
-    int64_t widest = 0;
-    for (int64_t b = 0; b < batch_; ++b) {
-      const bool shares = s_.requests[b].keys >= s_.shared_keys();
-      const int64_t count = first_entries[b + 1] - first_entries[b];
-      for (int64_t i = 0; i < count; ++i) entries.push_back(shares && i < s_.shared_pages ? i : pages++);
-      widest = std::max(widest, count);
-    }
-    pages = std::max<int64_t>(pages + s_.spare, 1);
-    std::vector<int64_t> moved(pages);
-    std::iota(moved.begin(), moved.end(), 0);
-    for (int64_t i = pages - 1; s_.shuffled && i > 0; --i)
-      std::swap(moved[i], moved[random_("pages")[i].below(i + 1)]);
-
+    PageOptions options{.page_keys = s_.page_keys(), .spare = s_.spare};
+    for (const RequestSpec& request : s_.requests)
+      options.shared.push_back(request.keys >= s_.shared_keys() ? s_.shared_pages : 0);
+    if (s_.shuffled) options.shuffle = random_("pages");
+    const PageTable table(s_.requests, options);
+    const int64_t pages = table.pages();
     for (const auto& [name, width] : {std::pair{"k_cache", s_.head_dim}, {"v_cache", s_.head_dim_v}}) {
       add(name, s_.kv_dtype,
           s_.heads_first ? Shape{pages, s_.kv_heads, s_.page_keys(), width}
                          : Shape{pages, s_.page_keys(), s_.kv_heads, width});
     }
-    const bool csr = s_.form == KeyForm::csr;
-    const Tensor table = csr ? add("kv_indices", index_type("kv_indices"), {std::ssize(entries) + s_.spare})
-                             : add("block_table", index_type("block_table"),
-                                   {batch_, std::max<int64_t>(widest + s_.spare, 1)});
-    std::vector<int64_t> lengths;
-    for (int64_t b = 0; b < batch_; ++b) {
-      for (int64_t e = first_entries[b]; e < first_entries[b + 1]; ++e) {
-        table.write(csr ? table.at(e) : table.at(b, e - first_entries[b]),
-                    static_cast<double>(moved[entries[e]]));
-      }
-      const int64_t keys = s_.requests[b].keys;
-      lengths.push_back(csr && keys > 0 ? (keys - 1) % s_.page_keys() + 1 : keys);
+    std::vector<int64_t> lengths = lengths_of(s_.requests, &RequestSpec::keys);
+    if (s_.form == KeyForm::block_table) {
+      table.write_block_table(add("block_table", index_type("block_table"), table.block_table_shape()));
+      add_indices("seq_lens", lengths);
+      return;
     }
-    add_indices(csr ? "kv_last_page_len" : "seq_lens", lengths);
-    if (csr) add_indices("kv_indptr", first_entries);
+    table.write_kv_indices(add("kv_indices", index_type("kv_indices"), table.kv_indices_shape()));
+    add_indices("kv_indptr", table.kv_indptr());
+    for (int64_t& keys : lengths) keys = keys > 0 ? (keys - 1) % s_.page_keys() + 1 : 0;
+    add_indices("kv_last_page_len", lengths);
   }
 
   // One number for the tensor, each head, or each request and head.
@@ -193,8 +170,9 @@ class CaseBuilder {
   }
 
   void add_mask() {
-    const std::vector<int64_t> starts =
-        offsets([](const RequestSpec& request) { return request.queries * request.keys; });
+    std::vector<int64_t> starts{0};
+    for (const RequestSpec& request : s_.requests)
+      starts.push_back(starts.back() + request.queries * request.keys);
     const Tensor mask = case_.inputs["custom_mask"] = Tensor::zeros(s_.mask_dtype, {starts.back()});
     for (int64_t b = 0; b < batch_; ++b) {
       for (int64_t i = 0; i < s_.requests[b].queries; ++i)

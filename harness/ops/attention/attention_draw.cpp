@@ -5,6 +5,7 @@
 
 #include "core/arguments.h"
 #include "harness/generate/draw.h"
+#include "harness/generate/schedule.h"
 #include "harness/ops/attention/attention_spec.h"
 
 namespace attncheck {
@@ -40,7 +41,7 @@ class SpecDrawer {
     draw_features();
     draw_descales();
     draw_side_inputs();
-    draw_requests();
+    draw_batch();
     draw_windows();
     fit_budget();
     draw_sharing();
@@ -68,7 +69,7 @@ class SpecDrawer {
 
   // Errors of accumulation grow only in a long sum of like terms, so every fourth long context is one: values
   // of one sign, and nothing that favours the last keys.
-  bool is_long_sum() const { return full_ ? context_.index % 16 == 7 : context_.index % 100 == 28; }
+  bool is_long_sum() const { return full_ ? is_due(context_, 16, 7) : is_due(context_, 100, 28); }
 
   void draw_types() {
     s_.dtype = dtype_named(d_.choice(
@@ -195,44 +196,38 @@ class SpecDrawer {
     s_.infinite_sinks = d_.flag_if(s_.sinks, "infinite_sinks", 0.35);
   }
 
-  // Half the time, a length is moved to within one of a multiple of a page, a tile or a split.
-  int64_t near_edge(int64_t least, int64_t most) {
-    const int64_t length = d_.log_between(least, most);
-    const int64_t unit = d_.one_of({s_.page_size, s_.page_size, 16, 32, 64, 64, 128, 256});
-    const int64_t edge = std::max<int64_t>(1, (length + unit / 2) / unit) * unit + d_.between(-1, 1);
-    return d_.chance(0.5) && edge >= least && edge <= most ? edge : length;
+  int64_t length(int64_t least, int64_t most) {
+    return near_edge(d_, least, most, page_and_tiles(s_.page_size));
   }
 
   int64_t draw_keys(Length length_class) {
     if (length_class == Length::long_context) {
-      if (full_) return d_.chance(0.3) ? 131072 + d_.between(-1, 1) : near_edge(kLongContext + 1, 131072);
-      return near_edge(kLongContext + 1, 9000);
+      if (full_) return d_.chance(0.3) ? 131072 + d_.between(-1, 1) : length(kLongContext + 1, 131072);
+      return length(kLongContext + 1, 9000);
     }
-    if (length_class == Length::many_tiles) return near_edge(kManyTiles + 1, full_ ? kLongContext : 1100);
-    return d_.chance(0.12) ? d_.between(0, 2) : near_edge(3, kManyTiles);
+    if (length_class == Length::many_tiles) return length(kManyTiles + 1, full_ ? kLongContext : 1100);
+    return d_.chance(0.12) ? d_.between(0, 2) : length(3, kManyTiles);
   }
 
   int64_t draw_queries(int64_t keys, double decode_share) {
     if (d_.chance(decode_share)) return d_.chance(0.7) ? 1 : d_.between(2, 8);
     const double kind = d_.real(0, 1);
     if (kind < 0.06) return 0;
-    if (kind < 0.14) return keys + near_edge(1, 150);
+    if (kind < 0.14) return keys + length(1, 150);
     if (kind < 0.28) return d_.between(5, 8);
     if (kind < 0.55 && keys <= kLongContext) return keys;
-    return std::min(keys, near_edge(2, full_ ? 2048 : 200));
+    return std::min(keys, length(2, full_ ? 2048 : 200));
   }
 
-  void draw_requests() {
-    // Long contexts and idle batches go by index, so that every run has its share.
-    const int64_t index = context_.index;
+  void draw_batch() {
     const int64_t period = full_ ? 4 : context_.contract.batch_invariant ? 13 : 25;
-    const bool due = index % period == 3 && d_.allowed().allows("many_tiles", true);
+    const bool due = is_due(context_, period, 3) && d_.allowed().allows("many_tiles", true);
     const bool is_long = d_.flag("long_context", due ? 1 : 0);
     const bool is_tiled =
-        is_long || d_.flag("many_tiles", index % 6 == 1 || (full_ && index % 2 == 0) ? 1 : 0);
+        is_long || d_.flag("many_tiles", is_due(context_, 6, 1) || (full_ && is_due(context_, 2, 0)) ? 1 : 0);
     length_class_ = is_long ? Length::long_context : is_tiled ? Length::many_tiles : Length::brief;
     const int64_t batch = d_.integer("batch", [&] {
-      if (!is_tiled && index % 200 == 50) return int64_t{0};
+      if (!is_tiled && has_no_requests(context_)) return int64_t{0};
       return d_.chance(full_ ? 0.3 : 0.06) ? d_.log_between(8, full_ ? 256 : 70)
                                            : d_.one_of({1, 1, 2, 2, 3, 3, 4, 5, 6});
     });
@@ -242,18 +237,16 @@ class SpecDrawer {
       return;
     }
     const bool top_left = context_.contract.conventions.causal == CausalCorner::top_left;
-    for (int64_t id = 0; id < batch; ++id) {
-      const Length length_class = id == 0 || d_.chance(0.3) ? length_class_ : Length::brief;
-      const int64_t keys = d_.integer("lk", [&] { return draw_keys(length_class); });
-      const int64_t queries = d_.integer("lq", [&] {
-        int64_t drawn = std::max<int64_t>(draw_queries(keys, decode_share),
-                                          id == 0 && (is_tiled || index % 200 != 150) ? 1 : 0);
-        if (s_.positions || (s_.keep_own_key && may_hide_keys()) || !d_.allowed().allows("lq_above_lk", true))
-          drawn = std::min(drawn, keys);
-        return top_left && may_depend_on_position() ? keys : drawn;
-      });
-      s_.requests.push_back({id, queries, keys});
-    }
+    const auto keys_of = [&](int64_t id) {
+      return draw_keys(id == 0 || d_.chance(0.3) ? length_class_ : Length::brief);
+    };
+    s_.requests = draw_requests(d_, batch, keys_of, [&](int64_t id, int64_t keys) {
+      int64_t drawn = std::max<int64_t>(draw_queries(keys, decode_share),
+                                        id == 0 && (is_tiled || !has_no_queries(context_)) ? 1 : 0);
+      if (s_.positions || (s_.keep_own_key && may_hide_keys()) || !d_.allowed().allows("lq_above_lk", true))
+        drawn = std::min(drawn, keys);
+      return top_left && may_depend_on_position() ? keys : drawn;
+    });
     if (s_.padding > 0 && batch > 1 && d_.allowed().allows("lk", int64_t{1}) &&
         d_.allowed().allows("lq", int64_t{1})) {
       s_.requests.back() = {batch - 1, 1,
@@ -284,10 +277,10 @@ class SpecDrawer {
     if (cascade) {
       s_.shared_pages = prefix / s_.page_size;
       d_.require("common_prefix_len", s_.shared_keys());
-    } else if (const int64_t length = d_.between(0, 1); s_.padding > 0 && batch > 1 &&
-                                                        d_.allowed().allows("lk", length) &&
-                                                        d_.allowed().allows("lq", length)) {
-      s_.requests.back() = {batch - 1, length, length};  // as a graph pads its batch
+    } else if (const int64_t tokens = d_.between(0, 1); s_.padding > 0 && batch > 1 &&
+                                                        d_.allowed().allows("lk", tokens) &&
+                                                        d_.allowed().allows("lq", tokens)) {
+      s_.requests.back() = {batch - 1, tokens, tokens};  // as a graph pads its batch
     }
     if (!s_.fits_path()) d_.rule_out(cascade ? "common_prefix_len" : "lq");
   }
@@ -306,7 +299,7 @@ class SpecDrawer {
       square = square && request.queries == request.keys;
     }
     const double weight = square || context_.contract.conventions.causal != CausalCorner::top_left ? 1 : 0;
-    const auto window = [&] { return d_.chance(0.2) ? d_.between(0, 2) : near_edge(1, longest + 2); };
+    const auto window = [&] { return d_.chance(0.2) ? d_.between(0, 2) : length(1, longest + 2); };
     s_.window_left = optional("window_left", -1, is_long_sum() ? 0 : 0.25 * weight, window);
     s_.window_right = optional("window_right", -1, (s_.causal ? 0.04 : 0.3) * weight, window);
   }

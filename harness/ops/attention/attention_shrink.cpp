@@ -7,21 +7,6 @@
 namespace attncheck {
 namespace {
 
-void shrink_requests(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks) {
-  for (size_t b = 0; b < spec.requests.size(); ++b) {
-    const RequestSpec& request = spec.requests[b];
-    // Together first, which keeps the queries' positions.
-    shrinks.lower(std::min(request.queries, request.keys), 1, [&](AttentionSpec& s, int64_t value) {
-      const int64_t drop = std::min(request.queries, request.keys) - value;
-      s.requests[b] = {request.id, request.queries - drop, request.keys - drop};
-    });
-    shrinks.lower(request.queries, 1,
-                  [b](AttentionSpec& s, int64_t value) { s.requests[b].queries = value; });
-    shrinks.lower(request.keys, spec.positions ? request.queries : 1,
-                  [b](AttentionSpec& s, int64_t value) { s.requests[b].keys = value; });
-  }
-}
-
 void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks) {
   using S = AttentionSpec;
   settings_of<S>().shrink(shrinks);
@@ -39,7 +24,7 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
     s.shared_pages = 0;
     s.heads_first = s.shuffled = false;
   });
-  for (const PlacementSpec& placement : spec.placement.shrinks()) shrinks.set(&S::placement, placement);
+  shrinks.part(&S::placement);
 }
 
 }  // namespace
@@ -48,10 +33,7 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
 std::vector<AttentionSpec> AttentionSpec::shrinks() const {
   using S = AttentionSpec;
   Shrinks<S> shrinks(*this);
-  for (size_t b = 0; b < requests.size(); ++b) shrinks.set(&S::requests, {requests[b]});
-  for (int64_t b = 0; requests.size() > 2 && b < std::ssize(requests); ++b) {
-    shrinks.change([b](S& s) { s.requests.erase(s.requests.begin() + b); });
-  }
+  shrinks.set_each(&S::requests, fewer_requests(requests));
   shrinks.lower(&S::kv_heads, 1);
   shrinks.lower(&S::group, 1);
   const std::vector<int64_t> widths{8, 16, 32, 64, 128};
@@ -67,7 +49,7 @@ std::vector<AttentionSpec> AttentionSpec::shrinks() const {
   }
   shrinks.lower(&S::ranks, 1);
   shrinks.lower(&S::interleave, 1);
-  shrink_requests(*this, shrinks);
+  shrinks.set_each(&S::requests, shorter_requests(requests, /*keys_cover_queries=*/positions));
   shrink_features(*this, shrinks);
   shrinks.lower(&S::window_left, 0);
   shrinks.lower(&S::window_right, 0);

@@ -3,6 +3,7 @@
 
 #include "core/keyed_random.h"
 #include "core/limits.h"
+#include "harness/generate/schedule.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
 #include "harness/ops/define.h"
@@ -90,7 +91,7 @@ struct MergeStatesSpec {
     s.seed = d.bits();
     settings_of<MergeStatesSpec>().draw(s, d, context);
     s.tokens = d.integer("tokens", [&] {
-      return context.index % 100 == 50 ? 0 : d.log_between(1, full ? 1 + 200000 / (s.states * s.heads) : 40);
+      return is_empty_case(context) ? 0 : d.log_between(1, full ? 1 + 200000 / (s.states * s.heads) : 40);
     });
     s.head_dim_v = d.integer(
         "head_dim_v", [&] { return d.chance(0.3) ? 8 * d.between(1, 32) : d.one_of({8, 64, 128, 512}); });

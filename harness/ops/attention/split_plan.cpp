@@ -4,6 +4,7 @@
 
 #include "core/limits.h"
 #include "harness/generate/requests.h"
+#include "harness/generate/schedule.h"
 #include "harness/ops/define.h"
 #include "reference/attention/split_plan.h"
 
@@ -30,14 +31,7 @@ struct CheckedPlanArgs : SplitPlanArgs {
 };
 
 struct SplitPlanSpec {
-  struct Lengths {
-    int64_t queries;
-    int64_t keys;
-
-    bool operator==(const Lengths&) const = default;
-  };
-
-  std::vector<Lengths> requests;
+  Requests requests;
   int64_t workers = 1;
   int64_t q_tile = 1;
   int64_t kv_granularity = 1;
@@ -89,25 +83,16 @@ struct SplitPlanSpec {
     return rows;
   }
 
-  // Half the time within one of a multiple of `unit`.
-  static int64_t length(Draw& d, int64_t unit, int64_t most) {
-    const int64_t drawn = d.log_between(1, most);
-    return d.chance(0.5) ? drawn : std::min(round_up(drawn, unit) + d.between(-1, 1), limits::kTokens);
+  int64_t propose_keys(Draw& d) const {
+    if (d.chance(0.1)) return d.between(0, 2);
+    const int64_t usual = d.chance(0.2) ? 1 << 20 : 4096;
+    return near_edge(d, 1, std::min(usual + kv_granularity, limits::kTokens), {kv_granularity});
   }
 
-  Lengths draw_request(Draw& d, double decode_share, int64_t most_tiles) const {
-    const int64_t keys = d.integer("lk", [&] {
-      return d.chance(0.1) ? d.between(0, 2) : length(d, kv_granularity, d.chance(0.2) ? 1 << 20 : 4096);
-    });
-    const int64_t queries = d.integer("lq", [&] {
-      const int64_t drawn = d.chance(decode_share) ? d.one_of({1, 1, 1, 2, 5})
-                            : d.chance(0.1)        ? 0
-                            : d.chance(0.3)        ? keys
-                                                   : length(d, q_tile, 8192);
-      const int64_t most = d.allowed().allows("lq_above_lk", true) ? limits::kTokens : keys;
-      return std::min({drawn, most, most_tiles * q_tile});
-    });
-    return {queries, keys};
+  int64_t propose_queries(Draw& d, int64_t keys, double decode_share) const {
+    if (d.chance(decode_share)) return d.one_of({1, 1, 1, 2, 5});
+    if (d.chance(0.1)) return 0;
+    return d.chance(0.3) ? keys : near_edge(d, 1, 8192 + q_tile, {q_tile});
   }
 
   static SplitPlanSpec draw(Draw& d, const DrawContext& context) {
@@ -120,22 +105,25 @@ struct SplitPlanSpec {
     const int64_t most_tiles =
         (s.placement.far > 0 ? kMostFarRows : kMostRows[static_cast<size_t>(context.size)]) / s.max_splits;
     const int64_t batch = d.integer("batch", [&] {
-      if (context.index % 100 == 50) return int64_t{0};
-      return std::min(d.chance(0.3) ? length(d, 32, 1100) : d.between(1, 8),
+      if (is_empty_case(context)) return int64_t{0};
+      return std::min(d.chance(0.3) ? near_edge(d, 1, 1121, {32}) : d.between(1, 8),
                       std::max<int64_t>(most_tiles, 1));
     });
     const double decode_share = static_cast<double>(d.between(0, 2)) / 2;
-    bool above = false;
+    s.requests = draw_requests(
+        d, batch, [&](int64_t /*id*/) { return s.propose_keys(d); },
+        [&](int64_t /*id*/, int64_t keys) {
+          const int64_t most = d.allowed().allows("lq_above_lk", true) ? limits::kTokens : keys;
+          return std::min({s.propose_queries(d, keys, decode_share), most,
+                           std::max<int64_t>(most_tiles / batch, 1) * s.q_tile});
+        });
+    d.require("lq_above_lk", has_more_queries_than_keys(s.requests));
     int64_t tokens = 0;
     int64_t tiles = 0;
-    for (int64_t b = 0; b < batch; ++b) {
-      const auto [queries, keys] =
-          s.requests.emplace_back(s.draw_request(d, decode_share, std::max<int64_t>(most_tiles / batch, 1)));
-      above = above || queries > keys;
-      tokens += queries;
-      tiles += ceil_div(queries, s.q_tile);
+    for (const RequestSpec& request : s.requests) {
+      tokens += request.queries;
+      tiles += ceil_div(request.queries, s.q_tile);
     }
-    d.require("lq_above_lk", above);
     if (tokens > limits::kTokens || tiles > kMostWorkRows / s.max_splits)
       d.rule_out("at most 2^26 queries and 2^24 rows of work");
     if (s.placement.far > 0 && tiles * s.max_splits > kMostRows[0]) {  // pins have taken it there
@@ -148,19 +136,12 @@ struct SplitPlanSpec {
   std::vector<SplitPlanSpec> shrinks() const {
     using S = SplitPlanSpec;
     Shrinks<S> shrinks(*this);
-    const int64_t batch = std::ssize(requests);
-    shrinks.lower(batch, 1, [](S& s, int64_t kept) { s.requests.resize(kept); });
-    shrinks.lower(batch, 1,
-                  [](S& s, int64_t kept) { s.requests.erase(s.requests.begin(), s.requests.end() - kept); });
+    shrinks.set_each(&S::requests, fewer_requests(requests));
     for (const auto size : {&S::workers, &S::max_splits}) shrinks.lower(size, 1);
-    constexpr int64_t kShrunkRequests = 16;  // each step copies the batch
-    for (int64_t b = 0; b < std::min(batch, kShrunkRequests); ++b) {
-      if (batch > 2) shrinks.change([b](S& s) { s.requests.erase(s.requests.begin() + b); });
-      for (const auto size : {&Lengths::queries, &Lengths::keys})
-        shrinks.lower(requests[b].*size, 1, [b, size](S& s, int64_t value) { s.requests[b].*size = value; });
-    }
+    shrinks.set_each(&S::requests, shorter_requests(requests, /*keys_cover_queries=*/false));
     shrinks.lower(&S::kv_granularity, 1);
-    if (batch == 1 && requests[0].queries <= 2 * q_tile) shrinks.lower(&S::q_tile, ceil_div(q_tile, 2));
+    if (requests.size() == 1 && requests[0].queries <= 2 * q_tile)
+      shrinks.lower(&S::q_tile, ceil_div(q_tile, 2));
     settings_of<S>().shrink(shrinks);
     shrinks.part(&S::placement);
     return shrinks.take();
@@ -169,14 +150,8 @@ struct SplitPlanSpec {
   DType length_type() const { return (index_dtype == DType::i32) != mixed_indices ? DType::i32 : DType::i64; }
 
   Case build(const Contract& /*contract*/) const {
-    std::vector<int64_t> offsets{0};
-    std::vector<int64_t> lengths;
-    for (const auto [queries, keys] : requests) {
-      offsets.push_back(offsets.back() + queries);
-      lengths.push_back(keys);
-    }
-    Case c{.inputs = {{"cu_seqlens_q", Tensor::of(index_dtype, offsets)},
-                      {"seq_lens", Tensor::of(length_type(), lengths)}}};
+    Case c{.inputs = {{"cu_seqlens_q", Tensor::of(index_dtype, offsets_of(requests, &RequestSpec::queries))},
+                      {"seq_lens", Tensor::of(length_type(), lengths_of(requests, &RequestSpec::keys))}}};
     settings_of<SplitPlanSpec>().add_params(*this, c.params);
     return c;
   }

@@ -3,6 +3,7 @@
 #include "core/limits.h"
 #include "core/speculative/tree_limits.h"
 #include "harness/generate/batch_spec.h"
+#include "harness/generate/shuffle.h"
 #include "harness/ops/define.h"
 #include "reference/cache/kv_indices.h"
 #include "reference/exact.h"

@@ -5,6 +5,8 @@
 #include "core/error.h"
 #include "core/limits.h"
 #include "harness/generate/batch_spec.h"
+#include "harness/generate/schedule.h"
+#include "harness/generate/shuffle.h"
 
 namespace attncheck {
 
@@ -37,7 +39,7 @@ SlotSpec SlotSpec::draw(Draw& d, const DrawContext& context, int64_t width) {
   SlotSpec s;
   s.seed = d.bits();
   s.tokens = d.integer("tokens", [&] {
-    return context.index % 100 == 50
+    return is_empty_case(context)
                ? 0
                : d.log_between(1, std::min<int64_t>(most, context.size == Size::full ? 8192 : 140));
   });

@@ -38,7 +38,7 @@ Verdict judge_copy(const std::vector<double>& x, const Tensor& stored) {
   const int64_t i = first_difference(expected, stored);
   if (i < 0) return {};
   return Verdict::failure(
-      std::isfinite(stored.real(i)) ? FailureKind::wrong : FailureKind::not_finite,
+      kind_of_wrong_number(stored.real(i)),
       fmt::format("number {} is {:.9g}, expected {:.9g}", i, stored.real(i), expected.real(i)));
 }
 

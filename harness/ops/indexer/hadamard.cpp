@@ -1,5 +1,6 @@
 #include "reference/indexer/hadamard.h"
 #include "core/keyed_random.h"
+#include "harness/generate/schedule.h"
 #include "harness/ops/define.h"
 
 namespace attncheck {
@@ -47,7 +48,7 @@ struct HadamardSpec {
     settings_of<HadamardSpec>().draw(s, d, context);
     if (!is_power_of_two(s.width)) d.rule_out("width");
     const int64_t most = std::min<int64_t>(2 + (full ? 8'000'000 : 30'000) / s.width, full ? 65536 : 300);
-    s.tokens = d.integer("tokens", [&] { return context.index % 100 == 50 ? 0 : d.log_between(1, most); });
+    s.tokens = d.integer("tokens", [&] { return is_empty_case(context) ? 0 : d.log_between(1, most); });
     s.placement = PlacementSpec::draw(d, context);
     return s;
   }

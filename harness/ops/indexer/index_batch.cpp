@@ -7,6 +7,8 @@
 
 #include "core/error.h"
 #include "core/limits.h"
+#include "harness/generate/pages.h"
+#include "harness/generate/schedule.h"
 
 namespace attncheck {
 namespace {
@@ -19,9 +21,8 @@ constexpr int64_t kMostNumbers = 4'000'000'000;
 int64_t propose_keys(Draw& d, const IndexBatch::Sizes& sizes, int64_t page_size, int64_t most) {
   const int64_t keys = d.chance(0.08)  ? d.between(0, 1)
                        : d.chance(0.2) ? sizes.edge + d.between(-1, 1)
-                       : d.chance(0.3)
-                           ? d.one_of({page_size, 16, 64, 256, 512}) * d.between(1, 3) + d.between(-1, 1)
-                           : sizes.edge + d.log_between(1, most);
+                       : d.chance(0.5) ? near_edge(d, 1, sizes.edge + most, page_and_tiles(page_size))
+                                       : sizes.edge + d.log_between(1, most);
   return std::min({keys, sizes.edge + most, sizes.most_keys});
 }
 
@@ -96,8 +97,8 @@ SettingRows<IndexBatch, IndexBatchArgs> IndexBatch::settings() {
 
 int64_t IndexBatch::propose_long_keys(Draw& d, const DrawContext& context) {
   const bool full = context.size == Size::full;
-  const bool longest = context.index % 50 == 19;
-  if (!d.flag("long_context", longest || context.index % 10 == 4 ? 1 : full ? 0.2 : 0)) return 0;
+  const bool longest = is_due(context, 50, 19);
+  if (!d.flag("long_context", longest || is_due(context, 10, 4) ? 1 : full ? 0.2 : 0)) return 0;
   return longest ? kLongestContext
                  : d.log_between(kLongIndexContext + 1, full ? kLongestContext / 2 + 1 : 9000);
 }
@@ -121,35 +122,34 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   const int64_t batch = d.integer("batch", [&]() -> int64_t {
     if (sizes.long_keys > 0)
       return d.between(lq_above_lk ? 2 : 1, sizes.long_keys == kLongestContext && !full ? 1 : 3);
-    if (context.index % 100 == 50 && d.chance(0.9)) return 0;  // not always, since a pin may rule it out
+    if (is_empty_case(context) && d.chance(0.9)) return 0;  // not always, since a pin may rule it out
     return (lq_above_lk || s.shared_pages ? 1 : 0) + d.log_between(1, full ? 48 : 5);
   });
   const int64_t lead = d.between(0, batch - 1);  // it has a query, and is the long one
-  for (int64_t id = 0; id < batch; ++id) {
-    const bool stub = lq_above_lk && id == (lead + 1) % batch;          // pads a batch of draft tokens
-    const int64_t prefix = s.shared_pages && id < 2 ? s.page_size : 0;  // cached keys, at least
-    const int64_t pairs = sizes.pairs / batch;
-    RequestSpec& request = s.requests.emplace_back(RequestSpec{id});
-    request.keys = d.integer("lk", [&] {
-      if (id == lead && sizes.long_keys > 0) return sizes.long_keys;
-      if (stub) return d.between(0, kStubKeys);
-      const int64_t keys = propose_keys(d, sizes, s.page_size,
-                                        std::clamp<int64_t>(pairs / 2, 1, full ? kLongIndexContext : 1200));
-      const int64_t least = std::max(id == lead ? std::max(sizes.edge + 1, sizes.least_queries) : 0,
-                                     prefix > 0 ? prefix + 3 : 0);
-      return std::min(std::max(std::min(keys, kLongIndexContext), least), sizes.most_keys);
-    });
-    request.queries = d.integer("lq", [&] {
-      // Where a pin has made it long, so many queries are costly, and come only if they were asked for.
-      if (stub && (request.keys <= kStubKeys || !d.allowed().allows("lq_above_lk", false)))
-        return request.keys + d.between(2, 5);
-      const int64_t most = std::min(pairs / (request.keys + 1), sizes.tokens / batch);
-      const int64_t queries = propose_queries(d, std::max<int64_t>(request.keys - prefix, 0), most);
-      return std::max(queries, id == lead ? std::min(sizes.least_queries, request.keys) : 0);
-    });
-  }
-  d.require("lq_above_lk",
-            std::ranges::any_of(s.requests, [](const RequestSpec& r) { return r.queries > r.keys; }));
+  const auto is_stub = [&](int64_t id) {
+    return lq_above_lk && id == (lead + 1) % batch;
+  };  // it pads a batch
+  const auto least_cached = [&](int64_t id) { return s.shared_pages && id < 2 ? s.page_size : 0; };
+  const int64_t pairs = sizes.pairs / std::max<int64_t>(batch, 1);
+  const auto keys_of = [&](int64_t id) {
+    if (id == lead && sizes.long_keys > 0) return sizes.long_keys;
+    if (is_stub(id)) return d.between(0, kStubKeys);
+    const int64_t keys = propose_keys(d, sizes, s.page_size,
+                                      std::clamp<int64_t>(pairs / 2, 1, full ? kLongIndexContext : 1200));
+    const int64_t least = std::max(id == lead ? std::max(sizes.edge + 1, sizes.least_queries) : 0,
+                                   least_cached(id) > 0 ? least_cached(id) + 3 : 0);
+    return std::min(std::max(std::min(keys, kLongIndexContext), least), sizes.most_keys);
+  };
+  const auto queries_of = [&](int64_t id, int64_t keys) {
+    // Where a pin has made it long, so many queries are costly, and come only if they were asked for.
+    if (is_stub(id) && (keys <= kStubKeys || !d.allowed().allows("lq_above_lk", false)))
+      return keys + d.between(2, 5);
+    const int64_t most = std::min(pairs / (keys + 1), sizes.tokens / batch);
+    const int64_t queries = propose_queries(d, std::max<int64_t>(keys - least_cached(id), 0), most);
+    return std::max(queries, id == lead ? std::min(sizes.least_queries, keys) : 0);
+  };
+  s.requests = draw_requests(d, batch, keys_of, queries_of);
+  d.require("lq_above_lk", has_more_queries_than_keys(s.requests));
   d.require("long_context", s.longest() > kLongIndexContext);
   if (std::max(s.tokens(), 128 * batch) > kMostNumbers / (s.longest() + s.page_size)) d.rule_out("lk");
   return s;
@@ -158,13 +158,8 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
 std::vector<IndexBatch> IndexBatch::shrinks() const {
   using S = IndexBatch;
   Shrinks<S> shrinks(*this);
-  for (const RequestSpec& request : requests) shrinks.set(&S::requests, {request});
-  for (int64_t b = 0; b < std::ssize(requests); ++b) {
-    if (requests.size() > 2) shrinks.change([b](S& s) { s.requests.erase(s.requests.begin() + b); });
-    shrinks.lower(requests[b].queries, 1, [b](S& s, int64_t queries) { s.requests[b].queries = queries; });
-    shrinks.lower(requests[b].keys, std::min(requests[b].queries, requests[b].keys),
-                  [b](S& s, int64_t keys) { s.requests[b].keys = keys; });
-  }
+  shrinks.set_each(&S::requests, fewer_requests(requests));
+  shrinks.set_each(&S::requests, shorter_requests(requests, /*keys_cover_queries=*/true));
   for (const auto count : {&S::padding, &S::spare}) shrinks.set(count, 0);
   settings_of<S>().shrink(shrinks);
   shrinks.lower_to(&S::page_size, {1, 16});
@@ -177,36 +172,22 @@ int64_t IndexBatch::tokens() const {
 }
 
 PagedRequests IndexBatch::add_tables(Tensors& inputs, KeyedRandom random, Poison poison) const {
-  std::vector<int64_t> cu_seqlens_q{0}, seq_lens, shared;
-  int64_t pages = spare;
-  for (const RequestSpec& request : requests) {
-    // Only whole pages of cached keys are shared, with the first request.
-    const int64_t prefix = std::min(request.cached(), requests[0].cached()) / page_size;
-    shared.push_back(shared_pages && !shared.empty() ? prefix : 0);
-    cu_seqlens_q.push_back(cu_seqlens_q.back() + request.queries);
-    seq_lens.push_back(request.keys);
-    pages += ceil_div(request.keys, page_size) - shared.back();
+  PageOptions options{.page_keys = page_size, .spare = spare, .shuffle = random};
+  for (const RequestSpec& request : requests) {  // only whole pages of cached keys are shared
+    options.shared.push_back(shared_pages ? std::min(request.cached(), requests[0].cached()) / page_size : 0);
   }
-  std::vector<int64_t> free(std::max<int64_t>(pages, 1));
-  std::iota(free.begin(), free.end(), 0);
-  for (int64_t i = 1; i < pages; ++i) std::swap(free[i], free[random[i].below(i + 1)]);
-
-  const int64_t width = std::max<int64_t>(ceil_div(longest(), page_size) + spare, 1);
-  const Tensor table =
-      Tensor::full(index_dtype, {std::ssize(requests), width}, poison_value(index_dtype, poison));
-  for (int64_t b = 0, taken = 0; b < std::ssize(requests); ++b) {
-    for (int64_t i = 0; i * page_size < requests[b].keys; ++i)
-      table.write(table.at(b, i), static_cast<double>(free[i < shared[b] ? i : taken++]));
-  }
-  inputs["block_table"] = table;
-  return {inputs["cu_seqlens_q"] = Tensor::of(index_dtype, cu_seqlens_q),
+  const PageTable pages(requests, options);
+  const Tensor table = inputs["block_table"] =
+      Tensor::full(index_dtype, pages.block_table_shape(), poison_value(index_dtype, poison));
+  pages.write_block_table(table);
+  return {inputs["cu_seqlens_q"] = Tensor::of(index_dtype, offsets_of(requests, &RequestSpec::queries)),
           {KeyForm::block_table,
            std::ssize(requests),
-           std::ssize(free),
+           pages.pages(),
            page_size,
            {},
            table,
-           inputs["seq_lens"] = Tensor::of(index_dtype, seq_lens)}};
+           inputs["seq_lens"] = Tensor::of(index_dtype, lengths_of(requests, &RequestSpec::keys))}};
 }
 
 IndexCache unused_cache(const Paging& paging, int64_t head_dim, DType format, Poison poison) {

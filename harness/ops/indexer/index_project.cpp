@@ -1,5 +1,6 @@
 #include "reference/indexer/index_project.h"
 #include "core/keyed_random.h"
+#include "harness/generate/schedule.h"
 #include "harness/ops/define.h"
 #include "harness/ops/indexer/projection_spec.h"
 
@@ -32,7 +33,7 @@ struct IndexProjectSpec {
                                            : s.layer.hidden_dim > 1024 ? 5
                                                                        : 140,
                                            3 + (full ? 2'000'000 : 12'000) / outputs);
-    s.tokens = d.integer("tokens", [&] { return context.index % 100 == 50 ? 0 : d.log_between(1, most); });
+    s.tokens = d.integer("tokens", [&] { return is_empty_case(context) ? 0 : d.log_between(1, most); });
     if (d.flag("long_positions", s.tokens > 0 ? 0.35 : 0)) {
       s.farthest = d.chance(0.8) ? d.between(kLongPosition + 1, 163'839) : d.log_between(163'840, 1 << 20);
     } else {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/limits.h"
+#include "harness/generate/schedule.h"
 #include "reference/indexer/indexer.h"
 
 namespace attncheck {
@@ -74,7 +75,7 @@ IndexerSpec IndexerSpec::draw(Draw& d, const DrawContext& context) {
   const bool full = context.size == Size::full;
   IndexerSpec s;
   s.draw_form(d);
-  const bool keys_only = d.flag("keys_only", context.index % 5 == 4 ? 0 : 0.1);
+  const bool keys_only = d.flag("keys_only", is_due(context, 5, 4) ? 0 : 0.1);
   int64_t long_keys =
       keys_only && d.allowed().allows("long_context", false) ? 0 : IndexBatch::propose_long_keys(d, context);
   if (!d.allowed().allows("long_positions", true)) long_keys = std::min(long_keys, kLongPosition);
@@ -137,8 +138,8 @@ void IndexerSpec::draw_form(Draw& d) {
 // heads come with narrow inputs too.
 void IndexerSpec::draw_layer(Draw& d, DrawContext context, int64_t long_keys) {
   const bool quick = context.size == Size::quick;
-  const int64_t index = context.index;
-  if (quick && index % 100 != 3 && index % 50 != 31) context.index = 0;
+  const bool real_heads = is_due(context, 25, 12);
+  if (quick && !is_due(context, 100, 3) && !is_due(context, 50, 31)) context.index = 0;
   layer = ProjectionSpec::draw(d, context);
   const auto resize = [&](int64_t heads, int64_t head_dim) {
     layer.heads = d.integer("heads", [&] { return heads; });
@@ -148,7 +149,7 @@ void IndexerSpec::draw_layer(Draw& d, DrawContext context, int64_t long_keys) {
     if (layer.hadamard && !is_power_of_two(layer.head_dim)) d.rule_out("head_dim");
   };
   if (quick && long_keys >= kLongPosition) resize(d.between(1, 4), 16);
-  if (index % 25 == 12) resize(64, 128);
+  if (real_heads) resize(64, 128);
   if (form == IndexerForm::unquantized) d.require("hadamard", layer.hadamard = false);
 }
 

@@ -66,9 +66,7 @@ class QuantizedRow {
     }
     const bool unwritten = is_unwritten(reinterpret_cast<const std::byte*>(&given), DType::f32);
     return Verdict::failure(
-        unwritten              ? FailureKind::unwritten
-        : std::isfinite(given) ? FailureKind::wrong
-                               : FailureKind::not_finite,
+        kind_of_wrong_number(given, unwritten),
         fmt::format("the scale {}, expected {}from {:.6g} to {:.6g}",
                     unwritten ? "was never written" : fmt::format("is {:.6g}", given),
                     args_.scaling.pow2 ? "a power of two " : "", scale_.low, scale_.high));
@@ -82,7 +80,7 @@ class QuantizedRow {
       const Interval allowed{code_of(quotient.low), code_of(quotient.high)};
       if (allowed.holds(codes[i])) continue;
       return Verdict::failure(
-          std::isfinite(codes[i]) ? FailureKind::wrong : FailureKind::not_finite,
+          kind_of_wrong_number(codes[i]),
           fmt::format("number {} is {:g}, expected from {:g} to {:g} for {:.5g} ± {:.2g} at a "
                       "scale of {:.5g}",
                       i, codes[i], allowed.low, allowed.high, numbers_[i].centre(), numbers_[i].radius(),

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/indexer/hadamard.h"
 #include "core/keyed_random.h"
+#include "harness/generate/schedule.h"
 
 namespace attncheck {
 namespace {
@@ -49,8 +50,8 @@ int64_t draw_groups(Draw& d, int64_t hidden_dim) {
 void draw_sizes(ProjectionSpec& s, Draw& d, const DrawContext& context) {
   // By index, so that every run has DeepSeek's layer, and its long sums and head size more often.
   const bool full = context.size == Size::full;
-  const bool whole_layer = context.index % (full ? 4 : 50) == 3;
-  const bool real = whole_layer || context.index % (full ? 2 : 10) == 1;
+  const bool whole_layer = is_due(context, full ? 4 : 50, 3);
+  const bool real = whole_layer || is_due(context, full ? 2 : 10, 1);
   s.heads = d.integer("heads", [&] {
     return whole_layer ? 64 : d.log_between(1, full ? 130 : real ? 3 : 70);
   });

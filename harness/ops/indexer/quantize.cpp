@@ -1,6 +1,7 @@
 #include "reference/indexer/quantize.h"
 #include "core/limits.h"
 #include "harness/generate/block_values.h"
+#include "harness/generate/schedule.h"
 #include "harness/judge/code_verdict.h"
 #include "harness/ops/cache/slot_spec.h"
 #include "harness/ops/define.h"
@@ -77,7 +78,7 @@ struct QuantizeSpec {
   }
 
   static QuantizeSpec draw(Draw& d, const DrawContext& context) {
-    const bool real = context.index % 25 == 3;  // a model's hidden size, by blocks or by tokens
+    const bool real = is_due(context, 25, 3);  // a model's hidden size, by blocks or by tokens
     QuantizeSpec s;
     s.seed = d.bits();
     s.block = d.integer("block", [&] {
@@ -88,7 +89,7 @@ struct QuantizeSpec {
     if (s.block * s.blocks > kWidestRow) d.rule_out("blocks");
     const int64_t most = 2 + (context.size == Size::full ? 8'000'000 : 40'000) / (s.block * s.blocks);
     s.tokens = d.integer("tokens", [&] {
-      return context.index % 100 == 50 ? 0 : d.log_between(1, std::min<int64_t>(most, 8192));
+      return is_empty_case(context) ? 0 : d.log_between(1, std::min<int64_t>(most, 8192));
     });
     s.scaling = ScalingSpec::draw(d, context);
     s.values = BlockValues::draw(d, true);

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/keyed_random.h"
 #include "core/limits.h"
+#include "harness/generate/schedule.h"
 
 namespace attncheck {
 namespace {
@@ -19,11 +20,11 @@ constexpr int64_t kLongestRow = 262144;
 constexpr int64_t kMostScores = 4'000'000'000;
 
 // Real-size cases are placed by index, so that any 50 in a row hold each.
-Theme theme_of(int64_t index) {
-  if (index % 25 == 3) return Theme::crowded_bin;
-  if (index % 25 == 7) return Theme::many_ties;
-  if (index % 50 == 11) return Theme::crowded_batch;
-  return index % 50 == 19 ? Theme::longest_row : Theme::any;
+Theme theme_of(const DrawContext& context) {
+  if (is_due(context, 25, 3)) return Theme::crowded_bin;
+  if (is_due(context, 25, 7)) return Theme::many_ties;
+  if (is_due(context, 50, 11)) return Theme::crowded_batch;
+  return is_due(context, 50, 19) ? Theme::longest_row : Theme::any;
 }
 
 int64_t propose_length(Draw& d, Theme theme, int64_t k, bool is_long, bool full) {
@@ -72,7 +73,7 @@ SettingRows<TopkSpec, TopkArgs> TopkSpec::settings() {
 }
 
 TopkSpec TopkSpec::draw(Draw& d, const DrawContext& context) {
-  const Theme theme = theme_of(context.index);
+  const Theme theme = theme_of(context);
   TopkSpec s;
   s.seed = d.bits();
   s.k = d.integer("k", [&] {
@@ -92,7 +93,7 @@ void TopkSpec::draw_rows(Draw& d, const DrawContext& context, Theme theme) {
   const bool long_rows = d.flag("long_rows", themed ? 1 : full ? 0.4 : 0.02);
   const int64_t tokens = d.integer("tokens", [&]() -> int64_t {
     if (theme == Theme::crowded_batch) return 33;  // some kernels change their method past 32 rows
-    if (context.index % 100 == 50 && !long_rows) return 0;
+    if (is_empty_case(context) && !long_rows) return 0;
     return long_rows ? d.between(1, full ? 40 : 4) : d.log_between(1, full ? 600 : 24);
   });
   const int64_t first_long = d.between(0, tokens - 1);

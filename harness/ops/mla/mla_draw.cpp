@@ -1,5 +1,6 @@
 // Draws and shrinks specs of latent attention.
 #include "core/json.h"
+#include "harness/generate/schedule.h"
 #include "harness/ops/mla/mla_spec.h"
 
 namespace attncheck {
@@ -80,8 +81,8 @@ void MlaSpec::draw_entry(Draw& d, bool real) {
 
 MlaSpec MlaSpec::draw_decode(Draw& d, const DrawContext& context) {
   const bool full = context.size == Size::full;
-  const bool real_and_long = context.index % 100 == 3;
-  const bool real = full ? context.index % 5 != 0 : context.index % 5 == 2 || real_and_long;
+  const bool real_and_long = is_due(context, 100, 3);
+  const bool real = full ? !is_due(context, 5, 0) : is_due(context, 5, 2) || real_and_long;
   MlaSpec s;
   s.draw_entry(d, real);
   const int64_t heads = d.integer("heads", [&] {
@@ -103,7 +104,7 @@ MlaSpec MlaSpec::draw_decode(Draw& d, const DrawContext& context) {
 
 MlaSpec MlaSpec::draw_prefill(Draw& d, const DrawContext& context) {
   const bool full = context.size == Size::full;
-  const bool real = full ? context.index % 5 != 0 : context.index % 9 == 2;
+  const bool real = full ? !is_due(context, 5, 0) : is_due(context, 9, 2);
   MlaSpec s;
   s.draw_entry(d, real);
   s.nope_dim = d.integer("nope_dim", [&] { return real ? 128 : d.one_of({8, 16, 16, 24, 32, 64}); });

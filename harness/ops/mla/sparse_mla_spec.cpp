@@ -6,6 +6,8 @@
 #include "core/json.h"
 #include "core/keyed_random.h"
 #include "core/mla/mla.h"
+#include "harness/generate/schedule.h"
+#include "harness/generate/shuffle.h"
 
 namespace attncheck {
 namespace {
@@ -30,8 +32,7 @@ std::vector<int64_t> kept_positions(const SparseMlaSpec& s, int64_t length, Keye
   const int64_t dropped = 1 + random("dropped").below(length - s.least_listed() + 1);
   const int64_t style = random("style").below(3);
   if (style == 0) std::rotate(kept.begin(), kept.begin() + dropped, kept.end());
-  for (int64_t i = length - 1; style == 1 && i > 0; --i)
-    std::swap(kept[i], kept[random("scatter")[i].below(i + 1)]);
+  if (style == 1) kept = random_order(length, random("scatter"));
   kept.resize(length - dropped);
   std::sort(kept.begin(), kept.end());
   return kept;
@@ -44,7 +45,7 @@ List list_of(const SparseMlaSpec& s, int64_t token, int64_t pool) {
   List list{std::vector<int64_t>(pool), s.topk};
   std::vector<int64_t>& keys = list.keys;
   std::iota(keys.begin(), keys.end(), 0);
-  for (int64_t i = pool - 1; token > 0 && i > 0; --i) std::swap(keys[i], keys[random[i].below(i + 1)]);
+  if (token > 0) keys = random_order(pool, random);
   const int64_t least = std::min(s.least_listed(), s.topk);
   if (s.topk_length) list.length = least + random("length").below(s.topk - least + 1);
   const bool empty = s.empty_rows && token == s.tokens - 1;
@@ -118,8 +119,8 @@ Tensor cache_of(const SparseMlaSpec& s, const Tensor& dense, int64_t first,
 
 SparseMlaSpec SparseMlaSpec::draw(Draw& d, const DrawContext& context) {
   const bool full = context.size == Size::full;
-  const bool real = full ? context.index % 5 != 0 : context.index % 5 == 2;
-  const bool whole_topk = real && (full || context.index % 50 == 7);
+  const bool real = full ? !is_due(context, 5, 0) : is_due(context, 5, 2);
+  const bool whole_topk = real && (full || is_due(context, 50, 7));
   SparseMlaSpec s;
   const AllowedSettings& allowed = d.allowed();
   const bool may_be_plain = std::any_of(kInputTypes.begin(), kInputTypes.end(), [&](DType type) {
@@ -155,7 +156,7 @@ SparseMlaSpec SparseMlaSpec::draw(Draw& d, const DrawContext& context) {
   const int64_t work =
       round_up(a.group, 16) * round_up(s.topk + 1, 32) * (2 * s.dense.latent_dim + s.dense.rope_dim + 64);
   s.tokens = d.integer("tokens", [&] {
-    return context.index % 200 == 50
+    return has_no_requests(context)
                ? 0
                : d.log_between(1,
                                std::clamp<int64_t>(kMostSparseWork[full ? 1 : 0] / work, 1, full ? 512 : 9));

@@ -91,24 +91,21 @@ Verdict judge_position(const VerifyChainArgs& args, int64_t request, const Step&
               judge_draw(rule.after_rejection(), rule.p, args.final_coins->real(request), step.token));
 }
 
-Verdict at(const char* place, int64_t index, Verdict verdict) {
-  if (verdict.failed()) verdict.detail = fmt::format("{} {}: {}", place, index, verdict.detail);
-  return verdict;
-}
-
 }  // namespace
 
 Verdict judge_tree_decisions(const VerifySamplingArgs& args, const Tensors& actual) {
   return judge_steps(args.batch(), tree_paths(args.tree, args.vocab(), actual),
                      [&](int64_t request, int64_t depth, const Step& step) {
-                       return at("node", step.node, judge_node(args, request, depth, step));
+                       return located(fmt::format("node {}", step.node),
+                                      judge_node(args, request, depth, step));
                      });
 }
 
 Verdict judge_chain_decisions(const VerifyChainArgs& args, const Tensors& actual) {
   return judge_steps(args.batch(), chain_paths(args.draft_tokens, args.vocab(), actual),
                      [&](int64_t request, int64_t /*depth*/, const Step& step) {
-                       return at("position", step.node, judge_position(args, request, step));
+                       return located(fmt::format("position {}", step.node),
+                                      judge_position(args, request, step));
                      });
 }
 

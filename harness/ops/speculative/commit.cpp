@@ -4,6 +4,7 @@
 #include "core/limits.h"
 #include "core/speculative/tree_limits.h"
 #include "harness/generate/batch_spec.h"
+#include "harness/generate/shuffle.h"
 #include "harness/ops/define.h"
 #include "reference/exact.h"
 #include "reference/speculative/commit.h"

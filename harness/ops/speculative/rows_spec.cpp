@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/limits.h"
+#include "harness/generate/schedule.h"
 
 namespace attncheck {
 namespace {
@@ -18,7 +19,7 @@ int64_t budget(const DrawContext& context, bool trials, bool large) {
 }
 
 // Every fourth batch of trials is long and narrow, so that any few cases in a row see a small bias.
-bool is_long(const DrawContext& context) { return context.index % 4 == 0; }
+bool is_long(const DrawContext& context) { return is_due(context, 4, 0); }
 
 int64_t propose_vocab(Draw& d, const DrawContext& context, bool trials, bool large) {
   if (large) return trials ? 32000 : d.one_of({32000, 50257, 128256, 151936, 201088, 262143, 262144});
@@ -68,7 +69,7 @@ int64_t RowsSpec::draw_rows(Draw& d, const DrawContext& context) {
   trials = context.contract.conventions.coins == CoinSource::own;
   const bool full = context.size == Size::full;
   const int64_t period = trials ? 20 : full ? 2 : 25;
-  const bool wanted = d.flag("large_vocab", context.index % period == 1 && (full || !trials) ? 1 : 0);
+  const bool wanted = d.flag("large_vocab", is_due(context, period, 1) && (full || !trials) ? 1 : 0);
   vocab = d.integer("vocab", [&] { return propose_vocab(d, context, trials, wanted); });
   const bool large = vocab >= kLargeVocabulary;
   d.require("large_vocab", large);
@@ -87,7 +88,7 @@ void RowsSpec::draw_batch(Draw& d, const DrawContext& context, int64_t rows, int
       const int64_t enough = (is_long(context) ? 65536 : vocab <= 16 ? 8192 : kFewestTrials) * (full ? 8 : 1);
       return std::clamp(affordable, vocab > 2 * kLargeVocabulary ? 1 : kFewestTrials, enough);
     }
-    if (context.index % 100 == 50) return 0;
+    if (is_empty_case(context)) return 0;
     const int64_t usual = full ? 256 : vocab <= 16 ? 140 : 9;
     return d.log_between(1, std::clamp<int64_t>(affordable, 1, std::min(most, usual)));
   });

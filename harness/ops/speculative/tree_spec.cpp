@@ -4,6 +4,7 @@
 #include <set>
 
 #include "harness/generate/batch_spec.h"
+#include "harness/generate/shuffle.h"
 
 namespace attncheck {
 namespace {
