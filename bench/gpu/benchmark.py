@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the CUDA kernels beside PyTorch. It needs only torch; docs/internals/testing.md says how to run it."""
+"""Times the CUDA kernels beside PyTorch, and needs only torch. See docs/internals/performance.md."""
 
 import sys
 from pathlib import Path

@@ -39,7 +39,7 @@ struct Block {
   }
 };
 
-// docs/operations/indexer.md derives it.
+// docs/internals/bounds/indexer.md derives it.
 class RowBound {
  public:
   RowBound(const Matrix& q, const VectorXd& weights, const Arithmetic& arithmetic, const QueryError* error,

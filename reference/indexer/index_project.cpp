@@ -1,4 +1,4 @@
-// docs/operations/indexer.md derives the bounds.
+// docs/internals/bounds/indexer.md derives the bounds.
 #include "reference/indexer/index_project.h"
 
 #include <Eigen/Core>

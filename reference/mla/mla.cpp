@@ -87,8 +87,8 @@ class ProjectedHead : public ComputedHead {
     values = projected.rightCols(head_dim_v);
   }
 
-  // `drift` is what rounding the descaled latents to q's type adds to them. docs/operations/mla.md has the
-  // terms.
+  // `drift` is what rounding the descaled latents to q's type adds to them. docs/internals/bounds/mla.md has
+  // the terms.
   Matrix projection_errors(const Matrix& weights, const Matrix& latents, const Matrix& drift,
                            const Matrix& projected) const {
     const Arithmetic& a = *arithmetic_;

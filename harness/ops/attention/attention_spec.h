@@ -1,4 +1,4 @@
-// A case of attention before it has tensors. docs/internals/generators.md describes the distribution.
+// A case of attention before it has tensors. docs/guide/generated-cases.md describes the distribution.
 #pragma once
 
 #include <vector>

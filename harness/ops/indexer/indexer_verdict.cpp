@@ -1,4 +1,4 @@
-// docs/operations/indexer.md derives the intervals.
+// docs/internals/bounds/indexer.md derives the intervals.
 #include "harness/ops/indexer/indexer_verdict.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// docs/operations/speculative.md derives the bound.
+// docs/internals/bounds/speculative.md derives the bound.
 #include "harness/ops/speculative/probs_verdict.h"
 
 #include <algorithm>
