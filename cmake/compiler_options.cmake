@@ -58,3 +58,27 @@ function(unity_build_by_folder target)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
 endfunction()
+
+# join_kernels(LIST LANGUAGE) replaces the kernel sources in the variable LIST by one unit for each folder, so the
+# private names in a folder must differ. A device compiler spends most of a small file's time on the host's headers,
+# which it reads again for each architecture. The emulators are joined only under the sanitizers: their speed rests on
+# inlining, which GCC limits for each unit. CMake's own unity build has no CUDA before 3.31, and no HIP.
+function(join_kernels list language)
+  if(NOT ATTNCHECK_UNITY OR (language STREQUAL "CXX" AND NOT ATTNCHECK_SANITIZE))
+    return()
+  endif()
+  set(groups)
+  foreach(source ${${list}})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    list(APPEND groups ${group})
+    string(APPEND includes_of_${group} "#include \"${source}\"\n")
+  endforeach()
+  list(REMOVE_DUPLICATES groups)
+  set(units)
+  foreach(group ${groups})
+    file(CONFIGURE OUTPUT unity_${group}.cu CONTENT "${includes_of_${group}}" @ONLY)
+    list(APPEND units ${CMAKE_CURRENT_BINARY_DIR}/unity_${group}.cu)
+  endforeach()
+  set(${list} ${units} PARENT_SCOPE)
+endfunction()
