@@ -82,13 +82,13 @@ void launch_prefill(const AttentionArgs& args, const Batch& batch, int least_que
   });
 }
 
-void run(const Call& call) {
+void run_attention(const Call& call) {
   const auto args = AttentionArgs::read(call.inputs, call.params);
   if (args.batch() > 0 && args.tokens() > 0)
     launch_attention(args, output_states(call), Workspace(call), call);
 }
 
-int64_t workspace_bytes(const Call& call) {
+int64_t attention_workspace_bytes(const Call& call) {
   return attention_workspace_bytes(AttentionArgs::read(call.inputs, call.params), *call.setup, {});
 }
 
@@ -137,7 +137,7 @@ Launcher attention_launcher() {
   return {"attention",
           merge_contracts({kAttentionKernelsContract, LogitTransforms::kContract,
                            R"({"supports": {"wide_descale": "any"}})"}),
-          run, workspace_bytes};
+          run_attention, attention_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -75,7 +75,7 @@ struct Passes {
   }
 };
 
-void run(const Call& call) {
+void run_cascade_attention(const Call& call) {
   const auto args = CascadeArgs::read(call.inputs, call.params);
   const AttentionArgs& whole = args.whole;
   if (whole.batch() == 0 || whole.tokens() == 0) return;
@@ -92,7 +92,7 @@ void run(const Call& call) {
   launch_merge(passes.states, whole.cu_seqlens_q, call);
 }
 
-int64_t workspace_bytes(const Call& call) {
+int64_t cascade_attention_workspace_bytes(const Call& call) {
   Workspace sizes;
   const Passes passes(CascadeArgs::read(call.inputs, call.params), *call.setup, sizes);
   return attention_workspace_bytes(passes.suffix, *call.setup, sizes);
@@ -102,7 +102,8 @@ int64_t workspace_bytes(const Call& call) {
 
 Launcher cascade_attention_launcher() {
   const char* own = R"({"supports": {"wide_descale": "any"}, "arithmetic": {"states": "f32"}})";
-  return {"cascade_attention", merge_contracts({kAttentionKernelsContract, own}), run, workspace_bytes};
+  return {"cascade_attention", merge_contracts({kAttentionKernelsContract, own}), run_cascade_attention,
+          cascade_attention_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -47,7 +47,7 @@ PartialStates states_in(Workspace& workspace, const DcpArgs& args) {
   return {workspace, args.fresh, args.fresh.tokens(), args.ranks() + 1};
 }
 
-void run(const Call& call) {
+void run_dcp_attention(const Call& call) {
   const auto args = DcpArgs::read(call.inputs, call.params);
   const Tensor& local_lens = call.outputs.at("local_lens");
   const int requests = static_cast<int>(args.fresh.batch());
@@ -67,7 +67,7 @@ void run(const Call& call) {
   launch_merge(states, args.fresh.cu_seqlens_q, call);
 }
 
-int64_t workspace_bytes(const Call& call) {
+int64_t dcp_attention_workspace_bytes(const Call& call) {
   const auto args = DcpArgs::read(call.inputs, call.params);
   Workspace sizes;
   states_in(sizes, args);
@@ -79,7 +79,8 @@ int64_t workspace_bytes(const Call& call) {
 
 Launcher dcp_attention_launcher() {
   const char* own = R"({"supports": {"alibi_dtype": "any"}, "arithmetic": {"states": "f32"}})";
-  return {"dcp_attention", merge_contracts({kAttentionKernelsContract, own}), run, workspace_bytes};
+  return {"dcp_attention", merge_contracts({kAttentionKernelsContract, own}), run_dcp_attention,
+          dcp_attention_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -37,7 +37,7 @@ void launch_kernel(const Tensor& outs, const Tensor& lses, const Indices& real_t
   gpu::launch(kernel, {ceil_div(kernel.rows * outs.shape[3] / kChunk, MergeStates::kThreads)}, call.stream);
 }
 
-void run(const Call& call) {
+void run_merge_states(const Call& call) {
   const auto args = MergeStatesArgs::read(call.inputs, call.params);
   if (args.head_dim_v() % kChunk != 0) throw gpu::Unsupported("the head size must be a multiple of 8");
   launch_merge_states(args.outs, args.lses, call);
@@ -55,7 +55,8 @@ void launch_merge_states(const Tensor& outs, const Tensor& lses, const Call& cal
 }
 
 Launcher merge_states_launcher() {
-  return {"merge_states", R"({"supports": {"head_dim_v": {"multiple_of": 8}, "alignment": 8}})", run};
+  return {"merge_states", R"({"supports": {"head_dim_v": {"multiple_of": 8}, "alignment": 8}})",
+          run_merge_states};
 }
 
 }  // namespace attncheck::optimized

@@ -145,7 +145,7 @@ struct PlanSplits {
   }
 };
 
-void run(const Call& call) {
+void run_split_plan(const Call& call) {
   const auto args = SplitPlanArgs::read(call.inputs, call.params);
   const PlanRules rules{static_cast<int>(args.workers),
                         static_cast<int>(args.q_tile),
@@ -180,6 +180,8 @@ void launch_planner(const Tensor& cu_seqlens_q, const Paging& paging, const Plan
   gpu::launch(PlanSplits{batch, rules, plan}, {}, stream);
 }
 
-Launcher split_plan_launcher() { return {"split_plan", R"({"supports": {"mixed_indices": "any"}})", run}; }
+Launcher split_plan_launcher() {
+  return {"split_plan", R"({"supports": {"mixed_indices": "any"}})", run_split_plan};
+}
 
 }  // namespace attncheck::optimized

@@ -7,6 +7,7 @@ endif()
 if(language STREQUAL "CXX")
   list(FILTER kernels EXCLUDE REGEX "runtime_device")
 endif()
+join_kernels(kernels ${language})
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE ${language})
 
 add_library(${target} MODULE ${PROJECT_SOURCE_DIR}/optimized/backend/backend.cpp ${kernels})

@@ -26,7 +26,7 @@ struct Pad {
   }
 };
 
-void run(const Call& call) {
+void run_pad_sequences(const Call& call) {
   const auto args = PadSequencesArgs::read(call.inputs, call.params);
   const Pad pad{RawRows(args.x),
                 RawRows(call.outputs.at("padded")),
@@ -38,6 +38,6 @@ void run(const Call& call) {
 
 }  // namespace
 
-Launcher pad_sequences_launcher() { return {"pad_sequences", "{}", run}; }
+Launcher pad_sequences_launcher() { return {"pad_sequences", "{}", run_pad_sequences}; }
 
 }  // namespace attncheck::optimized

@@ -88,7 +88,7 @@ struct WideHadamard {
   }
 };
 
-void run(const Call& call) {
+void run_hadamard(const Call& call) {
   const auto args = HadamardArgs::read(call.inputs, call.params);
   if (args.width() > kWidest) throw gpu::Unsupported("the width of x must be at most 8192");
   const Hadamard kernel{LaneGroup(args.width()), rows_of(args.x), rows_of(call.outputs.at("y")),
@@ -103,7 +103,7 @@ void run(const Call& call) {
 }  // namespace
 
 Launcher hadamard_launcher() {
-  return {"hadamard", R"({"supports": {"width": {"min": 8, "max": 8192}, "alignment": 8}})", run};
+  return {"hadamard", R"({"supports": {"width": {"min": 8, "max": 8192}, "alignment": 8}})", run_hadamard};
 }
 
 }  // namespace attncheck::optimized

@@ -316,7 +316,7 @@ int64_t splits_for(int64_t blocks, int64_t columns, const gpu::Device& device) {
   return std::clamp<int64_t>(waves * wave / blocks, 1, most);
 }
 
-void run(const Call& call) {
+void run_index_logits(const Call& call) {
   const auto args = IndexLogitsArgs::read(call.inputs, call.params);
   LogitsJob job{{.count = args.tokens()},
                 args.q,
@@ -392,7 +392,7 @@ Launcher index_logits_launcher() {
           R"({"supports": {
     "heads": {"max": 128}, "head_dim": {"max": 128, "multiple_of": 8}, "alignment": 8
   }})",
-          run};
+          run_index_logits};
 }
 
 }  // namespace attncheck::optimized

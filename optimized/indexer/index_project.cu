@@ -276,13 +276,13 @@ void launch_gate(const IndexProjectArgs& args, const Tensor& hidden, const Tenso
   gpu::launch(kernel, kernel.group.grid(args.tokens() * args.heads()), stream);
 }
 
-void run(const Call& call) {
+void run_index_project(const Call& call) {
   launch_projection(IndexProjectArgs::read(call.inputs, call.params),
                     {.gate = call.outputs.at("gate"), .q = call.outputs.at("q"), .k = call.outputs.at("k")},
                     call);
 }
 
-int64_t workspace_bytes(const Call& call) {
+int64_t index_project_workspace_bytes(const Call& call) {
   return projection_workspace_bytes(IndexProjectArgs::read(call.inputs, call.params));
 }
 
@@ -332,7 +332,7 @@ Launcher index_project_launcher() {
     "dtype": "bf16", "head_dim": {"multiple_of": 8, "max": 256}, "rope_dim": {"multiple_of": 16},
     "hidden_dim": {"multiple_of": 8}, "latent_dim": {"multiple_of": 8}, "alignment": 8
   }})",
-          run, workspace_bytes};
+          run_index_project, index_project_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -139,12 +139,12 @@ class Indexer {
   KeyPages ragged_;
 };
 
-void run(const Call& call) {
+void run_indexer(const Call& call) {
   Workspace workspace(call);
   Indexer(call, workspace).run();
 }
 
-int64_t workspace_bytes(const Call& call) {
+int64_t indexer_workspace_bytes(const Call& call) {
   Workspace counter;
   const Indexer laid_out(call, counter);
   return counter.bytes();
@@ -158,7 +158,7 @@ Launcher indexer_launcher() {
     "rope_dim": {"multiple_of": 16}, "hidden_dim": {"multiple_of": 8}, "latent_dim": {"multiple_of": 8},
     "alignment": 8
   }})",
-          run, workspace_bytes};
+          run_indexer, indexer_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -16,7 +16,7 @@ namespace {
 GPU_DEVICE float absent() { return gpu::bit_cast<float>(~0U); }
 
 // Sweeps begin at a multiple of 16 bytes, which may be before the window.
-struct Window {
+struct ScoreWindow {
   FloatRow<const float> scores;
 
   GPU_DEVICE int begin() const { return -scores.skew(); }
@@ -60,12 +60,12 @@ struct Topk {
     }
     const int64_t first =
         logits.offset(list.logits_row(gpu::block_x(), token), starts.present ? starts(token) : 0);
-    const Window window{{logits.data + first, 1, length}};
+    const ScoreWindow window{{logits.data + first, 1, length}};
     const Top top = shortlist(window);
     collect(window, top, find_cut(window, top), write);
   }
 
-  GPU_DEVICE Top shortlist(const Window& window) const {
+  GPU_DEVICE Top shortlist(const ScoreWindow& window) const {
     Top top;
     top.aim(window, k);
     if (!top.is_open()) return top;
@@ -79,7 +79,7 @@ struct Topk {
     return top;
   }
 
-  GPU_DEVICE RadixCut find_cut(const Window& window, const Top& top) const {
+  GPU_DEVICE RadixCut find_cut(const ScoreWindow& window, const Top& top) const {
     return radix_select<kThreads>(k, gpu::shared_memory<uint32_t>(), [&](auto count) {
       top.sweep(top.size() >= k, window, [&](float score) {
         if (score >= -gpu::kInf) count(ordered_key(score), 1U);
@@ -88,7 +88,7 @@ struct Topk {
   }
 
   template <class Write>
-  GPU_DEVICE void collect(const Window& window, const Top& top, RadixCut cut, Write write) const {
+  GPU_DEVICE void collect(const ScoreWindow& window, const Top& top, RadixCut cut, Write write) const {
     const bool listed = top.size() >= k;
     const float least = value_of_key(cut.key);
     const int ties_wanted = k - static_cast<int>(cut.above);
@@ -112,7 +112,7 @@ struct Topk {
   }
 };
 
-void run(const Call& call) {
+void run_topk(const Call& call) {
   const auto args = TopkArgs::read(call.inputs, call.params);
   launch_topk({.list = {.count = args.tokens()},
                .logits = args.logits,
@@ -137,6 +137,6 @@ void launch_topk(const TopkJob& job, void* stream) {
               {job.list.count}, stream);
 }
 
-Launcher topk_launcher() { return {"topk", "{}", run}; }
+Launcher topk_launcher() { return {"topk", "{}", run_topk}; }
 
 }  // namespace attncheck::optimized

@@ -161,13 +161,13 @@ PlanRules rules_for(const AttentionArgs& a, const Setup& setup) {
   return rules;
 }
 
-struct Scratch {
+struct DecodeScratch {
   PlanRules rules;
   PlanSpace space;
   Tensor outs;  // [rows*q_tile,H,C]
   Tensor lses;  // [rows*q_tile,H]
 
-  Scratch(const AttentionArgs& a, const Setup& setup, Workspace& workspace)
+  DecodeScratch(const AttentionArgs& a, const Setup& setup, Workspace& workspace)
       : rules(rules_for(a, setup)), space(workspace, rules, a.tokens(), a.batch()) {
     const int64_t tokens = rules.max_splits == 1 ? 0 : space.rows() * rules.q_tile;
     outs = workspace.take("the partial outputs", DType::f32, {tokens, a.heads(), a.head_dim_v()});
@@ -182,13 +182,13 @@ struct Scratch {
   }
 };
 
-void run(const Call& call) {
+void run_mla_decode(const Call& call) {
   const auto args = MlaArgs::read_decode(call.inputs, call.params);
   const AttentionArgs& a = args.attention;
   expect_latent_sizes(a.q.dtype, args.latent_dim(), args.rope_dim());
   if (a.batch() == 0 || a.tokens() == 0) return;
   Workspace workspace(call);
-  const Scratch scratch(a, *call.setup, workspace);
+  const DecodeScratch scratch(a, *call.setup, workspace);
   const Parts parts = scratch.parts();
   const Batch batch = batch_of(a, call);
   const Rows q_rope = args.q_rope ? Rows(*args.q_rope) : Rows();
@@ -207,9 +207,10 @@ void run(const Call& call) {
               {scratch.space.rows(), ceil_div(chunks, MergeParts::kThreads)}, call.stream);
 }
 
-int64_t workspace_bytes(const Call& call) {
+int64_t mla_decode_workspace_bytes(const Call& call) {
   Workspace workspace;
-  const Scratch scratch(MlaArgs::read_decode(call.inputs, call.params).attention, *call.setup, workspace);
+  const DecodeScratch scratch(MlaArgs::read_decode(call.inputs, call.params).attention, *call.setup,
+                              workspace);
   return workspace.bytes();
 }
 
@@ -223,7 +224,7 @@ Launcher mla_decode_launcher() {
     "mixed_indices": "any", "wide_descale": "any", "negative_scale": "any",
     "alignment": 8
   }})",
-          run, workspace_bytes};
+          run_mla_decode, mla_decode_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

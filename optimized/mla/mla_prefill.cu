@@ -154,13 +154,13 @@ AttentionArgs projected_attention(const MlaArgs& args, int64_t keys, Workspace& 
   return a;
 }
 
-struct Scratch {
+struct PrefillScratch {
   PassSizes sizes;
   Tensor offsets;
   AttentionArgs attention;
   PartialStates states;
 
-  Scratch(const MlaArgs& args, Workspace& workspace)
+  PrefillScratch(const MlaArgs& args, Workspace& workspace)
       : sizes(args),
         offsets(workspace.take("the passes' offsets", DType::i32,
                                {sizes.chunks + 1, args.attention.batch() + 1})),
@@ -171,7 +171,7 @@ struct Scratch {
 template <class T>
 void launch_kernels(const MlaArgs& args, const Call& call) {
   Workspace workspace(call);
-  Scratch scratch(args, workspace);
+  PrefillScratch scratch(args, workspace);
   AttentionArgs& a = scratch.attention;
   const PassSizes& sizes = scratch.sizes;
   const Batch batch = batch_of(args.attention, call);
@@ -190,7 +190,7 @@ void launch_kernels(const MlaArgs& args, const Call& call) {
   launch_merge(scratch.states, a.cu_seqlens_q, call);
 }
 
-void run(const Call& call) {
+void run_mla_prefill(const Call& call) {
   const auto args = MlaArgs::read_prefill(call.inputs, call.params);
   if (args.attention.q.dtype == DType::f32) throw gpu::Unsupported("q must be 16-bit");
   if (args.attention.batch() == 0 || args.attention.tokens() == 0) return;
@@ -201,9 +201,9 @@ void run(const Call& call) {
   }
 }
 
-int64_t workspace_bytes(const Call& call) {
+int64_t mla_prefill_workspace_bytes(const Call& call) {
   Workspace workspace;
-  const Scratch scratch(MlaArgs::read_prefill(call.inputs, call.params), workspace);
+  const PrefillScratch scratch(MlaArgs::read_prefill(call.inputs, call.params), workspace);
   return workspace.bytes();
 }
 
@@ -218,7 +218,7 @@ Launcher mla_prefill_launcher() {
     "mixed_indices": "any", "wide_descale": "any", "negative_scale": "any",
     "alignment": 8
   }, "arithmetic": {"states": "f32"}})",
-          run, workspace_bytes};
+          run_mla_prefill, mla_prefill_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

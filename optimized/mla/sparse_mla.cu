@@ -11,7 +11,7 @@
 namespace attncheck::optimized {
 namespace {
 
-constexpr int kMostSplits = 16;
+constexpr int kMostSparseSplits = 16;
 constexpr int kWorthSplitting = 128;  // entries
 
 struct Lists {
@@ -107,22 +107,22 @@ struct SparseMla {
   }
 };
 
-struct Scratch {
+struct SparseScratch {
   LatentTeams teams;
   int64_t blocks;  // in one split
   int64_t splits;
   Tensor outs;  // [S,T,H,C], if there are several
   Tensor lses;  // [S,T,H]
 
-  Scratch(const SparseMlaArgs& a, const Setup& setup, Workspace& workspace)
+  SparseScratch(const SparseMlaArgs& a, const Setup& setup, Workspace& workspace)
       : teams(LatentTeams::for_rows(a.is_packed() ? kLatentRows : a.heads())),
         blocks(a.tokens() * ceil_div(a.heads(), kLatentRows)) {
     // As many as fit in one wave of blocks: a few more would double the time.
     const int64_t wave = int64_t{setup.device.multiprocessors} * teams.resident_blocks();
     const int64_t busy = std::max<int64_t>(1, wave / std::max<int64_t>(blocks, 1));
-    splits =
-        std::clamp<int64_t>(ceil_div(a.topk(), kWorthSplitting), 1,
-                            setup.batch_invariant ? kMostSplits / 2 : std::min<int64_t>(busy, kMostSplits));
+    splits = std::clamp<int64_t>(
+        ceil_div(a.topk(), kWorthSplitting), 1,
+        setup.batch_invariant ? kMostSparseSplits / 2 : std::min<int64_t>(busy, kMostSparseSplits));
     const int64_t states = splits == 1 ? 0 : splits;
     outs = workspace.take("the partial outputs", DType::f32, {states, a.tokens(), a.heads(), a.latent_dim});
     lses = workspace.take("the partial LSEs", DType::f32, {states, a.tokens(), a.heads()});
@@ -132,7 +132,7 @@ struct Scratch {
 template <class T>
 void launch_kernels(const SparseMlaArgs& a, const Call& call) {
   Workspace workspace(call);
-  const Scratch scratch(a, *call.setup, workspace);
+  const SparseScratch scratch(a, *call.setup, workspace);
   const Tensor outs = scratch.outs.transposed(0, 1).transposed(1, 2);
   const Tensor lses = scratch.lses.transposed(0, 1).transposed(1, 2);
   Batch batch;
@@ -153,7 +153,7 @@ void launch_kernels(const SparseMlaArgs& a, const Call& call) {
   if (scratch.splits > 1) launch_merge_states(scratch.outs, scratch.lses, call);
 }
 
-void run(const Call& call) {
+void run_sparse_mla(const Call& call) {
   const auto args = SparseMlaArgs::read(call.inputs, call.params);
   expect_latent_sizes(args.q.dtype, args.latent_dim, args.rope_dim());
   if (args.q.dtype == DType::f16) {
@@ -163,9 +163,9 @@ void run(const Call& call) {
   }
 }
 
-int64_t workspace_bytes(const Call& call) {
+int64_t sparse_mla_workspace_bytes(const Call& call) {
   Workspace workspace;
-  const Scratch scratch(SparseMlaArgs::read(call.inputs, call.params), *call.setup, workspace);
+  const SparseScratch scratch(SparseMlaArgs::read(call.inputs, call.params), *call.setup, workspace);
   return workspace.bytes();
 }
 
@@ -179,7 +179,7 @@ Launcher sparse_mla_launcher() {
     "sink_dtype": "any", "mixed_indices": "any", "negative_scale": "any",
     "alignment": 8
   }})",
-          run, workspace_bytes};
+          run_sparse_mla, sparse_mla_workspace_bytes};
 }
 
 }  // namespace attncheck::optimized

@@ -121,7 +121,7 @@ struct BuildTree {
   }
 };
 
-void run(const Call& call) {
+void run_build_tree(const Call& call) {
   const auto args = BuildTreeArgs::read(call.inputs, call.params);
   const BuildTree kernel{
       Indices(args.parent_list),
@@ -141,6 +141,8 @@ void run(const Call& call) {
 
 }  // namespace
 
-Launcher build_tree_launcher() { return {"build_tree", R"({"supports": {"mixed_indices": "any"}})", run}; }
+Launcher build_tree_launcher() {
+  return {"build_tree", R"({"supports": {"mixed_indices": "any"}})", run_build_tree};
+}
 
 }  // namespace attncheck::optimized

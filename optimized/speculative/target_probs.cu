@@ -189,7 +189,7 @@ void launch_rows(const TargetProbsArgs& args, const Call& call) {
   gpu::launch(kernel, {args.batch() * args.nodes()}, call.stream);
 }
 
-void run(const Call& call) {
+void run_target_probs(const Call& call) {
   constexpr int64_t kShortRow = 16384;
   const auto args = TargetProbsArgs::read(call.inputs, call.params);
   (args.vocab() <= kShortRow ? launch_rows<64> : launch_rows<512>)(args, call);
@@ -197,6 +197,8 @@ void run(const Call& call) {
 
 }  // namespace
 
-Launcher target_probs_launcher() { return {"target_probs", R"({"supports": {"bias_dtype": "any"}})", run}; }
+Launcher target_probs_launcher() {
+  return {"target_probs", R"({"supports": {"bias_dtype": "any"}})", run_target_probs};
+}
 
 }  // namespace attncheck::optimized

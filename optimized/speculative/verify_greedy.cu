@@ -27,7 +27,7 @@ struct VerifyGreedy {
   }
 };
 
-void run(const Call& call) {
+void run_verify_greedy(const Call& call) {
   const auto args = VerifyGreedyArgs::read(call.inputs, call.params);
   launch_teams(VerifyGreedy{Scores(args.target), TreeWalk(args.tree, call)}, args.tree.batch(),
                args.target.vocab(), call.stream);
@@ -35,6 +35,8 @@ void run(const Call& call) {
 
 }  // namespace
 
-Launcher verify_greedy_launcher() { return {"verify_greedy", R"({"supports": {"bias_dtype": "any"}})", run}; }
+Launcher verify_greedy_launcher() {
+  return {"verify_greedy", R"({"supports": {"bias_dtype": "any"}})", run_verify_greedy};
+}
 
 }  // namespace attncheck::optimized
