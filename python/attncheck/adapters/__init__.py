@@ -1,1 +1,1 @@
-"""Other projects' kernels and their contracts: `pytorch`, `vllm` and `sglang`. See docs/guide/adapters.md."""
+"""Other projects' kernels and contracts: `pytorch`, `vllm` and `sglang`. See docs/guide/adapters.md."""
