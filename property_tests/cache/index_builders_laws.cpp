@@ -4,6 +4,7 @@
 #include "core/cache/kv_indices.h"
 #include "core/cache/pad_sequences.h"
 #include "harness/generate/batch_spec.h"
+#include "harness/generate/shuffle.h"
 #include "property_tests/support/kernel_under_test.h"
 
 namespace attncheck::testing {
