@@ -7,6 +7,7 @@
 #include "harness/diagnose/diagnose.h"
 #include "harness/ops/registry.h"
 #include "harness/ops/speculative/bias.h"
+#include "harness/python/engine_actions.h"
 #include "harness/python/kernel_actions.h"
 #include "harness/python/message.h"
 #include "harness/python/python_kernel.h"
@@ -22,7 +23,7 @@ struct Reply {
 
 struct Exchange {
   const Json& request;
-  void* about;  // by the action: the Reply that opened a backend, a PendingCall, or the Callback of a kernel
+  void* about;  // by the action: the Reply that opened a backend or pool, a PendingCall, or a Callback
   Reply& reply;
 };
 
@@ -109,6 +110,10 @@ const std::map<std::string, Json (*)(const Exchange&), std::less<>> kActions{
      }},
     {"open_backend", open_backend},
     {"call_backend", call_backend},
+    {"engine_rule", [](const Exchange& x) { return apply_engine_rule(x.request, x.reply.owners); }},
+    {"open_slot_pool", [](const Exchange& x) { return open_slot_pool(x.request, x.reply.owners); }},
+    {"ask_slot_pool",
+     [](const Exchange& x) { return ask_slot_pool(x.request, static_cast<Reply*>(x.about)->owners); }},
     {"check", with_kernel<check_generated>},
     {"replay", with_kernel<replay_saved>},
     {"serve", with_kernel<serve_harness>},

@@ -1,5 +1,6 @@
 """Checks LLM-inference kernels against a float64 reference, within derived error bounds."""
 
+from attncheck import engine
 from attncheck._cases import Case, assert_correct, backend, load, reference, sampling_bias, save
 from attncheck._check import Failure, Report, check, replay
 from attncheck._contracts import contract
@@ -15,6 +16,7 @@ __all__ = [
     "backend",
     "check",
     "contract",
+    "engine",
     "kernel",
     "load",
     "reference",
