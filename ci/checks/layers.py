@@ -35,7 +35,7 @@ MAY_INCLUDE = {
     ),
     "harness/report": "harness/types harness/run harness/ops/registry.h",
     "harness/cli": "harness faults",
-    "harness/python": "harness",
+    "harness/python": "harness reference/speculative/engine_rules.h",
     "faults": (
         "reference harness/types harness/generate harness/check harness/backend harness/ops harness/run"
     ),
