@@ -15,24 +15,32 @@ Contract narrowed_contract(const CaseSource& source) {
   return contract;
 }
 
-}  // namespace
-
-// The generator is called directly: rc::check would tie a case's size to how many came before it.
-rc::Shrinkable<AnySpec> CaseSource::draw(int64_t index) const {
+AnySpec draw_spec(const Operation& operation, const DrawContext& context, rc::Random random) {
   constexpr int kAttempts = 2000;
-  const DrawContext context{narrowed_contract(*this), size, index};
-  rc::Random random(KeyedRandom(seed)(operation->name)[index].bits());
   for (int attempt = 1;; ++attempt) {
-    Draw choices(random.split(), allowed);
-    AnySpec spec = operation->generator(choices, context);
-    if (choices.conflict().empty()) {
-      return rc::shrinkable::shrinkRecur(
-          std::move(spec), [](const AnySpec& larger) { return rc::seq::fromContainer(larger.shrinks()); });
-    }
+    Draw choices(random.split(), context.contract.supports);
+    AnySpec spec = operation.generator(choices, context);
+    if (choices.conflict().empty()) return spec;
     if (attempt == kAttempts)
       reject("no case fits the contract and --set together: '{}' conflicts with the rest",
              choices.conflict());
   }
+}
+
+rc::Seq<AnySpec> shrinks_of(const AnySpec& spec) { return rc::seq::fromContainer(spec.shrinks()); }
+
+}  // namespace
+
+// RapidCheck's size is ignored: it would tie a case's sizes to how many cases came before it.
+rc::Gen<AnySpec> CaseSource::specs(int64_t index) const {
+  return [op = operation, context = DrawContext{narrowed_contract(*this), size, index}](
+             const rc::Random& random, int /*size*/) {
+    return rc::shrinkable::shrinkRecur(draw_spec(*op, context, random), &shrinks_of);
+  };
+}
+
+rc::Shrinkable<AnySpec> CaseSource::draw(int64_t index) const {
+  return specs(index)(rc::Random(KeyedRandom(seed)(operation->name)[index].bits()));
 }
 
 Case CaseSource::build(const AnySpec& spec) const { return spec.build(narrowed_contract(*this)); }
@@ -43,6 +51,6 @@ std::string CaseSource::file_name(int64_t index) const {
   return fmt::format("{}-{}-{}.safetensors", operation->name, seed, index);
 }
 
-void CaseSource::expect_cases() const { draw(0); }
+void CaseSource::expect_cases() const { draw(0).value(); }
 
 }  // namespace attncheck

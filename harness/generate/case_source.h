@@ -8,6 +8,8 @@
 
 namespace rc {
 template <typename T>
+class Gen;
+template <typename T>
 class Shrinkable;
 }  // namespace rc
 
@@ -21,7 +23,12 @@ struct CaseSource {
   Size size = Size::quick;
   uint64_t seed = 0;
 
-  rc::Shrinkable<AnySpec> draw(int64_t index) const;  // the case's spec, with its shrinks
+  // The generator of specs inside `allowed`. It takes the index because rare kinds of case are scheduled by
+  // it. A shrink may leave `allowed`, which shows only once it is built. If the settings conflict, the
+  // spec's value() rejects them.
+  rc::Gen<AnySpec> specs(int64_t index) const;
+
+  rc::Shrinkable<AnySpec> draw(int64_t index) const;  // from specs(index), with this source's seed
   Case build(const AnySpec& spec) const;
   Case generate(int64_t index) const;  // draws and builds
 
