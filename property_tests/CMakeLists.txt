@@ -13,7 +13,7 @@ list(FILTER tests EXCLUDE REGEX /support/[^/]*$)
 file(GLOB laws CONFIGURE_DEPENDS */*_laws.cpp)
 set_source_files_properties(attention/reference_test.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON) # a hot loop
 
-add_library(attncheck_test_support STATIC support/support.cpp)
+add_library(attncheck_test_support STATIC support/for_cases.cpp support/support.cpp)
 target_link_libraries(attncheck_test_support PUBLIC attncheck_report attncheck_faults GTest::gtest)
 target_compile_options(attncheck_test_support PUBLIC ${no_optimize})
 

@@ -84,22 +84,20 @@ TEST(Laws, MergingThePartsOfAPlanGivesTheWhole) {
   KernelUnderTest attention("attention");
   KernelUnderTest merger("merge_states");
   KernelUnderTest planner("split_plan");
-  int64_t turn = 0;
   const Names settings{"form=block_table", "custom_mask=false", "positions=false", "long_context=false",
                        "sinks=true",       "kv_heads=1",        "head_dim=16"};
-  for_cases(attention.source(settings), 10, [&](const Case& c) {
+  for_cases(attention.source(settings), 10, [&](const Case& c, int64_t index) {
     const AttentionArgs args = args_of(c);
     const Tensor work =
         planner
             .outputs({.op = "split_plan",
-                      .params = {{"workers", 5 + 20 * (turn % 3)},
-                                 {"q_tile", int64_t{4} << turn % 4},
-                                 {"kv_granularity", 1 + 5 * (turn % 4)},
+                      .params = {{"workers", 5 + 20 * (index % 3)},
+                                 {"q_tile", int64_t{4} << index % 4},
+                                 {"kv_granularity", 1 + 5 * (index % 4)},
                                  {"max_splits", kMostSplits},
                                  {"causal", args.causal}},
                       .inputs = {{"cu_seqlens_q", args.cu_seqlens_q}, {"seq_lens", args.paging.lengths}}})
             .at("work");
-    ++turn;
     std::map<std::pair<int64_t, int64_t>, std::vector<KeyRange>> parts;  // by request and query
     for (int64_t row = 0; row < work.shape[0]; ++row) {
       for (int64_t i = work.integer(row, 1); i < work.integer(row, 2); ++i)
@@ -152,11 +150,10 @@ TEST(Laws, ContextParallelismIsCausalAttentionForAnyRanksAndInterleave) {
   for (const char* feature : {"sinks=true", "window_left=true", "alibi=true"}) {
     const Names settings{feature,      "page_size=12", "layout=NHD", "descale=none", "num_splits=false",
                          "kv_heads=2", "group=3"};
-    int64_t turn = 0;
-    for_cases(attention.source(causal_paged(settings)), 6, [&](const Case& plain) {
-      AttentionSpec spec{.kv_heads = 2, .ranks = 2 + turn % 3};
+    for_cases(attention.source(causal_paged(settings)), 6, [&](const Case& plain, int64_t index) {
+      AttentionSpec spec{.kv_heads = 2, .ranks = 2 + index % 3};
       spec.page_size = kPageKeys / spec.ranks;
-      spec.interleave = turn++ % 2 == 0 ? 1 : std::gcd(spec.page_size, 6);
+      spec.interleave = index % 2 == 0 ? 1 : std::gcd(spec.page_size, 6);
       const AttentionArgs args = args_of(plain);
       for (const Request& request : requests_of(args))
         spec.requests.push_back({0, request.queries, request.keys});
@@ -318,12 +315,11 @@ TEST(Laws, AGraphCapturedOnceIsReplayedWithNewSlots) {
                                        {"write_mla_cache", "slot_mapping", -1},
                                        {"pad_sequences", "cu_seqlens", 0}}) {
     const CaseSource source = KernelUnderTest(op).source();
-    for (int64_t index = 0; index < cases(2); ++index) {
-      const Case c = source.generate(index);
+    for_cases(source, 2, [&, input = name, value = idle](const Case& c) {
       Case first = c;
-      first.inputs[name] = Tensor::full(c.inputs.at(name).dtype, c.inputs.at(name).shape, idle);
+      first.inputs[input] = Tensor::full(c.inputs.at(input).dtype, c.inputs.at(input).shape, value);
       expect_one_capture(source.contract, {first, c, first});
-    }
+    });
   }
 }
 

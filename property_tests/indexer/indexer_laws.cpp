@@ -96,11 +96,11 @@ TEST(LawsOfIndexLogits, PagedAndRaggedKeysGiveTheSameLogits) {
 // Our logits do not depend on the form, and our ties go to the lowest key, so even near-ties agree.
 TEST(LawsOfIndexer, AllFormsChooseTheSameKeys) {
   KernelUnderTest subject("indexer");
-  int64_t turn = 0;
   for_cases(
       subject.source({"form=paged", "chunk_rows=0", "long_context=false", "hidden_dim=64", "latent_dim=32"}),
-      10, [&](Case c) {
+      10, [&](Case c, int64_t index) {
         const Tensors paged = subject.outputs(c);
+        int64_t turn = 4 * index;  // one for each form of each case
         for (const char* form : {"paged", "ragged", "zigzag", "round_robin"}) {
           c.params["form"] = form;
           c.params["ranks"] = 1 + ++turn % 5;

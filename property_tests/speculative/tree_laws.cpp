@@ -264,7 +264,8 @@ TEST(LawsOfDraftTrees, TheWholeLoopEmitsWhatPlainGreedyDecodingEmits) {
     const TinyModel model(random("model"));
     for (const int64_t page_size : {1, 4, 16}) {
       for (const Drafting drafting : {Drafting{1, 4, 5}, Drafting{3, 4, 12}}) {
-        SCOPED_TRACE(fmt::format("round {}, page {}, topk {}", round, page_size, drafting.topk));
+        SCOPED_TRACE(fmt::format("ATTNCHECK_SEED={}, round {}, page {}, topk {}", seed(), round, page_size,
+                                 drafting.topk));
         Engine engine(kernels, model, drafting, page_size, random[page_size][drafting.topk]);
         for (int64_t step = 0; step < kRequests || !engine.is_idle(); ++step) {
           if (step < kRequests) engine.admit();

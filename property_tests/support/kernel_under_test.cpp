@@ -34,8 +34,9 @@ Tensors KernelUnderTest::outputs(Case c) {
   CaseCheck check(c, contract);
   if (!backend_) return operation.defined_outputs(c, contract, operation.reference(c));
   const Verdict& verdict = check.run(backend_->kernel_fn());
-  if (verdict.failed() || verdict.outcome == Outcome::skip)
-    throw std::runtime_error(check.summary() + ": " + verdict.detail);
+  // The types differ so that a kernel's failure does not shrink to a case that the kernel does not take.
+  if (verdict.outcome == Outcome::skip) throw std::invalid_argument(check.summary() + ": " + verdict.detail);
+  if (verdict.failed()) throw std::runtime_error(check.summary() + ": " + verdict.detail);
   return operation.defined_outputs(c, contract, check.record().actual);
 }
 

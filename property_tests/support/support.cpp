@@ -11,14 +11,11 @@
 #include "harness/run/golden.h"
 
 namespace attncheck::testing {
-namespace {
 
 bool is_long_run() {
   const char* setting = std::getenv("ATTNCHECK_LONG");
   return setting != nullptr && std::string_view(setting) == "1";
 }
-
-}  // namespace
 
 uint64_t seed() {
   static const uint64_t chosen = [] {
@@ -38,15 +35,6 @@ CaseSource source_of(const std::string& op, const Names& settings, const std::st
   return select_operations({.ops = {op}, .seed = seed(), .settings = settings},
                            [&](const std::string& /*op*/) { return contract; })
       .sources.at(0);
-}
-
-void for_cases(const CaseSource& source, int64_t count, const std::function<void(const Case&)>& property) {
-  for (int64_t index = 0; index < cases(count) && !::testing::Test::HasFailure(); ++index) {
-    const Case c = source.generate(index);
-    SCOPED_TRACE(
-        fmt::format("case {} of seed {}: {}", index, source.seed, CaseCheck(c, source.contract).summary()));
-    property(c);
-  }
 }
 
 Case case_of(const Call& call) { return {call.op, call.params, call.inputs}; }

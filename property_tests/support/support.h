@@ -12,6 +12,8 @@
 
 namespace attncheck::testing {
 
+bool is_long_run();  // ATTNCHECK_LONG=1
+
 // Fixed, unless ATTNCHECK_LONG=1 draws a fresh one or ATTNCHECK_SEED names one.
 uint64_t seed();
 
@@ -20,8 +22,22 @@ int64_t cases(int64_t usual);
 
 CaseSource source_of(const std::string& op, const Names& settings = {}, const std::string& contract = "{}");
 
-// Runs `property` on the source's first cases, and stops at the first that fails.
-void for_cases(const CaseSource& source, int64_t count, const std::function<void(const Case&)>& property);
+// A law states itself with EXPECT_* and ASSERT_*, and is also broken if it throws. It runs again on each
+// shrink, so what it varies from case to case must follow from `index`, which shrinks keep.
+using Law = std::function<void(const Case&)>;
+using IndexedLaw = std::function<void(const Case&, int64_t index)>;
+
+struct LawOptions {
+  Seconds shrink_time{20};
+  std::filesystem::path out = "failures";  // where the shrunk case is saved
+};
+
+// Checks `law` as a RapidCheck property of the source's first cases(count) cases. While it holds, it sees
+// each of them once and in order, so it may count them. The first case that breaks it is shrunk inside the
+// source's settings, saved, and reported as one failure. Does nothing if the test has already failed.
+void for_cases(const CaseSource& source, int64_t count, const Law& law, const LawOptions& options = {});
+void for_cases(const CaseSource& source, int64_t count, const IndexedLaw& law,
+               const LawOptions& options = {});
 
 // The call's operation, parameters and inputs as a case, and the reference's outputs for that.
 Case case_of(const Call& call);
