@@ -195,6 +195,8 @@ TEST(LawsOfAcceptance, OwnCoinsPassByDistribution) {
       CaseCheck check(c, source.contract);
       const Verdict verdict =
           backend ? check.run(backend->kernel_fn()) : check.judge(source.operation->reference(c));
+      // Two assertions, so that a failure does not shrink to a case that is only too small to tell.
+      ASSERT_FALSE(verdict.failed()) << verdict.detail;
       EXPECT_EQ(verdict.outcome, Outcome::pass) << verdict.detail;
     });
   }
