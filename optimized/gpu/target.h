@@ -13,6 +13,7 @@
 #include "optimized/gpu/runtime_emulated.h"
 #define GPU_DEVICE inline
 #define GPU_HOST_DEVICE inline
+#define GPU_INLINE_LAMBDA
 #define GPU_UNROLL
 #define GPU_NO_UNROLL
 #else
@@ -23,6 +24,8 @@
 #endif
 #define GPU_DEVICE __device__ __forceinline__
 #define GPU_HOST_DEVICE __host__ __device__ __forceinline__
+// For a long lambda that several kernels share. Clang would call it, and put its captures in local memory.
+#define GPU_INLINE_LAMBDA __attribute__((always_inline))
 #define GPU_UNROLL _Pragma("unroll")
 #define GPU_NO_UNROLL _Pragma("unroll 1")
 #endif

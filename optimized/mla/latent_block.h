@@ -71,7 +71,7 @@ class EntryStager {
   }
 
   GPU_DEVICE void finish(EntryTile<T> target) const {
-    for_each_turn([&](int first) { stager_.finish(target.from(first, 0), cache_); });
+    for_each_turn([&](int first) GPU_INLINE_LAMBDA { stager_.finish(target.from(first, 0), cache_); });
   }
 
  private:
