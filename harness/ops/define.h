@@ -56,8 +56,8 @@ class Definition {
   }
 
  private:
-  using Args = typename Op::Args;
-  using Spec = typename Op::Spec;
+  using Args = Op::Args;
+  using Spec = Op::Spec;
 
   static const auto& rows() { return settings_of<Spec>(); }
   static Args read(const Case& c) { return Args::read(c.inputs, c.params); }

@@ -25,7 +25,7 @@ namespace fs = std::filesystem;
 // Empty for None.
 fs::path path_from(const Json& request, const std::string& name) {
   if (request.at(name).is_null()) return {};
-  const std::string text = json_text(request.at(name), name);
+  std::string text = json_text(request.at(name), name);
   if (text.empty()) reject("{} is empty, but must be a path", name);
   return text;
 }

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "harness/check/case_check.h"
+#include "harness/ops/registry.h"
 
 namespace attncheck::testing {
 

@@ -5,6 +5,8 @@
 #include "harness/ops/attention/attention_paths.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/define.h"
+#include "reference/attention/attention.h"
+#include "reference/attention/state.h"
 
 namespace attncheck {
 namespace {
@@ -33,6 +35,7 @@ struct DcpSpec : AttentionSpec {
     return {AttentionSpec::draw(d, context, Path::dcp)};
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a spec is used only by its own type
   Case build(const Contract& contract) const {
     return as_dcp(*this, AttentionSpec::build(contract), contract);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/error.h"
 #include "harness/generate/batch_spec.h"
 #include "harness/generate/shuffle.h"
 
