@@ -30,7 +30,9 @@ int64_t propose_length(Draw& d, int64_t longest, int64_t page_size) {
     const int64_t end = page_size * d.between(1, 3);
     return std::clamp<int64_t>(end + d.between(d.chance(0.5) ? -8 : -1, 1), 0, longest);
   }
-  return std::min(longest, near_edge(d, 1, std::max<int64_t>(longest, 1), page_and_tiles(page_size)));
+  const int64_t edge = at_edge(d, {16, 32, 64, 128, 256, 512}, 2);
+  if (edge <= longest && d.chance(0.5)) return edge;
+  return std::min(longest, d.log_between(1, std::max<int64_t>(longest, 1)));
 }
 
 }  // namespace

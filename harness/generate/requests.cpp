@@ -45,8 +45,10 @@ int64_t near_edge(Draw& d, int64_t least, int64_t most, const std::vector<int64_
   return d.chance(0.5) && edge >= least && edge <= most ? edge : length;
 }
 
-std::vector<int64_t> page_and_tiles(int64_t page_size) {
-  return {page_size, page_size, 16, 32, 64, 64, 128, 256};
+int64_t at_edge(Draw& d, const std::vector<int64_t>& tile_sizes, int64_t tiles) {
+  const int64_t size = d.one_of(tile_sizes);
+  const int64_t end = size * d.between(1, tiles);
+  return end + d.between(-1, 1);
 }
 
 std::vector<Requests> fewer_requests(const Requests& requests) {

@@ -1,9 +1,9 @@
 // The requests of a generated batch: how their lengths are drawn, and how they shrink.
 #pragma once
 
+#include <functional>
 #include <vector>
 
-#include <functional>
 #include "harness/generate/setting_rows.h"
 
 namespace attncheck {
@@ -29,7 +29,10 @@ Requests draw_requests(Draw& d, int64_t batch, const ProposeKeys& keys, const Pr
 
 // A length from `least` to `most`. Half the time it is moved to within one of a multiple of one of the units.
 int64_t near_edge(Draw& d, int64_t least, int64_t most, const std::vector<int64_t>& units);
-std::vector<int64_t> page_and_tiles(int64_t page_size);  // the usual units
+
+// Within one of the end of a tile, among the first `tiles`. Unlike near_edge, it picks the tile's size first,
+// and so meets the edges of large tiles as often as those of small ones.
+int64_t at_edge(Draw& d, const std::vector<int64_t>& tile_sizes, int64_t tiles);
 
 // The batches that are one step simpler. With `keys_cover_queries`, no step leaves a request that has more
 // queries than keys, unless it had before.

@@ -197,7 +197,7 @@ class SpecDrawer {
   }
 
   int64_t length(int64_t least, int64_t most) {
-    return near_edge(d_, least, most, page_and_tiles(s_.page_size));
+    return near_edge(d_, least, most, {s_.page_size, s_.page_size, 16, 32, 64, 64, 128, 256});
   }
 
   int64_t draw_keys(Length length_class) {

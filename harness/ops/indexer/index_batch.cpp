@@ -21,7 +21,7 @@ constexpr int64_t kMostNumbers = 4'000'000'000;
 int64_t propose_keys(Draw& d, const IndexBatch::Sizes& sizes, int64_t page_size, int64_t most) {
   const int64_t keys = d.chance(0.08)  ? d.between(0, 1)
                        : d.chance(0.2) ? sizes.edge + d.between(-1, 1)
-                       : d.chance(0.5) ? near_edge(d, 1, sizes.edge + most, page_and_tiles(page_size))
+                       : d.chance(0.3) ? at_edge(d, {page_size, 16, 64, 256, 512}, 3)
                                        : sizes.edge + d.log_between(1, most);
   return std::min({keys, sizes.edge + most, sizes.most_keys});
 }
