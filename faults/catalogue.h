@@ -22,10 +22,10 @@ struct Unmodelled {
 const std::vector<Unmodelled>& unmodelled_faults();
 
 // The options of the models' backend are NAME, or NAME+VARIANT for a conventional test. In each variant the
-// workspace starts as zeros. "mended" has no fault, and "naive" also does all that it can in the input's
-// type.
+// workspace starts as zeros. "without-fault" has no fault, and "naive" also does all that it can in the
+// input's type.
 enum class Variant : uint8_t { clean, without_fault, naive };
-inline const Names kVariantNames{"clean", "mended", "naive"};
+inline const Names kVariantNames{"clean", "without-fault", "naive"};
 
 const Model& model_named(std::string_view name);
 Model variant_of(Model model, Variant variant);

@@ -9,7 +9,8 @@
 namespace attncheck {
 namespace {
 
-// Tries the contract with these `fields` of a section changed, if the operation has them all.
+// Tries the contract with these `fields` of a section changed, if the operation has them all. They are JSON,
+// so that the text which the user is told to write is the text that was tried.
 void under(HypothesisTester& tester, Hypothesis hypothesis, const char* section, const std::string& fields,
            const std::function<void(Case&)>& change = nullptr) {
   if (!tester.wants(hypothesis.cause)) return;
@@ -17,14 +18,15 @@ void under(HypothesisTester& tester, Hypothesis hypothesis, const char* section,
   const Json changes = Json::parse("{" + fields + "}");
   const Json own = Json::parse(tester.c().contract);
   Json amended = own;
+  amended[section].update(changes);
+  if (amended == own) return;
+  const Contract changed = operation.contract(to_text(amended));  // throws if a field is misspelt
   for (const auto& item : changes.items()) {
     if (!contains(operation.schema.fields, item.key())) return;
-    amended[section][item.key()] = item.value();
   }
-  if (amended == own) return;
   hypothesis.claim += fmt::format(R"(: it passes with "{}": {{{}}})", section, fields);
   tester.as_if(hypothesis, [&](Case& other, Contract& terms) {
-    terms = operation.contract(to_text(amended));
+    terms = changed;
     if (change) change(other);
   });
 }

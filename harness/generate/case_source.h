@@ -15,7 +15,7 @@ class Shrinkable;
 
 namespace attncheck {
 
-// Case `index` depends on the seed, the operation and the index alone.
+// Case `index` depends on these fields and the index alone.
 struct CaseSource {
   const Operation* operation = nullptr;
   Contract contract;        // the kernel's own

@@ -32,6 +32,8 @@ bool Draw::flag_if(bool possible, const std::string& name, double probability) {
 }
 
 std::string Draw::choice(const std::string& name, Weighted options) {
+  allowed_.expect_setting(name);
+  for (const auto& option : options) allowed_.setting(name).expect_choice(option.first);
   std::string fallback = options.front().first;
   std::erase_if(options, [&](const auto& option) { return !allowed_.allows(name, option.first); });
   double total = 0;

@@ -113,6 +113,7 @@ class RowBuilder {
 
   // For a choice that has no "off".
   RowBuilder shrinks_to(const char* simplest) {
+    row_->setting.expect_choice(simplest);
     row_->simplest = simplest;
     return *this;
   }

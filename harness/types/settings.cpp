@@ -55,6 +55,11 @@ Setting Setting::real(const char* name, int64_t least, int64_t most, std::option
   return {name, Kind::real, {}, least, most, off};
 }
 
+void Setting::expect_choice(const std::string& choice) const {
+  if (!contains(choices, choice))
+    throw std::logic_error(fmt::format("the setting {} has no choice '{}'", name, choice));
+}
+
 AllowedSettings::AllowedSettings(Settings settings) : settings_(std::move(settings)) {
   for (const Setting& setting : settings_) {
     if (setting.only) limits_[setting.name].values = {*setting.only};

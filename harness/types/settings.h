@@ -31,6 +31,9 @@ struct Setting {
   static Setting choice(const char* name, const Names& choices, const std::optional<Value>& off = {});
   static Setting integer(const char* name, int64_t least, int64_t most, std::optional<int64_t> off = {});
   static Setting real(const char* name, int64_t least, int64_t most, std::optional<double> off = {});
+
+  // For a choice that our own code names. Throws std::logic_error if there is none of that name.
+  void expect_choice(const std::string& choice) const;
 };
 
 using Settings = std::vector<Setting>;

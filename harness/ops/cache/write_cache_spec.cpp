@@ -6,6 +6,10 @@
 namespace attncheck {
 namespace {
 
+using KvScale = KvCacheSpec::Scale;
+const Names kKvScaleNames{"none", "tensor", "head"};
+const Names kKvLayoutNames{"NHD", "HND"};
+
 // The cache's type, if it is not the input's.
 std::optional<DType> draw_cache_type(Draw& d, DType input, double packed_weight) {
   Draw::Weighted options{{name_of(input), 3}, {"e4m3fn", 2}, {"e4m3fnuz", 2}, {"e5m2", 1.5}};
@@ -21,9 +25,11 @@ Tensor given_scales(const BlockValues& values, int64_t count, KeyedRandom random
   return scales;
 }
 
-const char* scale_scope(const WriteKvCacheArgs& a) {
+KvScale scale_scope(const WriteKvCacheArgs& a) {
   const auto by_head = [](const CachePart& part) { return part.scale && part.scale->strides[0] != 0; };
-  return by_head(a.k) || by_head(a.v) ? "head" : a.k.scale || a.v.scale ? "tensor" : "none";
+  return by_head(a.k) || by_head(a.v) ? KvScale::head
+         : a.k.scale || a.v.scale     ? KvScale::tensor
+                                      : KvScale::none;
 }
 
 }  // namespace
@@ -48,13 +54,13 @@ SettingRows<KvCacheSpec, WriteKvCacheArgs> KvCacheSpec::settings() {
   rows.add(Setting::choice("kv_dtype", names_of(kInputTypes))).read([](const A& a) {
     return a.k.cache.dtype;
   });
-  rows.add(Setting::choice("kv_scale", {"none", "tensor", "head"}, "none"))
+  rows.add(Setting::choice("kv_scale", kKvScaleNames, "none"))
       .member(&S::scale)
       .read(scale_scope)
       .shown(" by ");
-  rows.add(Setting::choice("layout", {"NHD", "HND"}))
+  rows.add(Setting::choice("layout", kKvLayoutNames))
       .member(&S::layout)
-      .read([](const A& a) { return a.heads_first ? "HND" : "NHD"; })
+      .read([](const A& a) { return a.heads_first ? Layout::heads_first : Layout::tokens_first; })
       .weights({{"NHD", 1}, {"HND", 1}})
       .shrinks_to("NHD");
   rows.add(Setting::integer("kv_heads", 1, limits::kHeads))
@@ -77,7 +83,7 @@ KvCacheSpec KvCacheSpec::draw(Draw& d, const DrawContext& context) {
   Draw::Weighted scales{{"none", 1}};
   if (s.fp8) scales.emplace_back("tensor", 2);
   if (s.fp8 && s.kv_heads > 1) scales.emplace_back("head", 4);
-  s.scale = d.choice("kv_scale", scales);
+  s.scale = enum_named<Scale>("kv_scale", d.choice("kv_scale", scales), kKvScaleNames);
   const auto size = [&] {
     return d.chance(0.4) ? 8 * d.log_between(1, 32) : d.one_of({64, 128, 128, 192, 256});
   };
@@ -102,20 +108,21 @@ std::vector<KvCacheSpec> KvCacheSpec::shrinks() const {
   for (const auto size : {&S::head_dim, &S::head_dim_v}) shrinks.lower_to(size, {8, 16});
   shrinks.set(&S::fp8, std::nullopt);
   settings_of<S>().shrink(shrinks);
-  if (scale == "head") shrinks.set(&S::scale, "tensor");
+  if (scale == Scale::head) shrinks.set(&S::scale, Scale::tensor);
   shrinks.part(&S::values);
   shrinks.part(&S::placement);
   return shrinks.take();
 }
 
 Case KvCacheSpec::build(const Contract& contract) const {
-  Case c{.params = {{"layout", layout}}, .inputs = {{"slot_mapping", slots.slot_mapping()}}};
+  Case c{.params = {{"layout", kKvLayoutNames[static_cast<size_t>(layout)]}},
+         .inputs = {{"slot_mapping", slots.slot_mapping()}}};
   const DType type = fp8.value_or(values.dtype);
   for (const std::string name : {"k", "v"}) {
     const KeyedRandom random = KeyedRandom(slots.seed)(name);
     const int64_t width = name == "k" ? head_dim : head_dim_v;
-    const bool scaled = fp8 && scale != "none";
-    const Tensor scales = given_scales(values, scale == "head" ? kv_heads : 1, random("scale"));
+    const bool scaled = fp8 && scale != Scale::none;
+    const Tensor scales = given_scales(values, scale == Scale::head ? kv_heads : 1, random("scale"));
     if (scaled) c.inputs[name + "_scale"] = scales;
     c.inputs[name] = slots.rows(values.dtype, {kv_heads, width}, placement.poison_for(name, contract),
                                 [&](std::span<double> row, int64_t token, int64_t head) {
@@ -123,7 +130,7 @@ Case KvCacheSpec::build(const Contract& contract) const {
                                               random[token][head]);
                                 });
     Shape shape{slots.pages(), slots.page_size, kv_heads, width};
-    if (layout == "HND") std::swap(shape[1], shape[2]);
+    if (layout == Layout::heads_first) std::swap(shape[1], shape[2]);
     slots.fill_cache(c.inputs[name + "_cache"] = Tensor::zeros(type, shape),
                      placement.poison_for(name + "_cache", contract));
   }

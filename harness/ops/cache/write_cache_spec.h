@@ -14,12 +14,15 @@ SlotArgs slots_of(const WriteMlaCacheArgs& args);
 std::string cache_type_of(const Tensor& cache);
 
 struct KvCacheSpec {
+  enum class Scale : uint8_t { none, tensor, head };
+  enum class Layout : uint8_t { tokens_first, heads_first };
+
   int64_t kv_heads = 1;
   int64_t head_dim = 8;
   int64_t head_dim_v = 8;
   std::optional<DType> fp8;  // the cache's type, if it is not the input's
-  std::string scale = "none";
-  std::string layout = "NHD";
+  Scale scale = Scale::none;
+  Layout layout = Layout::tokens_first;
   BlockValues values;
   SlotSpec slots;
   PlacementSpec placement;

@@ -19,7 +19,7 @@ struct BuildTreeSpec {
   int64_t topk = 1;
   int64_t steps = 1;
   int64_t nodes = 1;
-  std::string mask_format = "full";
+  MaskFormat mask_format = MaskFormat::full;
 
   bool operator==(const BuildTreeSpec&) const = default;
 
@@ -56,7 +56,7 @@ struct BuildTreeSpec {
     s.nodes = std::min(wanted, DraftBeam::capacity(s.topk, s.steps));
     d.require("nodes", s.nodes);
     s.batch.draw_lengths(d, context,
-                         {.per_token = s.mask_format == "full" ? s.nodes : 0,
+                         {.per_token = s.mask_format == MaskFormat::full ? s.nodes : 0,
                           .per_request = s.nodes * s.nodes + 8 * DraftBeam::capacity(s.topk, s.steps)});
     return s;
   }
@@ -103,7 +103,7 @@ struct BuildTreeSpec {
         if (selected[i] >= topk) put(parent_list, beam[selected[i]].parent, b, selected[i] / topk);
       }
     }
-    return batch.with_index_types({.params = {{"topk", topk}, {"mask_format", mask_format}},
+    return batch.with_index_types({.params = {{"topk", topk}, {"mask_format", name_of(mask_format)}},
                                    .inputs = {{"parent_list", parent_list},
                                               {"selected_index", selected_index},
                                               {"seq_lens", batch.seq_lens()}}});
