@@ -17,9 +17,9 @@
 //   to_kernel(call, placement, contract)
 //   warm_up_case(c, args)               with it, the setting `calls` has the value after_other
 //   single_request(c, args, pick)       with it, `calls` has the value alone
-//   hypotheses(tester)
-//   kScoresKeys
-//   kHasOnlySmallTensors                far offsets then go only to contracts that ask for them
+//   amend(info)                         adds what follows from the settings' values, if those are slow to
+//   find hypotheses(tester) kScoresKeys kHasOnlySmallTensors                far offsets then go only to
+//   contracts that ask for them
 //
 // Operation, in types/operation.h, says what each hook is for.
 #pragma once
@@ -75,6 +75,7 @@ class Definition {
     CaseInfo info = describe(args, contract);
     info.setting_values = rows().values_in_case(args, c.inputs);
     info.summary += rows().table().summary(info.setting_values);
+    if constexpr (requires { &Op::amend; }) Op::amend(info);
     return info;
   }
 

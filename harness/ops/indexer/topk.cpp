@@ -25,8 +25,12 @@ struct TopkOp {
                                    shortest < longest ? fmt::format("{} to ", shortest) : "",
                                    count_of(longest, "score")),
             .row_tensors = {"logits"},
-            .scores = has_infinite_scores(a) ? Names{"logits"} : Names{},
             .far = {{"logits"}, {"indices"}}};
+  }
+
+  static void amend(CaseInfo& info) {
+    if (std::ranges::count(info.setting_values, SettingValues::value_type{"infinite_scores", true}) > 0)
+      info.scores = {"logits"};
   }
 
   static Tensors solve(const Args& a) { return {{"indices", reference::topk(a)}}; }

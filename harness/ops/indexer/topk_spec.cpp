@@ -37,14 +37,14 @@ int64_t propose_length(Draw& d, Theme theme, int64_t k, bool is_long, bool full)
   return k + d.log_between(1, full ? 12000 : 4000);
 }
 
-}  // namespace
-
 bool has_infinite_scores(const TopkArgs& args) {
   for (int64_t row = 0; row < args.tokens(); ++row) {
     if (!args.is_finite(row)) return true;
   }
   return false;
 }
+
+}  // namespace
 
 SettingRows<TopkSpec, TopkArgs> TopkSpec::settings() {
   using S = TopkSpec;

@@ -14,8 +14,6 @@ inline constexpr int64_t kLongRow = 16384;
 enum class Transform : uint8_t { none, offsets, page_table };
 enum class Scores : uint8_t { normal, clustered, ties, zeros, extreme, sorted };
 
-bool has_infinite_scores(const TopkArgs& args);
-
 struct TopkSpec {
   enum class Theme : uint8_t { any, crowded_bin, crowded_batch, many_ties, longest_row };
 
