@@ -52,10 +52,12 @@ void expect_writable(const fs::path& path) {
     reject("cannot write {}: it is not a regular file", path.string());
   }
   if (!path.has_filename()) reject("cannot write '{}': it names no file", path.string());
-  fs::path folder = fs::absolute(path).parent_path();
-  while (!fs::exists(folder, ignored) && folder.has_relative_path()) folder = folder.parent_path();
-  if (!fs::is_directory(folder, ignored)) reject_errno("write", path, ENOTDIR);
-  if (access(folder.c_str(), W_OK | X_OK) != 0) reject_errno("write", path);
+  // The nearest folder that exists. Each gets one question, since another process may remove it between two.
+  for (fs::path folder = fs::absolute(path).parent_path();; folder = folder.parent_path()) {
+    const fs::path inside = folder / ".";
+    if (access(inside.c_str(), W_OK | X_OK) == 0) return;
+    if (errno != ENOENT) reject_errno("write", path);
+  }
 }
 
 void write_file(const fs::path& path, const std::function<void(const ByteSink&)>& produce) {

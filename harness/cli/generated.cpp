@@ -96,7 +96,7 @@ int status_of(const std::vector<RunReport>& reports) {
 }  // namespace
 
 int run(const Names& backends, const RunOptions& options, const ReportPaths& paths) {
-  expect_usable(paths, "--");
+  expect_usable(paths, options, "--");
   for (size_t i = 0; backends.size() > 1 && i < backends.size(); ++i) {  // so that no run is made in vain
     if (std::ranges::count(backends, backends[i]) > 1) reject("--backend {} is given twice", backends[i]);
     Backend backend(backends[i]);
@@ -118,7 +118,7 @@ int run(const Names& backends, const RunOptions& options, const ReportPaths& pat
 }
 
 int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths) {
-  expect_usable(paths, "--");
+  expect_usable(paths, options, "--");
   options.jobs = options.jobs.value_or(1);  // others would disturb the times
   fmt::print("{}", unused_entries_text(options, {options.backend}));
   ComparingPrinter printer(old_backend, options);

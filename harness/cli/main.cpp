@@ -150,7 +150,10 @@ class CommandLine {
     path(app, "--junit", "Write the results as JUnit XML", reports_.junit);
     path(app, "--html", "Write the results as one self-contained page", reports_.html);
     option(app, "--known-failures", "FILE", "Failures that are run and counted, but do not fail the run",
-           [this](const std::string& file) { run_.known_failures = read_known_failures(file); });
+           [this](const std::string& file) {
+             run_.known_failures = read_known_failures(file);
+             run_.known_failures_file = file;
+           });
     seconds(app, "--timeout", "A longer call is a hang; default 60, or 600 at full size on the host",
             run_.timeout);
     seconds(app, "--shrink-time", "For each failure, and as long again for its diagnosis; default 10",

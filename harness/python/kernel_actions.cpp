@@ -46,52 +46,55 @@ RunOptions options_from(const Json& request) {
   options.replay_in_python = request.at("replay_in_python");
   if (!request.at("time").is_null())
     options.time = Seconds(json_real(request.at("time"), "time", 0.001, 1e7));
-  if (const fs::path file = path_from(request, "known_failures"); !file.empty())
-    options.known_failures = read_known_failures(file);
+  options.known_failures_file = path_from(request, "known_failures");
+  if (!options.known_failures_file.empty())
+    options.known_failures = read_known_failures(options.known_failures_file);
   return options;
 }
 
-// The case that is being run. It stays on disk only if the process dies, so it need not be synced.
-class RunningFile {
- public:
-  RunningFile(const Case& c, fs::path path) : path_(std::move(path)) {
-    std::error_code reported_below;
-    fs::create_directories(path_.parent_path(), reported_below);
-    std::ofstream file(path_, std::ios::binary);
-    write_case(c,
-               [&](const void* data, int64_t bytes) { file.write(static_cast<const char*>(data), bytes); });
-    if (!file.flush()) reject("cannot write {}", path_.string());
-  }
-  RunningFile(const RunningFile&) = delete;
-  RunningFile& operator=(const RunningFile&) = delete;
-  ~RunningFile() { unlink(path_.c_str()); }
-
- private:
-  fs::path path_;
-};
-
-// Keeps each case in a RunningFile while the kernel runs on it, since a crash would end this process too.
+// Keeps the case that the kernel is running in a file, since a crash would end this process too. The file
+// stays only if the process dies, so it need not be synced.
+//
+// Checks in other processes may share the folder, and each removes it at its end if it is empty. So from the
+// first call on, the folder always holds one of these files.
 class CrashRecorder : public RunObserver {
  public:
   explicit CrashRecorder(fs::path folder) : folder_(std::move(folder)) {}
+  CrashRecorder(const CrashRecorder&) = delete;
+  CrashRecorder& operator=(const CrashRecorder&) = delete;
+  ~CrashRecorder() override { unlink(written_.c_str()); }
 
   void operation_started(const CaseSource& source) override { source_ = &source; }
   void case_started(int64_t index) override {
     path_ = folder_ / fmt::format("running-{}-{}", getpid(), source_->file_name(index));
   }
 
-  KernelFn recording(KernelFn kernel) const {
+  KernelFn recording(KernelFn kernel) {
     return [this, kernel = std::move(kernel)](const Call& call) {
-      std::optional<RunningFile> running;
-      if (!path_.empty()) running.emplace(*call.origin, path_);
+      if (!path_.empty()) record(*call.origin);
       return kernel(call);
     };
   }
 
  private:
+  void record(const Case& c) {
+    constexpr int kAttempts = 10;  // another check may remove the folder before the first file is in it
+    std::ofstream file;
+    for (int attempt = 0; attempt < kAttempts && !file.is_open(); ++attempt) {
+      std::error_code reported_below;
+      fs::create_directories(folder_, reported_below);
+      file.open(path_, std::ios::binary);
+    }
+    if (written_ != path_) unlink(std::exchange(written_, path_).c_str());
+    write_case(c,
+               [&](const void* data, int64_t bytes) { file.write(static_cast<const char*>(data), bytes); });
+    if (!file.flush()) reject("cannot write {}", path_.string());
+  }
+
   fs::path folder_;
   const CaseSource* source_ = nullptr;
   fs::path path_;  // empty while the known failures' saved cases run, which are on disk anyway
+  fs::path written_;
 };
 
 // This process cannot be replaced as a worker can. So once a call has lost the device, the others are
@@ -125,10 +128,12 @@ std::string report_text(const RunReport& report) {
 
 Json check_generated(const Json& request, const KernelFn& kernel) {
   const RunOptions options = options_from(request);
-  const ReportPaths paths{path_from(request, "json"), path_from(request, "junit"),
-                          path_from(request, "html")};
-  expect_usable(paths, "");
-  CrashRecorder recorder(options.out);
+  ReportPaths paths{path_from(request, "json"), path_from(request, "junit"), path_from(request, "html")};
+  expect_usable(paths, options, "");
+  for (fs::path* path : {&paths.json, &paths.junit, &paths.html}) {
+    if (!path->empty()) *path = absolute(*path);  // the kernel may change the working directory
+  }
+  CrashRecorder recorder(absolute(options.out));
   bool lost = false;
   const Kernels kernels{.device = request.at("device"),
                         .contract_of = [](const std::string& /*op*/) { return "{}"; },

@@ -11,13 +11,15 @@
 
 namespace attncheck {
 
-void expect_usable(const ReportPaths& paths, std::string_view prefix) {
-  std::map<std::filesystem::path, std::string> options;
+void expect_usable(const ReportPaths& paths, const RunOptions& options, std::string_view prefix) {
+  std::map<std::filesystem::path, std::string> taken;
   for (const auto& [option, path] :
        {std::pair{"json", paths.json}, {"junit", paths.junit}, {"html", paths.html}}) {
     if (path.empty()) continue;
     expect_writable(path);
-    const auto [earlier, is_new] = options.emplace(absolute(path).lexically_normal(), option);
+    if (std::error_code absent; equivalent(path, options.known_failures_file, absent))
+      reject("{}{} would overwrite the list of known failures, {}", prefix, option, path.string());
+    const auto [earlier, is_new] = taken.emplace(absolute(path).lexically_normal(), option);
     if (!is_new) reject("{0}{1} and {0}{2} name the same file", prefix, earlier->second, option);
   }
 }

@@ -19,7 +19,7 @@ struct ReportPaths {
 };
 
 // For use before the run. Messages call the paths `json`, `junit` and `html`, after `prefix`.
-void expect_usable(const ReportPaths& paths, std::string_view prefix);
+void expect_usable(const ReportPaths& paths, const RunOptions& options, std::string_view prefix);
 
 using JsonWriter = std::function<std::string(const RunReport&)>;
 

@@ -105,7 +105,7 @@ std::string KnownFailure::text() const {
     const char* outcome = saved_verdict->failed() ? " still fails" : " is weak";
     parts.push_back(saved.string() + (is_skipped ? " is skipped: " + saved_verdict->detail : outcome));
   }
-  if (is_fixed()) parts.emplace_back("if it is mended, take it off the list");
+  if (is_fixed()) parts.emplace_back("if it is fixed, take it off the list");
   return join(parts, "; ");
 }
 

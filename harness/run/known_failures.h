@@ -1,4 +1,4 @@
-// Failures that a project knows of and has yet to mend; docs/guide/command-line.md has the file's format.
+// Failures that a project knows of and has yet to fix; docs/guide/command-line.md has the file's format.
 #pragma once
 
 #include <filesystem>

@@ -25,6 +25,7 @@ struct RunOptions : CaseOptions {
   Seconds shrink_time{10};
   std::optional<int> jobs;
   std::vector<KnownFailure> known_failures;
+  std::filesystem::path known_failures_file;  // that they were read from
 };
 
 struct CaseRecord {

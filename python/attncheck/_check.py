@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import os
 import re
@@ -94,6 +95,18 @@ def _setting(name: str, value: Any) -> str:
     return f"{name}={value if isinstance(value, str) else dumps(value)}"
 
 
+def _seconds(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__") or not math.isfinite(value):
+        raise ValueError(f"{name} is {value!r}, but must be a number of seconds")
+    return float(value)
+
+
+def _file(name: str, path: Any) -> str | None:
+    if not isinstance(path, str | bytes | os.PathLike | None):
+        raise ValueError(f"{name} is a {type(path).__name__}, but must be the path of a file")
+    return None if path is None else os.fsdecode(path)
+
+
 def check(
     op: str,
     kernel: Function,
@@ -127,11 +140,13 @@ def check(
         raise ValueError(f"seed is {seed}, but must be from 0 to 2**64 - 1")
     if cases is not None and time is not None:
         raise ValueError("give cases or time, not both")
+    if settings and not isinstance(settings, Mapping):
+        raise ValueError(f"settings is {settings!r}, but must be a dict, such as {{'causal': True}}")
     arrays = marked.open_framework(framework, device)
     address = _address(marked, arrays)
     folder = Path("failures", folder_name(marked.name)) if out is None else Path(out)
     files = {"known_failures": known_failures, "json": json, "junit": junit, "html": html}
-    with _removed_if_empty(folder):
+    with _removed_if_empty(folder.absolute()):
         result = run_kernel(
             "check",
             marked,
@@ -143,13 +158,13 @@ def check(
             settings=[_setting(name, value) for name, value in (settings or {}).items()],
             seed=int(seed),
             cases=_USUAL_CASES if cases is None else operator.index(cases),
-            time=None if time is None else plain_value("time", time),
+            time=None if time is None else _seconds("time", time),
             size=size or ("quick" if arrays.on_host else "full"),
             shard=shard[0],
             shards=shard[1],
-            shrink_time=shrink_time,
+            shrink_time=_seconds("shrink_time", shrink_time),
             out=str(folder),
-            **{name: None if path is None else os.fspath(path) for name, path in files.items()},
+            **{name: _file(name, path) for name, path in files.items()},
         )
     return _report_of(result)
 

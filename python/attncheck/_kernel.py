@@ -95,7 +95,12 @@ def describe(error: Exception, file: str | None) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((frame for frame in reversed(frames) if frame.filename == file), frames[-1])
     text = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_MESSAGE].removesuffix(":")
-    return f"{text} ({os.path.basename(frame.filename)}, line {frame.lineno})"
+    return _as_unicode(f"{text} ({os.path.basename(frame.filename)}, line {frame.lineno})")
+
+
+def _as_unicode(text: str) -> str:
+    """A message may quote a file name or a compiler's output that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 class _Placed:
@@ -189,7 +194,7 @@ def run_kernel(action: str, kernel: Kernel, framework: Framework, /, **request: 
         try:
             ending = _Call(call, framework).run(kernel)
         except Unsupported as reason:
-            ending = {"unsupported": str(reason) or "the kernel gave no reason"}
+            ending = {"unsupported": _as_unicode(str(reason)) or "the kernel gave no reason"}
         except Exception as error:
             lasting = _device_error(framework)
             ending = {

@@ -67,6 +67,14 @@ def test_the_words_of_an_exception_name_no_cause():
     assert (failure.kind, failure.cause) == ("error", "")
 
 
+def test_a_message_that_is_not_unicode_fails_only_its_case():
+    def refuses(inputs, params):
+        raise RuntimeError("cannot open caf\udce9.cu")
+
+    (failure,) = check(refuses, cases=1).failures
+    assert r"caf\udce9.cu" in failure.diagnosis
+
+
 def test_unsupported_is_counted_and_is_no_pass():
     def declines(inputs, params):
         raise attncheck.Unsupported("not today")

@@ -1,8 +1,10 @@
 """The options that `check` shares with `attncheck run`: a time limit, known failures and report files."""
 
 import json
+import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -97,6 +99,39 @@ def test_the_reports_are_the_command_lines(command: Callable[..., Any]) -> None:
     assert report.failures[0].case in Path("run.html").read_text()
 
 
+def test_a_report_never_overwrites_the_known_failures() -> None:
+    text = known_file(MANY_TOKENS).read_text()
+    with pytest.raises(ValueError, match="json would overwrite the list of known failures"):
+        check(merges.right, known_failures="known.json", json="./known.json")
+    assert Path("known.json").read_text() == text
+
+
+def test_a_kernel_that_changes_directory_moves_no_report() -> None:
+    home = Path.cwd()
+    (home / "other").mkdir()
+
+    def wanders(inputs: dict[str, Any], params: dict[str, Any]) -> Any:
+        os.chdir(home / "other")
+        return merges.bare(inputs, params)
+
+    assert check(wanders, cases=3, json="run.json").passed
+    assert sorted(path.name for path in home.rglob("*")) == ["other", "run.json"]
+
+
+def test_shards_may_share_a_folder() -> None:
+    """The first shard to end removes the folder if it is empty, while the other still needs it."""
+
+    def declines(inputs: dict[str, Any], params: dict[str, Any]) -> Any:
+        raise attncheck.Unsupported("not today")
+
+    def run(shard: int) -> int:
+        options = {"shard": (shard % 2, 2), "out": f"out/{shard // 2}", "settings": {"tokens": 1}}
+        return check(declines, cases=12, **options).counts["skip"]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(run, range(200))) == {6}
+
+
 def test_a_function_without_an_address_is_replayed_in_python() -> None:
     report = check(lambda i, p, o: merges.wrong(i, p, o), cases=6, shrink_time=0, json="run.json", out="it's")
     cases = json.loads(Path("run.json").read_text())["operations"][0]["cases"]
@@ -113,6 +148,9 @@ def test_a_function_without_an_address_is_replayed_in_python() -> None:
         ({"time": float("nan")}, "time"),
         ({"known_failures": "absent.json"}, "absent.json"),
         ({"known_failures": "file"}, "file: "),
+        ({"known_failures": {"op": "merge_states"}}, "known_failures is a dict, but must be the path"),
+        ({"time": "1m"}, "time is '1m', but must be a number of seconds"),
+        ({"settings": ["tokens=1"]}, "must be a dict"),
         ({"json": "file/run.json"}, "cannot write"),
         ({"junit": Path()}, "cannot write"),
         ({"html": ""}, "html is empty"),
