@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(attncheck VERSION 0.1.0 LANGUAGES C CXX)
+project(attncheck VERSION 0.2.0 LANGUAGES C CXX)
 
 option(ATTNCHECK_CUDA "Build the cuda backend" OFF)
 option(ATTNCHECK_HIP "Build the hip backend" OFF)
