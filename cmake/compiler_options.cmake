@@ -20,9 +20,12 @@ if(ATTNCHECK_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
+# For code that is seldom hot. ASan then makes the same checks by calls, which GCC compiles a sixth faster.
+set(asan_by_calls "$<$<AND:$<BOOL:${ATTNCHECK_SANITIZE}>,$<CXX_COMPILER_ID:GNU>>:--param=asan-instrumentation-with-call-threshold=0>")
+
 # For code that is slow to compile and never hot: what instantiates JSON, CLI11 or GoogleTest. With the
 # sanitizers, -O0 leaves more code to instrument, and so saves no time.
-set(no_optimize "$<$<NOT:$<BOOL:${ATTNCHECK_SANITIZE}>>:-O0>")
+set(no_optimize "$<IF:$<BOOL:${ATTNCHECK_SANITIZE}>,${asan_by_calls},-O0>")
 
 # For hot code that is built of tiny functions, which the sanitizers' -Og would not inline.
 set(optimize_under_sanitizers "$<$<BOOL:${ATTNCHECK_SANITIZE}>:-O1>")

@@ -1,3 +1,5 @@
+add_compile_options(${asan_by_calls})
+
 # add_stage(FOLDER LIBRARY...): a library of the sources in one folder, and what it may use.
 function(add_stage folder)
   cmake_path(GET folder FILENAME name)

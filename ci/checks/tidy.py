@@ -115,6 +115,14 @@ class Plan:
         usable = self.headers_of(unit) & self.precompiled
         return max(usable, key=lambda header: (self.includes.weight_of(header.path), header), default=None)
 
+    def header_read_alone(self, source: Unit) -> str | None:
+        """The source's first header, unless a precompiled one shows it more than it includes itself."""
+        first = re.search(r'^#include (?:"(.*)")?', self.includes.tree[source.path], re.MULTILINE)
+        if first is None or first[1] not in self.includes.tree:
+            return None
+        before = self.precompiled_for(source)
+        return first[1] if before is None or before.path in self.includes.headers_of(first[1]) else None
+
 
 def run_all(commands: list[Command]) -> bool:
     """Prints what the commands find, and says whether all passed."""
@@ -166,7 +174,8 @@ def check(tidy: Path, build: Path, prefixes: tuple[str, ...], scratch: Path) -> 
             commands.append([str(tidy), "--quiet", "-p", str(build), "--extra-arg=-w", path])
 
     headers = {header.path: header for source in reversed(sources) for header in plan.headers_of(source)}
-    for path in sorted(wanted & headers.keys() - {header.path for header in files}):
+    already_alone = {header.path for header in files} | set(map(plan.header_read_alone, sources))
+    for path in sorted(wanted & headers.keys() - already_alone):
         header = headers[path]
         commands.append(compile_header(header, "-fsyntax-only", *using(plan.precompiled_for(header))))
     return run_all(commands)
