@@ -147,6 +147,16 @@ void SettingTable::add_params(const void* spec, Params& params) const {
   }
 }
 
+void SettingTable::drop_unasked_params(const AllowedSettings& allowed, Params& params) const {
+  for (const SettingRow& each : rows_) {
+    const Setting& setting = each.setting;
+    const auto param = params.find(setting.name);
+    if (each.is_parameter && param != params.end() && param->second == setting.only &&
+        !allowed.allows_on(setting.name))
+      params.erase(param);
+  }
+}
+
 std::string SettingTable::summary(const SettingValues& values) const {
   std::string text;
   for (const SettingRow& each : rows_) {

@@ -57,6 +57,9 @@ class SettingTable {
   SettingValues values_in_spec(const void* spec) const;
   void draw(void* spec, Draw& d, const DrawContext& context) const;
   void add_params(const void* spec, Params& params) const;
+  // Removes the opt-in parameters that are off, and that a contract does not ask for. Its kernel may be older
+  // than they are, and may refuse a parameter that it does not know.
+  void drop_unasked_params(const AllowedSettings& allowed, Params& params) const;
   std::string summary(const SettingValues& values) const;
 
  private:

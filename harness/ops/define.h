@@ -65,6 +65,7 @@ class Definition {
   static CaseInfo describe(const Args& args, const Contract& contract) {
     CaseInfo info = Op::describe(args, contract);
     if constexpr (requires { args.params; }) info.params = args.params;
+    rows().table().drop_unasked_params(contract.supports, info.params);
     info.outputs = in_convention(args.outputs(), contract);
     return info;
   }

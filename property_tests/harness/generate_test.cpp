@@ -1,7 +1,9 @@
-// The lengths that the shared generator of batches gives.
+// What the generators of all operations share: lengths, draws and rows of settings.
 #include <set>
 
+#include "core/json.h"
 #include "harness/generate/draw.h"
+#include "harness/generate/setting_table.h"
 #include "property_tests/support/support.h"
 
 namespace attncheck::testing {
@@ -26,6 +28,23 @@ TEST(Settings, AMisspeltChoiceIsAnError) {
   Draw draw(rc::Random(), allowed);
   EXPECT_EQ(draw.choice("form", {{"paged", 1}}), "paged");
   EXPECT_THROW(draw.choice("form", {{"ragged", 1}, {"pagde", 1}}), std::logic_error);
+}
+
+TEST(Settings, ANewParameterReachesOnlyTheKernelsThatAskForIt) {
+  SettingTable table;
+  table.add(Setting::real("softcap", 0, 100, 0.0)).is_parameter = true;
+  table.add(Setting::opt_in(Setting::real("shift", 0, 100, 0.0), 0.0)).is_parameter = true;
+  const auto passed = [&](const char* limit, double shift) {
+    AllowedSettings allowed(table.settings());
+    allowed.restrict("softcap", false);
+    if (limit != nullptr) allowed.restrict("shift", limit);
+    Params params{{"softcap", 0.0}, {"shift", shift}};
+    table.drop_unasked_params(allowed, params);
+    return params;
+  };
+  EXPECT_EQ(passed(nullptr, 0), (Params{{"softcap", 0.0}}));
+  EXPECT_TRUE(passed("any", 0).contains("shift"));
+  EXPECT_TRUE(passed(nullptr, 3).contains("shift"));  // a dump keeps what it was made with
 }
 
 }  // namespace
