@@ -17,9 +17,10 @@
 //   to_kernel(call, placement, contract)
 //   warm_up_case(c, args)               with it, the setting `calls` has the value after_other
 //   single_request(c, args, pick)       with it, `calls` has the value alone
-//   amend(info)                         adds what follows from the settings' values, if those are slow to
-//   find hypotheses(tester) kScoresKeys kHasOnlySmallTensors                far offsets then go only to
-//   contracts that ask for them
+//   amend(info)                         adds to the CaseInfo what follows from the settings' values
+//   hypotheses(tester)
+//   kScoresKeys
+//   kHasOnlySmallTensors                far offsets then go only to contracts that ask for them
 //
 // Operation, in types/operation.h, says what each hook is for.
 #pragma once
