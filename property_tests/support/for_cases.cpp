@@ -180,7 +180,6 @@ std::string save_counterexample(const CaseSource& source, int64_t index, const A
   std::ranges::replace_if(folder, [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; }, '-');
   try {
     const std::filesystem::path path = std::filesystem::absolute(out / folder / source.file_name(index));
-    std::filesystem::create_directories(path.parent_path());
     // Built afresh, because a law may write to its case's tensors.
     save_case(CaseCheck(source.build(spec), source.contract).record(), path);
     return path.string();
