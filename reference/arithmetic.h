@@ -34,12 +34,14 @@ struct Arithmetic {
   Rounding weights;   // before the product with V
   Rounding partials;  // outputs of splits, at each merge
   Rounding out;
-  int64_t merges = 1;       // how often a value may pass through a merge
-  double exp_error = 0;     // relative
-  double tanh_error = 0;    // relative
-  double flush_below = 0;   // matrix operands smaller than this may count as 0
-  double narrow_step = 0;   // relative error of one addition in an accumulator narrower than fp32
-  int64_t narrow_span = 0;  // additions before that accumulator is emptied into fp32; 0 is never
+  Rounding value_accumulator;  // the running sum of p v, at each addition, if it is kept in 16 bits
+  int64_t merges = 1;          // how often a value may pass through a merge
+  double exp_error = 0;        // relative
+  double tanh_error = 0;       // relative
+  double flush_below = 0;      // matrix operands smaller than this may count as 0
+  double least_normal = 0;     // a matrix unit aligns a smaller nonzero operand as if it were this large
+  double narrow_step = 0;      // relative error of one addition in an accumulator narrower than fp32
+  int64_t narrow_span = 0;     // additions before that accumulator is emptied into fp32; 0 is never
 };
 
 }  // namespace attncheck::reference

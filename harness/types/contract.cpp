@@ -30,6 +30,7 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.precision("weights", a.weights, kWeightFormats);
   v.precision("partials", a.partials, kFormats);
   v.precision("states", a.states, {"auto", "f32", "f16", "bf16"});
+  v.precision("value_accumulator", a.value_accumulator, {"f32", "f16", "bf16"});
   v.choice("alibi", a.alibi, {"position", "distance"});
   v.names("truncated", a.truncated, kTruncatable);
   v.real("weight_scale", a.weight_scale, 0x1p-16, 0x1p16);
@@ -218,6 +219,8 @@ reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const 
   numbers.kv = rounding("kv", a.kv, true, input);
   numbers.partials = rounding("partials", a.partials, false, input);
   numbers.out = rounding("out", Precision::input, false, output);
+  if (a.value_accumulator != Precision::f32)
+    numbers.value_accumulator = rounding("value_accumulator", a.value_accumulator, false, input);
   numbers.weights = rounding("weights", automatic ? Precision::input : a.weights, true, input);
   if (automatic) {  // the narrower of the input's and the output's, in precision and in range
     const Rounding other = rounding("weights", Precision::input, true, output);
@@ -233,6 +236,7 @@ reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const 
   numbers.exp_error = a.exp_error.value_or(full_precision ? 0x1p-19 : 0x1p-12);
   numbers.tanh_error = a.tanh_error.value_or(full_precision ? 0x1p-19 : 0x1p-11);
   if (a.flushes_subnormals) numbers.flush_below = input == DType::f16 ? 0x1p-14 : reference::kTiniest;
+  numbers.least_normal = std::ldexp(1.0, 1 - format_of(input).bias);
   if (a.accumulator_bits < 24)
     numbers.narrow_step = std::ldexp(1.0, 1 - static_cast<int>(a.accumulator_bits));
   numbers.narrow_span = a.accumulator_span;

@@ -33,6 +33,7 @@ struct Contract {
     Precision weights = Precision::automatic;  // `automatic` depends on the case
     Precision partials = Precision::f32;
     Precision states = Precision::automatic;
+    Precision value_accumulator = Precision::f32;
     reference::AlibiFactor alibi = reference::AlibiFactor::position;
     Names truncated;
     double weight_scale = 1;

@@ -214,6 +214,8 @@ RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, dou
     if (i + 1 == keys.size() || bin_of(i + 1) != bin_of(i)) sums.close_bin();
   }
   error += weight_rounding(sums.bin_sum, sums.bin_squares);
+  error.head(width) += count * (a.value_accumulator.relative * sums.mean_size.head(width) +
+                                a.value_accumulator.absolute * heaviest * std::abs(head.value_scale));
   error /= least_total;
   error.head(width) += partial_rounding() * (sums.mean_size + error).head(width) +
                        (static_cast<double>(a.merges) * a.partials.absolute + count * kTiniest) *

@@ -80,10 +80,20 @@ CaseInfo describe_attention(const AttentionArgs& args, const std::vector<Request
 }
 
 Names softmax_fields(const Names& more) {
-  Names fields{
-      "query",     "kv",        "weights",          "weight_scale",     "partials",           "merges",
-      "truncated", "exp_error", "accumulator_bits", "accumulator_span", "flushes_subnormals", "lse_base",
-      "lse_layout"};
+  Names fields{"query",
+               "kv",
+               "weights",
+               "weight_scale",
+               "partials",
+               "merges",
+               "truncated",
+               "exp_error",
+               "value_accumulator",
+               "accumulator_bits",
+               "accumulator_span",
+               "flushes_subnormals",
+               "lse_base",
+               "lse_layout"};
   fields.insert(fields.end(), more.begin(), more.end());
   return fields;
 }
