@@ -31,6 +31,7 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.precision("partials", a.partials, kFormats);
   v.precision("states", a.states, {"auto", "f32", "f16", "bf16"});
   v.precision("value_accumulator", a.value_accumulator, {"f32", "f16", "bf16"});
+  v.precision("activations", a.activations, {"auto", "f32"});
   v.choice("alibi", a.alibi, {"position", "distance"});
   v.names("truncated", a.truncated, kTruncatable);
   v.real("weight_scale", a.weight_scale, 0x1p-16, 0x1p16);
@@ -51,6 +52,7 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.choice("window", c.window, {"radius", "count"});
   v.choice("causal", c.causal, {"bottom_right", "top_left"});
   v.choice("coins", c.coins, {"given", "own"});
+  v.flag("scale_floor", c.scale_floor);
   v.section("promises");
   v.flag("repeatable", contract.repeatable);
   v.flag("batch_invariant", contract.batch_invariant);

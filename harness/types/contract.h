@@ -34,6 +34,7 @@ struct Contract {
     Precision partials = Precision::f32;
     Precision states = Precision::automatic;
     Precision value_accumulator = Precision::f32;
+    Precision activations = Precision::automatic;
     reference::AlibiFactor alibi = reference::AlibiFactor::position;
     Names truncated;
     double weight_scale = 1;
@@ -55,6 +56,7 @@ struct Contract {
     WindowSize window = WindowSize::radius;
     CausalCorner causal = CausalCorner::bottom_right;
     CoinSource coins = CoinSource::given;
+    bool scale_floor = true;
   };
 
   // What an operation's contracts can speak of.
