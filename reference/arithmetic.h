@@ -11,11 +11,19 @@ inline constexpr double kEps = 0x1p-24;       // fp32's unit roundoff
 inline constexpr double kTiniest = 0x1p-126;  // fp32 may flush anything smaller
 inline constexpr double kFalseAlarms = 1e-9;  // the chance that a right kernel fails one case
 
+// An fp32 addition that truncates is off by up to one unit in the last place, which is 2 eps.
+inline constexpr double kAddition = 2 * kEps;
+
+// Rescaling, reduction across lanes, a merge, the descale and the final division.
+inline constexpr double kExtraAdditions = 16;
+
 // Rounding x changes it by at most max(relative * |x|, absolute). The default is no rounding.
 struct Rounding {
   double relative = 0;
   double absolute = 0;
   bool biased = false;  // truncation: the errors do not cancel
+
+  bool rounds() const { return relative > 0; }
 
   // Half a unit in the last place of `value`, or a whole one under truncation.
   double at(double value) const {
@@ -33,15 +41,26 @@ struct Arithmetic {
   Rounding kv;        // K and V after their descales, if they are rounded again
   Rounding weights;   // before the product with V
   Rounding partials;  // outputs of splits, at each merge
+  Rounding states;    // outputs of whole passes, as in a cascade
   Rounding out;
   Rounding value_accumulator;  // the running sum of p v, at each addition, if it is kept in 16 bits
   int64_t merges = 1;          // how often a value may pass through a merge
+  int64_t pass_merges = 0;     // and through how many more, of whole passes
+  int64_t pass_stores = 0;     // how often it may be rounded to `states`
   double exp_error = 0;        // relative
   double tanh_error = 0;       // relative
   double flush_below = 0;      // matrix operands smaller than this may count as 0
   double least_normal = 0;     // a matrix unit aligns a smaller nonzero operand as if it were this large
   double narrow_step = 0;      // relative error of one addition in an accumulator narrower than fp32
   int64_t narrow_span = 0;     // additions before that accumulator is emptied into fp32; 0 is never
+
+  // What a narrow accumulator adds to gamma.
+  double narrow_error(double terms) const {
+    return narrow_step * (narrow_span > 0 ? std::min(terms, static_cast<double>(narrow_span)) : terms);
+  }
+
+  // The error of a sum of products in the matrix unit, relative to the sum of their magnitudes.
+  double gamma(double terms) const { return kAddition * (terms + kExtraAdditions) + narrow_error(terms); }
 };
 
 }  // namespace attncheck::reference

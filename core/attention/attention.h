@@ -22,6 +22,7 @@ struct KeyPlace {
   const Tensor* k;
   const Tensor* v;
   Slot slot;
+  int64_t pass = 0;  // which of a kernel's passes reads it
 };
 
 struct AttentionArgs : LogitParams {

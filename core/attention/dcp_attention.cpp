@@ -107,11 +107,13 @@ AttentionArgs DcpArgs::whole() const {
 
 KeyPlace DcpArgs::locate(int64_t request, int64_t key) const {
   const int64_t cached = context.keys(request);
-  if (key >= cached) return {&fresh.k, &fresh.v, fresh.paging.locate(request, key - cached)};
+  if (key >= cached) return {&fresh.k, &fresh.v, fresh.paging.locate(request, key - cached), ranks()};
   const int64_t rank = key / interleave % ranks();
   const int64_t local = key / (ranks() * interleave) * interleave + key % interleave;
-  return {
-      &k_shards[rank], &v_shards[rank], {context.page(request, local / page_size()), local % page_size()}};
+  return {&k_shards[rank],
+          &v_shards[rank],
+          {context.page(request, local / page_size()), local % page_size()},
+          rank};
 }
 
 }  // namespace attncheck

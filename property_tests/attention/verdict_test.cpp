@@ -94,16 +94,21 @@ TEST(Verdict, MistakesAreCaughtFromOutAlone) {
 // Otherwise the cheap test could pass what the bound would fail.
 TEST(Verdict, TheCheapAllowanceNeverExceedsTheBound) {
   for (const char* fields :
-       {"", R"("arithmetic": {"kv": "f16", "partials": "bf16", "merges": 3, "truncated": ["weights"]})"}) {
+       {"", R"("arithmetic": {"kv": "f16", "partials": "bf16", "merges": 3, "truncated": ["weights"]})",
+        R"("arithmetic": {"query": "input", "weights": "e4m3fn", "accumulator_bits": 10})",
+        R"("arithmetic": {"weights": "f32", "accumulator_bits": 14, "accumulator_span": 32})"}) {
     const CaseSource source = source_of("attention", {}, contract_with(fields));
     for_cases(source, 60, [&](const Case& c) {
       const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
       const auto e = reference::expect(reference::attention_problem(args),
                                        source.contract.arithmetic_for(args.q.dtype, args.out_dtype));
+      std::vector<int64_t> channels(args.head_dim_v());
+      std::iota(channels.begin(), channels.end(), 0);
       for (int64_t row = 0; row < e.rows; ++row) {
-        const reference::RowBound bound = e.bound(row);
+        const reference::RowBound bound = e.bound(row, channels);
         ASSERT_LE(e.least.lse_row(row), bound.lse);
-        for (size_t i = 0; i < bound.out.size(); ++i) ASSERT_LE(e.least.out_row(row)[i], bound.out[i]);
+        for (const int64_t i : channels)
+          ASSERT_LE(e.least.out_row(row)[i], std::min(bound.out[i].below, bound.out[i].above));
       }
     });
   }
@@ -176,19 +181,34 @@ TEST(Verdict, AnEmptyRowIsExactWhateverItsSink) {
           .failed());
 }
 
-TEST(Verdict, APassNamesARowThatZerosWouldPass) {
+TEST(Verdict, OneRequestThatZerosWouldPassMakesTheCaseWeak) {
   const Verdict verdict = judge_changed(flat_case({0, 1, 4000}, {}), "", add_to("out", 0));
-  EXPECT_EQ(verdict.outcome, Outcome::pass);
-  EXPECT_NE(verdict.detail.find("out[1,0]"), std::string::npos) << verdict.detail;
+  EXPECT_EQ(verdict.outcome, Outcome::weak);
+  EXPECT_NE(verdict.detail.find("request 1"), std::string::npos) << verdict.detail;
 }
 
-TEST(Verdict, APassNamesARowWhoseErrorOnlyAUselessBoundExcuses) {
-  Case c = flat_case({0, 2, 4}, {});
+TEST(Verdict, ARequestWithNoKeysOrWhoseAnswerIsZerosIsDecided) {
+  EXPECT_EQ(judge_changed(flat_case({0, 7, 7, 8}, {}), "", add_to("out", 0)).outcome, Outcome::pass);
+}
+
+TEST(Verdict, AUselessBoundExcusesNoOutputBeyondTheValues) {
+  Case c = flat_case({0, 2, 4}, {});  // request 0 has the values -3 and -2
   c.inputs["q"] = tensor(DType::bf16, {2, 1, 1}, {1e6, 0});
   c.inputs.at("k").fill(1e6);
-  const Verdict verdict = judge_changed(c, "", add_to("out", 60000));
-  EXPECT_NE(verdict.detail.find("out[0,0]"), std::string::npos) << verdict.detail;
-  EXPECT_NE(verdict.detail.find("exceeds the output's RMS"), std::string::npos) << verdict.detail;
+  EXPECT_EQ(judge_changed(c, "", add_to("out", 2)).outcome, Outcome::weak);
+  EXPECT_TRUE(judge_changed(c, "", add_to("out", 3)).failed());
+  EXPECT_TRUE(judge_changed(c, "", add_to("out", -1)).failed());
+  EXPECT_TRUE(judge_changed(c, "", add_to("lse", 1e30)).failed());
+}
+
+TEST(Verdict, APassNamesARowThatZerosWouldPass) {
+  Case c = flat_case({0, 2}, {});
+  c.inputs["q"] = tensor(DType::bf16, {1, 2, 1}, {0, 1e6});
+  c.inputs.at("k").fill(1e6);
+  const Verdict verdict = judge_changed(
+      c, "", [](const Tensors& actual) { actual.at("out").write(actual.at("out").at(0, 1), 0); });
+  EXPECT_EQ(verdict.outcome, Outcome::pass);
+  EXPECT_NE(verdict.detail.find("out[0,1]"), std::string::npos) << verdict.detail;
 }
 
 TEST(Verdict, AlibiByDistanceIsHeldTighterInALongContext) {

@@ -33,15 +33,17 @@ struct StoredRows {
 // Row i * group + g is query i of the request, in the g-th head that reads this KV head.
 class AttentionHead : public Head {
  public:
-  AttentionHead(std::shared_ptr<const AttentionArgs> args, const Request& request, int64_t kv_head,
+  AttentionHead(std::shared_ptr<const AttentionArgs> args, const Request& of, int64_t kv_head,
                 AlibiFactor factor, KeyFinder find_key)
       : args_(std::move(args)),
         find_key_(std::move(find_key)),
-        request_(request),
+        request_(of),
         kv_head_(kv_head),
         group_(args_->group()),
         factor_(factor) {
-    rows = request.queries * group_;
+    request = of.index;
+    interleaves_passes = static_cast<bool>(find_key_);
+    rows = of.queries * group_;
     head_dim = args_->head_dim();
     head_dim_v = args_->head_dim_v();
     key_scale = descale(args_->k_descale);
@@ -58,6 +60,8 @@ class AttentionHead : public Head {
   void keys(KeyRange run, double* numbers) const override { read(&KeyPlace::k, run, numbers); }
   void values(KeyRange run, double* numbers) const override { read(&KeyPlace::v, run, numbers); }
   void prefetch_value(int64_t j) const override { locate(&KeyPlace::v, j).prefetch(); }
+
+  int64_t pass_of(int64_t j) const override { return find_key_(request_.index, j).pass; }
 
   KeyRange range(int64_t row) const override { return request_.range(row / group_); }
   bool is_plain() const override { return request_.is_dense() && !args_->alibi_slopes; }

@@ -11,26 +11,14 @@ class ErrorModel {
   // `elements` counts everything judged in the case: they share one false-alarm budget.
   ErrorModel(const Arithmetic& arithmetic, int64_t elements);
 
-  RowBound bound(const Head& head, int64_t row, const double* out, double lse) const;
+  // Of the LSE, and of these channels of `out`.
+  RowBound bound(const Head& head, int64_t row, const double* out, double lse,
+                 std::span<const int64_t> channels) const;
 
-  // At most bound(), from sums that came with the reference.
-  RowBound least(const SolvedRows& solved, int64_t r) const;
-
-  // The error of a sum of products in the matrix unit, relative to the sum of their magnitudes.
-  double gamma(double terms) const;
+  // Sets row `row` of `allowance` to at most bound(), from sums that came with the reference.
+  void least(const SolvedRows& solved, int64_t r, const State& allowance, int64_t row) const;
 
  private:
-  struct Logit {
-    int64_t key;  // -1 for the sink
-    double x;
-    double delta;  // the most that a kernel's x can be off by
-  };
-
-  std::vector<Logit> logits(const Head& head, int64_t row) const;
-  double narrow_error(double terms) const;
-  Eigen::ArrayXd weight_rounding(const Eigen::ArrayXd& sum, const Eigen::ArrayXd& squares) const;
-  double partial_rounding() const;
-
   Arithmetic arithmetic_;
   double lambda_;
 };

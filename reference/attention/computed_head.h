@@ -15,6 +15,7 @@ struct KeyBlock {
   Matrix values;
   Matrix key_errors;
   Matrix value_errors;
+  Matrix value_drifts;
 };
 
 // The blocks of all of a problem's heads. Past a limit on their size, it starts afresh.
@@ -31,8 +32,8 @@ class KeyBlocks {
       blocks_.clear();
       numbers_ = 0;
     }
-    numbers_ +=
-        block->keys.size() + block->values.size() + block->key_errors.size() + block->value_errors.size();
+    numbers_ += block->keys.size() + block->values.size() + block->key_errors.size() +
+                block->value_errors.size() + block->value_drifts.size();
     return blocks_[{head, first}] = block;
   }
 
@@ -55,6 +56,9 @@ class ComputedHead : public Head {
   void key_error(int64_t j, double* errors) const final { copy(&KeyBlock::key_errors, {j, j + 1}, errors); }
   void value_error(int64_t j, double* errors) const final {
     copy(&KeyBlock::value_errors, {j, j + 1}, errors);
+  }
+  void value_drift(int64_t j, double* drifts) const final {
+    copy(&KeyBlock::value_drifts, {j, j + 1}, drifts);
   }
   double bias_magnitude(int64_t /*row*/, int64_t /*j*/) const final { return 0; }
 

@@ -1,6 +1,7 @@
 // What every attention path comes down to: some query rows against one set of keys and values.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -14,6 +15,7 @@ namespace attncheck::reference {
 
 class Head : public LogitParams {
  public:
+  int64_t request = 0;  // a verdict must be able to fail each request
   int64_t rows = 0;
   int64_t head_dim = 0;
   int64_t head_dim_v = 0;
@@ -21,6 +23,9 @@ class Head : public LogitParams {
   double key_scale = 1;  // the keys' share of that
   double value_scale = 1;
   bool inexact = false;  // a kernel computes its keys and values, and so need not hold these very numbers
+  int64_t channels_per_error =
+      1;  // neighbouring channels of such a key that can err alike, by sharing a scale
+  bool interleaves_passes = false;  // a kernel's passes take keys in turns, as pass_of() says
 
   virtual ~Head() = default;
 
@@ -43,6 +48,11 @@ class Head : public LogitParams {
   // If `inexact`: how far each of a kernel's numbers may be from those.
   virtual void key_error(int64_t /*j*/, double* /*errors*/) const {}
   virtual void value_error(int64_t /*j*/, double* /*errors*/) const {}
+
+  // The part of that which is known with its sign: a kernel's value may or may not have moved by this.
+  virtual void value_drift(int64_t /*j*/, double* drifts) const { std::fill_n(drifts, head_dim_v, 0.0); }
+
+  virtual int64_t pass_of(int64_t /*j*/) const { return 0; }
 
   // The row sees no key outside this range.
   virtual KeyRange range(int64_t row) const = 0;
@@ -67,6 +77,7 @@ struct Problem {
   int64_t heads = 0;
   int64_t head_dim_v = 0;
   std::vector<std::shared_ptr<const Head>> parts;  // a row that none of them writes is padding
+  const char* unit = "request";                    // what Head::request counts
 };
 
 }  // namespace attncheck::reference

@@ -10,6 +10,7 @@ class MergedRow : public Head {
  public:
   MergedRow(std::shared_ptr<const MergeStatesArgs> args, int64_t token, int64_t head)
       : args_(std::move(args)), token_(token), head_(head) {
+    request = token;
     rows = 1;
     head_dim = 1;
     head_dim_v = args_->head_dim_v();
@@ -46,7 +47,7 @@ class MergedRow : public Head {
 
 Problem merge_states_problem(const MergeStatesArgs& args) {
   const auto shared = std::make_shared<const MergeStatesArgs>(args);
-  Problem problem{args.tokens(), args.heads(), args.head_dim_v(), {}};
+  Problem problem{args.tokens(), args.heads(), args.head_dim_v(), {}, "token"};
   for (int64_t token = 0; token < args.tokens(); ++token) {
     for (int64_t head = 0; head < args.heads(); ++head) {
       problem.parts.push_back(std::make_shared<MergedRow>(shared, token, head));

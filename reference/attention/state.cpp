@@ -30,10 +30,11 @@ State attend(const Problem& problem) {
 }
 
 Expectation expect(const Problem& problem, const Arithmetic& arithmetic) {
-  Expectation expectation{State::empty(problem.tokens, problem.heads, problem.head_dim_v),
-                          State::empty(problem.tokens, problem.heads, problem.head_dim_v),
-                          0,
-                          {}};
+  Expectation expectation{.exact = State::empty(problem.tokens, problem.heads, problem.head_dim_v),
+                          .least = State::empty(problem.tokens, problem.heads, problem.head_dim_v),
+                          .requests = std::vector<int64_t>(problem.tokens * problem.heads),
+                          .unit = problem.unit};
+  expectation.least.lse.fill(0);
   for (const auto& head : problem.parts) expectation.rows += head->rows;
   const ErrorModel model(arithmetic, expectation.rows * (problem.head_dim_v + 1));
 
@@ -43,15 +44,15 @@ Expectation expect(const Problem& problem, const Arithmetic& arithmetic) {
     store(solved, expectation.exact);
     for (int64_t r = 0; r < solved.out.rows(); ++r) {
       const int64_t row = solved.head->output_row(solved.first_row + r);
-      const RowBound least = model.least(solved, r);
-      std::copy(least.out.begin(), least.out.end(), expectation.least.out_row(row));
-      expectation.least.lse_row(row) = least.lse;
+      model.least(solved, r, expectation.least, row);
+      expectation.requests[row] = solved.head->request;
       (*origins)[row] = {solved.head, solved.first_row + r};
     }
   });
-  expectation.bound = [model, origins, keep_alive = problem.parts, exact = expectation.exact](int64_t row) {
+  expectation.bound = [model, origins, keep_alive = problem.parts, exact = expectation.exact](
+                          int64_t row, std::span<const int64_t> channels) {
     const auto [head, head_row] = (*origins)[row];
-    return model.bound(*head, head_row, exact.out_row(row), exact.lse_row(row));
+    return model.bound(*head, head_row, exact.out_row(row), exact.lse_row(row), channels);
   };
   return expectation;
 }
@@ -59,8 +60,11 @@ Expectation expect(const Problem& problem, const Arithmetic& arithmetic) {
 void replace_lse(Expectation& expectation, const Expectation& source) {
   expectation.exact.lse = source.exact.lse;
   expectation.least.lse = source.least.lse;
-  expectation.bound = [out = expectation.bound, lse = source.bound](int64_t row) {
-    return RowBound{out(row).out, lse(row).lse};
+  expectation.bound = [out = expectation.bound, lse = source.bound](int64_t row,
+                                                                    std::span<const int64_t> channels) {
+    RowBound bound = out(row, channels);
+    bound.lse = lse(row, {}).lse;
+    return bound;
   };
 }
 

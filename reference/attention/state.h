@@ -23,17 +23,43 @@ struct State {
   double& lse_row(int64_t row) const { return reinterpret_cast<double*>(lse.data)[row]; }
 };
 
-// The largest errors that the declared arithmetic can make in one row, before the output is rounded.
-struct RowBound {
-  std::vector<double> out;
-  double lse = 0;
+// How far below and above its exact value the declared arithmetic can take an element, before it is rounded.
+// The two differ only where the range of the values is what limits them.
+struct ElementBound {
+  double below = 0;
+  double above = 0;
+
+  double toward(double error) const { return error < 0 ? below : above; }
 };
+
+enum class ErrorSource : uint8_t {
+  logits,
+  weights,
+  values,
+  additions,
+  narrow_additions,
+  value_accumulator,
+  partials,
+  states
+};
+
+struct RowBound {
+  std::vector<ElementBound> out;  // of the channels that were asked for
+  double lse = 0;
+  int64_t keys = 0;
+  ErrorSource largest = ErrorSource::weights;  // in the first of those channels
+};
+
+// A bound costs the same for the LSE alone as for the LSE and this many channels.
+inline constexpr int64_t kChannelsForFree = 7;
 
 struct Expectation {
   State exact;
   State least;       // a cheap allowance, never above the bound: what is within it needs no second look
   int64_t rows = 0;  // the leading rows that are judged; the rest are padding
-  std::function<RowBound(int64_t row)> bound;  // costly; safe to call from several threads
+  std::vector<int64_t> requests;                                                  // of each row
+  const char* unit = "";                                                          // what those count
+  std::function<RowBound(int64_t row, std::span<const int64_t> channels)> bound;  // costly; safe in threads
 };
 
 State attend(const Problem& problem);

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "reference/attention/attention.h"
-#include "reference/attention/bound.h"
 #include "reference/attention/computed_head.h"
 
 namespace attncheck::reference {
@@ -23,15 +22,16 @@ Matrix rounded_to(DType dtype, Matrix numbers) {
 class ProjectedHead : public ComputedHead {
  public:
   ProjectedHead(std::shared_ptr<const MlaArgs> args, const std::optional<Arithmetic>& arithmetic,
-                std::shared_ptr<KeyBlocks> blocks, const Request& request, int64_t head)
-      : ComputedHead(std::move(blocks), request.keys),
+                std::shared_ptr<KeyBlocks> blocks, const Request& of, int64_t head)
+      : ComputedHead(std::move(blocks), of.keys),
         args_(std::move(args)),
         a_(args_->attention),
         arithmetic_(arithmetic),
-        request_(request),
+        request_(of),
         head_(head),
         descale_(a_.k_descale ? a_.k_descale->real(0, 0) : 1) {
-    rows = request.queries;
+    request = of.index;
+    rows = of.queries;
     head_dim = a_.head_dim();
     head_dim_v = args_->head_dim_v();
     scale = a_.scale;
@@ -69,8 +69,13 @@ class ProjectedHead : public ComputedHead {
     arrange(projected, entries, block.keys, block.values);
     if (inexact) {
       const Matrix drift = rounded_to(a_.q.dtype, entries) - entries;
-      arrange(projection_errors(weights, entries.leftCols(latent_dim), drift.leftCols(latent_dim), projected),
+      const Matrix moved = drift.leftCols(latent_dim).isZero(0)
+                               ? Matrix::Zero(count, weights.rows())
+                               : project(drift.leftCols(latent_dim), weights);
+      const Matrix sizes = entries.leftCols(latent_dim).cwiseAbs() + drift.leftCols(latent_dim).cwiseAbs();
+      arrange(projection_errors(weights, entries.leftCols(latent_dim), sizes, projected, moved),
               drift.cwiseAbs(), block.key_errors, block.value_errors);
+      block.value_drifts = moved.rightCols(head_dim_v);
     }
     return block;
   }
@@ -87,28 +92,27 @@ class ProjectedHead : public ComputedHead {
     values = projected.rightCols(head_dim_v);
   }
 
-  // `drift` is what rounding the descaled latents to q's type adds to them. docs/internals/bounds/mla.md has
-  // the terms.
-  Matrix projection_errors(const Matrix& weights, const Matrix& latents, const Matrix& drift,
-                           const Matrix& projected) const {
+  // Rounding the descaled latents to q's type leaves them within `sizes`, and adds `moved` to their
+  // projection. docs/internals/bounds/mla.md has the terms.
+  Matrix projection_errors(const Matrix& weights, const Matrix& latents, const Matrix& sizes,
+                           const Matrix& projected, const Matrix& moved) const {
     const Arithmetic& a = *arithmetic_;
     const double operands = a_.q.dtype == DType::f32 ? a.kv.relative : 0;  // TF32
-    const double summing =
-        (1 + ErrorModel(a, 1).gamma(static_cast<double>(weights.cols()))) * std::pow(1 + operands, 2) - 1;
+    const double summing = (1 + a.gamma(static_cast<double>(weights.cols()))) * std::pow(1 + operands, 2) - 1;
     const Matrix weight_sizes = weights.cwiseAbs();
-    const Matrix sizes = latents.cwiseAbs() + drift.cwiseAbs();
     // The operand is the latent as stored, or as descaled.
-    const double flush_below = a.flush_below * std::max(1.0, std::abs(descale_));
-    Matrix errors =
-        project((latents.array().abs() < flush_below).select(sizes, summing * sizes), weight_sizes);
+    const double unit = std::max(1.0, std::abs(descale_));
+    const Matrix aligned = sizes.cwiseMax(a.least_normal * unit);
+    Matrix errors = project(
+        (latents.array().abs() < a.flush_below * unit).select(sizes, 0.0).matrix() + summing * aligned,
+        weight_sizes.cwiseMax(a.least_normal));
     if (a.flush_below > 0)
       errors += project(sizes, (weight_sizes.array() < a.flush_below).select(weight_sizes, 0.0));
-    if (!drift.isZero(0)) errors += project(drift, weights).cwiseAbs();
+    errors += moved.cwiseAbs();
 
     const Format format = format_of(a_.q.dtype);
     const double relative = std::ldexp(1.0, -format.mantissa_bits - 1);
-    const double absolute =
-        std::max(std::ldexp(relative, 1 - format.bias), kTiniest) * std::max(1.0, std::abs(descale_));
+    const double absolute = std::max(std::ldexp(relative, 1 - format.bias), kTiniest) * unit;
     return errors.array() + relative * (projected.array().abs() + errors.array()) + absolute;
   }
 
@@ -125,6 +129,8 @@ class ListedHead : public ComputedHead {
  public:
   ListedHead(std::shared_ptr<const SparseMlaArgs> args, std::shared_ptr<KeyBlocks> blocks, int64_t token)
       : ComputedHead(std::move(blocks), args->listed(token)), args_(std::move(args)), token_(token) {
+    request = token;
+    channels_per_error = args_->is_packed() ? PackedEntry::kBlock : 1;
     rows = args_->heads();
     head_dim = args_->q.shape[2];
     head_dim_v = args_->latent_dim;
@@ -160,6 +166,7 @@ class ListedHead : public ComputedHead {
       const Matrix twice = rounded_to(dtype, times(numbers, rounded_to(dtype, scales)));
       block.key_errors = (once - block.keys).cwiseAbs().cwiseMax((twice - block.keys).cwiseAbs());
       block.value_errors = block.key_errors.leftCols(head_dim_v);
+      block.value_drifts = (twice - block.keys).leftCols(head_dim_v);
     }
     return block;
   }
@@ -212,7 +219,7 @@ Problem mla_prefill_problem(const MlaArgs& args, const std::optional<Arithmetic>
 Problem sparse_mla_problem(const SparseMlaArgs& args) {
   const auto shared = std::make_shared<const SparseMlaArgs>(args);
   const auto blocks = std::make_shared<KeyBlocks>();
-  Problem problem{args.tokens(), args.heads(), args.latent_dim, {}};
+  Problem problem{args.tokens(), args.heads(), args.latent_dim, {}, "token"};
   for (int64_t token = 0; token < args.tokens(); ++token)
     problem.parts.push_back(std::make_shared<ListedHead>(shared, blocks, token));
   return problem;

@@ -41,8 +41,8 @@ void add_alibi_offsets(reference::Expectation& expectation, const AttentionArgs&
     }
   }
   expectation.exact = exact;
-  expectation.bound = [bound = expectation.bound, rounding](int64_t row) {
-    reference::RowBound widened = bound(row);
+  expectation.bound = [bound = expectation.bound, rounding](int64_t row, std::span<const int64_t> channels) {
+    reference::RowBound widened = bound(row, channels);
     widened.lse += rounding.real(row);
     return widened;
   };

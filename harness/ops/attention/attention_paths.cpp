@@ -1,7 +1,5 @@
 #include "harness/ops/attention/attention_paths.h"
 
-#include <cmath>
-
 namespace attncheck {
 
 SettingRows<AttentionSpec, AttentionArgs> path_settings(Names more) {
@@ -38,21 +36,15 @@ void drop_other_params(Params& params, const Contract& contract) {
   });
 }
 
-// The bound knows one rounding, made at every merge. It gets the one that compounds to the same total.
 reference::Arithmetic path_arithmetic(const AttentionArgs& args, const Contract& contract, int64_t merges,
                                       int64_t stores) {
   Contract outer = contract;
   const Precision stored = contract.arithmetic.states;
   outer.arithmetic.partials = stored == Precision::automatic ? precision_of(args.out_dtype) : stored;
-  const reference::Rounding states = outer.arithmetic_for(args.q.dtype, args.out_dtype).partials;
-
   reference::Arithmetic all = contract.arithmetic_for(args.q.dtype, args.out_dtype);
-  const auto mean = [inner = static_cast<double>(all.merges), merges, stores](double partial, double state) {
-    return (inner * partial + static_cast<double>(stores) * state) / (inner + static_cast<double>(merges));
-  };
-  all.partials.relative = std::expm1(mean(std::log1p(all.partials.relative), std::log1p(states.relative)));
-  all.partials.absolute = mean(all.partials.absolute, states.absolute);
-  all.merges += merges;
+  all.states = outer.arithmetic_for(args.q.dtype, args.out_dtype).partials;
+  all.pass_merges = merges;
+  all.pass_stores = stores;
   return all;
 }
 

@@ -1,0 +1,167 @@
+#include "harness/ops/attention/state_power.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numbers>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/parallel.h"
+
+namespace attncheck {
+namespace {
+
+using reference::ErrorSource;
+
+constexpr int64_t kMostSampled = 8;     // rows, for the typical allowance
+constexpr int64_t kRowsPerSample = 16;  // which keeps the sample's cost below the reference's
+constexpr int64_t kMostTried = 64;      // rows of one request, before it counts as undecided
+
+// What most of a bound comes from, and what would make it smaller.
+std::pair<const char*, const char*> explanation(ErrorSource source) {
+  switch (source) {
+    case ErrorSource::logits: return {"the rounding of the logits", "smaller logits"};
+    case ErrorSource::weights:
+      return {"the rounding of the weights", R"(finer "weights" or a "weight_scale" in the contract)"};
+    case ErrorSource::values: return {"the rounding of the values", R"(a finer "kv" in the contract)"};
+    case ErrorSource::additions: return {"the rounding of the sums", "values that do not cancel"};
+    case ErrorSource::narrow_additions:
+      return {"the narrow accumulator", R"(a shorter "accumulator_span" in the contract)"};
+    case ErrorSource::value_accumulator:
+      return {"the 16-bit accumulator", R"(a finer "value_accumulator" in the contract)"};
+    case ErrorSource::partials:
+      return {"the rounding of partial outputs", R"(finer "partials" in the contract)"};
+    case ErrorSource::states: break;
+  }
+  return {"the rounding of stored states", R"(finer "states" in the contract)"};
+}
+
+class PowerMeter {
+ public:
+  PowerMeter(const reference::Expectation& expectation, const reference::Rounding& rounding)
+      : e_(expectation), rounding_(rounding), width_(expectation.exact.out.shape[2]), promise_(e_.rows) {
+    for (int64_t row = 0; row < e_.rows; ++row) {
+      for (int64_t c = 0; c < width_; ++c) promise_[row] = std::max(promise_[row], promise_of(row, c));
+      if (promise_[row] > 0) nonzero_.push_back(row);
+    }
+  }
+
+  void measure(Verdict& verdict, int64_t doubtful) const {
+    if (nonzero_.empty()) return;  // zeros are the right answer
+    const std::vector<int64_t> rows = sample(doubtful);
+    std::vector<Trial> trials(rows.size());
+    parallel_for(std::ssize(rows), [&](int64_t i) { trials[i] = try_zeros(rows[i], /*typical=*/true); });
+    verdict.typical_bound = median_allowance(trials);
+
+    std::map<int64_t, std::vector<int64_t>> open;  // the rows of each request that is not yet decided
+    for (const int64_t row : nonzero_) open[e_.requests[row]].push_back(row);
+    for (const Trial& trial : trials) {
+      if (trial.rejected) open.erase(e_.requests[trial.row]);
+    }
+    if (const std::optional<Trial> passed = first_undecided(open)) {
+      const auto [source, remedy] = explanation(passed->largest);
+      verdict.outcome = Outcome::weak;
+      verdict.detail = fmt::format(
+          "zeros would pass for {} {}, whose bound comes mostly from {}. A case with fewer keys would decide "
+          "it, "
+          "or {}, if true of the kernel",
+          e_.unit, e_.requests[passed->row], source, remedy);
+    } else if (const auto blunt = std::ranges::find(trials, false, &Trial::rejected); blunt != trials.end()) {
+      const int64_t heads = e_.exact.out.shape[1];
+      verdict.detail = fmt::format("zeros would pass in some rows, such as out[{},{}]", blunt->row / heads,
+                                   blunt->row % heads);
+    }
+  }
+
+ private:
+  struct Trial {
+    int64_t row = 0;
+    bool rejected = false;  // zeros would fail in this row
+    ErrorSource largest = ErrorSource::weights;
+    std::vector<double> allowances;  // of some typical channels
+  };
+
+  // The share of the cheap allowance that a 0 would take. It is 0 where that is the right answer.
+  double promise_of(int64_t row, int64_t c) const {
+    const double excess = std::abs(e_.exact.out_row(row)[c]) - rounding_.absolute;
+    return excess > 0 ? excess / e_.least.out_row(row)[c] : 0;
+  }
+
+  // In the channels where zeros are likeliest to fail, and if `typical`, in some that are evenly spread.
+  Trial try_zeros(int64_t row, bool typical) const {
+    const int64_t likely = std::min(width_, reference::kChannelsForFree);
+    std::vector<int64_t> channels(width_);
+    std::iota(channels.begin(), channels.end(), 0);
+    std::ranges::partial_sort(channels, channels.begin() + likely, std::greater{},
+                              [&](int64_t c) { return promise_of(row, c); });
+    channels.resize(likely);
+    const int64_t spread = typical ? std::min(width_, reference::kChannelsForFree + 1) : 0;
+    for (int64_t i = 0; i < spread; ++i) channels.push_back(i * width_ / spread);
+
+    const reference::RowBound bound = e_.bound(row, channels);
+    Trial trial{.row = row, .largest = bound.largest};
+    for (int64_t i = 0; i < std::ssize(channels); ++i) {
+      const double exact = e_.exact.out_row(row)[channels[i]];
+      const double allowed = bound.out[i].toward(-exact);
+      trial.rejected = trial.rejected || std::abs(exact) > allowed + rounding_.absolute;
+      if (i >= likely) trial.allowances.push_back(allowed + rounding_.at(exact));
+    }
+    return trial;
+  }
+
+  // The row least likely to reject zeros, and others spread by the golden ratio, which favours no token or
+  // head.
+  std::vector<int64_t> sample(int64_t doubtful) const {
+    std::vector<int64_t> rows{std::ranges::min(nonzero_, {}, [&](int64_t row) { return promise_[row]; })};
+    if (doubtful >= 0 && doubtful != rows[0] && promise_[doubtful] > 0) rows.push_back(doubtful);
+    while (std::ssize(rows) < std::min(kMostSampled, std::ssize(nonzero_) / kRowsPerSample)) {
+      const double place = std::fmod(static_cast<double>(rows.size()) * std::numbers::phi, 1.0);
+      rows.push_back(nonzero_[static_cast<size_t>(place * static_cast<double>(nonzero_.size()))]);
+    }
+    return rows;
+  }
+
+  static double median_allowance(const std::vector<Trial>& trials) {
+    std::vector<double> all;
+    for (const Trial& trial : trials) all.insert(all.end(), trial.allowances.begin(), trial.allowances.end());
+    const auto median = all.begin() + std::ssize(all) / 2;
+    std::ranges::nth_element(all, median);
+    return *median;
+  }
+
+  // Tries the most promising rows of a request, until one rejects zeros. If none does, gives the first.
+  Trial try_request(std::vector<int64_t>& rows) const {
+    const int64_t count = std::min(kMostTried, std::ssize(rows));
+    std::ranges::partial_sort(rows, rows.begin() + count, std::greater{},
+                              [&](int64_t row) { return promise_[row]; });
+    Trial first = try_zeros(rows[0], /*typical=*/false);
+    for (int64_t i = 1; !first.rejected && i < count && promise_[rows[i]] > 1; ++i)
+      first.rejected = try_zeros(rows[i], /*typical=*/false).rejected;
+    return first;
+  }
+
+  std::optional<Trial> first_undecided(std::map<int64_t, std::vector<int64_t>>& open) const {
+    std::vector<std::vector<int64_t>*> requests;
+    for (auto& request : open) requests.push_back(&request.second);
+    std::vector<Trial> trials(requests.size());
+    parallel_for(std::ssize(requests), [&](int64_t i) { trials[i] = try_request(*requests[i]); });
+    const auto passed = std::ranges::find(trials, false, &Trial::rejected);
+    return passed == trials.end() ? std::nullopt : std::optional(*passed);
+  }
+
+  const reference::Expectation& e_;
+  reference::Rounding rounding_;
+  int64_t width_;
+  std::vector<double> promise_;   // the largest promise_of() in each row
+  std::vector<int64_t> nonzero_;  // the rows whose right answer is not zeros
+};
+
+}  // namespace
+
+void measure_power(Verdict& verdict, const reference::Expectation& expectation,
+                   const reference::Rounding& out_rounding, int64_t doubtful) {
+  PowerMeter(expectation, out_rounding).measure(verdict, doubtful);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,47 @@
+// The softmax weights of one row, how far each can be off, and which of them are likely to err alike.
+// Step 2 of docs/internals/verdict.md describes them. None of this depends on the values.
+#pragma once
+
+#include <vector>
+
+#include "reference/attention/logit_errors.h"
+
+namespace attncheck::reference {
+
+// One key's weight, and the most that each kind of error can change it.
+struct Weight {
+  double p;
+  double high;      // with the whole error of its logit
+  double smooth;    // by errors that vary with the logit, or at random
+  double operand;   // by the rounding of its key
+  double fixed;     // by errors of which nothing is assumed
+  double rounding;  // by its own rounding, or its underflow
+  double aligned;   // `high`, as a matrix unit sees its exponent
+};
+
+// The keys in some order, cut into bins.
+struct Bins {
+  enum class After : uint8_t { tie, next_key, next_bin };  // a tie: the next key has the very same logit
+  struct Entry {
+    int32_t index;
+    After after;
+  };
+  std::vector<Entry> entries;
+};
+
+struct RowWeights {
+  RowWeights(const RowLogits& logits, double lse, const Arithmetic& arithmetic);
+
+  std::vector<Weight> keys;  // in the order of `logits`
+  Bins coarse;               // by logit, in bins of 1/8
+  Bins fine;                 // by logit, in bins within which the weights round alike
+  Bins fine_by_position;     // the same bins, each in the order of its keys
+  bool some_vanish = false;  // the last fine bin holds weights that may round to 0
+
+  double heaviest = 0;
+  double least_total = 0;  // of the weights as a kernel rounds and adds them
+  double largest_delta = 0;
+  double repeats = 0;  // the root of the sum of the squared sizes of the groups of equal logits
+};
+
+}  // namespace attncheck::reference
