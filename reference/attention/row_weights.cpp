@@ -11,7 +11,7 @@ namespace {
 constexpr double kCoarseWidth = 1.0 / 8;
 
 using After = Bins::After;
-using Ranked = std::vector<std::pair<double, int32_t>>;  // logits and their indices, largest first
+using Sorted = std::vector<std::pair<double, int32_t>>;  // logits and their indices, largest first
 
 // The parts of the error apply one after another: the query's, the key's, the arithmetic's, and the rest.
 Weight weight_of(const Logit& logit, double lse) {
@@ -33,32 +33,34 @@ Weight weight_of(const Logit& logit, double lse) {
 }
 
 template <class BinOf>
-Bins cut(const Ranked& ranked, BinOf bin_of) {
+Bins cut(const Sorted& sorted, BinOf bin_of) {
+  const auto last = static_cast<int32_t>(sorted.size()) - 1;
   Bins bins;
-  bins.entries.reserve(ranked.size());
-  double bin = bin_of(ranked[0]);
-  for (size_t i = 0; i + 1 < ranked.size(); ++i) {
-    const double next = bin_of(ranked[i + 1]);
-    const bool ends = std::exchange(bin, next) != next;
-    const bool tied = ranked[i].first == ranked[i + 1].first;
-    bins.entries.push_back({ranked[i].second, tied ? After::tie : ends ? After::next_bin : After::next_key});
+  bins.entries.reserve(sorted.size());
+  double bin = bin_of(0);
+  for (int32_t rank = 0; rank < last; ++rank) {
+    const double next = bin_of(rank + 1);
+    const After after = std::exchange(bin, next) == next ? After::next_key : After::next_bin;
+    bins.entries.push_back({rank, sorted[rank].first == sorted[rank + 1].first ? After::tie : after});
   }
-  bins.entries.push_back({ranked.back().second, After::next_bin});
+  bins.entries.push_back({last, After::next_bin});
   return bins;
 }
 
-// A counting sort.
-Bins by_position(const Bins& bins) {
-  std::vector<int32_t> bin_of(bins.entries.size());
-  std::vector<int32_t> free_places{0};
+// A counting sort of each bin, by the keys' indices.
+Bins by_position(const Bins& bins, const std::vector<int32_t>& by_logit) {
+  struct Place {
+    int32_t rank, bin;
+  };
+  std::vector<Place> places(by_logit.size());
+  std::vector<int32_t> next_free{0};  // in each bin
   Bins sorted = bins;
-  for (int32_t i = 0; i < std::ssize(bins.entries); ++i) {
-    bin_of[bins.entries[i].index] = static_cast<int32_t>(free_places.size()) - 1;
-    if (bins.entries[i].after == After::next_bin) free_places.push_back(i + 1);
-    if (bins.entries[i].after == After::tie) sorted.entries[i].after = After::next_key;
+  for (Bins::Entry& entry : sorted.entries) {
+    places[by_logit[entry.rank]] = {entry.rank, static_cast<int32_t>(next_free.size()) - 1};
+    if (entry.after == After::next_bin) next_free.push_back(entry.rank + 1);
+    if (entry.after == After::tie) entry.after = After::next_key;
   }
-  for (int32_t index = 0; index < std::ssize(bin_of); ++index)
-    sorted.entries[free_places[bin_of[index]]++].index = index;
+  for (const Place place : places) sorted.entries[next_free[place.bin]++].rank = place.rank;
   return sorted;
 }
 
@@ -75,11 +77,11 @@ double repeats_of(const Bins& bins) {
 }  // namespace
 
 RowWeights::RowWeights(const RowLogits& logits, double lse, const Arithmetic& arithmetic) {
-  Ranked ranked;
-  ranked.reserve(logits.keys.size());
+  Sorted sorted;
+  sorted.reserve(logits.keys.size());
   keys.reserve(logits.keys.size());
   for (const Logit& logit : logits.keys) {
-    ranked.emplace_back(logit.x, static_cast<int32_t>(keys.size()));
+    sorted.emplace_back(logit.x, static_cast<int32_t>(keys.size()));
     keys.push_back(weight_of(logit, lse));
     heaviest = std::max(heaviest, keys.back().high);
     largest_delta = std::max(largest_delta, logit.delta());
@@ -90,21 +92,29 @@ RowWeights::RowWeights(const RowLogits& logits, double lse, const Arithmetic& ar
   const auto rounding = [&](double weight) { return std::max(u * weight, std::min(weight, eta)); };
   for (Weight& weight : keys) {
     weight.rounding = rounding(weight.high);
-    weight.aligned = std::max(weight.high, eta / u);
+    const bool is_subnormal = arithmetic.flush_below == 0 && u * weight.high < eta;
+    weight.aligned = is_subnormal ? std::min(weight.high, eta) / u : weight.high;
     const double low = weight.high > 0 ? weight.p * (weight.p / weight.high) : 0;
     least_total += low - rounding(low);
   }
   least_total *= std::max(0.0, 1 - arithmetic.gamma(static_cast<double>(keys.size())));
 
-  std::ranges::sort(ranked, std::greater{}, &Ranked::value_type::first);
-  coarse = cut(ranked, [&](const auto& key) { return std::floor((logits.top - key.first) / kCoarseWidth); });
+  std::ranges::sort(sorted, std::greater{}, &Sorted::value_type::first);
+  by_logit.reserve(keys.size());
+  ranked.reserve(keys.size());
+  for (const auto& [x, index] : sorted) {
+    by_logit.push_back(index);
+    ranked.push_back(keys[index]);
+  }
+  const auto depth = [&](int32_t rank) { return logits.top - sorted[rank].first; };
+  coarse = cut(sorted, [&](int32_t rank) { return std::floor(depth(rank) / kCoarseWidth); });
   // Subnormal weights are evenly spaced, and so are their bins. Those get negative numbers.
-  fine = cut(ranked, [&](const auto& key) {
-    const double p = keys[key.second].p;
-    return u * p > eta ? std::floor((logits.top - key.first) / u) : -1 - std::floor(p / eta);
+  fine = cut(sorted, [&](int32_t rank) {
+    const double p = ranked[rank].p;
+    return u * p > eta ? std::floor(depth(rank) / u) : -1 - std::floor(p / eta);
   });
-  fine_by_position = by_position(fine);
-  some_vanish = keys[ranked.back().second].p < eta;
+  fine_by_position = by_position(fine, by_logit);
+  some_vanish = ranked.back().p < eta;
   repeats = repeats_of(coarse);
 }
 

@@ -23,7 +23,7 @@ struct Weight {
 struct Bins {
   enum class After : uint8_t { tie, next_key, next_bin };  // a tie: the next key has the very same logit
   struct Entry {
-    int32_t index;
+    int32_t rank;
     After after;
   };
   std::vector<Entry> entries;
@@ -32,11 +32,13 @@ struct Bins {
 struct RowWeights {
   RowWeights(const RowLogits& logits, double lse, const Arithmetic& arithmetic);
 
-  std::vector<Weight> keys;  // in the order of `logits`
-  Bins coarse;               // by logit, in bins of 1/8
-  Bins fine;                 // by logit, in bins within which the weights round alike
-  Bins fine_by_position;     // the same bins, each in the order of its keys
-  bool some_vanish = false;  // the last fine bin holds weights that may round to 0
+  std::vector<Weight> keys;       // in the order of `logits`
+  std::vector<int32_t> by_logit;  // their indices by rank, the largest logit first
+  std::vector<Weight> ranked;     // the keys in that order
+  Bins coarse;                    // by logit, in bins of 1/8
+  Bins fine;                      // by logit, in bins within which the weights round alike
+  Bins fine_by_position;          // the same bins, each in the order of its keys
+  bool some_vanish = false;       // the last fine bin holds weights that may round to 0
 
   double heaviest = 0;
   double least_total = 0;  // of the weights as a kernel rounds and adds them

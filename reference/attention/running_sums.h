@@ -70,19 +70,19 @@ struct Runs {
   }
 };
 
-// Calls take(running sum, sum of squares) for each bin. Keys with equal logits come in no known order, so
-// the range covers all of their positive terms first, and all of their negative ones first.
+// Calls take(running sum, sum of squares) for each bin of term(rank). Keys with equal logits come in no known
+// order, so the range covers all of their positive terms first, and all of their negative ones first.
 template <class Term, class Take>
 void for_bins(const Bins& bins, Term term, Take take) {
   RunningSum running;
   Channels squares = Channels::Zero();
   for (auto entry = bins.entries.begin(); entry != bins.entries.end(); ++entry) {
-    Channels t = term(entry->index);
+    Channels t = term(entry->rank);
     squares += t.square();
     if (entry->after == Bins::After::tie) {
       RunningSum tied{t, t.max(0), t.min(0)};
       while (entry->after == Bins::After::tie) {
-        t = term((++entry)->index);
+        t = term((++entry)->rank);
         squares += t.square();
         tied = {tied.sum + t, tied.highest + t.max(0), tied.lowest + t.min(0)};
       }

@@ -90,13 +90,13 @@ class PowerMeter {
 
   // In the channels where zeros are likeliest to fail, and if `typical`, in some that are evenly spread.
   Trial try_zeros(int64_t row, bool typical) const {
-    const int64_t likely = std::min(width_, reference::kChannelsForFree);
+    const int64_t likely = typical ? 1 : std::min(width_, reference::kChannelsForFree);
     std::vector<int64_t> channels(width_);
     std::iota(channels.begin(), channels.end(), 0);
     std::ranges::partial_sort(channels, channels.begin() + likely, std::greater{},
                               [&](int64_t c) { return promise_of(row, c); });
     channels.resize(likely);
-    const int64_t spread = typical ? std::min(width_, reference::kChannelsForFree + 1) : 0;
+    const int64_t spread = typical ? std::min(width_, reference::kChannelsForFree - 1) : 0;
     for (int64_t i = 0; i < spread; ++i) channels.push_back(i * width_ / spread);
 
     const reference::RowBound bound = e_.bound(row, channels);
