@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 
 #include "core/error.h"
 #include "harness/types/error_map.h"
@@ -9,8 +10,6 @@
 
 namespace attncheck {
 namespace {
-
-const Verdict kNothingToJudge{Outcome::weak, FailureKind::none, "the case has no elements to judge"};
 
 Tensor flattened(const Tensor& tensor) { return tensor.reshaped({tensor.numel()}); }
 
@@ -24,6 +23,44 @@ std::vector<double> values_of(const Tensor& tensor) {
 Verdict counted(Verdict verdict, int64_t wrong, int64_t judged) {
   verdict.detail += fmt::format("; {} of {}", wrong, count_of(judged, "element"));
   return verdict;
+}
+
+// Whether zeros would pass for these elements although they are not the answer. If so, the largest of them.
+std::optional<int64_t> largest_if_zeros_pass(const std::vector<double>& exact,
+                                             const std::vector<double>& bounds, int64_t first, int64_t end,
+                                             double rounding_at_zero) {
+  std::optional<int64_t> largest;
+  for (int64_t i = first; i < end; ++i) {
+    const double excess = std::abs(exact[i]) - rounding_at_zero;
+    if (std::isnan(bounds[i]) || excess <= 0) continue;
+    if (excess > bounds[i]) return std::nullopt;
+    if (!largest || std::abs(exact[i]) > std::abs(exact[*largest])) largest = i;
+  }
+  return largest;
+}
+
+// Names the first request for which zeros would pass, or is empty.
+std::string undecided_request(std::string_view name, const Shape& shape, const std::vector<double>& exact,
+                              const std::vector<double>& bounds, const reference::Rounding& rounding,
+                              std::span<const int64_t> request_rows) {
+  const int64_t rows = shape.empty() ? 1 : shape[0];
+  const int64_t width = std::ssize(exact) / rows;
+  const bool by_row = request_rows.empty();
+  const int64_t requests = by_row ? rows : std::ssize(request_rows) - 1;
+  const auto start = [&](int64_t b) { return width * (by_row ? b : request_rows[b]); };
+  const char* unit = by_row ? "row" : "request";
+  std::string first;
+  int64_t undecided = 0;
+  for (int64_t b = 0; b < requests; ++b) {
+    const auto at = largest_if_zeros_pass(exact, bounds, start(b), start(b + 1), rounding.at(0));
+    if (!at || ++undecided > 1) continue;
+    first = fmt::format("zeros would pass for {} {} of {}, whose largest element, {}{}, is {:.3g} ± {:.2g}",
+                        unit, b, name, name, to_string(unravel(*at, shape)), exact[*at], bounds[*at]);
+  }
+  if (undecided == 0) return "";
+  return fmt::format(
+      "{} ({} of {}); inputs whose terms cancel less, or a contract with finer arithmetic, would decide it",
+      first, undecided, count_of(requests, unit));
 }
 
 }  // namespace
@@ -59,9 +96,7 @@ Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& 
 }
 
 Verdict judge_exact(const Tensors& expected, const Tensors& actual) {
-  int64_t elements = 0;
   for (const auto& [name, tensor] : expected) {
-    elements += tensor.numel();
     const int64_t first = first_difference(tensor, actual.at(name));
     if (first < 0) continue;
     const Tensor wanted = flattened(tensor);
@@ -76,11 +111,11 @@ Verdict judge_exact(const Tensors& expected, const Tensors& actual) {
     failure.map = ErrorMap::of(name, tensor.shape, shares);
     return counted(failure, std::ranges::count(shares, kInfinity), tensor.numel());
   }
-  return elements == 0 ? kNothingToJudge : Verdict{};
+  return {};
 }
 
 Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& expected, const Tensor& bound,
-                     const reference::Rounding& rounding) {
+                     const reference::Rounding& rounding, std::span<const int64_t> request_rows) {
   const std::vector<double> given = values_of(actual);
   const std::vector<double> exact = values_of(expected);
   const std::vector<double> bounds = values_of(bound);
@@ -89,7 +124,6 @@ Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& 
   std::vector<double> allowances;
   int64_t worst = 0;
   int64_t wrong = 0;
-  bool rejects_zeros = false;
   for (int64_t i = 0; i < std::ssize(given); ++i) {
     if (std::isnan(bounds[i])) continue;
     const double share = share_of_bound(given[i], exact[i], bounds[i], rounding, limit);
@@ -98,11 +132,10 @@ Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& 
     wrong += share > 1 ? 1 : 0;
     verdict.magnitude += exact[i] * exact[i];
     verdict.rms_error += (given[i] - exact[i]) * (given[i] - exact[i]);
-    rejects_zeros = rejects_zeros || share_of_bound(0, exact[i], bounds[i], rounding, limit) > 1;
     allowances.push_back(bounds[i] + rounding.at(exact[i]));
   }
   const int64_t judged = std::ssize(allowances);
-  if (judged == 0) return kNothingToJudge;
+  if (judged == 0) return {};
   verdict.magnitude = std::sqrt(verdict.magnitude / static_cast<double>(judged));
   verdict.rms_error = std::sqrt(verdict.rms_error / static_cast<double>(judged));
   if (wrong > 0) {
@@ -118,17 +151,15 @@ Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& 
   }
   std::nth_element(allowances.begin(), allowances.begin() + judged / 2, allowances.end());
   verdict.typical_bound = allowances[judged / 2];
-  if (!rejects_zeros && verdict.magnitude > 0) {
-    verdict.outcome = Outcome::weak;
-    verdict.detail = fmt::format("the bound is so wide that zeros in {} would pass", name);
-  }
+  verdict.detail = undecided_request(name, actual.shape, exact, bounds, rounding, request_rows);
+  if (!verdict.detail.empty()) verdict.outcome = Outcome::weak;
   return verdict;
 }
 
 Verdict both(const Verdict& first, const Verdict& second) {
   if (first.failed()) return first;
   if (second.failed()) return second;
-  Verdict verdict = first.outcome == Outcome::weak && second.outcome != Outcome::weak ? second : first;
+  Verdict verdict = second.outcome == Outcome::weak && first.outcome != Outcome::weak ? second : first;
   verdict.share = std::max(first.share, second.share);
   return verdict;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <span>
 #include <string_view>
 
 #include "core/tensor.h"
@@ -10,15 +11,19 @@
 
 namespace attncheck {
 
-// Holds each tensor of `expected` to the one of that name in `actual`. With no element at all, it is weak.
+// Holds each tensor of `expected` to the one of that name in `actual`.
 Verdict judge_exact(const Tensors& expected, const Tensors& actual);
 
 // `expected` and `bound` are float64, of the shape of `actual`. The bound is on the value before its last
-// rounding, and is NaN where an element is not judged. If zeros would pass everywhere, it is weak.
+// rounding, and is NaN where an element is not judged.
+//
+// The verdict is weak if zeros would pass for some request whose answer does not round to zeros. Each index
+// of axis 0 is a request, unless `request_rows` is given: request b then has the rows from request_rows[b] up
+// to request_rows[b + 1].
 Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& expected, const Tensor& bound,
-                     const reference::Rounding& rounding);
+                     const reference::Rounding& rounding, std::span<const int64_t> request_rows = {});
 
-// The verdict on two parts of a result: the first failure, else a pass unless both are weak.
+// The verdict on two parts of a result: the first failure, else the first that is weak, else a pass.
 Verdict both(const Verdict& first, const Verdict& second);
 
 // The part of `bound` that an element's error takes, beyond its rounding to a type that ends at `limit`.
