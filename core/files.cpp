@@ -5,12 +5,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 #include <system_error>
 
 #include "core/error.h"
 #include "core/limits.h"
+#include "core/partial_file.h"
 
 namespace attncheck {
 namespace fs = std::filesystem;
@@ -61,33 +61,15 @@ void expect_writable(const fs::path& path) {
 }
 
 void write_file(const fs::path& path, const std::function<void(const ByteSink&)>& produce) {
-  static std::atomic<int> serial;
   expect_writable(path);
   std::error_code error;
   const fs::path target =
       fs::weakly_canonical(fs::absolute(path), error);  // a link keeps pointing at the file
-  if (!error) fs::create_directories(target.parent_path(), error);
   if (error) reject_errno("write", path, error.value());
-
-  const fs::path partial = target.parent_path() / fmt::format(".attncheck-{}-{}.partial", getpid(), serial++);
-  const FileDescriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (file.get() < 0) reject_errno("write", path);
-  try {
-    struct stat old{};
-    if (stat(target.c_str(), &old) == 0 && fchmod(file.get(), old.st_mode & 0777U) != 0)
-      reject_errno("write", path);
-    produce([&](const void* data, int64_t bytes) {
-      for (int64_t done = 0; done < bytes;) {
-        const ssize_t written = write(file.get(), static_cast<const char*>(data) + done, bytes - done);
-        if (written < 0 && errno != EINTR) reject_errno("write", path);
-        done += std::max<ssize_t>(written, 0);
-      }
-    });
-    if (fsync(file.get()) != 0 || rename(partial.c_str(), target.c_str()) != 0) reject_errno("write", path);
-  } catch (...) {
-    unlink(partial.c_str());
-    throw;
-  }
+  const PartialFile file(target.parent_path(), path);
+  produce(file.sink());
+  file.sync();
+  file.replace(target);
 }
 
 void write_text_file(const fs::path& path, std::string_view text) {

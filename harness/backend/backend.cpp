@@ -14,6 +14,7 @@
 
 #include "core/error.h"
 #include "harness/backend/channel.h"
+#include "harness/backend/termination.h"
 
 namespace attncheck {
 namespace {
@@ -38,13 +39,17 @@ Verdict crash_verdict(int status) {
   return verdict;
 }
 
-// The worker's command line.
-Names worker_command(const std::string& name) {
+// What comes before a name's options, and the options.
+std::pair<std::string, std::string> split_options(const std::string& name) {
   const size_t slash = name.rfind('/');
   const size_t colon = name.find(':', slash == std::string::npos ? 0 : slash);
-  const std::string base = name.substr(0, colon);
-  const std::string options = colon == std::string::npos ? "" : name.substr(colon + 1);
-  const bool is_library = base.ends_with(".so") || (slash != std::string::npos && !base.ends_with(".py"));
+  return {name.substr(0, colon), colon == std::string::npos ? "" : name.substr(colon + 1)};
+}
+
+// The worker's command line.
+Names worker_command(const std::string& name) {
+  const auto [base, options] = split_options(name);
+  const bool is_library = !backend_file(name).empty() && !base.ends_with(".py");
   const std::string worker = (installation() / "bin" / "attncheck-worker").string();
   if (is_library) return {worker, fs::absolute(base).string(), options};
   if (base.find('.') != std::string::npos) {
@@ -88,6 +93,11 @@ std::string read_contract(const std::string& file_or_name) {
   return text;
 }
 
+fs::path backend_file(const std::string& name) {
+  const std::string base = split_options(name).first;
+  return base.ends_with(".so") || base.ends_with(".py") || base.find('/') != std::string::npos ? base : "";
+}
+
 bool device_is_required() {
   const char* setting = std::getenv("ATTNCHECK_REQUIRE_DEVICE");
   return setting != nullptr && std::string_view(setting) == "1";
@@ -116,7 +126,10 @@ std::string Backend::best_available() {
 }
 
 void Backend::start() {
-  socket_ = spawn_connected(worker_command(name_), worker_);
+  add_worker([&] {
+    socket_ = spawn_connected(worker_command(name_), worker_);
+    return worker_;
+  });
   try {
     hello_ = receive_hello(socket_.get(), after(kStartTime));
   } catch (const ChannelClosed&) {
@@ -140,7 +153,7 @@ int Backend::stop() {
     if (std::chrono::steady_clock::now() > patience) kill(worker_, SIGKILL);
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  worker_ = 0;
+  remove_worker(std::exchange(worker_, 0), status);
   return status;
 }
 

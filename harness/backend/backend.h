@@ -29,6 +29,9 @@ std::filesystem::path installation();
 // The text of a contract file, or of the contract of that name in share/contracts.
 std::string read_contract(const std::string& file_or_name);
 
+// The library or the Python file that a backend's name stands for; empty for one of ours or a module.
+std::filesystem::path backend_file(const std::string& name);
+
 bool device_is_required();  // ATTNCHECK_REQUIRE_DEVICE=1
 
 class Backend {
