@@ -5,6 +5,7 @@ pytest loads this in every project of the environment, so attncheck and NumPy ar
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import shlex
@@ -69,7 +70,10 @@ def _run(
         if (saved := ask("load", path=str(path)).result["op"]) != op:
             pytest.skip(f"the saved case is of {saved}")
         kept = {name: options[name] for name in ("contract", "framework", "device") if name in options}
-        return attncheck.replay(path, kernel, **kept)
+        report = attncheck.replay(path, kernel, **kept)
+        if report._outside_contract:
+            pytest.skip(report.undecided)
+        return report
     if (seed := config.getoption("attncheck_seed")) is not None:
         options["seed"] = seed
     length = {name: config.getoption(f"attncheck_{name}") for name in ("cases", "time")}
@@ -83,7 +87,14 @@ def _run(
             stem, extension = os.path.splitext(options[name])
             options[name] = f"{stem}.shard{shard}{extension}"
     options.setdefault("out", Path("failures", folder_name(_whole_test(request))))
-    return attncheck.check(op, kernel, shard=(shard, shards), **options)
+    report = attncheck.check(op, kernel, shard=(shard, shards), **options)
+    if report.undecided and shards > 1 and options.get("time") is None:
+        if not any(report.counts.values()):
+            pytest.skip("the test has fewer cases than shards, and none is left for this one")
+        # A shard's few cases may be weak by chance, and a test must end alike however it is split.
+        whole = attncheck.check(op, kernel, **{**options, "json": None, "junit": None, "html": None})
+        report = dataclasses.replace(whole, counts=report.counts, known_failures=report.known_failures)
+    return report
 
 
 def _whole_test(request: pytest.FixtureRequest) -> str:
@@ -94,11 +105,11 @@ def _whole_test(request: pytest.FixtureRequest) -> str:
 
 @pytest.fixture
 def check_kernel(request: pytest.FixtureRequest) -> Callable[..., attncheck.Report]:
-    """`attncheck.check` as an assertion: it fails the test on a failure, and skips it if nothing passed."""
+    """`attncheck.check` as an assertion: it fails the test unless the report has passed."""
 
     def check(op: str, kernel: Callable[..., Any], **options: Any) -> attncheck.Report:
         __tracebackhide__ = True
-        from attncheck import Unsupported
+        from attncheck import Undecided, Unsupported
 
         try:
             report = _run(request, op, kernel, options)
@@ -113,7 +124,7 @@ def check_kernel(request: pytest.FixtureRequest) -> Callable[..., attncheck.Repo
             again = ["pytest", _whole_test(request), f"--attncheck-replay={report.failures[0].path}"]
             pytest.fail(f"{report}\nrun the first failure again with: {shlex.join(again)}", pytrace=False)
         if not report.passed:
-            pytest.skip(f"no case passed or failed\n{report}")
+            raise Undecided(f"{report.undecided}\n{report}")
         return report
 
     return check

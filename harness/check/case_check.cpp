@@ -138,6 +138,20 @@ std::string CaseCheck::summary() const {
   return text;
 }
 
+// An operation lists its main output first. That may have rows which only pad a batch without queries. If it
+// is a cache, the slots say how much is stored.
+bool CaseCheck::is_empty() const {
+  const auto is_zero_throughout = [&](std::string_view setting) {
+    const SettingValues& values = info_.setting_values;
+    const auto zeros = std::ranges::count(values, SettingValues::value_type(setting, int64_t{0}));
+    return zeros > 0 && zeros == std::ranges::count(values, setting, &SettingValues::value_type::first);
+  };
+  if (is_zero_throughout("batch") || is_zero_throughout("lq")) return true;
+  const Output& main = info_.outputs.front();
+  if (!case_.inputs.contains(main.name)) return std::ranges::count(main.shape, 0) > 0;
+  return !info_.slots.empty() && case_.inputs.at(info_.slots.front()).numel() == 0;
+}
+
 bool CaseCheck::allows(Poison poison) const { return contract_.supports.allows("poison", name_of(poison)); }
 
 std::string CaseCheck::unsupported() const {

@@ -35,6 +35,7 @@ class CaseCheck {
   const CaseInfo& info() const { return info_; }
   SettingValues setting_values() const;
   std::string summary() const;
+  bool is_empty() const;  // it has no rows to compute, and no slots to store
 
  private:
   enum class Step : uint8_t { warm_up, main, repeat, alone };

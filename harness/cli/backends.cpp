@@ -91,7 +91,7 @@ int selftest(const std::string& given) {
     fmt::print("{}\n", difference.empty() ? "pass  " + name : fmt::format("FAIL  {}: {}", name, difference));
     failed += difference.empty() ? 0 : 1;
   }
-  return exit_status(std::ssize(results) - failed, failed);
+  return exit_status(failed);
 }
 
 }  // namespace attncheck::cli

@@ -13,6 +13,7 @@ namespace attncheck::cli {
 inline constexpr int kRight = 0;
 inline constexpr int kWrong = 1;
 inline constexpr int kBadInput = 2;
+inline constexpr int kUndecided = 3;
 inline constexpr int kNoDevice = 77;
 
 using Path = std::filesystem::path;
@@ -22,6 +23,7 @@ struct FileOptions {
   std::vector<Path> files;
   std::string backend;
   std::string contract;  // JSON
+  Path contract_file;
   bool saved_contract = false;
   Seconds timeout = Backend::kDefaultTimeout;
   Path output;
@@ -53,7 +55,7 @@ int check_faults(const FaultOptions& options);
 // One line on stderr.
 void complain(std::string_view message);
 
-// 1 if anything failed, else 2 if nothing passed.
-int exit_status(int64_t passed, int64_t failed);
+// 1 if anything failed. Else 3 if there is a reason in `undecided`, which it prints.
+int exit_status(int64_t failed, const std::string& undecided = "");
 
 }  // namespace attncheck::cli

@@ -171,7 +171,7 @@ int check_correct(const FaultOptions& options) {
   }
   fmt::print("\n{}: {} passed, {} weak or skipped, {}\n", count_of(cases, "case"), passed,
              cases - passed - alarms, count_of(alarms, "false alarm"));
-  return exit_status(passed, alarms);
+  return exit_status(alarms, passed > 0 && 2 * passed >= cases ? "" : "most cases were weak or skipped");
 }
 
 }  // namespace

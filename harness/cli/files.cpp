@@ -9,6 +9,7 @@
 #include "harness/ops/registry.h"
 #include "harness/report/text.h"
 #include "harness/run/golden.h"
+#include "harness/run/kept_files.h"
 
 namespace attncheck::cli {
 namespace {
@@ -32,22 +33,38 @@ class Tally {
 
   int64_t count(Outcome outcome) const { return counts_[static_cast<size_t>(outcome)]; }
 
-  // `weak_is_right` is for single cases, which a user cannot draw again.
-  int finish(bool weak_is_right) const {
+  // Of a case that counts neither for a decision nor against one.
+  void set_aside(Outcome outcome) { ++set_aside_[static_cast<size_t>(outcome)]; }
+
+  // The user asked about each of these cases, so one that is weak leaves the question open.
+  int status_of_each() const {
+    if (count(Outcome::weak) > 0)
+      return finish(fmt::format("{} weak", count_of(count(Outcome::weak), "case is", "cases are")));
+    return count(Outcome::skip) == 0 ? finish("") : status_of_most();
+  }
+
+  // As for a run.
+  int status_of_most() const {
+    const auto counted = [&](Outcome outcome) {
+      return count(outcome) - set_aside_[static_cast<size_t>(outcome)];
+    };
+    if (count(Outcome::pass) + count(Outcome::weak) == 0) return finish("every case was skipped");
+    return finish(why_undecided(counted(Outcome::pass), count(Outcome::weak), counted(Outcome::skip)));
+  }
+
+  bool rejected() const { return rejected_; }
+
+ private:
+  int finish(const std::string& undecided) const {
     const int64_t total =
         count(Outcome::pass) + count(Outcome::fail) + count(Outcome::weak) + count(Outcome::skip);
     if (total > 1) {
       fmt::print("{} passed, {} failed, {} weak, {} skipped\n", count(Outcome::pass), count(Outcome::fail),
                  count(Outcome::weak), count(Outcome::skip));
     }
-    if (rejected_) return kBadInput;
-    return exit_status(count(Outcome::pass) + (weak_is_right ? count(Outcome::weak) : 0),
-                       count(Outcome::fail));
+    return rejected_ ? kBadInput : exit_status(count(Outcome::fail), undecided);
   }
 
-  bool rejected() const { return rejected_; }
-
- private:
   void attempt(const std::function<void()>& action) {
     try {
       action();
@@ -58,6 +75,7 @@ class Tally {
   }
 
   std::array<int64_t, 4> counts_{};
+  std::array<int64_t, 4> set_aside_{};
   bool rejected_ = false;
 };
 
@@ -108,6 +126,16 @@ Tensors checked_reference(const Case& c) {
   return operation.reference(c);
 }
 
+// A file's own expected.* may have come from another implementation.
+void expect_agreement(const Tensors& stored, const Tensors& fresh) {
+  Tensors same_names = fresh;
+  std::erase_if(same_names, [&](const auto& output) { return !stored.contains(output.first); });
+  if (const Names differences = golden_differences(stored, same_names); !differences.empty()) {
+    reject("-o would overwrite other answers: {}; give another path, or use `attncheck golden update`",
+           differences[0]);
+  }
+}
+
 std::vector<Path> golden_paths(const FileOptions& options) {
   return options.files.empty()
              ? std::vector{std::filesystem::weakly_canonical(installation() / "share" / "golden")}
@@ -131,24 +159,37 @@ void show_differences(std::string_view heading, const Path& path, const Names& d
 
 }  // namespace
 
+// In place, it only adds to the file.
 int eval(const FileOptions& options) {
-  expect_writable(options.output);
   const Path& path = options.files.at(0);
   Case c = load_case(path);
-  const int status = in_context(path.string(), [&] {
+  expect_writable(options.output);
+  std::error_code absent;
+  const bool in_place = equivalent(path, weakly_canonical(absolute(options.output)), absent);
+  if (!in_place) {
+    expect_nothing_lost(
+        options.output, Writer::eval, "-o",
+        {{"the contract", options.contract_file}, {"the backend", backend_file(options.backend)}});
+  } else if (!options.backend.empty() && (!c.actual.empty() || is_reproducer(c))) {
+    reject("-o would overwrite {}, {}; give another path",
+           is_reproducer(c) ? "a reproducer" : "a kernel's recorded output", options.output.string());
+  }
+  const Outcome outcome = in_context(path.string(), [&] {
     if (options.backend.empty()) {
-      c.expected = checked_reference(c);
-      return kRight;
+      const Tensors fresh = checked_reference(c);
+      if (in_place) expect_agreement(c.expected, fresh);
+      c.expected = fresh;
+      return Outcome::pass;
     }
     const CaseCheck check = BackendRunner(options).run(c);
     const Verdict& verdict = check.verdict();
     if (verdict.outcome == Outcome::skip) reject("{}", verdict.detail);
-    if (verdict.failed()) show(path, check.summary(), verdict);
     c = check.record();
-    return verdict.failed() ? kWrong : kRight;
+    return verdict.outcome == Outcome::pass ? Outcome::pass : show(path, check.summary(), verdict);
   });
-  if (status == kRight || !c.actual.empty()) save_case(c, options.output);
-  return status;
+  if (!in_place) mark_as_result_of_eval(c);
+  if (outcome != Outcome::fail || !c.actual.empty()) save_case(c, options.output);
+  return exit_status(outcome == Outcome::fail ? 1 : 0, outcome == Outcome::weak ? "the case is weak" : "");
 }
 
 int judge(const FileOptions& options) {
@@ -158,9 +199,10 @@ int judge(const FileOptions& options) {
     expect_outputs(c.actual, operation_named(c.op).outputs(c, contract));  // before any long scan
     const CaseCheck check(c, contract);
     const Verdict verdict = check.judge(c.actual);
+    if (check.is_empty()) tally.set_aside(verdict.outcome);
     return show(path, check.summary(), verdict, diagnose(check, verdict));
   });
-  return tally.finish(/*weak_is_right=*/true);
+  return tally.status_of_each();
 }
 
 int replay(const FileOptions& options) {
@@ -168,10 +210,11 @@ int replay(const FileOptions& options) {
   Tally tally;
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
     const CaseCheck check = runner.run(c);
+    if (check.is_empty()) tally.set_aside(check.verdict().outcome);
     return show(path, check.summary(), check.verdict(),
                 diagnose(check, check.verdict(), runner.backend().kernel_fn()));
   });
-  return tally.finish(/*weak_is_right=*/true);
+  return tally.status_of_each();
 }
 
 int golden_check(const FileOptions& options) {
@@ -189,13 +232,18 @@ int golden_check(const FileOptions& options) {
     }
     if (options.backend.empty()) return Outcome::pass;
     if (const std::string reason = misfit(operation_named(c.op), options.contract);
-        fits_some && !reason.empty())
+        fits_some && !reason.empty()) {
+      tally.set_aside(Outcome::skip);
       return show(path, c.op, Verdict::skipped("--contract is for other operations: " + reason));
+    }
     const CaseCheck check = runner.run(c);
     const Verdict& verdict = check.verdict();
+    // Stored cases are for every kernel, so those that this one never promised do not count against it.
+    if (check.is_empty() || !runner.backend().contract(c.op) || !check.unsupported().empty())
+      tally.set_aside(verdict.outcome);
     return verdict.outcome == Outcome::pass ? Outcome::pass : show(path, check.summary(), verdict);
   });
-  return tally.finish(/*weak_is_right=*/false);
+  return tally.status_of_most();
 }
 
 int golden_update(const FileOptions& options) {

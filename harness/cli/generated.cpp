@@ -1,11 +1,13 @@
 // `run`, `compare` and `gen`: the commands that generate cases.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
 #include "harness/report/comparison.h"
+#include "harness/report/json.h"
 #include "harness/report/text.h"
 #include "harness/run/comparison.h"
 
@@ -82,51 +84,77 @@ class ComparingPrinter : public Printer {
   Comparison comparison_;
 };
 
-// A backend on which nothing was checked is not hidden by another.
+// One operation on one backend that is undecided is not hidden by the others.
 int status_of(const std::vector<RunReport>& reports) {
-  int64_t least_checked = INT64_MAX;
   int64_t failed = 0;
+  Names undecided;
   for (const RunReport& report : reports) {
-    least_checked = std::min(least_checked, report.count(Outcome::pass) + report.known());
     failed += report.count(Outcome::fail) - report.known();
+    Names ops;
+    for (const OperationReport& operation : report.operations) {
+      if (!operation.undecided().empty()) ops.push_back(operation.op);
+    }
+    if (!ops.empty()) undecided.push_back(fmt::format("{} on {}", join(ops), report.options.backend));
   }
-  return exit_status(least_checked, failed);
+  return exit_status(failed, join(undecided, "; "));
+}
+
+// What Printer had yet to show when a signal came.
+void print_unfinished(const std::vector<RunReport>& reports) {
+  alarm(2);  // ends the process even if nobody reads its output
+  const auto report = std::ranges::find_if(reports, [](const RunReport& r) { return !r.incomplete.empty(); });
+  if (report == reports.end()) return;
+  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\x1b[K");
+  if (!report->operations.empty()) {
+    const OperationReport& operation = report->operations.back();
+    for (const CaseRecord& record : operation.cases) {
+      if (record.cut_short && record.known.empty())
+        fmt::print("{}", failure_text(*report, operation.op, record));
+    }
+    fmt::print("{}", operation_text(operation));
+  }
+  complain("incomplete: " + report->incomplete);
 }
 
 }  // namespace
 
 int run(const Names& backends, const RunOptions& options, const ReportPaths& paths) {
-  expect_usable(paths, options, "--");
-  for (size_t i = 0; backends.size() > 1 && i < backends.size(); ++i) {  // so that no run is made in vain
-    if (std::ranges::count(backends, backends[i]) > 1) reject("--backend {} is given twice", backends[i]);
-    Backend backend(backends[i]);
-    in_context(backends[i], [&] {
-      select_operations(options, [&](const std::string& op) { return backend.contract(op); });
-    });
-  }
-  fmt::print("{}", unused_entries_text(options, backends));
-  Printer printer;
-  std::vector<RunReport> reports;
+  expect_usable(paths, options, backends, "--");
+  std::deque<LiveReport> runs;
   for (const std::string& backend : backends) {
+    if (std::ranges::count(backends, backend) > 1) reject("--backend {} is given twice", backend);
     RunOptions own = options;
     own.backend = backend;
-    if (backends.size() > 1) own.out /= std::to_string(reports.size() + 1);
-    reports.push_back(run_backend(own, printer));
+    if (backends.size() > 1) own.out /= std::to_string(runs.size() + 1);
+    runs.emplace_back(own);
   }
-  write_reports(reports, paths);
-  return status_of(reports);
+  return status_of(run_and_report(runs, {paths, nullptr, print_unfinished}, [&] {
+    for (size_t i = 0; backends.size() > 1 && i < backends.size(); ++i) {  // so that no run is made in vain
+      Backend backend(backends[i]);
+      in_context(backends[i], [&] {
+        select_operations(options, [&](const std::string& op) { return backend.contract(op); });
+      });
+    }
+    fmt::print("{}", unused_entries_text(options, backends));
+    Printer printer;
+    for (LiveReport& live : runs) run_backend(live, printer);
+  }));
 }
 
 int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths) {
-  expect_usable(paths, options, "--");
+  expect_usable(paths, options, {old_backend, options.backend}, "--");
   options.jobs = options.jobs.value_or(1);  // others would disturb the times
   fmt::print("{}", unused_entries_text(options, {options.backend}));
-  ComparingPrinter printer(old_backend, options);
-  const std::vector reports{run_backend(options, printer)};
-  write_reports(reports, paths,
-                [&](const RunReport& report) { return to_json(report, printer.comparison()); });
-  const int status = status_of(reports);
-  if (status == kRight && !printer.comparison().compared_any())
+  std::deque<LiveReport> runs;
+  runs.emplace_back(options);
+  std::optional<ComparingPrinter> printer;  // which opens both backends, before any operation starts
+  const auto json_of = [&](const RunReport& report) {
+    return report.operations.empty() ? to_json(report) : to_json(report, printer->comparison());
+  };
+  const int status = status_of(run_and_report(runs, {paths, json_of, print_unfinished}, [&] {
+    run_backend(runs.front(), printer.emplace(old_backend, options));
+  }));
+  if (status == kRight && !printer->comparison().compared_any())
     reject("nothing was compared: {} ran none of the cases", old_backend);
   return status;
 }
@@ -137,8 +165,10 @@ int gen(const CaseOptions& options, const std::string& backend, const Path& fold
   const auto contract_of = [&](const std::string& op) { return opened ? opened->contract(op) : "{}"; };
   for (const CaseSource& source : select_operations(options, contract_of).sources) {
     for (int64_t index = 0; index < options.cases; ++index) {
-      const CaseCheck check(source.generate(index), source.contract);
-      save_case(check.record(), folder / source.file_name(index));
+      const Path path = folder / source.file_name(index);
+      expect_nothing_lost(path, Writer::gen, "gen",
+                          {{"the contract", options.contract_file}, {"the backend", backend_file(backend)}});
+      save_case(CaseCheck(source.generate(index), source.contract).record(), path);
     }
     fmt::print("wrote {} of {} to {}\n", count_of(options.cases, "case"), source.operation->name,
                printable(folder.string()));

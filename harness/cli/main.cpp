@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "core/error.h"
+#include "harness/backend/termination.h"
 #include "harness/cli/commands.h"
 
 namespace attncheck::cli {
@@ -28,7 +29,7 @@ class CommandLine {
   CommandLine() {
     app_.set_version_flag("--version", "attncheck " ATTNCHECK_VERSION);
     app_.require_subcommand(1);
-    app_.footer("Exit status: 0 right, 1 wrong, 2 bad input or usage, 77 no such device here.");
+    app_.footer("Exit status: 0 right, 1 wrong, 2 bad input or usage, 3 undecided, 77 no such device here.");
     add_run();
     add_gen();
     add_file_commands();
@@ -85,9 +86,13 @@ class CommandLine {
     });
   }
 
-  static CLI::Option* contract(CLI::App* app, const std::string& otherwise, std::string& target) {
+  template <class Options>
+  static CLI::Option* contract(CLI::App* app, const std::string& otherwise, Options& target) {
     return option(app, "--contract", "FILE|NAME", "A contract, in place of " + otherwise,
-                  [&target](const std::string& given) { target = read_contract(given); });
+                  [&target](const std::string& given) {
+                    target.contract = read_contract(given);
+                    target.contract_file = given;
+                  });
   }
 
   CLI::Option* backend(CLI::App* app, const std::string& help) {
@@ -113,7 +118,7 @@ class CommandLine {
     app->add_option("--set", run_.settings, "Pins a size, type or feature; may be repeated")
         ->allow_extra_args(false)
         ->type_name("NAME=VALUE");
-    contract(app, "the backend's", run_.contract);
+    contract(app, "the backend's", run_);
   }
 
   void add_run() {
@@ -172,7 +177,7 @@ class CommandLine {
 
   void add_kernel_options(CLI::App* app, const std::string& help) {
     CLI::Option* chosen = backend(app, help);
-    CLI::Option* given = contract(app, "the backend's", files_.contract);
+    CLI::Option* given = contract(app, "the backend's", files_);
     CLI::Option* saved = app->add_flag("--saved-contract", files_.saved_contract,
                                        "Use the file's contract in place of the backend's")
                              ->excludes(given);
@@ -193,7 +198,7 @@ class CommandLine {
     app = command(app_, "judge", "Judge the actual.* tensors that case files hold",
                   [this] { return judge(files_); });
     cases(app, "CASE", "Case files, or folders of them")->required();
-    contract(app, "the file's", files_.contract);
+    contract(app, "the file's", files_);
 
     app = command(app_, "replay", "Run saved cases again, and judge them", [this] { return replay(files_); });
     cases(app, "CASE", "Case files, or folders of them")->required();
@@ -264,10 +269,11 @@ void complain(std::string_view message) {
   fmt::print(stderr, "attncheck: {}\n", printable(message));
 }
 
-int exit_status(int64_t passed, int64_t failed) {
+int exit_status(int64_t failed, const std::string& undecided) {
   if (failed > 0) return kWrong;
-  if (passed == 0) complain("nothing was checked: no case passed or failed");
-  return passed > 0 ? kRight : kBadInput;
+  if (undecided.empty()) return kRight;
+  complain("undecided: " + undecided);
+  return kUndecided;
 }
 
 }  // namespace attncheck::cli
@@ -275,6 +281,7 @@ int exit_status(int64_t passed, int64_t failed) {
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): only a failure to print can escape
   namespace cli = attncheck::cli;
   try {
+    const attncheck::OnTermination leaves_no_worker;
     return cli::CommandLine().execute(argc, argv);
   } catch (const attncheck::MissingDevice& missing) {
     cli::complain(missing.what());

@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <fstream>
 #include <optional>
 #include <utility>
 
 #include "core/error.h"
+#include "core/partial_file.h"
 #include "harness/backend/worker/serving.h"
 #include "harness/diagnose/diagnose.h"
 #include "harness/ops/registry.h"
@@ -35,6 +35,7 @@ RunOptions options_from(const Json& request) {
   options.ops = {request.at("op").get<std::string>()};
   options.backend = request.at("backend");
   options.contract = request.at("contract");
+  options.contract_file = path_from(request, "contract_file");
   options.settings = json_names(request.at("settings"), "settings");
   options.seed = request.at("seed");
   options.cases = json_integer(request.at("cases"), "cases", 1, int64_t{1} << 40);
@@ -53,7 +54,8 @@ RunOptions options_from(const Json& request) {
 }
 
 // Keeps the case that the kernel is running in a file, since a crash would end this process too. The file
-// stays only if the process dies, so it need not be synced.
+// stays only if the process dies, so it need not be synced. It never takes the name of one that an earlier
+// process left, although in a container the two have the same id.
 //
 // Checks in other processes may share the folder, and each removes it at its end if it is empty. So from the
 // first call on, the folder always holds one of these files.
@@ -66,35 +68,35 @@ class CrashRecorder : public RunObserver {
 
   void operation_started(const CaseSource& source) override { source_ = &source; }
   void case_started(int64_t index) override {
-    path_ = folder_ / fmt::format("running-{}-{}", getpid(), source_->file_name(index));
+    wanted_ = folder_ / fmt::format("running-{}-{}", getpid(), source_->file_name(index));
+    is_first_call_ = true;
   }
 
   KernelFn recording(KernelFn kernel) {
     return [this, kernel = std::move(kernel)](const Call& call) {
-      if (!path_.empty()) record(*call.origin);
+      if (!wanted_.empty()) record(*call.origin);
       return kernel(call);
     };
   }
 
  private:
-  void record(const Case& c) {
-    constexpr int kAttempts = 10;  // another check may remove the folder before the first file is in it
-    std::ofstream file;
-    for (int attempt = 0; attempt < kAttempts && !file.is_open(); ++attempt) {
-      std::error_code reported_below;
-      fs::create_directories(folder_, reported_below);
-      file.open(path_, std::ios::binary);
+  void record(Case c) {
+    mark_as_reproducer(c);
+    const PartialFile file(folder_, wanted_);
+    write_case(c, file.sink());
+    if (std::exchange(is_first_call_, false)) {
+      const fs::path taken = first_taken(wanted_, [&](const fs::path& path) { return file.add_as(path); });
+      unlink(std::exchange(written_, taken).c_str());
+    } else {
+      file.replace(written_);
     }
-    if (written_ != path_) unlink(std::exchange(written_, path_).c_str());
-    write_case(c,
-               [&](const void* data, int64_t bytes) { file.write(static_cast<const char*>(data), bytes); });
-    if (!file.flush()) reject("cannot write {}", path_.string());
   }
 
   fs::path folder_;
   const CaseSource* source_ = nullptr;
-  fs::path path_;  // empty while the known failures' saved cases run, which are on disk anyway
+  fs::path wanted_;  // empty while the known failures' saved cases run, which are on disk anyway
   fs::path written_;
+  bool is_first_call_ = true;
 };
 
 // This process cannot be replaced as a worker can. So once a call has lost the device, the others are
@@ -120,7 +122,7 @@ std::string report_text(const RunReport& report) {
   if (failures > kShrunkFailures)
     text += fmt::format("{} more saved in {}\n", failures - kShrunkFailures, printable(options.out.string()));
   text += operation_text(operation) + known_text(report, operation.op);
-  if (report.stopped) text += detail_line("stopped", "the device can run nothing more in this process");
+  if (!report.incomplete.empty()) text += detail_line("stopped", report.incomplete);
   return text;
 }
 
@@ -128,19 +130,19 @@ std::string report_text(const RunReport& report) {
 
 Json check_generated(const Json& request, const KernelFn& kernel) {
   const RunOptions options = options_from(request);
-  ReportPaths paths{path_from(request, "json"), path_from(request, "junit"), path_from(request, "html")};
-  expect_usable(paths, options, "");
-  for (fs::path* path : {&paths.json, &paths.junit, &paths.html}) {
-    if (!path->empty()) *path = absolute(*path);  // the kernel may change the working directory
-  }
+  const ReportPaths paths{path_from(request, "json"), path_from(request, "junit"),
+                          path_from(request, "html")};
+  expect_usable(paths, options, {options.backend}, "");
   CrashRecorder recorder(absolute(options.out));
   bool lost = false;
   const Kernels kernels{.device = request.at("device"),
                         .contract_of = [](const std::string& /*op*/) { return "{}"; },
                         .for_job = [&](int /*job*/) { return until_lost(recorder.recording(kernel), lost); },
                         .is_lost = [&] { return lost; }};
-  const RunReport report = run_cases(options, kernels, recorder);
-  write_reports({&report, 1}, paths);
+  std::deque<LiveReport> runs;
+  runs.emplace_back(options);
+  const RunReport report =
+      run_and_report(runs, {paths}, [&] { run_cases(runs.front(), kernels, recorder); }).at(0);
   return {{"json", to_json(report)}, {"text", report_text(report)}};
 }
 
@@ -156,7 +158,10 @@ Json replay_saved(const Json& request, const KernelFn& kernel) {
   bool lost = false;
   const KernelFn guarded = until_lost(kernel, lost);
   const Verdict& verdict = check.run(guarded);
-  return to_message(path, check.summary(), verdict, lost ? Diagnosis{} : diagnose(check, verdict, guarded));
+  Json message =
+      to_message(path, check.summary(), verdict, lost ? Diagnosis{} : diagnose(check, verdict, guarded));
+  message["outside_contract"] = !check.unsupported().empty();
+  return message;
 }
 
 Json serve_harness(const Json& request, const KernelFn& kernel) {

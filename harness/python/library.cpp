@@ -11,6 +11,7 @@
 #include "harness/python/kernel_actions.h"
 #include "harness/python/message.h"
 #include "harness/python/python_kernel.h"
+#include "harness/run/kept_files.h"
 
 namespace attncheck::python {
 namespace {
@@ -65,7 +66,9 @@ Json list_biases(const Exchange& x) {
 // Elements are not read, so that a case can be saved whatever is wrong with them.
 Json save(const Exchange& x) {
   list_outputs(x);
-  save_case(case_from(x.request), x.request.at("path").get<std::string>());
+  const std::string path = x.request.at("path");
+  expect_nothing_lost(path, Writer::save, "save");
+  save_case(case_from(x.request), path);
   return {};
 }
 

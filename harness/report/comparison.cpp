@@ -102,7 +102,7 @@ Json json_of(const ComparedCase& c) {
 }  // namespace
 
 std::string comparison_text(const Comparison& comparison) {
-  const auto& [op, old_has_it, cases] = comparison.operations().back();
+  const auto [op, old_has_it, cases] = comparison.operations().back();
   if (!old_has_it) return fmt::format("{}: {} does not have it\n", op, printable(comparison.old_backend()));
   const Cases compared = those(cases, [](const ComparedCase& c) { return c.compared; });
   std::string text = fmt::format("{} against {}: {} compared\n", op, printable(comparison.old_backend()),
@@ -124,10 +124,14 @@ std::string comparison_text(const Comparison& comparison) {
 std::string to_json(const RunReport& report, const Comparison& comparison) {
   Json json = Json::parse(to_json(report));
   json["old_backend"] = comparison.old_backend();
-  for (size_t op = 0; op < comparison.operations().size(); ++op) {
-    const Cases& cases = comparison.operations()[op].cases;
-    for (size_t i = 0; i < cases.size(); ++i)
-      json["operations"][op]["cases"][i]["comparison"] = json_of(cases[i]);
+  const std::vector<ComparedOperation> operations = comparison.operations();
+  for (size_t op = 0; op < std::min(operations.size(), report.operations.size()); ++op) {
+    const Cases& cases = operations[op].cases;
+    for (Json& own : json["operations"][op]["cases"]) {  // an incomplete run may not have compared them all
+      const int64_t index = own["index"];
+      const auto found = std::ranges::lower_bound(cases, index, {}, &ComparedCase::index);
+      if (found != cases.end() && found->index == index) own["comparison"] = json_of(*found);
+    }
   }
   return to_text(json, 1) + "\n";
 }

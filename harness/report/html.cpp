@@ -52,10 +52,16 @@ Names operations_of(Reports reports) {
   return names;
 }
 
+std::string warning(std::string_view label, const std::string& text) {
+  return fmt::format("<p><b class=\"warn\">{}</b> {}</p>\n", label, markup(text));
+}
+
 std::string heading(Reports reports) {
   int64_t passed = 0;
   int64_t failed = 0;
   int64_t known = 0;
+  RunResult result = RunResult::pass;
+  bool is_incomplete = false;
   std::string runs;
   for (const RunReport& report : reports) {
     passed += report.count(Outcome::pass);
@@ -63,17 +69,21 @@ std::string heading(Reports reports) {
     known += report.known();
     runs += fmt::format("<small>{}{}</small><br>\n", markup(run_title(report)),
                         report.options.settings.empty() ? "" : "; " + markup(join(report.options.settings)));
+    result = std::max(result, report.result());
+    is_incomplete = is_incomplete || !report.incomplete.empty();
+    if (!report.incomplete.empty()) runs += warning("Incomplete", report.incomplete);
+    for (const OperationReport& operation : report.operations) {
+      if (const std::string why = operation.undecided(); !why.empty())
+        runs += warning("Undecided", operation.op + ": " + why);
+    }
   }
-  const std::string title = fmt::format("{} failed, {} passed{}", failed, passed,
+  const char* state = is_incomplete ? "incomplete; " : result == RunResult::undecided ? "undecided; " : "";
+  const std::string title = fmt::format("{}{} failed, {} passed{}", state, failed, passed,
                                         known == 0 ? "" : ", " + count_of(known, "known failure"));
   return fmt::format(
       "<title>attncheck: {0}</title>\n</head>\n<body>\n<h1>attncheck: <span "
       "class=\"{1}\">{0}</span></h1>\n{2}",
-      title,
-      failed > 0   ? "bad"
-      : passed > 0 ? "good"
-                   : "warn",
-      runs);
+      title, std::array{"good", "warn", "bad"}[static_cast<size_t>(result)], runs);
 }
 
 // A histogram of the passes, from no error on the left to the whole bound on the right.
@@ -105,7 +115,8 @@ std::string result_cell(const RunReport& report, size_t backend, const std::stri
   const OperationReport* operation = operation_of(report, op);
   if (operation == nullptr) {
     const bool is_left_out = std::ranges::count(report.left_out, op, &LeftOut::op) > 0;
-    return is_left_out ? "<small>left out</small>" : "<small>not offered</small>";
+    if (is_left_out) return "<small>left out</small>";
+    return report.incomplete.empty() ? "<small>not offered</small>" : "<small>not run</small>";
   }
   Names parts;
   const auto add = [&](int64_t count, const char* what, const char* style, bool links) {
@@ -118,6 +129,7 @@ std::string result_cell(const RunReport& report, size_t backend, const std::stri
   add(operation->count(Outcome::pass), "passed", "good", false);
   add(operation->count(Outcome::weak), "weak", "faint", false);
   add(operation->count(Outcome::skip), "skipped", "faint", false);
+  if (!operation->undecided().empty()) parts.emplace_back(R"(<b class="warn">undecided</b>)");
   return fmt::format(R"(<div class="cell"><span>{}</span>{}</div>)", join(parts), shares(*operation));
 }
 

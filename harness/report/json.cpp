@@ -21,6 +21,7 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
                {"case", result.summary},        {"detail", result.verdict.detail},
                {"share", result.verdict.share}, {"features", result.features},
                {"seconds", record.time.count()}};
+  if (result.is_empty) json["empty"] = true;
   if (result.verdict.failed()) {
     json["failure"] = {{"kind", name_of(result.verdict.kind)},
                        {"case", result.smallest_summary},
@@ -53,9 +54,11 @@ std::string to_json(const RunReport& report) {
                {"size", kSizeNames[static_cast<size_t>(options.size.value_or(Size::quick))]},
                {"set", options.settings},
                {"shard", fmt::format("{}/{}", options.shard, options.shards)},
+               {"result", kRunResultNames[static_cast<size_t>(report.result())]},
                {"counts", counts_of(report)},
                {"left_out", Json::array()},
                {"operations", Json::array()}};
+  if (!report.incomplete.empty()) json["incomplete"] = report.incomplete;
   for (const auto& [op, reason] : report.left_out)
     json["left_out"].push_back({{"op", op}, {"reason", reason}});
   for (const KnownFailure& known : report.known_failures) {
@@ -73,6 +76,8 @@ std::string to_json(const RunReport& report) {
                                   {"coverage", operation.coverage()},
                                   {"seconds", operation.time.count()},
                                   {"cases", cases}});
+    if (const std::string why = operation.undecided(); !why.empty())
+      json["operations"].back()["undecided"] = why;
   }
   return to_text(json, 1) + "\n";
 }

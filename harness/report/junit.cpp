@@ -7,15 +7,24 @@
 namespace attncheck {
 namespace {
 
+// What keeps a run from passing although no case failed. It is an error, so that a CI server shows it.
+std::string error_case(const std::string& suite, std::string_view type, const std::string& message) {
+  return fmt::format(
+      "    <testcase classname=\"{0}\" name=\"{1}\"><error type=\"{1}\" message=\"{2}\"/></testcase>\n",
+      suite, type, markup(message));
+}
+
 // A weak case is no pass, and a known failure must not fail the build, so both count as skipped.
 std::string junit_suites(const RunReport& report) {
   std::string text;
   for (const OperationReport& operation : report.operations) {
     const std::string suite = markup(operation.op + "." + report.options.backend);
+    const std::string undecided = operation.undecided();
+    const size_t errors = undecided.empty() ? 0 : 1;
     text += fmt::format(
-        "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" "
+        "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"{}\" skipped=\"{}\" "
         "time=\"{:.3f}\">\n",
-        suite, operation.cases.size(), operation.count(Outcome::fail) - operation.known(),
+        suite, operation.cases.size() + errors, operation.count(Outcome::fail) - operation.known(), errors,
         operation.count(Outcome::skip) + operation.count(Outcome::weak) + operation.known(),
         operation.time.count());
     for (const CaseRecord& record : operation.cases) {
@@ -34,6 +43,7 @@ std::string junit_suites(const RunReport& report) {
       }
       text += "</testcase>\n";
     }
+    if (errors > 0) text += error_case(suite, "undecided", undecided);
     if (const std::string known = known_text(report, operation.op); !known.empty())
       text += fmt::format("    <system-out>{}</system-out>\n", markup(known));
     text += "  </testsuite>\n";
@@ -44,6 +54,12 @@ std::string junit_suites(const RunReport& report) {
         "    <testcase classname=\"{0}\" name=\"left out\"><skipped message=\"{1}\"/></testcase>\n"
         "  </testsuite>\n",
         markup(op + "." + report.options.backend), markup(reason));
+  }
+  if (!report.incomplete.empty()) {
+    const std::string suite = markup("run." + report.options.backend);
+    text += fmt::format(
+        "  <testsuite name=\"{}\" tests=\"1\" failures=\"0\" errors=\"1\" skipped=\"0\">\n{}  </testsuite>\n",
+        suite, error_case(suite, "incomplete", report.incomplete));
   }
   return text;
 }

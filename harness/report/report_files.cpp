@@ -1,5 +1,6 @@
 #include "harness/report/report_files.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -10,28 +11,65 @@
 #include "harness/report/junit.h"
 
 namespace attncheck {
+namespace {
 
-void expect_usable(const ReportPaths& paths, const RunOptions& options, std::string_view prefix) {
-  std::map<std::filesystem::path, std::string> taken;
+namespace fs = std::filesystem;
+
+std::vector<InputFile> inputs_of(const RunOptions& options, const Names& backends) {
+  std::vector<InputFile> inputs{{"the list of known failures", options.known_failures_file},
+                                {"the contract", options.contract_file}};
+  for (const KnownFailure& known : options.known_failures)
+    inputs.push_back({"the case of a known failure", known.saved});
+  for (const std::string& backend : backends) inputs.push_back({"the backend", backend_file(backend)});
+  return inputs;
+}
+
+// The run may have taken hours, so the path is looked at again.
+void write_report(const fs::path& path, const std::function<std::string()>& text) {
+  if (path.empty()) return;
+  expect_nothing_lost(path, Writer::report, "the report");
+  write_text_file(path, text());
+}
+
+void write_reports(const std::vector<RunReport>& reports, const Reporting& reporting) {
+  write_report(reporting.paths.json, [&] {
+    Names each;
+    for (const RunReport& report : reports)
+      each.push_back(reporting.json_of ? reporting.json_of(report) : to_json(report));
+    return each.size() == 1 ? each[0] : "[\n" + join(each, ",\n") + "]\n";
+  });
+  write_report(reporting.paths.junit, [&] { return to_junit(reports); });
+  write_report(reporting.paths.html, [&] { return to_html(reports); });
+}
+
+}  // namespace
+
+void expect_usable(const ReportPaths& paths, const RunOptions& options, const Names& backends,
+                   std::string_view prefix) {
+  const auto resolved = [](const fs::path& path) { return weakly_canonical(absolute(path)); };
+  std::map<fs::path, std::string> taken;
   for (const auto& [option, path] :
        {std::pair{"json", paths.json}, {"junit", paths.junit}, {"html", paths.html}}) {
     if (path.empty()) continue;
-    expect_writable(path);
-    if (std::error_code absent; equivalent(path, options.known_failures_file, absent))
-      reject("{}{} would overwrite the list of known failures, {}", prefix, option, path.string());
-    const auto [earlier, is_new] = taken.emplace(absolute(path).lexically_normal(), option);
-    if (!is_new) reject("{0}{1} and {0}{2} name the same file", prefix, earlier->second, option);
+    const std::string who = fmt::format("{}{}", prefix, option);
+    expect_nothing_lost(path, Writer::report, who, inputs_of(options, backends));
+    const fs::path target = resolved(path);
+    if (target.extension() == ".safetensors")  // such as a reproducer that the run has yet to save
+      reject("{} is {}, which is a name for a case file", who, path.string());
+    const auto [earlier, is_new] = taken.emplace(target, who);
+    if (!is_new) reject("{} and {} name the same file", earlier->second, who);
+    if (const fs::path out = resolved(options.out); std::ranges::mismatch(target, out).in1 == target.end())
+      reject("{} is {}, which {}out needs as a folder", who, path.string(), prefix);
   }
 }
 
-void write_reports(std::span<const RunReport> reports, const ReportPaths& paths, const JsonWriter& json_of) {
-  if (!paths.json.empty()) {
-    Names each;
-    for (const RunReport& report : reports) each.push_back(json_of ? json_of(report) : to_json(report));
-    write_text_file(paths.json, each.size() == 1 ? each[0] : "[\n" + join(each, ",\n") + "]\n");
+std::vector<RunReport> run_and_report(std::deque<LiveReport>& runs, Reporting reporting,
+                                      const std::function<void()>& work) {
+  for (fs::path* path : {&reporting.paths.json, &reporting.paths.junit, &reporting.paths.html}) {
+    if (!path->empty()) *path = absolute(*path);  // a kernel in this process may change directory
   }
-  if (!paths.junit.empty()) write_text_file(paths.junit, to_junit(reports));
-  if (!paths.html.empty()) write_text_file(paths.html, to_html(reports));
+  const ReportSink write = [&](const std::vector<RunReport>& reports) { write_reports(reports, reporting); };
+  return run_and_deliver(runs, work, write, reporting.after_signal);
 }
 
 }  // namespace attncheck

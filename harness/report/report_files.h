@@ -1,12 +1,14 @@
 // The files that a run writes its reports to.
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <functional>
-#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "harness/run/kept_files.h"
 #include "harness/run/runner.h"
 
 namespace attncheck {
@@ -19,12 +21,17 @@ struct ReportPaths {
 };
 
 // For use before the run. Messages call the paths `json`, `junit` and `html`, after `prefix`.
-void expect_usable(const ReportPaths& paths, const RunOptions& options, std::string_view prefix);
+void expect_usable(const ReportPaths& paths, const RunOptions& options, const Names& backends,
+                   std::string_view prefix);
 
-using JsonWriter = std::function<std::string(const RunReport&)>;
+struct Reporting {
+  ReportPaths paths;
+  std::function<std::string(const RunReport&)> json_of;  // if given, it stands in for to_json
+  ReportSink after_signal;                               // once the files are written
+};
 
-// Several runs make a list of JSON reports. `json_of`, if given, stands in for to_json.
-void write_reports(std::span<const RunReport> reports, const ReportPaths& paths,
-                   const JsonWriter& json_of = nullptr);
+// run_and_deliver, to these files. Several runs make a list in JSON.
+std::vector<RunReport> run_and_report(std::deque<LiveReport>& runs, Reporting reporting,
+                                      const std::function<void()>& work);
 
 }  // namespace attncheck

@@ -108,6 +108,7 @@ std::string case_title(const RunReport& report, const CaseRecord& record) {
 }
 
 std::string replay_command(const RunReport& report, const CaseRecord& record) {
+  if (record.saved.empty()) return "";
   if (report.options.replay_in_python)
     return fmt::format("attncheck.replay({}, kernel)", python_string(record.saved.string()));
   Names words{"attncheck", "replay", record.saved.string(), "--backend", report.options.backend};
@@ -164,11 +165,13 @@ std::string left_out_text(const RunReport& report) {
 std::string operation_text(const OperationReport& operation) {
   double share = 0;
   std::map<std::string, int64_t> skips;
+  const CaseRecord* first_weak = nullptr;
   std::map<double, std::string> powers;  // of the passes by distribution, the sharpest first
   for (const CaseRecord& record : operation.cases) {
     const Verdict& verdict = record.result.verdict;
     if (verdict.outcome == Outcome::pass) share = std::max(share, verdict.share);
     if (verdict.outcome == Outcome::skip) ++skips[verdict.detail];
+    if (verdict.outcome == Outcome::weak && first_weak == nullptr) first_weak = &record;
     if (verdict.outcome == Outcome::pass && verdict.method == Method::by_distribution)
       powers[verdict.typical_bound] = verdict.detail;
   }
@@ -180,6 +183,10 @@ std::string operation_text(const OperationReport& operation) {
   if (share > 0)  // an exact operation has no bound
     text += detail_line("error", fmt::format("passes used at most {:.2f} of their bound", share));
   if (!powers.empty()) text += detail_line("power", powers.begin()->second);
+  if (first_weak != nullptr) {
+    text += detail_line(
+        "weak", fmt::format("such as case {}: {}", first_weak->index, first_weak->result.verdict.detail));
+  }
   for (const auto& [reason, count] : skips)
     text += detail_line("skipped", fmt::format("{}: {}", count, reason));
   const std::map<std::string, int64_t> coverage = operation.coverage();
@@ -189,7 +196,9 @@ std::string operation_text(const OperationReport& operation) {
     const int64_t passes = coverage.at(feature);
     (passes > 0 ? covered : missed).push_back(passes > 0 ? fmt::format("{} {}", feature, passes) : feature);
   }
-  return text + wrapped("covered", covered) + wrapped("no pass", missed);
+  text += wrapped("covered", covered) + wrapped("no pass", missed);
+  const std::string why = operation.undecided();
+  return why.empty() ? text : text + fmt::format("UNDECIDED  {}: {}\n", operation.op, why);
 }
 
 }  // namespace attncheck

@@ -60,9 +60,10 @@ void Comparison::start(const CaseSource& source) {
   old_contract_.reset();
   if (const auto own = before_.contract(source.operation->name))
     old_contract_ = options_.contract.empty() ? source.operation->contract(*own) : source.contract;
-  operations_.push_back({source.operation->name, old_contract_.has_value(), {}});
   for (Backend* backend : {&before_, &after_})
     backend->set_timeout(options_.timeout.value_or(usual_timeout(*backend, source.size)));
+  const std::lock_guard lock(mutex_);
+  operations_.push_back({source.operation->name, old_contract_.has_value(), {}});
 }
 
 void Comparison::add(int64_t index) {
@@ -78,10 +79,16 @@ void Comparison::add(int64_t index) {
     ChangedOutput change = change_in(name, before.outputs.at(name), tensor);
     if (change.changed > 0) compared.changes.push_back(std::move(change));
   }
+  const std::lock_guard lock(mutex_);
   std::vector<ComparedCase>& cases = operations_.back().cases;
   cases.insert(std::find_if(cases.begin(), cases.end(),
                             [&](const ComparedCase& other) { return other.index > index; }),
                compared);
+}
+
+std::vector<ComparedOperation> Comparison::operations() const {
+  const std::lock_guard lock(mutex_);
+  return operations_;
 }
 
 bool Comparison::compared_any() const {

@@ -1,6 +1,7 @@
 // What a change did: two backends on the same cases, by their bits, their errors and their times.
 #pragma once
 
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -45,7 +46,7 @@ class Comparison {
   void add(int64_t index);
 
   const std::string& old_backend() const { return before_.name(); }
-  const std::vector<ComparedOperation>& operations() const { return operations_; }
+  std::vector<ComparedOperation> operations() const;  // so far; any thread may ask
   bool compared_any() const;
 
  private:
@@ -55,6 +56,7 @@ class Comparison {
   const CaseSource* source_ = nullptr;
   std::optional<Contract> old_contract_;  // if the old backend has the operation
   std::vector<ComparedOperation> operations_;
+  mutable std::mutex mutex_;  // for `operations_`
 };
 
 }  // namespace attncheck

@@ -17,6 +17,7 @@ struct CheckedSpec {
   JudgedCase judged;
   std::string summary;
   SettingValues setting_values;
+  bool is_empty = false;
 };
 
 CheckedSpec check_spec(const CaseSource& source, const AnySpec& spec, const KernelFn& kernel) {
@@ -24,7 +25,7 @@ CheckedSpec check_spec(const CaseSource& source, const AnySpec& spec, const Kern
   SettingValues values = check.setting_values();
   values.insert(values.end(), spec.setting_values.begin(), spec.setting_values.end());
   check.run(kernel);
-  return {judged_case(check), check.summary(), std::move(values)};
+  return {judged_case(check), check.summary(), std::move(values), check.is_empty()};
 }
 
 struct Shrunk {
@@ -36,7 +37,7 @@ struct Shrunk {
 
 // Takes the first simpler case that fails in the same way, until none does or the time is up.
 Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, CheckedSpec failed,
-              const KernelFn& kernel, Seconds time) {
+              const KernelFn& kernel, Seconds time, const std::function<void(const Shrunk&)>& on_step) {
   const auto deadline = std::chrono::steady_clock::now() + time;
   const FailureKind kind = failed.judged.verdict.kind;
   Shrunk shrunk{std::move(failed)};
@@ -46,11 +47,12 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
     if (!candidate) break;
     CheckedSpec tried = check_spec(source, candidate->value(), kernel);
     if (tried.judged.verdict.outcome == Outcome::pass) {
-      shrunk.passing.push_back(std::move(tried.setting_values));
+      if (!tried.is_empty) shrunk.passing.push_back(std::move(tried.setting_values));
     } else if (tried.judged.verdict.kind == kind) {
       if (shrunk.steps++ == 0) shrunk.unshrunk = std::move(shrunk.smallest.judged);
       shrunk.smallest = std::move(tried);
       shrunk.passing.clear();
+      on_step(shrunk);
       candidates = candidate->shrinks();
     }
   }
@@ -69,19 +71,23 @@ Diagnosis diagnose_shrunk(const CaseSource& source, int64_t index, const Shrunk&
 }  // namespace
 
 CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& kernel,
-                    const ShrinkTime& shrink_time) {
+                    const ShrinkTime& shrink_time, const OnFailure& on_failure) {
   const rc::Shrinkable<AnySpec> spec = source.draw(index);
   CheckedSpec checked = check_spec(source, spec.value(), kernel);
   CaseResult result{checked.judged.verdict, checked.summary, checked.setting_values,
-                    source.allowed.features_of(checked.setting_values)};
+                    source.allowed.features_of(checked.setting_values), checked.is_empty};
   if (!result.verdict.failed()) return result;
 
+  const auto take_smallest = [&](const Shrunk& so_far) {
+    result.smallest = so_far.smallest.judged.c;
+    result.smallest_verdict = so_far.smallest.judged.verdict;
+    result.smallest_summary = so_far.smallest.summary;
+    result.shrink_steps = so_far.steps;
+    if (on_failure) on_failure(result);
+  };
+  take_smallest({checked});
   const Seconds time = shrink_time(result);
-  const Shrunk shrunk = shrink(source, spec, std::move(checked), kernel, time);
-  result.smallest = shrunk.smallest.judged.c;
-  result.smallest_verdict = shrunk.smallest.judged.verdict;
-  result.smallest_summary = shrunk.smallest.summary;
-  result.shrink_steps = shrunk.steps;
+  const Shrunk shrunk = shrink(source, spec, std::move(checked), kernel, time, take_smallest);
   if (time > Seconds(0)) result.diagnosis = diagnose_shrunk(source, index, shrunk, kernel, time);
   return result;
 }

@@ -15,6 +15,7 @@ struct CaseResult {
   std::string summary;
   SettingValues setting_values;
   Names features;
+  bool is_empty = false;  // it has nothing to compute, so its pass shows only that the kernel survives it
 
   // After a failure: the smallest case found that fails in the same way.
   Case smallest;
@@ -27,9 +28,12 @@ struct CaseResult {
 // How long a failure may be shrunk. Its diagnosis may take as long again; with 0 there is neither.
 using ShrinkTime = std::function<Seconds(const CaseResult& failed)>;
 
-// `shrink_time` is asked once, and only if the case fails.
+using OnFailure = std::function<void(const CaseResult& failed)>;
+
+// `shrink_time` is asked once, and only if the case fails. `on_failure` is told of the failure at once, and
+// again after each step of shrinking.
 CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& kernel,
-                    const ShrinkTime& shrink_time);
+                    const ShrinkTime& shrink_time, const OnFailure& on_failure = nullptr);
 CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& kernel, Seconds shrink_time);
 
 }  // namespace attncheck

@@ -9,7 +9,6 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
-#include "harness/types/error_map.h"
 
 namespace attncheck {
 namespace {
@@ -18,175 +17,155 @@ using Clock = std::chrono::steady_clock;
 
 constexpr Seconds kFullSizeTimeout{600};
 
-// Saves a failure's smallest case in the folder `out`.
-CaseRecord record_of(const CaseSource& source, int64_t index, const CaseResult& result,
-                     const std::filesystem::path& out) {
-  CaseRecord record{index, result, {}, {}};
-  record.result.setting_values = {};
-  record.result.smallest_verdict.map = nullptr;
-  if (result.verdict.map) record.result.verdict.map = result.verdict.map->coarse();
-  if (result.verdict.failed()) {
-    Case reproducer = std::exchange(record.result.smallest, {});
-    reproducer.expected = source.operation->reference(reproducer);
-    record.saved = out / source.file_name(index);
-    save_case(reproducer, record.saved);
-  }
-  return record;
-}
+// An operation that is undecided when its time is up goes on to this many cases. Otherwise one weak case
+// would decide how a short run ends.
+constexpr int64_t kLeastCasesIfUndecided = 20;
 
 class OperationRun {
  public:
-  OperationRun(const CaseSource& source, const Kernels& kernels, RunReport& report, RunObserver& observer,
-               std::optional<Seconds> time, std::span<KnownFailure> known)
+  OperationRun(const CaseSource& source, const Kernels& kernels, LiveReport& live, RunObserver& observer,
+               std::optional<Seconds> time)
       : source_(source),
         kernels_(kernels),
-        report_(report),
-        options_(report.options),
+        live_(live),
+        options_(live.report().options),
         observer_(observer),
-        time_(time),
-        known_(known) {}
+        time_(time) {}
 
   void work(const KernelFn& kernel) {
     try {
-      for (int64_t index = next_index(); index >= 0; index = next_index()) run_and_record(kernel, index);
+      for (int64_t index = start_case(); index >= 0; index = start_case()) run_and_record(kernel, index);
     } catch (...) {
       abandoned_ = true;
       throw;
     }
   }
 
-  Seconds elapsed() const { return Clock::now() - start_; }
+  // Adds the operation's known failures to the report, with the verdicts on their saved cases.
+  void add_known_failures(const KernelFn& kernel) {
+    const size_t first = live_.report().known_failures.size();
+    for (KnownFailure known : options_.known_failures) {
+      if (known.op != source_.operation->name ||
+          (!known.backend.empty() && known.backend != options_.backend))
+        continue;
+      if (!known.saved.empty())
+        known.saved_verdict = CaseCheck(load_case(known.saved), source_.contract).run(kernel);
+      live_.change([&](RunReport& report) {
+        report.known_failures.push_back(std::move(known));
+        known_ = std::span(report.known_failures).subspan(first);
+      });
+    }
+    start_ = Clock::now();
+  }
 
  private:
-  int64_t next_index() {
-    const int64_t taken = taken_++;
-    const int64_t index = options_.shard + taken * options_.shards;
-    const bool more = time_ ? taken == 0 || elapsed() < *time_ : index < options_.cases;
-    return more && !abandoned_ && !kernels_.is_lost() ? index : -1;
+  Seconds elapsed() const { return Clock::now() - start_; }
+
+  bool has_time() const {
+    const OperationReport& so_far = live_.report().operations.back();
+    return taken_ == 0 || elapsed() < *time_ ||
+           (taken_ < kLeastCasesIfUndecided && !so_far.cases.empty() && !so_far.undecided().empty());
+  }
+
+  // The case's index, or -1 if there is no more to do.
+  int64_t start_case() {
+    const std::lock_guard lock(mutex_);
+    const int64_t index = options_.shard + taken_ * options_.shards;
+    if (abandoned_ || kernels_.is_lost() || (time_ ? !has_time() : index >= options_.cases)) return -1;
+    ++taken_;
+    observer_.case_started(index);
+    return index;
+  }
+
+  const KnownFailure* excuse_for(const CaseResult& result) const {
+    const auto found = std::ranges::find_if(known_, [&](const KnownFailure& k) { return k.excuses(result); });
+    return found == known_.end() ? nullptr : &*found;
   }
 
   // A known failure is not shrunk, and so leaves that time to new ones.
   Seconds shrink_time_for(const CaseResult& failed) {
-    const bool is_known =
-        std::ranges::any_of(known_, [&](const KnownFailure& k) { return k.excuses(failed); });
-    return !is_known && !kernels_.is_lost() && failures_++ < kShrunkFailures ? options_.shrink_time
-                                                                             : Seconds(0);
+    const bool is_shrunk =
+        excuse_for(failed) == nullptr && !kernels_.is_lost() && failures_++ < kShrunkFailures;
+    return is_shrunk ? options_.shrink_time : Seconds(0);
   }
 
   void run_and_record(const KernelFn& kernel, int64_t index) {
-    {
-      const std::lock_guard lock(mutex_);
-      observer_.case_started(index);
-    }
     const auto start = Clock::now();
-    const CaseResult result = run_case(source_, index, kernel,
-                                       [this](const CaseResult& failed) { return shrink_time_for(failed); });
-    CaseRecord record = record_of(source_, index, result, options_.out);
-    record.time = Clock::now() - start;
+    const auto record_of = [&](const CaseResult& result) {
+      CaseRecord record{index, result, {}, Clock::now() - start};
+      if (result.verdict.failed()) record.saved = options_.out / source_.file_name(index);
+      if (const KnownFailure* known = excuse_for(result)) record.known = known->reason;
+      return record;
+    };
+    CaseResult result = run_case(
+        source_, index, kernel, [this](const CaseResult& failed) { return shrink_time_for(failed); },
+        [&](const CaseResult& failed) { live_.hold(record_of(failed)); });
+    if (result.verdict.failed()) result.smallest.expected = source_.operation->reference(result.smallest);
+    CaseRecord record = record_of(result);
 
     const std::lock_guard lock(mutex_);
-    for (KnownFailure& known : known_) {
-      known.passed += result.verdict.outcome == Outcome::pass && known.covers(result.setting_values) ? 1 : 0;
-      if (!known.excuses(result)) continue;
-      ++known.failed;
-      if (record.known.empty()) record.known = known.reason;
-    }
-    report_.operations.back().cases.push_back(record);
-    observer_.case_done(report_, record);
+    record = live_.add(std::move(record));
+    live_.change([&](RunReport& report) {
+      report.operations.back().time = elapsed();
+      const bool passed = result.verdict.outcome == Outcome::pass && !result.is_empty;
+      for (KnownFailure& known : known_) {
+        known.passed += passed && known.covers(result.setting_values) ? 1 : 0;
+        known.failed += known.excuses(result) ? 1 : 0;
+      }
+    });
+    observer_.case_done(live_.report(), record);
   }
 
   const CaseSource& source_;
   const Kernels& kernels_;
-  RunReport& report_;
+  LiveReport& live_;
   const RunOptions& options_;
   RunObserver& observer_;
   std::optional<Seconds> time_;
   std::span<KnownFailure> known_;
-  Clock::time_point start_ = Clock::now();
-  std::atomic<int64_t> taken_ = 0;
+  Clock::time_point start_;
+  int64_t taken_ = 0;
   std::atomic<int> failures_ = 0;
   std::atomic<bool> abandoned_ = false;
-  std::mutex mutex_;
+  std::mutex mutex_;  // for `taken_`, the observer, and the report's cases
 };
-
-// Adds the operation's known failures to the report, with the verdicts on their saved cases.
-std::span<KnownFailure> add_known_failures(RunReport& report, const CaseSource& source,
-                                           const KernelFn& kernel) {
-  const size_t first = report.known_failures.size();
-  for (KnownFailure known : report.options.known_failures) {
-    if (known.op != source.operation->name ||
-        (!known.backend.empty() && known.backend != report.options.backend))
-      continue;
-    if (!known.saved.empty())
-      known.saved_verdict = CaseCheck(load_case(known.saved), source.contract).run(kernel);
-    report.known_failures.push_back(std::move(known));
-  }
-  return std::span(report.known_failures).subspan(first);
-}
 
 }  // namespace
 
-int64_t OperationReport::count(Outcome outcome) const {
-  return std::count_if(cases.begin(), cases.end(),
-                       [&](const CaseRecord& record) { return record.result.verdict.outcome == outcome; });
-}
-
-int64_t OperationReport::known() const {
-  return std::ranges::count_if(cases, [](const CaseRecord& record) { return !record.known.empty(); });
-}
-
-std::map<std::string, int64_t> OperationReport::coverage() const {
-  std::map<std::string, int64_t> passes;
-  for (const std::string& feature : features) passes[feature] = 0;
-  for (const CaseRecord& record : cases) {
-    if (record.result.verdict.outcome != Outcome::pass) continue;
-    for (const std::string& feature : record.result.features) ++passes[feature];
-  }
-  return passes;
-}
-
-int64_t RunReport::count(Outcome outcome) const {
-  int64_t total = 0;
-  for (const OperationReport& operation : operations) total += operation.count(outcome);
-  return total;
-}
-
-int64_t RunReport::known() const {
-  int64_t total = 0;
-  for (const OperationReport& operation : operations) total += operation.known();
-  return total;
-}
-
-RunReport run_cases(const RunOptions& options, const Kernels& kernels, RunObserver& observer) {
+void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) {
+  const RunOptions& options = live.report().options;
   expect_writable(options.out / "case.safetensors");
   const Selection selection = select_operations(options, kernels.contract_of);
   const std::vector<CaseSource>& sources = selection.sources;
-  RunReport report{options, kernels.device, {}, selection.left_out};
-  report.options.size = sources[0].size;
+  live.change([&](RunReport& report) {
+    report.options.size = sources[0].size;
+    report.device = kernels.device;
+    report.left_out = selection.left_out;
+  });
   const int jobs = options.jobs.value_or(1);
   std::vector<KernelFn> kernel_of_job;
   for (int job = 0; job < jobs; ++job) kernel_of_job.push_back(kernels.for_job(job));
 
-  observer.started(report);
+  observer.started(live.report());
   for (const CaseSource& source : sources) {
-    report.operations.push_back({source.operation->name, {}, source.allowed.features(), {}});
+    live.change([&](RunReport& report) {
+      report.operations.push_back({source.operation->name, {}, source.allowed.features(), {}});
+    });
     observer.operation_started(source);
-    OperationRun run(source, kernels, report, observer,
-                     options.time ? std::optional(*options.time / sources.size()) : std::nullopt,
-                     add_known_failures(report, source, kernel_of_job[0]));
+    OperationRun run(source, kernels, live, observer,
+                     options.time ? std::optional(*options.time / sources.size()) : std::nullopt);
+    run.add_known_failures(kernel_of_job[0]);
     if (jobs == 1) {
       run.work(kernel_of_job[0]);
     } else {
       parallel_for(jobs, [&](int64_t job) { run.work(kernel_of_job[job]); }, jobs);
     }
-    OperationReport& done = report.operations.back();
-    std::sort(done.cases.begin(), done.cases.end(),
-              [](const auto& a, const auto& b) { return a.index < b.index; });
-    done.time = run.elapsed();
-    report.stopped = kernels.is_lost();
-    observer.operation_done(report);
+    if (kernels.is_lost())
+      live.change(
+          [](RunReport& report) { report.incomplete = "the device can run nothing more in this process"; });
+    observer.operation_done(live.report());
   }
-  return report;
+  live.finish();
 }
 
 Seconds usual_timeout(const Backend& backend, Size size) {
@@ -194,7 +173,8 @@ Seconds usual_timeout(const Backend& backend, Size size) {
                                                                  : Backend::kDefaultTimeout;
 }
 
-RunReport run_backend(RunOptions options, RunObserver& observer) {
+void run_backend(LiveReport& live, RunObserver& observer) {
+  const RunOptions& options = live.report().options;
   expect_writable(options.out / "case.safetensors");  // before a backend that may take long to open
   std::deque<Backend> workers;
   Backend& first = workers.emplace_back(options.backend);
@@ -202,18 +182,26 @@ RunReport run_backend(RunOptions options, RunObserver& observer) {
     reject("{} does not say what it computes: give --op, or mark it with @attncheck.kernel", options.backend);
   const bool on_host = first.device() == ATTNCHECK_CPU;
   const Size size = options.size.value_or(on_host ? Size::quick : Size::full);
-  options.size = size;
   // A case at full size can take gigabytes, and the reference is threaded anyway.
-  options.jobs = options.jobs.value_or(on_host ? std::min(thread_count(), size == Size::full ? 2 : 16) : 1);
+  const int jobs = options.jobs.value_or(on_host ? std::min(thread_count(), size == Size::full ? 2 : 16) : 1);
+  live.change([&](RunReport& report) {
+    report.options.size = size;
+    report.options.jobs = jobs;
+  });
 
   const auto for_job = [&](int job) {
     Backend& worker = job == 0 ? first : workers.emplace_back(options.backend);
     worker.set_timeout(options.timeout.value_or(usual_timeout(worker, size)));
     return worker.kernel_fn();
   };
-  return run_cases(options,
-                   {first.description(), [&](const std::string& op) { return first.contract(op); }, for_job},
-                   observer);
+  run_cases(live, {first.description(), [&](const std::string& op) { return first.contract(op); }, for_job},
+            observer);
+}
+
+RunReport run_backend(const RunOptions& options, RunObserver& observer) {
+  LiveReport live(options);
+  run_backend(live, observer);
+  return live.report();
 }
 
 }  // namespace attncheck

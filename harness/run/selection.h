@@ -1,6 +1,7 @@
 // Which operations a run covers, and within which settings each draws its cases.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 
 #include "harness/generate/case_source.h"
@@ -13,9 +14,10 @@ struct CaseOptions {
   Names ops;  // if empty, all that fit the rest
   uint64_t seed = 1;
   int64_t cases = 200;
-  std::optional<Size> size;  // by default, full on a device and quick on the host
-  Names settings;            // NAME=VALUE
-  std::string contract;      // JSON, in place of the backend's
+  std::optional<Size> size;             // by default, full on a device and quick on the host
+  Names settings;                       // NAME=VALUE
+  std::string contract;                 // JSON, in place of the backend's
+  std::filesystem::path contract_file;  // that it was read from, if it was
 };
 
 // An operation that was not asked for by name, and that the settings or the given contract do not fit.

@@ -133,11 +133,11 @@ TEST_F(CommandLine, WithoutOpARunLeavesOutWhatDoesNotFit) {
   }
 }
 
-TEST_F(CommandLine, CasesWithNothingToJudgeAreNoPass) {
+TEST_F(CommandLine, EmptyCasesDecideNoRun) {
   const Ran ran =
       attncheck({"run", "--backend", "emu-cuda", "--op", "attention", "--cases", "4", "--set", "lq=0"});
-  EXPECT_EQ(ran.status, 2);
-  EXPECT_TRUE(ran.said("0 passed, 0 failed, 4 weak")) << ran.output;
+  EXPECT_EQ(ran.status, 3);
+  EXPECT_TRUE(ran.said("4 passed, 0 failed, 0 weak") && !ran.said("covered")) << ran.output;
 }
 
 TEST_F(CommandLine, ATimedRunEnds) {

@@ -58,7 +58,7 @@ TEST_F(Reports, HoldSeveralBackendsAndEachDiagnosis) {
   for (const char* outside : {"<script", "<link", "src=", "url(", "://"})
     EXPECT_FALSE(holds("run.html", outside)) << outside;
 
-  EXPECT_EQ(run({"right", "unsupported"}).status, 2);
+  EXPECT_EQ(run({"right", "unsupported"}).status, 3);
   EXPECT_TRUE(run({"right", "right"}).said("is given twice"));
   EXPECT_TRUE(attncheck({"run", "--html", folder_ / "a", "--json", folder_ / "a"})
                   .said("--json and --html name the same file"));

@@ -5,12 +5,13 @@ from attncheck._cases import Case, assert_correct, backend, load, reference, sam
 from attncheck._check import Failure, Report, check, replay
 from attncheck._contracts import contract
 from attncheck._kernel import kernel
-from attncheck._native import Unsupported
+from attncheck._native import Undecided, Unsupported
 
 __all__ = [
     "Case",
     "Failure",
     "Report",
+    "Undecided",
     "Unsupported",
     "assert_correct",
     "backend",

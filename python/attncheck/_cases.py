@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import threading
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 
 from attncheck._contracts import ContractLike, contract, contract_text
 from attncheck._kernel import Kernel, named_outputs
-from attncheck._native import Unsupported, ask
+from attncheck._native import Undecided, Unsupported, ask
 from attncheck._tensors import Bits, Tensor, framework_named, framework_of, plain_value
 
 Tensors = Mapping[str, Tensor]
@@ -102,8 +101,8 @@ def assert_correct(
 ) -> None:
     """Raises AssertionError unless `outputs` are right, within the bound that the contract gives.
 
-    Warns if the case is too weak to show much. Raises Unsupported if the contract's conventions give the
-    case another meaning, and ValueError if the case is not valid.
+    If a wrong output could have passed too, the error is Undecided. Raises Unsupported if the contract's
+    conventions give the case another meaning, and ValueError if the case is not valid.
     """
     __tracebackhide__ = True  # for pytest
     request = _Request(op, inputs, params, contract)
@@ -117,7 +116,7 @@ def assert_correct(
     if verdict["outcome"] == "skip":
         raise Unsupported(verdict["detail"])
     if verdict["outcome"] == "weak":
-        warnings.warn(f"this case of {op} is weak: {verdict['detail']}", stacklevel=2)
+        raise Undecided(verdict["text"].rstrip())
 
 
 def save(
@@ -131,7 +130,10 @@ def save(
     contract: ContractLike | None = None,
     placement: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a case file. With `actual`, a kernel's outputs, `attncheck judge` can judge it."""
+    """Writes a case file. With `actual`, a kernel's outputs, `attncheck judge` can judge it.
+
+    It replaces an earlier case at `path`, but raises ValueError if that is a reproducer.
+    """
     request = _Request(op, inputs, params, contract)
     if actual is not None and not (isinstance(actual, Mapping) and not actual):
         request.add_actual(actual)

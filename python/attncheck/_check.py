@@ -43,11 +43,13 @@ class Report:
     failures: list[Failure]  # without the known ones
     _text: str
     known_failures: list[Failure] = field(default_factory=list)
+    undecided: str = ""  # if nothing failed and yet the check did not pass: why
+    _outside_contract: bool = False  # of a replay
 
     @property
     def passed(self) -> bool:
-        """Some case passed or is a known failure, and no other failed. Weak and skipped are no passes."""
-        return self.counts["pass"] + len(self.known_failures) > 0 and not self.failures
+        """Every failure is known, the check ran to its end, and most cases were neither weak nor skipped."""
+        return not self.failures and not self.undecided
 
     def __bool__(self) -> bool:
         return self.passed
@@ -146,6 +148,8 @@ def check(
     address = _address(marked, arrays)
     folder = Path("failures", folder_name(marked.name)) if out is None else Path(out)
     files = {"known_failures": known_failures, "json": json, "junit": junit, "html": html}
+    contract = marked.contract if contract is None else contract
+    files["contract_file"] = None if isinstance(contract, Mapping) else contract or None
     with _removed_if_empty(folder.absolute()):
         result = run_kernel(
             "check",
@@ -154,7 +158,7 @@ def check(
             op=op,
             backend=address or marked.name,
             replay_in_python=address is None,
-            contract=contract_text(marked.contract if contract is None else contract) or "{}",
+            contract=contract_text(contract) or "{}",
             settings=[_setting(name, value) for name, value in (settings or {}).items()],
             seed=int(seed),
             cases=_USUAL_CASES if cases is None else operator.index(cases),
@@ -170,12 +174,14 @@ def check(
 
 
 def _report_of(result: Mapping[str, Any]) -> Report:
-    operation = loads(result["json"])["operations"][0]
+    run = loads(result["json"])
+    operation = run["operations"][0]
     found = [case["failure"] for case in operation["cases"] if "failure" in case]
     failures = [_failure_of(failure, failure["path"]) for failure in found]
     new = [failure for failure in failures if not failure.known]
     known = [failure for failure in failures if failure.known]
-    return Report(operation["counts"], operation["coverage"], new, result["text"], known)
+    undecided = "" if new else run.get("incomplete", operation.get("undecided", ""))
+    return Report(operation["counts"], operation["coverage"], new, result["text"], known, undecided)
 
 
 def replay(
@@ -192,4 +198,7 @@ def replay(
     text = contract_text(marked.contract if contract is None else contract)
     verdict = run_kernel("replay", marked, arrays, path=os.fspath(path), op=marked.op or "", contract=text)
     counts = {outcome: int(outcome == verdict["outcome"]) for outcome in ("pass", "fail", "weak", "skip")}
-    return Report(counts, {}, [_failure_of(verdict, path)] if counts["fail"] else [], verdict["text"])
+    failures = [_failure_of(verdict, path)] if counts["fail"] else []
+    state = {"weak": "weak", "skip": "skipped"}.get(verdict["outcome"])
+    undecided = f"the case is {state}: {verdict['detail']}" if state else ""
+    return Report(counts, {}, failures, verdict["text"], [], undecided, verdict["outside_contract"])

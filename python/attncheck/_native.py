@@ -15,6 +15,10 @@ class Unsupported(Exception):
     """Raised by a kernel to skip a case. A skip is counted, and is never a pass."""
 
 
+class Undecided(AssertionError):
+    """Nothing was wrong, but a wrong output could have passed too."""
+
+
 _ERRORS: dict[str, type[Exception]] = {
     "bad input": ValueError,
     "no device": Unsupported,

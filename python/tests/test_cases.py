@@ -72,12 +72,6 @@ def test_named_contracts_fit_attention(name, command):
     assert command("gen", "--op", "attention", "--cases", 1, "--contract", name, "-o", ".").returncode == 0
 
 
-def test_a_weak_case_warns():
-    inputs = {"outs": np.zeros((2, 0, 1, 8), np.float32), "lses": np.zeros((2, 0, 1), np.float32)}
-    with pytest.warns(UserWarning, match="weak"):
-        attncheck.assert_correct("merge_states", inputs, None, np.zeros((0, 1, 8), np.float32))
-
-
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"])
 def test_every_bit_pattern_survives_the_trip(name):
     dtype = getattr(torch, name)
@@ -126,7 +120,6 @@ def test_our_own_kernels_pass_through_python(op, framework):
     assert report.passed, report
 
 
-@pytest.mark.filterwarnings("ignore:this case of .* is weak")
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_assert_correct_judges_every_operation(op):
     gen = [home() / "bin" / "attncheck", "gen", "--op", op, "--backend", "emu-hip", "--cases", "1", "-o", "."]

@@ -1,5 +1,6 @@
 """What a kernel or a signal handler raises must cross the library, at any stage of a check."""
 
+import json
 import signal
 import sys
 import threading
@@ -68,7 +69,10 @@ def test_what_is_no_ordinary_exception_comes_back_as_it_is(stage: str, kind: typ
     assert caught.value is error and error.__context__ is None
     assert traceback.extract_tb(error.__traceback__)[-1].name == "on_call"
     assert kernel.calls == at + 1
-    assert [path.name for path in Path().iterdir()] == ["earlier"]
+    run = json.loads(Path("run.json").read_text())
+    saved = [Path(case["failure"]["path"]) for case in run["operations"][0]["cases"]]
+    assert run["incomplete"] and len(saved) == (stage != "checking")
+    assert list(Path("failures").rglob("*.safetensors")) == saved
 
 
 @pytest.mark.parametrize("at", [0, 1])

@@ -28,7 +28,7 @@ def project(pytester):
 
 def test_outcomes_options_and_replay(project):
     result = project.runpytest_subprocess("--attncheck-seed=7", "--attncheck-cases=9", "--attncheck-shards=2")
-    result.assert_outcomes(passed=2, failed=2, skipped=2)
+    result.assert_outcomes(passed=2, failed=4)
     result.stdout.fnmatch_lines(["*of seed 7*", "attncheck cases: * 9 skipped"])
     again = next(line for line in result.outlines if line.startswith("run the first")).split(": pytest ")[1]
     test, option = shlex.split(again)

@@ -1,0 +1,63 @@
+#include "harness/run/run_report.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace attncheck {
+
+int64_t OperationReport::count(Outcome outcome) const {
+  return std::count_if(cases.begin(), cases.end(),
+                       [&](const CaseRecord& record) { return record.result.verdict.outcome == outcome; });
+}
+
+int64_t OperationReport::known() const {
+  return std::ranges::count_if(cases, [](const CaseRecord& record) { return !record.known.empty(); });
+}
+
+std::map<std::string, int64_t> OperationReport::coverage() const {
+  std::map<std::string, int64_t> passes;
+  for (const std::string& feature : features) passes[feature] = 0;
+  for (const CaseRecord& record : cases) {
+    if (record.result.verdict.outcome != Outcome::pass || record.result.is_empty) continue;
+    for (const std::string& feature : record.result.features) ++passes[feature];
+  }
+  return passes;
+}
+
+std::string OperationReport::undecided() const {
+  if (count(Outcome::fail) > known()) return "";
+  if (cases.empty()) return "no case was run";
+  const int64_t passed = std::ranges::count_if(cases, [](const CaseRecord& record) {
+    return record.result.verdict.outcome == Outcome::pass && !record.result.is_empty;
+  });
+  return why_undecided(passed + known(), count(Outcome::weak), count(Outcome::skip));
+}
+
+int64_t RunReport::count(Outcome outcome) const {
+  int64_t total = 0;
+  for (const OperationReport& operation : operations) total += operation.count(outcome);
+  return total;
+}
+
+int64_t RunReport::known() const {
+  int64_t total = 0;
+  for (const OperationReport& operation : operations) total += operation.known();
+  return total;
+}
+
+RunResult RunReport::result() const {
+  if (count(Outcome::fail) > known()) return RunResult::fail;
+  const bool is_decided = std::ranges::all_of(
+      operations, [](const OperationReport& operation) { return operation.undecided().empty(); });
+  return is_decided && incomplete.empty() ? RunResult::pass : RunResult::undecided;
+}
+
+std::string why_undecided(int64_t decided, int64_t weak, int64_t skipped) {
+  if (decided > 0 && weak + skipped <= decided) return "";
+  if (weak + skipped == 0) return "no case had anything to compute";
+  return fmt::format("only {} of {} could decide anything: {} weak, {} skipped", decided,
+                     count_of(decided + weak + skipped, "case"), weak, skipped);
+}
+
+}  // namespace attncheck
