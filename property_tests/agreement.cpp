@@ -19,7 +19,7 @@ TEST_P(Agreement, EveryOptionOfTheBackendPasses) {
   if (!subject().starts_with("emu-")) options.emplace_back("graph");
   if (subject() == "emu-hip") options.emplace_back("gfx90a");
   for (const std::string& option : options)
-    EXPECT_GT(run_subject(GetParam(), 80, option).count(Outcome::pass), 0) << option;
+    EXPECT_EQ(run_subject(GetParam(), 80, option).result(), RunResult::pass) << option;
 }
 
 Names operation_names() {

@@ -116,13 +116,13 @@ TEST(Plugin, WithoutAFaultItPassesInEitherConvention) {
   for (const char* option : {"", ":other-conventions"}) {
     const Ran ran = attncheck({"run", "--backend", library("faulty") + option, "--cases", "60"});
     EXPECT_EQ(ran.status, 0);
-    EXPECT_TRUE(ran.said("merge_states: 59 passed, 0 failed, 1 weak, 0 skipped")) << ran.output;
+    EXPECT_TRUE(ran.said("merge_states: 60 passed, 0 failed, 0 weak, 0 skipped")) << ran.output;
   }
 }
 
 TEST(Plugin, ARunOfSkipsIsNoPass) {
   const Ran ran = attncheck({"run", "--backend", library("faulty") + ":unsupported", "--cases", "5"});
-  EXPECT_EQ(ran.status, 2);
+  EXPECT_EQ(ran.status, 3);
   EXPECT_TRUE(ran.said("0 passed, 0 failed, 0 weak, 5 skipped")) << ran.output;
 }
 

@@ -13,6 +13,7 @@
 
 #include "core/error.h"
 #include "harness/report/text.h"
+#include "harness/run/kept_files.h"
 #include "property_tests/support/support.h"
 
 namespace attncheck::testing {
@@ -181,8 +182,7 @@ std::string save_counterexample(const CaseSource& source, int64_t index, const A
   try {
     const std::filesystem::path path = std::filesystem::absolute(out / folder / source.file_name(index));
     // Built afresh, because a law may write to its case's tensors.
-    save_case(CaseCheck(source.build(spec), source.contract).record(), path);
-    return path.string();
+    return save_reproducer(CaseCheck(source.build(spec), source.contract).record(), path).string();
   } catch (const std::exception& error) {
     return fmt::format("nothing: {}", error.what());
   }
