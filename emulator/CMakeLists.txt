@@ -3,6 +3,8 @@ foreach(folder device source)
   add_library(attncheck_emulator_${folder} STATIC ${sources})
   target_compile_options(attncheck_emulator_${folder} PRIVATE -O3 -Wno-psabi) # under the sanitizers too
 endforeach()
+# The hottest loops touch only tiles of a fixed size, and UBSan would check each lane of a vector by itself.
+set_source_files_properties(device/matrix_unit_vectors.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 target_link_libraries(attncheck_emulator_device PUBLIC attncheck_core)
 target_link_libraries(attncheck_emulator_source PUBLIC attncheck_emulator_device)
 

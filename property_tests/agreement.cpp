@@ -17,6 +17,7 @@ TEST_P(Agreement, ADefaultRunPassesAndCoversEveryFeature) {
 TEST_P(Agreement, EveryOptionOfTheBackendPasses) {
   Names options{"batch-invariant,graph"};
   if (!subject().starts_with("emu-")) options.emplace_back("graph");
+  if (subject() == "emu-cuda") options.emplace_back("sm_90");
   if (subject() == "emu-hip") options.emplace_back("gfx90a");
   for (const std::string& option : options)
     EXPECT_GT(run_subject(GetParam(), 80, option).count(Outcome::pass), 0) << option;

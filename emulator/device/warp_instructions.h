@@ -27,13 +27,13 @@ template <bool kTransposed>
 void ldmatrix_x4(const Lanes<Fragment>& rows, Lanes<Fragment>& results);
 
 // d = a b + c, where a and b hold fp16 or bf16 and c and d hold fp32. `d` may be `c`. The first is NVIDIA's,
-// and the second AMD's. gfx90a takes subnormal operands as zeros, which `flush_subnormals` asks for.
+// and the second AMD's. They add as `unit` does.
 template <bool kBf16>
-void mma_m16n8k16(const Lanes<Fragment>& a, const Lanes<uint64_t>& b, const Lanes<Fragment>& c,
-                  Lanes<Fragment>& d);
+void mma_m16n8k16(MatrixUnit unit, const Lanes<Fragment>& a, const Lanes<uint64_t>& b,
+                  const Lanes<Fragment>& c, Lanes<Fragment>& d);
 
 template <bool kBf16>
-void mfma_16x16x16(const Lanes<uint64_t>& a, const Lanes<uint64_t>& b, const Lanes<Fragment>& c,
-                   bool flush_subnormals, Lanes<Fragment>& d);
+void mfma_16x16x16(MatrixUnit unit, const Lanes<uint64_t>& a, const Lanes<uint64_t>& b,
+                   const Lanes<Fragment>& c, Lanes<Fragment>& d);
 
 }  // namespace attncheck::emulator

@@ -23,9 +23,9 @@ namespace attncheck::emulator::source {
 using Location = std::source_location;
 
 struct Settings {
-  uint64_t seed = 0;              // of the order in which blocks and warps run
-  bool flush_subnormals = false;  // as gfx90a's matrix instructions do
-  Recorder* recorder = nullptr;   // nothing is counted without one
+  uint64_t seed = 0;                           // of the order in which blocks and warps run
+  const Architecture* architecture = nullptr;  // if set, it replaces each kernel's own, of the same vendor
+  Recorder* recorder = nullptr;                // nothing is counted without one
 };
 
 // Who is running now. Kernel source takes no argument that could say so, and for that reason launches take

@@ -113,10 +113,11 @@ void run_block(const Launch& launch, std::mt19937_64& random) {
 Scheduler scheduler;
 
 void launch(const Kernel& kernel) {
-  const Launch launch{kernel.name,    kernel.architecture, kernel.grid,
-                      kernel.threads, kernel.shared_bytes, name_site};
+  const Architecture& architecture =
+      settings.architecture != nullptr ? *settings.architecture : kernel.architecture;
+  const Launch launch{kernel.name, architecture, kernel.grid, kernel.threads, kernel.shared_bytes, name_site};
   check_limits(launch);
-  const Vendor& vendor = kernel.architecture.vendor;
+  const Vendor& vendor = architecture.vendor;
   if (kernel.threads % vendor.lanes != 0) {
     throw gpu::Error(fmt::format("kernel {}: {} threads are not whole warps of {}", kernel.name,
                                  kernel.threads, vendor.lanes));
@@ -125,6 +126,7 @@ void launch(const Kernel& kernel) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
   scheduler.kernel = &kernel;
+  scheduler.matrix_unit = architecture.matrix_unit;
   scheduler.last_lane = vendor.lanes - 1;
   scheduler.whole_warp = whole_warp(vendor);
 

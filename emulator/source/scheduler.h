@@ -30,6 +30,7 @@ struct Stop {
 
 struct Scheduler {
   const Kernel* kernel = nullptr;
+  MatrixUnit matrix_unit{};
   int last_lane = 0;
   LaneMask whole_warp = 0;
   Stop warp_stop;  // that of the running warp's first lane

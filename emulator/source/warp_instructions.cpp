@@ -49,13 +49,13 @@ void run_ldmatrix() {
 
 template <bool kBf16>
 void run_mma() {
-  emulator::mma_m16n8k16<kBf16>(operands.a, operands.b, operands.c, scheduler.results);
+  emulator::mma_m16n8k16<kBf16>(scheduler.matrix_unit, operands.a, operands.b, operands.c, scheduler.results);
   scheduler.block.count_mma(running.thread, warp_site());
 }
 
 template <bool kBf16>
 void run_mfma() {
-  emulator::mfma_16x16x16<kBf16>(operands.a_of_mfma, operands.b, operands.c, settings.flush_subnormals,
+  emulator::mfma_16x16x16<kBf16>(scheduler.matrix_unit, operands.a_of_mfma, operands.b, operands.c,
                                  scheduler.results);
   scheduler.block.count_mma(running.thread, warp_site());
 }

@@ -57,17 +57,14 @@ Names split_options(const char* text, const Names& known) {
 #ifdef GPU_EMULATED
 
 Names open_target(const char* text) {
-  Names known{"batch-invariant", "graph", "counters"};
-#ifdef GPU_AMD
-  known.emplace_back("gfx90a");
-#endif
-  Names options = split_options(text, known);
-  const bool gfx90a = contains(options, "gfx90a");
-  backend.prints_counters = contains(options, "counters");
-  emulator::source::settings = {0, gfx90a, backend.prints_counters ? &backend.recorder : nullptr};
   const emulator::Vendor& vendor = gpu::kArchitecture.vendor;
-  backend.setup.device = {fmt::format("emulated {} GPU{}", vendor.name, gfx90a ? " (gfx90a)" : ""),
-                          vendor.multiprocessors, gfx90a};
+  const emulator::Architecture& other = is_amd(vendor) ? emulator::kGfx90a : emulator::kSm90;
+  Names options = split_options(text, {"batch-invariant", "graph", "counters", other.name});
+  const emulator::Architecture& chosen = contains(options, other.name) ? other : gpu::kArchitecture;
+  backend.prints_counters = contains(options, "counters");
+  emulator::source::settings = {0, &chosen, backend.prints_counters ? &backend.recorder : nullptr};
+  backend.setup.device = {fmt::format("emulated {} GPU ({})", vendor.name, chosen.name),
+                          vendor.multiprocessors, chosen.matrix_unit == emulator::MatrixUnit::cdna2};
   return options;
 }
 

@@ -8,7 +8,7 @@ foreach(vendor NVIDIA AMD)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST TEST_PREFIX ${vendor}. PROPERTIES LABELS cpu)
 endforeach()
 
-add_executable(attncheck-emulator-tests-device device_model.cpp)
+add_executable(attncheck-emulator-tests-device device_model.cpp matrix_units.cpp)
 target_compile_options(attncheck-emulator-tests-device PRIVATE ${no_optimize} -Wno-psabi)
 target_link_libraries(attncheck-emulator-tests-device PRIVATE attncheck_emulator_device GTest::gtest_main)
 gtest_discover_tests(attncheck-emulator-tests-device DISCOVERY_MODE PRE_TEST PROPERTIES LABELS cpu)

@@ -172,7 +172,7 @@ TEST_F(DeviceModel, LanesOutsideTheMaskTakeNoPart) {
 
 // With every element of A and B the same, each sum is 16 a b, whatever the layout. fragment_layouts.cpp tests
 // the layouts.
-TEST(MatrixInstructions, AccumulateInPlaceAndFlushOnlyIfAsked) {
+TEST(MatrixInstructions, AccumulateInPlaceAndFlushOnlyOnCdna2) {
   const auto in_every_lane = []<class T>(T value) {
     Lanes<T> lanes;
     lanes.fill(value);
@@ -187,12 +187,13 @@ TEST(MatrixInstructions, AccumulateInPlaceAndFlushOnlyIfAsked) {
   const Lanes<uint64_t> b = in_every_lane(four(0x1p15));
 
   Lanes<Fragment> c = sums(1);
-  mma_m16n8k16<false>(in_every_lane(Fragment{} + static_cast<uint32_t>(subnormal[0])), b, c, c);
+  mma_m16n8k16<false>(MatrixUnit::ampere, in_every_lane(Fragment{} + static_cast<uint32_t>(subnormal[0])), b,
+                      c, c);
   EXPECT_EQ(last_sum(c[31]), 1.5F);
   EXPECT_EQ(last_sum(c[32]), 1.0F);
   for (const bool flush : {false, true}) {
     c = sums(1);
-    mfma_16x16x16<false>(subnormal, b, c, flush, c);
+    mfma_16x16x16<false>(flush ? MatrixUnit::cdna2 : MatrixUnit::cdna3, subnormal, b, c, c);
     EXPECT_EQ(last_sum(c[63]), flush ? 1.0F : 1.5F);
   }
 }

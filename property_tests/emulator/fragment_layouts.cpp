@@ -8,6 +8,7 @@
 #include <cstring>
 #include <filesystem>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/files.h"
@@ -25,7 +26,8 @@ int c_at(int m, int n) { return m * 100 + n; }
 // `A` is one lane's registers of the first operand.
 template <class A, class Instruction>
 bool product_matches(const Json& layouts, const std::string& name, const char* result, const Format& format,
-                     const Vendor& vendor, Instruction instruction) {
+                     const Architecture& architecture, Instruction instruction) {
+  const Vendor& vendor = architecture.vendor;
   struct Registers {
     std::array<uint16_t, sizeof(A) / 2> a;
     std::array<uint16_t, 4> b;
@@ -50,7 +52,7 @@ bool product_matches(const Json& layouts, const std::string& name, const char* r
     b[lane] = std::bit_cast<uint64_t>(registers[lane].b);
     c[lane] = std::bit_cast<Fragment>(registers[lane].c);
   }
-  instruction(a, b, c, c);
+  instruction(architecture.matrix_unit, a, b, c, c);
   for (int lane = 0; lane < vendor.lanes; ++lane)
     registers[lane].c = std::bit_cast<std::array<float, 4>>(c[lane]);
   bool right = true;
@@ -60,11 +62,6 @@ bool product_matches(const Json& layouts, const std::string& name, const char* r
     right = right && r.c[e] == static_cast<float>(sum);
   });
   return right;
-}
-
-template <bool kBf16>
-void mfma(const Lanes<uint64_t>& a, const Lanes<uint64_t>& b, const Lanes<Fragment>& c, Lanes<Fragment>& d) {
-  mfma_16x16x16<kBf16>(a, b, c, false, d);
 }
 
 bool ldmatrix_matches(const Json& layout, void (*instruction)(const Lanes<Fragment>&, Lanes<Fragment>&)) {
@@ -94,12 +91,13 @@ int check(const Json& layouts) {
     const Format format = bf16 ? kBF16 : kF16;
     const std::string type = bf16 ? "bf16" : "f16";
     const std::string mma = "mma.m16n8k16." + type;
-    report(mma, product_matches<Fragment>(layouts, mma, "C", format, kNvidia,
+    report(mma, product_matches<Fragment>(layouts, mma, "C", format, kSm80,
                                           bf16 ? mma_m16n8k16<true> : mma_m16n8k16<false>));
-    for (const std::string& name :
-         {"mfma.gfx90a.16x16x16." + type + (bf16 ? "_1k" : ""), "mfma.gfx942.16x16x16." + type}) {
-      report(name,
-             product_matches<uint64_t>(layouts, name, "D", format, kAmd, bf16 ? mfma<true> : mfma<false>));
+    for (const auto& [name, architecture] :
+         {std::pair{"mfma.gfx90a.16x16x16." + type + (bf16 ? "_1k" : ""), kGfx90a},
+          {"mfma.gfx942.16x16x16." + type, kGfx942}}) {
+      report(name, product_matches<uint64_t>(layouts, name, "D", format, architecture,
+                                             bf16 ? mfma_16x16x16<true> : mfma_16x16x16<false>));
     }
   }
   return wrong;
