@@ -128,7 +128,7 @@ Verdict judge_within(std::string_view name, const Tensor& actual, const Tensor& 
 Verdict both(const Verdict& first, const Verdict& second) {
   if (first.failed()) return first;
   if (second.failed()) return second;
-  Verdict verdict = first.outcome == Outcome::weak && second.outcome != Outcome::weak ? second : first;
+  Verdict verdict = second.outcome == Outcome::weak && first.outcome != Outcome::weak ? second : first;
   verdict.share = std::max(first.share, second.share);
   return verdict;
 }
