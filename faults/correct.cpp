@@ -157,7 +157,7 @@ Entries target_probs() {
   return {
       {"probs", {}, kRepeatable},
       {"probs-cubic", {.exponential = cubic}, R"({"arithmetic": {"exp_error": 0.00025}})"},
-      {"probs-sequential", {.tile = 1}},
+      {"probs-sequential", {.tile = 1, .splits_ties = true}},
       {"probs-backwards-exp2", {.tile = 1024, .backwards = true, .exponential = base_2}},
   };
 }

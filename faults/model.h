@@ -92,7 +92,7 @@ enum class Fault : uint8_t {
   keeps_rejected,
   strict_threshold,
   last_among_equals,
-  cuts_ties,
+  drops_ties,
   short_nucleus,
   vocab_mask_ignored,
   bias_ignored,
@@ -134,7 +134,8 @@ struct ModelOptions {
 
   Ties ties = Ties::first;
   Order order = Order::ascending;
-  bool gumbel = true;  // how a sampler draws with coins of its own; else by a running sum
+  bool splits_ties = false;  // top-k and top-p keep just as many tied tokens as they need
+  bool gumbel = true;        // how a sampler draws with coins of its own; else by a running sum
 };
 
 enum class Kind : uint8_t { shipped, precision, slip, correct };

@@ -127,7 +127,7 @@ Models slips() {
       {"whole-query-tile-stored", "attention", whole_query_tile_stored, {kOverrun}},
       {"outs-by-out-strides", "merge_states", outs_by_out_strides, {kStrides}},
       {"sink-in-every-pass", "cascade_attention", sink_in_every_pass, {kSinkRepeated}},
-      {"top-k-cuts-ties", "target_probs", cuts_ties, {kCandidatesDropped, kSelectionShort}},
+      {"top-k-drops-ties", "target_probs", drops_ties, {kCandidatesDropped, kSelectionShort}},
       {"nucleus-one-short", "target_probs", short_nucleus, {kOffByOne, kSelectionShort}},
       {"vocab-mask-ignored", "target_probs", vocab_mask_ignored, {kIgnoredArgument, kMask}},
       {"bias-ignored", "verify_greedy", bias_ignored, {kIgnoredArgument}},

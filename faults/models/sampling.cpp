@@ -40,15 +40,20 @@ class Sampler {
       sorted = p;
       std::sort(sorted.rbegin(), sorted.rend());
     };
+    const auto room_through = [&](int64_t last) {
+      return options_.splits_ties ? std::count(sorted.begin(), sorted.begin() + last + 1, sorted[last])
+                                  : args.vocab();
+    };
     if (const int64_t k = args.top_k ? args.top_k->integer(request) : 0; k > 0 && k < args.vocab()) {
-      const int64_t room = std::count(sorted.begin(), sorted.begin() + k, sorted[k - 1]);
-      keep(sorted[k - 1], call_.has(Fault::cuts_ties) ? room : args.vocab());
+      const bool drops = call_.has(Fault::drops_ties) && sorted[k] == sorted[k - 1] && sorted[k] < sorted[0];
+      keep(sorted[k - 1], drops ? 0 : room_through(k - 1));
     }
     if (const double mass = args.top_p ? args.top_p->real(request) : 1; mass < 1) {
       const Floats sums = running_sums(sorted);
       const auto edge = std::find_if(sums.begin(), sums.end() - 1, [&](float sum) { return sum >= mass; });
-      keep(sorted[std::max<int64_t>(edge - sums.begin() - (call_.has(Fault::short_nucleus) ? 1 : 0), 0)],
-           args.vocab());
+      const int64_t last =
+          std::max<int64_t>(edge - sums.begin() - (call_.has(Fault::short_nucleus) ? 1 : 0), 0);
+      keep(sorted[last], room_through(last));
     }
     return p;
   }
