@@ -125,7 +125,7 @@ TEST(AcceptanceVerdict, ProbabilitiesAreHeldToAFewPartsInAMillion) {
   EXPECT_EQ(judge({0.25, 0.25, 0.5, 0}).outcome, Outcome::pass);
   EXPECT_TRUE(judge({0.25, 0.25, 0.5 + 5e-6, 0}).failed());
   EXPECT_NE(judge({0.25, 0.25, 0.5, 1e-30}).detail.find("it keeps token 3"), std::string::npos);
-  EXPECT_NE(judge({1.0 / 3, 0, 2.0 / 3, 0}).detail.find("it drops token 1"), std::string::npos);
+  EXPECT_NE(judge({0, 0, 1, 0}).detail.find("it drops token 0"), std::string::npos);
 }
 
 // Here the errors of a weight and of the sum do not cancel, as they do in a division.

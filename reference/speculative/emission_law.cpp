@@ -1,7 +1,9 @@
 #include "reference/speculative/emission_law.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <set>
 
 #include "reference/speculative/slack.h"
 
@@ -47,10 +49,30 @@ std::vector<double> StepLaw::emitted() const {
   return all;
 }
 
-Law tree_law(const VerifySamplingArgs& args, int64_t request) {
-  return [&args, request](int64_t node, int64_t depth) {
-    const TreeRule rule(args, request, node,
-                        depth < args.tree.steps ? args.tree.children(request, node) : std::vector<int64_t>{});
+void for_each_reached(
+    const Law& law,
+    const std::function<void(int64_t node, int64_t depth, double reach, const StepLaw&)>& visit) {
+  std::map<int64_t, double> level{{0, 1.0}};  // the nodes at this depth, and the chance of reaching each
+  for (int64_t depth = 0; !level.empty(); ++depth) {
+    std::map<int64_t, double> deeper;
+    for (const auto& [node, reach] : level) {
+      const StepLaw here = law(node, depth);
+      visit(node, depth, reach, here);
+      for (const auto& accepted : here.accepted) deeper[accepted.next] += reach * accepted.probability;
+    }
+    level = std::move(deeper);
+  }
+}
+
+Law tree_law(const VerifySamplingArgs& args, int64_t request, bool distinct_only) {
+  return [&args, request, distinct_only](int64_t node, int64_t depth) {
+    std::vector<int64_t> tried;
+    std::set<int64_t> tokens;
+    for (const int64_t child : args.tree.children(request, node)) {
+      const bool is_new = tokens.insert(args.tree.candidates.integer(request, child)).second;
+      if (depth < args.tree.steps && (is_new || !distinct_only)) tried.push_back(child);
+    }
+    const TreeRule rule(args, request, node, tried);
     StepLaw law = law_of_target(rule.p);
     std::vector<double> boundaries;
     for (const TreeRule::Child& child : rule.children) {

@@ -28,8 +28,15 @@ struct StepLaw {
 // Of one request. `depth` is the number of drafts accepted before the node.
 using Law = std::function<StepLaw(int64_t node, int64_t depth)>;
 
+// Visits each node that the rule can reach, parents first. `reach` is the chance that it does.
+void for_each_reached(
+    const Law& law,
+    const std::function<void(int64_t node, int64_t depth, double reach, const StepLaw&)>& visit);
+
 // These refer to `args`, and ignore its coins.
-Law tree_law(const VerifySamplingArgs& args, int64_t request);
+
+// With `distinct_only`, a child is passed over if an earlier sibling has its token.
+Law tree_law(const VerifySamplingArgs& args, int64_t request, bool distinct_only = false);
 
 // With `drafting`, each draft is drawn from q; without, the request's own are taken as fixed.
 Law chain_law(const VerifyChainArgs& args, int64_t request, bool drafting);

@@ -8,14 +8,14 @@ namespace attncheck::reference {
 // An addition errs by at most kEps times the total, and by no more than its smaller operand. So a weight
 // costs the lesser of the two; sums of the small ones grow by their own rounding, which the factor covers.
 double summation_error(const std::vector<double>& weights) {
-  const double unit = kEps * std::accumulate(weights.begin(), weights.end(), 0.0);
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   double error = 0;
   double terms = 0;
   for (const double weight : weights) {
-    error += std::min(weight, unit) + std::min(weight, kTiniest);
+    error += error_of_adding(weight, total);
     terms += weight > 0 ? 1 : 0;
   }
-  return (1 + 4 * terms * kEps) * error;
+  return growth_of_errors(terms) * error;
 }
 
 // Two sums, and eight roundings for the weights themselves, a normalization, the product with the coin, and a

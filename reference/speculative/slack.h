@@ -2,12 +2,19 @@
 // docs/internals/bounds/speculative.md.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "reference/arithmetic.h"
 #include "reference/speculative/sampling.h"
 
 namespace attncheck::reference {
+
+// What one weight adds to the error of an fp32 sum that comes to `total`, before the errors' own growth.
+inline double error_of_adding(double weight, double total) {
+  return std::min(weight, kEps * total) + std::min(weight, kTiniest);
+}
+inline double growth_of_errors(double terms) { return 1 + 4 * terms * kEps; }
 
 // The most that fp32 additions in any order can change a sum of some of these weights, which are not
 // negative.

@@ -1,7 +1,6 @@
 #include "harness/ops/speculative/bias.h"
 
 #include <cmath>
-#include <map>
 
 #include "core/error.h"
 #include "reference/speculative/emission_law.h"
@@ -12,27 +11,20 @@ namespace {
 SamplingBias bias_of(const reference::Law& law) {
   SamplingBias result;
   double widest_gap = -1;
-  std::map<int64_t, double> level{{0, 1.0}};  // the nodes at this depth, and the chance of reaching each
-  for (int64_t depth = 0; !level.empty(); ++depth) {
-    std::map<int64_t, double> deeper;
-    for (const auto& [node, reach] : level) {
-      const reference::StepLaw here = law(node, depth);
-      const std::vector<double> emitted = here.emitted();
-      for (int64_t x = 0; x < std::ssize(emitted); ++x) {
-        const double gap = reach * std::abs(emitted[x] - here.target[x]);
-        result.bias += gap / 2;
-        if (gap <= widest_gap) continue;
-        widest_gap = gap;
-        result.furthest = {node, x, emitted[x], here.target[x]};
-      }
-      for (const auto& accepted : here.accepted) {
-        deeper[accepted.next] += reach * accepted.probability;
-        result.accept_length += reach * accepted.probability;
-      }
-    }
-    if (depth == 0) result.first_token = result.bias;
-    level = std::move(deeper);
-  }
+  reference::for_each_reached(law,
+                              [&](int64_t node, int64_t depth, double reach, const reference::StepLaw& here) {
+                                const std::vector<double> emitted = here.emitted();
+                                for (int64_t x = 0; x < std::ssize(emitted); ++x) {
+                                  const double gap = reach * std::abs(emitted[x] - here.target[x]);
+                                  result.bias += gap / 2;
+                                  if (gap <= widest_gap) continue;
+                                  widest_gap = gap;
+                                  result.furthest = {node, x, emitted[x], here.target[x]};
+                                }
+                                for (const auto& accepted : here.accepted)
+                                  result.accept_length += reach * accepted.probability;
+                                if (depth == 0) result.first_token = result.bias;
+                              });
   return result;
 }
 

@@ -23,7 +23,14 @@ Verdict judge_draw(const reference::WeightedSampler& sampler, const std::vector<
                    int64_t token) {
   const double slack = reference::draw_slack(sampler);
   const bool may_vanish = sampler.total() <= slack;  // all its weights may be flushed
-  if (may_vanish && p[token] > 0) return {};
+  if (may_vanish && p[token] > 0) {
+    if (std::ranges::count(p, 0.0) + 1 == std::ssize(p)) return {};
+    return {
+        Outcome::weak, FailureKind::none,
+        fmt::format("any possible final token would pass, since its weights sum to {:.2g}, which fp32 may "
+                    "flush to 0; weights that sum to more than 1e-30 would decide it",
+                    sampler.total())};
+  }
   const double mark = coin * sampler.total();
   const double excess = std::max(sampler.before(token) - mark, mark - sampler.through(token));
   const bool possible = sampler.weights()[token] > 0;

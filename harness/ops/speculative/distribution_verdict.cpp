@@ -1,12 +1,15 @@
-// Given how many trials reach a node, the count of any outcome there is binomial. Each count is held to
-// Chernoff's bound, which needs no large sample, and the false-alarm rate is split among all the counts.
+// docs/internals/bounds/speculative.md derives the test.
 #include "harness/ops/speculative/distribution_verdict.h"
 
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "core/error.h"
+#include "harness/ops/speculative/accept_length.h"
+#include "harness/ops/speculative/counts.h"
+#include "harness/ops/speculative/path_verdict.h"
 
 namespace attncheck {
 namespace {
@@ -14,7 +17,10 @@ namespace {
 using reference::Step;
 using reference::StepLaw;
 
-constexpr double kMisses = 0.01;      // the smallest bias seen is missed this often at most
+// The chance that a right kernel fails one call: 1e-6 for a run of a million. Half is for the counts, a
+// quarter for the length, and a quarter for drafts that were fixed but are taken as drawn.
+constexpr double kDistributionFalseAlarms = 1e-12;
+
 constexpr double kBluntest = 0.2;     // a case that cannot see this is weak
 constexpr size_t kFewestVisits = 64;  // after one prefix, for it to be tested by itself
 
@@ -26,95 +32,10 @@ struct Group {
   std::vector<Step> steps;
 };
 
-// The Kullback-Leibler divergence of one coin from another.
-double divergence(double seen, double p) {
-  const auto term = [](double a, double b) { return a <= 0 ? 0 : a * std::log(a / b); };
-  return term(seen, p) + term(1 - seen, 1 - p);
-}
-
-// The nearest value to `from`, toward `to`, at which `reached` holds; `to` if there is none.
-template <class Test>
-double nearest_where(double from, double to, Test reached) {
-  for (int i = 0; i < 50; ++i) (reached((from + to) / 2) ? to : from) = (from + to) / 2;
-  return to;
-}
-
-class GroupTest {
- public:
-  // `level` is this group's part of the false-alarm rate.
-  GroupTest(const std::vector<Step>& steps, const StepLaw& law, double level)
-      : steps_(steps), law_(law), emitted_(law.emitted()), visits_(static_cast<double>(steps.size())) {
-    // Three counts for each token that is possible or not, and one for each acceptance; two tails of each.
-    const auto counts = static_cast<double>(3 * emitted_.size() + law.accepted.size() + 1);
-    limit_ = std::log(2 * counts / level);
-  }
-
-  // The count that is furthest out, as a share of the limit, and its description.
-  std::pair<double, std::string> worst() {
-    std::vector<double> emitted(emitted_.size());
-    std::vector<double> drawn(emitted_.size());
-    std::map<std::pair<int64_t, int64_t>, double> accepted;
-    for (const Step& step : steps_) {
-      ++emitted[step.token];
-      ++(step.next < 0 ? drawn[step.token] : accepted[{step.token, step.next}]);
-    }
-    for (size_t x = 0; x < emitted.size(); ++x) test(emitted[x], emitted_[x], "token {} is emitted", x);
-    if (share_ > 1) return {share_, what_};  // the plainest account, where it applies
-    double seen = 0;
-    double mass = 0;
-    for (size_t x = 0; x < emitted.size(); ++x) {
-      if (emitted[x] == 0 && emitted_[x] == 0) continue;
-      test(seen += emitted[x], mass += emitted_[x], "a token up to {} is emitted", x);
-      test(drawn[x], law_.drawn[x], "token {} is the final one", x);
-    }
-    seen = mass = 0;
-    for (const auto& entry : accepted) seen += entry.second;
-    for (const StepLaw::Acceptance& one : law_.accepted) {
-      test(accepted[{one.token, one.next}], one.probability, "a draft of token {} is accepted", one.token);
-      mass += one.probability;
-    }
-    test(seen, mass, "some draft is accepted", 0);
-    return {share_, what_};
-  }
-
-  // The least change that would be seen in any probability. The hardest lies next to a half.
-  double smallest_bias() const {
-    double smallest = 0;
-    for (const double p : {0.3, 0.35, 0.4, 0.45, 0.47, 0.49, 0.5}) {
-      const double alarm = nearest_where(p, 1, [&](double seen) { return evidence(seen, p) > limit_; });
-      const double biased = nearest_where(
-          alarm, 1, [&](double real) { return visits_ * divergence(alarm, real) > -std::log(kMisses); });
-      smallest = std::max(smallest, biased < 1 ? biased - p : 1);
-    }
-    return smallest;
-  }
-
- private:
-  // Minus the logarithm of Chernoff's bound, for the probability within rounding that fits best.
-  double evidence(double seen, double p) const {
-    return visits_ * divergence(seen, std::clamp(seen, p - law_.rounding, p + law_.rounding));
-  }
-
-  void test(double count, double p, const char* event, size_t token) {
-    if (count == 0 && p == 0) return;
-    const double share = std::sqrt(std::max(evidence(count / visits_, p), 0.0) / limit_);
-    if (!(share > share_)) return;
-    share_ = share;
-    what_ = fmt::format("{} in {:.0f} of {:.0f} trials, or {:.4f}; expected {:.4f}",
-                        fmt::format(fmt::runtime(event), token), count, visits_, count / visits_, p);
-  }
-
-  const std::vector<Step>& steps_;
-  const StepLaw& law_;
-  std::vector<double> emitted_;
-  double visits_;
-  double limit_ = 0;
-  double share_ = 0;
-  std::string what_;
-};
-
 class Tally {
  public:
+  explicit Tally(int64_t steps) : trials_by_length(steps + 1) {}
+
   void add(int64_t depth, const Step& step) {
     if (depth == 0) prefix_ = -1;
     const auto [found, added] =
@@ -127,6 +48,7 @@ class Tally {
     node.all.depth = depth;
     node.all.steps.push_back(step);
     if (added) node.prefixes.push_back(prefix_);
+    if (step.next < 0) ++trials_by_length[depth];
   }
 
   std::string describe(const Group& group) const {
@@ -142,6 +64,7 @@ class Tally {
   };
   std::map<int64_t, Node> nodes;
   std::vector<Group> prefixes;
+  std::vector<double> trials_by_length;
 
  private:
   std::map<std::array<int64_t, 3>, int64_t> ids_;
@@ -149,53 +72,144 @@ class Tally {
   int64_t last_token_ = -1;
 };
 
-}  // namespace
+class Trials {
+ public:
+  // `place` is what a node is called.
+  Trials(int64_t count, int64_t steps, const char* place)
+      : count_(count), steps_(steps), place_(place), tally_(steps) {}
 
-Verdict judge_distribution(int64_t trials, int64_t steps, const PathReader& read, const reference::Law& law,
-                           const char* place, bool accepts_anything) {
-  Tally tally;
-  Verdict verdict = judge_steps(trials, read, [&](int64_t /*trial*/, int64_t depth, const Step& step) {
-    tally.add(depth, step);
-    return Verdict{};
-  });
-  if (verdict.outcome != Outcome::pass) return verdict;
-
-  // A trial is in two groups at each depth at most, so these parts add up to half the rate. The other half is
-  // for drafts that were drawn but all came out alike, and so are taken as fixed.
-  const double level = kDistributionFalseAlarms / static_cast<double>(4 * trials * (steps + 1));
-  for (const auto& [index, node] : tally.nodes) {
-    const StepLaw here = law(index, node.all.depth);
-    for (const Step& step : node.all.steps) {
-      if (here.target[step.token] > 0 || (accepts_anything && step.next >= 0)) continue;
+  // Fails outputs that no decisions could have given, and a token that the target rules out, unless it is an
+  // accepted draft and `accepts_anything`.
+  Verdict read(const PathReader& paths, const Tensor& target_probs, bool accepts_anything) {
+    return judge_steps(count_, paths, [&](int64_t /*trial*/, int64_t depth, const Step& step) {
+      tally_.add(depth, step);
+      if (target_probs.real(0, step.node, step.token) > 0 || (accepts_anything && step.next >= 0))
+        return Verdict{};
       return Verdict::failure(
           FailureKind::wrong,
-          fmt::format("{} {}: it emits token {}, whose probability is 0", place, index, step.token));
+          fmt::format("{} {}: it emits token {}, whose probability is 0", place_, step.node, step.token));
+    });
+  }
+
+  // `first` is for the root, and `later` for the other nodes.
+  Verdict judge(const reference::Law& law, Acceptance first, Acceptance later) const {
+    const AcceptLengths lengths(tally_.trials_by_length, law);
+    Verdict verdict = judge_counts(law, first, later);
+    if (!verdict.failed() && lengths.is_shorter(kDistributionFalseAlarms / 4)) {
+      verdict = Verdict::failure(FailureKind::wrong,
+                                 fmt::format("it accepts too few drafts in {}", count_of(count_, "trial")));
     }
-    std::vector<const Group*> groups{&node.all};
-    for (const int64_t prefix : node.prefixes) {
-      if (node.prefixes.size() > 1 && tally.prefixes[prefix].steps.size() >= kFewestVisits)
-        groups.push_back(&tally.prefixes[prefix]);
+    if (verdict.failed()) {
+      verdict.detail += fmt::format("; {}. A right kernel fails with a chance of {:g}", lengths.describe(),
+                                    kDistributionFalseAlarms);
+      return verdict;
     }
-    for (const Group* group : groups) {
-      GroupTest test(group->steps, here, level * static_cast<double>(group->steps.size()));
-      const auto [share, what] = test.worst();
-      verdict.share = std::max(verdict.share, share);
-      if (share > 1) {
-        return {Outcome::fail, FailureKind::wrong,
-                fmt::format("{} {}{}: {}. A right kernel fails with a chance of {:g}", place, index,
-                            tally.describe(*group), what, kDistributionFalseAlarms),
-                share};
+    verdict.method = Method::by_distribution;
+    verdict.detail = fmt::format(
+        "by distribution: {} see a bias of {:.2g} in a first token's probability, {:g} times in 100; false "
+        "alarms {:g} a call; {}",
+        count_of(count_, "trial"), verdict.typical_bound, 100 * (1 - kMisses), kDistributionFalseAlarms,
+        lengths.describe());
+    if (verdict.typical_bound >= kBluntest) {
+      verdict.outcome = Outcome::weak;
+      verdict.detail += fmt::format("; request 0 needs more copies, enough to see a bias of {:g}", kBluntest);
+    }
+    return verdict;
+  }
+
+ private:
+  Verdict judge_counts(const reference::Law& law, Acceptance first, Acceptance later) const {
+    // A trial is in two groups at each depth at most, so the groups' parts add up to half the rate.
+    const double each = kDistributionFalseAlarms / static_cast<double>(4 * count_ * (steps_ + 1));
+    Verdict verdict;
+    for (const auto& [index, node] : tally_.nodes) {
+      const StepLaw here = law(index, node.all.depth);
+      std::vector<const Group*> groups{&node.all};
+      for (const int64_t prefix : node.prefixes) {
+        if (node.prefixes.size() > 1 && tally_.prefixes[prefix].steps.size() >= kFewestVisits)
+          groups.push_back(&tally_.prefixes[prefix]);
       }
-      if (index == 0) verdict.typical_bound = test.smallest_bias();
+      for (const Group* group : groups) {
+        const double level = each * static_cast<double>(group->steps.size());
+        const auto [share, what] = test_counts(group->steps, here, level, index == 0 ? first : later);
+        verdict.share = std::max(verdict.share, share);
+        if (share > 1) {
+          return {Outcome::fail, FailureKind::wrong,
+                  fmt::format("{} {}{}: {}", place_, index, tally_.describe(*group), what), share};
+        }
+        if (index == 0) verdict.typical_bound = smallest_bias(group->steps, here, level);
+      }
+    }
+    return verdict;
+  }
+
+  int64_t count_;
+  int64_t steps_;
+  const char* place_;
+  Tally tally_;
+};
+
+bool has_duplicate_siblings(const DraftTree& tree) {
+  for (const int64_t node : tree.linked(0)) {
+    std::set<int64_t> tokens;
+    for (const int64_t child : tree.children(0, node)) {
+      if (!tokens.insert(tree.candidates.integer(0, child)).second) return true;
     }
   }
-  verdict.method = Method::by_distribution;
-  verdict.outcome = verdict.typical_bound < kBluntest ? Outcome::pass : Outcome::weak;
-  verdict.detail = fmt::format(
-      "by distribution: {} see a bias of {:.2g} in a first token's probability, {:g} times in 100; false "
-      "alarms {:g} a call",
-      count_of(trials, "trial"), verdict.typical_bound, 100 * (1 - kMisses), kDistributionFalseAlarms);
-  return verdict;
+  return false;
+}
+
+// Drafts that differ between trials must have been drawn from q. So may drafts that are all alike, if q
+// leaves little else.
+bool are_drawn(const VerifyChainArgs& args) {
+  if (!args.draft_probs) return false;
+  if (!args.draft_tokens || first_other_request(*args.draft_tokens) >= 0) return true;
+  double chance = 1;  // of one trial's drafts
+  for (int64_t s = 0; s < args.steps(); ++s) {
+    const reference::WeightedSampler q(reference::row_of(*args.draft_probs, 0, s));
+    chance *= q.weights()[args.draft_tokens->integer(0, s)] / q.total();
+  }
+  return std::pow(chance, args.batch()) >= 0.75;
+}
+
+}  // namespace
+
+// On fixed drafts, a lossless rule can accept no more than ours. So every rule that is as long as ours makes
+// each decision as often, and the decisions can be counted.
+Verdict judge_tree_distribution(const VerifySamplingArgs& args, const Tensors& actual) {
+  if (args.batch() == 0) return {};
+  Trials trials(args.batch(), args.tree.steps, "node");
+  Verdict verdict =
+      trials.read(tree_paths(args.tree, args.vocab(), actual), args.target_probs, args.threshold_single == 0);
+  if (verdict.failed()) return verdict;
+  verdict = trials.judge(reference::tree_law(args, 0), Acceptance::equal, Acceptance::equal);
+  const bool is_relaxed = args.threshold_single < 1 || args.threshold_acc != 1;
+  if (!verdict.failed() || is_relaxed || !has_duplicate_siblings(args.tree)) return verdict;
+  // Duplicates bias our rule, and a kernel may do better.
+  const Verdict lossless = trials.judge(reference::tree_law(args, 0, true), Acceptance::any, Acceptance::any);
+  return lossless.failed() ? verdict : lossless;
+}
+
+Verdict judge_chain_distribution(const VerifyChainArgs& args, const Tensors& actual) {
+  if (args.batch() == 0) return {};
+  Trials trials(args.batch(), args.steps(), "position");
+  Verdict verdict =
+      trials.read(chain_paths(args.draft_tokens, args.vocab(), actual), args.target_probs, false);
+  if (verdict.failed()) return verdict;
+  if (are_drawn(args)) {
+    // No lossless rule accepts a first draft more often than ours, and only later drafts can make up for
+    // less.
+    return trials.judge(reference::chain_law(args, 0, true),
+                        args.steps() == 1 ? Acceptance::equal : Acceptance::at_most, Acceptance::any);
+  }
+  verdict = trials.judge(reference::chain_law(args, 0, false), Acceptance::equal, Acceptance::equal);
+  if (!verdict.failed() || !args.draft_probs) return verdict;
+  return {
+      Outcome::weak, FailureKind::none,
+      fmt::format("request 0 has the same drafts in every trial, which cannot show whether a rule other "
+                  "than ours is lossless; drafts that are drawn from draft_probs in each trial would decide "
+                  "it. Against our rule: {}",
+                  verdict.detail)};
 }
 
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "harness/diagnose/hypothesis_tester.h"
 #include "harness/ops/speculative/hypotheses.h"
+#include "harness/ops/speculative/probs_verdict.h"
 #include "reference/speculative/sampling.h"
 
 namespace attncheck {
@@ -42,12 +43,8 @@ void target_probs_hypotheses(HypothesisTester& tester) {
   if (!tester.wants(cause::kSelectionShort)) return;
   const Tensor& probs = tester.c().actual.at("probs");
   const Tensor kept = probs.reshaped({probs.numel()});
-  const Tensor expected =
-      tester.rerunner().operation().reference(tester.c()).at("probs").reshaped({probs.numel()});
-  int64_t surplus = 0;
-  for (int64_t i = 0; i < kept.numel(); ++i)
-    surplus += (kept.real(i) > 0 ? 1 : 0) - (expected.real(i) > 0x1p-126 ? 1 : 0);
-  if (surplus >= 0) return;
+  const double exp_error = tester.contract().arithmetic_for(DType::f32, DType::f32).exp_error;
+  if (!keeps_too_few(TargetProbsArgs::read(tester.c().inputs, tester.c().params), probs, exp_error)) return;
   tester.as_if({cause::kSelectionShort, "top-k or top-p keeps too few tokens",
                 "their probabilities are right for that set", Evidence::fitted},
                [&](Case& other, Contract& /*terms*/) {

@@ -84,15 +84,15 @@ PathReader chain_paths(const std::optional<Tensor>& drafts, int64_t vocab, const
 Verdict judge_steps(
     int64_t batch, const PathReader& read,
     const std::function<Verdict(int64_t request, int64_t depth, const reference::Step&)>& judge) {
-  if (batch == 0) return {Outcome::weak, FailureKind::none, "the case has no requests"};
   Verdict all;
   reference::Path path;
   for (int64_t request = 0; request < batch && !all.failed(); ++request) {
     path.clear();
     all = both(all, read(request, path));
     for (int64_t depth = 0; depth < std::ssize(path) && !all.failed(); ++depth) {
-      all = both(all, judge(request, depth, path[depth]));
-      if (all.failed()) all.detail = fmt::format("request {}, {}", request, all.detail);
+      Verdict step = judge(request, depth, path[depth]);
+      if (step.outcome != Outcome::pass) step.detail = fmt::format("request {}, {}", request, step.detail);
+      all = both(all, step);
     }
   }
   return all;
@@ -119,6 +119,18 @@ bool may_be_argmax(const std::vector<double>& scores, int64_t token, bool biased
   return scores[token] >= most - slack &&
          std::none_of(scores.begin(), scores.begin() + token,
                       [&](double earlier) { return earlier >= scores[token]; });
+}
+
+bool any_may_be_argmax(const std::vector<double>& scores, bool biased) {
+  double highest = -kInfinity;
+  int64_t first = -1;
+  for (int64_t x = 0; x < std::ssize(scores); ++x) {
+    if (scores[x] == -kInfinity) continue;
+    if (scores[x] <= highest) return false;
+    highest = scores[x];
+    if (first < 0) first = x;
+  }
+  return scores[first] < highest && may_be_argmax(scores, first, biased);
 }
 
 }  // namespace attncheck

@@ -18,7 +18,8 @@ PathReader tree_paths(const DraftTree& tree, int64_t vocab, const Tensors& actua
 // `drafts` is absent if the kernel drew them.
 PathReader chain_paths(const std::optional<Tensor>& drafts, int64_t vocab, const Tensors& actual);
 
-// The first failure among the steps of all paths. `judge` is told how many drafts were accepted before.
+// The first failure among the steps of all paths, or else the first that is weak. `judge` is told how many
+// drafts were accepted before.
 Verdict judge_steps(
     int64_t batch, const PathReader& read,
     const std::function<Verdict(int64_t request, int64_t depth, const reference::Step&)>& judge);
@@ -28,5 +29,14 @@ Tensors on_paths(const Tensors& actual);
 
 // Whether `token` is the argmax of the scores, once they are rounded to fp32 if they are `biased`.
 bool may_be_argmax(const std::vector<double>& scores, int64_t token, bool biased);
+
+// Whether every token may be, though there is a choice.
+bool any_may_be_argmax(const std::vector<double>& scores, bool biased);
+
+// Why a row is undecided, if rounding can put its scores in any order.
+inline constexpr const char* kScoresTooClose =
+    "all its scores lie within fp32 rounding of each other, so any choice would pass; scores that are "
+    "further "
+    "apart, or nearer to 0, would decide it";
 
 }  // namespace attncheck

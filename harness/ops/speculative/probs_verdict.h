@@ -9,4 +9,7 @@ namespace attncheck {
 // `exp_error` is the relative error of its exponential.
 Verdict judge_probs(const TargetProbsArgs& args, const Tensor& actual, double exp_error);
 
+// Whether the cuts leave fewer tokens in all than the nearest right choice has.
+bool keeps_too_few(const TargetProbsArgs& args, const Tensor& actual, double exp_error);
+
 }  // namespace attncheck

@@ -85,7 +85,8 @@ void RowsSpec::draw_batch(Draw& d, const DrawContext& context, int64_t rows, int
   const int64_t affordable = budget(context, trials, vocab >= kLargeVocabulary) / vocab / rows;
   batch = d.integer("batch", [&]() -> int64_t {
     if (trials) {
-      const int64_t enough = (is_long(context) ? 65536 : vocab <= 16 ? 8192 : kFewestTrials) * (full ? 8 : 1);
+      const int64_t usual = (vocab <= 16 ? 8192 : kFewestTrials) * (extra_trials ? 4 : 1);
+      const int64_t enough = (is_long(context) ? 65536 : usual) * (full ? 8 : 1);
       return std::clamp(affordable, vocab > 2 * kLargeVocabulary ? 1 : kFewestTrials, enough);
     }
     if (is_empty_case(context)) return 0;

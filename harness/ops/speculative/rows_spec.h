@@ -21,7 +21,8 @@ struct RowsSpec {
   int64_t batch = 1;
   int64_t vocab = 1;
   DType index_dtype = DType::i32;
-  bool trials = false;  // the kernel draws its own coins, and the batch repeats one request
+  bool trials = false;        // the kernel draws its own coins, and the batch repeats one request
+  bool extra_trials = false;  // many rules are right, so fewer counts can be tested
   PlacementSpec placement;
 
   bool operator==(const RowsSpec&) const = default;

@@ -55,6 +55,7 @@ struct VerifyChainSpec : SamplingSpec {
     if (s.own_drafts) d.leave_out("index_dtype");
     s.impossible_drafts =
         d.flag_if(s.draft_probs && !s.trials && s.vocab > 1 && s.steps > 0, "impossible_drafts", 0.15);
+    s.extra_trials = s.draft_probs && s.steps > 1;
     s.draw_batch(d, context, s.steps + 1 + (s.draft_probs ? s.steps : 0));
     return s;
   }
@@ -158,12 +159,8 @@ struct VerifyChainOp {
 
   static Tensors solve(const Args& a) { return reference::verify_chain(a); }
 
-  // Drafts that differ between trials must have been drawn from q, so the test takes in the drafting.
   static Verdict judge(const Args& a, const Contract& /*contract*/, const Tensors& actual) {
-    if (a.given()) return judge_chain_decisions(a, actual);
-    const bool drafting = !a.draft_tokens || first_other_request(*a.draft_tokens) >= 0;
-    return judge_distribution(a.batch(), a.steps(), chain_paths(a.draft_tokens, a.vocab(), actual),
-                              reference::chain_law(a, 0, drafting), "position");
+    return a.given() ? judge_chain_decisions(a, actual) : judge_chain_distribution(a, actual);
   }
 
   static constexpr auto unsupported = other_coins;

@@ -24,7 +24,10 @@ Verdict judge_step(const VerifyGreedyArgs& a, int64_t request, int64_t depth, co
   const auto first = std::find_if(children.begin(), children.end(), [&](int64_t child) {
     return a.tree.candidates.integer(request, child) == step.token;
   });
-  if (depth == a.tree.steps || first == children.end() || *first == step.next) return {};
+  if (depth == a.tree.steps || first == children.end() || *first == step.next) {
+    if (!any_may_be_argmax(scores, a.target.bias.has_value())) return {};
+    return {Outcome::weak, FailureKind::none, fmt::format("node {}: {}", step.node, kScoresTooClose)};
+  }
   return Verdict::failure(
       FailureKind::wrong,
       fmt::format("node {}: it {}, but node {} is the first child with the argmax, token {}", step.node,

@@ -4,6 +4,7 @@
 #include "harness/ops/speculative/coin_verdict.h"
 #include "harness/ops/speculative/distribution_verdict.h"
 #include "harness/ops/speculative/hypotheses.h"
+#include "harness/ops/speculative/path_verdict.h"
 #include "harness/ops/speculative/sampling_spec.h"
 #include "harness/ops/speculative/tree_spec.h"
 
@@ -126,9 +127,7 @@ struct VerifySamplingOp {
   static Tensors solve(const Args& a) { return reference::verify_sampling(a); }
 
   static Verdict judge(const Args& a, const Contract& /*contract*/, const Tensors& actual) {
-    if (a.given()) return judge_tree_decisions(a, actual);
-    return judge_distribution(a.batch(), a.tree.steps, tree_paths(a.tree, a.vocab(), actual),
-                              reference::tree_law(a, 0), "node", a.threshold_single == 0);
+    return a.given() ? judge_tree_decisions(a, actual) : judge_tree_distribution(a, actual);
   }
 
   static Tensors defined_outputs(const Args& /*args*/, const Contract& /*contract*/, const Tensors& actual) {
