@@ -32,7 +32,7 @@ struct ExpectedRow {
 
   bool admits(const Row& given) const {
     for (size_t x = 0; x < given.size(); ++x) {
-      if (!(given[x] >= least[x] && given[x] <= most[x])) return false;
+      if (std::isnan(given[x]) || given[x] < least[x] || given[x] > most[x]) return false;
     }
     return true;
   }
