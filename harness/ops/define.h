@@ -14,6 +14,7 @@
 //   judge(args, contract, actual)       without it, the outputs must equal the reference's bit for bit
 //   defined_outputs(args, contract, actual)
 //   unsupported(args, contract)
+//   unmet_precondition(args, contract)
 //   to_kernel(call, placement, contract)
 //   warm_up_case(c, args)               with it, the setting `calls` has the value after_other
 //   single_request(c, args, pick)       with it, `calls` has the value alone
@@ -83,6 +84,12 @@ class Definition {
 
   static Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
     const Args args = read(c);
+    if (!contract.varies_by_type()) return judge_args(args, contract, actual);
+    return judge_args(args, contract.for_case(rows().values_in_case(args, c.inputs)), actual);
+  }
+
+  static Verdict judge_args(const Args& args, [[maybe_unused]] const Contract& contract,
+                            const Tensors& actual) {
     if constexpr (requires { &Op::judge; }) {
       return Op::judge(args, contract, actual);
     } else if constexpr (requires { &Op::defined_outputs; }) {
@@ -125,6 +132,11 @@ class Definition {
     if constexpr (requires { &Op::unsupported; }) {
       op.unsupported = [](const Case& c, const Contract& contract) {
         return Op::unsupported(read(c), contract);
+      };
+    }
+    if constexpr (requires { &Op::unmet_precondition; }) {
+      op.unmet_precondition = [](const Case& c, const Contract& contract) {
+        return Op::unmet_precondition(read(c), contract);
       };
     }
     if constexpr (requires { &Op::warm_up_case; }) {

@@ -39,6 +39,10 @@ const std::vector<Operation>& operations() {
   static const std::vector<Operation> table = [] {
     std::vector<Operation> all;
     for (const auto define : kDefinitions) all.push_back(define());
+    for (Operation& operation : all) {
+      operation.schema.operation = operation.name;
+      for (const Operation& each : all) operation.schema.operations.push_back(each.name);
+    }
     return all;
   }();
   return table;

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "harness/types/contract_layers.h"
 
 namespace attncheck {
 namespace {
@@ -20,10 +21,8 @@ const Names kFormats{"none", "input", "f32", "tf32", "f16", "bf16", "e4m3fn", "e
 const Names kWeightFormats{"auto", "input", "f32", "tf32", "f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
 const Names kTruncatable{"query", "kv", "weights", "partials", "out"};
 
-// Lists every field outside `supports` once, for both reading and writing.
-template <class ContractType, class Visitor>
-void visit_fields(ContractType& contract, Visitor& v) {
-  auto& a = contract.arithmetic;
+template <class ArithmeticType, class Visitor>
+void visit_arithmetic(ArithmeticType& a, Visitor& v) {
   v.section("arithmetic");
   v.precision("query", a.query, kFormats);
   v.precision("kv", a.kv, kFormats);
@@ -42,13 +41,23 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.integer("accumulator_span", a.accumulator_span, 0, INT32_MAX);
   v.flag("flushes_subnormals", a.flushes_subnormals);
   v.choice("scaling", a.scaling, {"divide", "reciprocal"});
+}
+
+// Lists every field but the settings and the lists of tensors once, for both reading and writing.
+template <class ContractType, class Visitor>
+void visit_fields(ContractType& contract, Visitor& v) {
+  v.section("supports");
+  v.integer("alignment", contract.alignment, 1, 256);
+  v.choice("poisoned_keys", contract.poisoned_keys, {"none", "freed", "masked"});
+  visit_arithmetic(contract.arithmetic, v);
   auto& c = contract.conventions;
   v.section("conventions");
   v.choice("lse_base", c.lse_base, {"e", "2"});
   v.choice("lse_layout", c.lse_layout, {"TH", "HT"});
   v.choice("empty_lse", c.empty_lse, kEmptyLseNames);
+  v.choice("no_keys_lse", c.no_keys_lse, {"empty", "+inf"});
   v.flag("sink_in_lse", c.sink_in_lse);
-  v.choice("alibi_lse", c.alibi_lse, {"distance", "key_position"});
+  v.choice("alibi_lse", c.alibi_lse, {"distance", "key_position", "index_difference"});
   v.choice("window", c.window, {"radius", "count"});
   v.choice("causal", c.causal, {"bottom_right", "top_left"});
   v.choice("coins", c.coins, {"given", "own"});
@@ -113,7 +122,8 @@ class Reader {
     if (has(name)) value = json_flag(at(name), name);
   }
   void automatic(const char* name, std::optional<double>& value) {
-    if (has(name) && at(name) != "auto") value = json_real(at(name), name, 0, 0.25);
+    if (has(name))
+      value = at(name) == "auto" ? std::nullopt : std::optional(json_real(at(name), name, 0, 0.25));
   }
 
  private:
@@ -136,8 +146,7 @@ Names keys_of(const Json& object) {
 Json every_field(const Contract& contract) {
   Writer writer;
   visit_fields(contract, writer);
-  writer.json["supports"] = contract.supports.to_json();
-  writer.json["supports"]["alignment"] = contract.alignment;
+  writer.json["supports"].update(contract.supports.to_json());
   writer.json["supports"]["finite_unused"] = contract.finite_unused;
   writer.json["supports"]["omits"] = contract.omits;
   return writer.json;
@@ -149,6 +158,24 @@ void keep_only(Json& json, const Names& fields) {
       if (!contains(fields, name)) json[section].erase(name);
     }
   }
+  if (json.contains("supports") && !contains(fields, "poisoned_keys"))
+    json["supports"].erase("poisoned_keys");
+}
+
+Contract::Arithmetic with_fields_of(std::string_view type, const Contract::FieldsByType& table,
+                                    Contract::Arithmetic arithmetic) {
+  if (const auto found = table.find(type); found != table.end()) {
+    const Json json{{"arithmetic", Json::parse(found->second)}};
+    Reader reader(json);
+    visit_arithmetic(arithmetic, reader);
+  }
+  return arithmetic;
+}
+
+// Empty if the case has no such setting.
+std::string choice_of(const SettingValues& values, std::string_view name) {
+  const auto found = std::ranges::find(values, name, &SettingValues::value_type::first);
+  return found == values.end() ? "" : to_string(found->second);
 }
 
 // bf16, tf32 and fp32 share a range that ends in flushing; the other formats underflow gradually.
@@ -180,15 +207,27 @@ Contract Contract::parse(std::string_view text, const Schema& schema) {
   if (text.empty()) return contract;
   Json json = parse_json_object(text, "the contract");
   const Json defaults = every_field(contract);
-  expect_fields(json, "contract", keys_of(defaults));
-  for (const auto& section : json.items())
-    expect_fields(section.value(), section.key(), keys_of(defaults[section.key()]));
+  expect_fields(json, "contract", {"arithmetic", "conventions", "operations", "promises", "supports"});
+  apply_own_operation(json, schema);
+  Names arithmetic_fields = keys_of(defaults["arithmetic"]);
+  for (const auto& [name, table] :
+       {std::pair{"by_dtype", &contract.by_dtype}, {"by_kv_dtype", &contract.by_kv_dtype}}) {
+    *table = take_fields_by_type(json, name, keys_of(defaults["arithmetic"]), schema.fields);
+    for (const auto& entry : *table) {
+      in_context(fmt::format("contract: {}.{}", name, entry.first),
+                 [&, fields = table] { with_fields_of(entry.first, *fields, {}); });
+    }
+    arithmetic_fields.emplace_back(name);
+  }
+  for (const auto& section : json.items()) {
+    expect_fields(section.value(), section.key(),
+                  section.key() == "arithmetic" ? arithmetic_fields : keys_of(defaults[section.key()]));
+  }
   keep_only(json, schema.fields);
   in_context("contract", [&] {
     Reader reader(json);
     visit_fields(contract, reader);
     reader.section("supports");
-    reader.integer("alignment", contract.alignment, 1, 256);
     if (256 % contract.alignment != 0)
       reject("alignment is {}, but must be a power of two", contract.alignment);
     reader.names("finite_unused", contract.finite_unused, schema.inputs);
@@ -204,11 +243,36 @@ Contract Contract::parse(std::string_view text, const Schema& schema) {
 std::string Contract::to_json() const {
   Json json = every_field(*this);
   keep_only(json, fields);
+  for (const auto& [type, own] : by_dtype) json["arithmetic"]["by_dtype"][type] = Json::parse(own);
+  for (const auto& [type, own] : by_kv_dtype) json["arithmetic"]["by_kv_dtype"][type] = Json::parse(own);
   return to_text(json);
 }
 
+Contract Contract::for_case(const SettingValues& setting_values) const {
+  const std::string dtype = choice_of(setting_values, "dtype");
+  const Arithmetic shared = with_fields_of(choice_of(setting_values, "kv_dtype"), by_kv_dtype, arithmetic);
+  Contract own = *this;
+  own.arithmetic = with_fields_of(dtype, by_dtype, shared);
+  own.by_dtype = own.by_kv_dtype = {};
+
+  // A case that quantizes to a `format` may go on to multiply those codes, so that type keeps its fields.
+  const std::string codes = choice_of(setting_values, "format");
+  if (codes.empty() || by_dtype.empty()) return own;
+  Writer of_case;
+  Writer of_codes;
+  const Arithmetic for_codes = with_fields_of(codes, by_dtype, shared);
+  visit_arithmetic(own.arithmetic, of_case);
+  visit_arithmetic(for_codes, of_codes);
+  Json& differing = of_codes.json["arithmetic"];
+  for (const std::string& name : keys_of(differing)) {
+    if (differing[name] == of_case.json["arithmetic"][name]) differing.erase(name);
+  }
+  if (!differing.empty()) own.by_dtype[codes] = to_text(differing);
+  return own;
+}
+
 reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const {
-  const Arithmetic& a = arithmetic;
+  const Arithmetic a = with_fields_of(name_of(input), by_dtype, arithmetic);
   const auto rounding = [&](const char* what, Precision precision, bool is_operand, DType own) {
     if (precision == Precision::none) return Rounding{};
     const Format format = number_format(precision, own);

@@ -1,6 +1,7 @@
 // What a kernel says of itself; docs/guide/contracts.md is the reference.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -18,10 +19,12 @@ enum class Scaling : uint8_t { divide, reciprocal };
 enum class LseBase : uint8_t { e, two };
 enum class LseLayout : uint8_t { tokens_first, heads_first };
 enum class EmptyLse : uint8_t { minus_infinity, plus_infinity, zero, very_negative, any };
-enum class AlibiLse : uint8_t { distance, key_position };
+enum class NoKeysLse : uint8_t { empty, plus_infinity };
+enum class AlibiLse : uint8_t { distance, key_position, index_difference };
 enum class WindowSize : uint8_t { radius, count };
 enum class CausalCorner : uint8_t { bottom_right, top_left };
 enum class CoinSource : uint8_t { given, own };
+enum class PoisonedKeys : uint8_t { none, freed, masked };
 
 Precision precision_of(DType dtype);
 const std::string& name_of(EmptyLse convention);
@@ -51,6 +54,7 @@ struct Contract {
     LseBase lse_base = LseBase::e;
     LseLayout lse_layout = LseLayout::tokens_first;
     EmptyLse empty_lse = EmptyLse::minus_infinity;
+    NoKeysLse no_keys_lse = NoKeysLse::empty;
     bool sink_in_lse = true;
     AlibiLse alibi_lse = AlibiLse::distance;
     WindowSize window = WindowSize::radius;
@@ -64,8 +68,15 @@ struct Contract {
     Settings settings;
     Names inputs;
     Names optional_outputs;
-    Names fields;  // of `arithmetic` and `conventions`. Other operations' fields are accepted and passed over
+    // Of `arithmetic` and `conventions`, and `poisoned_keys`. Other operations' fields are accepted and
+    // passed over.
+    Names fields;
+    std::string operation;  // its own name, and those of all; the registry fills both in
+    Names operations;
   };
+
+  // From a type's name to the fields of `arithmetic` that hold for it alone, as a JSON object.
+  using FieldsByType = std::map<std::string, std::string, std::less<>>;
 
   const Operation* operation = nullptr;  // the one that it is for; see Operation::contract
   Names fields;                          // the schema's
@@ -73,7 +84,10 @@ struct Contract {
   int64_t alignment = 1;  // in elements, of the rows of the large tensors
   Names finite_unused;    // inputs whose unused entries must be finite, or valid indices
   Names omits;            // optional outputs that the kernel does not write
-  Arithmetic arithmetic;
+  PoisonedKeys poisoned_keys = PoisonedKeys::freed;  // of those that no query sees
+  Arithmetic arithmetic;                             // after for_case(), all that holds for the case
+  FieldsByType by_dtype;
+  FieldsByType by_kv_dtype;
   Conventions conventions;
   bool repeatable = false;
   bool batch_invariant = false;
@@ -83,6 +97,11 @@ struct Contract {
 
   // With every default filled in.
   std::string to_json() const;
+
+  // With the fields for a case's `dtype` and `kv_dtype` moved into `arithmetic`. Verdicts and hypotheses are
+  // given such a contract, and a case's file holds it.
+  Contract for_case(const SettingValues& setting_values) const;
+  bool varies_by_type() const { return !by_dtype.empty() || !by_kv_dtype.empty(); }
 
   // For a kernel that multiplies operands of type `input` and writes `output`.
   reference::Arithmetic arithmetic_for(DType input, DType output) const;

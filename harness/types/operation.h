@@ -80,6 +80,8 @@ struct Operation {
 
   // Why a convention of the contract cannot express the case, or empty.
   std::string (*unsupported)(const Case&, const Contract&) = nullptr;
+  // Why the case's values break a precondition of the contract's kernel, or empty. Outputs are judged anyway.
+  std::string (*unmet_precondition)(const Case&, const Contract&) = nullptr;
   // Translates inputs and parameters into the contract's conventions.
   void (*to_kernel)(Case& call, Placement&, const Contract&) = nullptr;
   // The same shapes with other values, to call first: a kernel that keeps something from it goes wrong.

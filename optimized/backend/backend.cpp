@@ -83,7 +83,8 @@ Names open_target(const char* text) {
 
 // What every operation's contract says.
 std::string common_contract(const Setup& setup) {
-  return fmt::format(R"({{"supports": {{}}, "arithmetic": {{"flushes_subnormals": {}}}, )"
+  return fmt::format(R"({{"supports": {{"poisoned_keys": "masked"}}, )"
+                     R"("arithmetic": {{"flushes_subnormals": {}}}, )"
                      R"("promises": {{"repeatable": true, "batch_invariant": {}}}}})",
                      setup.device.flushes_subnormals, setup.batch_invariant);
 }

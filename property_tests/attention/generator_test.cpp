@@ -170,21 +170,5 @@ TEST(Generator, ASavedCaseIsSkippedForPoisonThatTheContractRulesOut) {
   }
 }
 
-TEST(Generator, KeysThatNoQuerySeesArePoisoned) {
-  int64_t poisoned = 0;
-  for_cases(source_of("attention", {"poison=nan", "window_left=2", "shared_pages=false"}), 20,
-            [&](const Case& c) {
-              const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
-              for (const Request& request : requests_of(args)) {
-                for (int64_t j = 0; j < request.keys; ++j) {
-                  const Slot slot = args.paging.locate(request.index, j);
-                  ASSERT_EQ(std::isnan(args.v.real(slot.page, slot.offset, 0, 0)), !request.is_seen(j));
-                  poisoned += request.is_seen(j) ? 0 : 1;
-                }
-              }
-            });
-  EXPECT_GT(poisoned, 0);
-}
-
 }  // namespace
 }  // namespace attncheck::testing

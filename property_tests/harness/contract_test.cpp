@@ -1,3 +1,4 @@
+#include "core/error.h"
 #include "property_tests/support/support.h"
 
 namespace attncheck::testing {
@@ -52,6 +53,16 @@ TEST(Contract, MistakesAreNamed) {
       {R"({"supports": {"alignment": 12}})", "power of two"},
       {R"({"supports": {"finite_unused": ["vcache"]}})", "did you mean 'v_cache'"},
       {R"({"arithmetic": {"merges": 0}})", "merges is 0"},
+      {R"({"arithmetic": {"by_dtyp": {}}})", "did you mean 'by_dtype'"},
+      {R"({"arithmetic": {"by_dtype": {"fp16": {}}}})", "did you mean 'f16'"},
+      {R"({"arithmetic": {"by_dtype": {"f16": {"weight": "f32"}}}})", "did you mean 'weights'"},
+      {R"({"arithmetic": {"by_kv_dtype": {"e5m2": {"merges": 0}}}})", "by_kv_dtype.e5m2: merges is 0"},
+      {R"({"arithmetic": {"by_dtype": {"f16": 3}}})", "by_dtype.f16 is 3, but must be a JSON object"},
+      {R"({"operations": {"atention": {}}})", "did you mean 'attention'"},
+      {R"({"operations": {"topk": {"support": {}}}})", "did you mean 'supports'"},
+      {R"({"operations": {"attention": {"supports": {"headdim": 64}}}})", "did you mean 'head_dim'"},
+      {R"({"supports": 1, "operations": {"attention": {"supports": {}}}})", "must be a JSON object"},
+      {R"({"supports": {"poisoned_keys": "all"}})", "poisoned_keys"},
       {R"({"arithmetic": []})", "must be a JSON object"},
       {R"({"promises": {"repeatable": "true"}})", "true or false"},
       {R"({"promises": {},})", "not valid JSON"},
@@ -66,6 +77,75 @@ TEST(Contract, DefaultWeightsAreTheNarrowerOfInputAndOutput) {
   EXPECT_EQ(contract.arithmetic_for(DType::bf16, DType::f16).weights.absolute, 0x1p-25);
   EXPECT_EQ(contract.arithmetic_for(DType::e4m3fn, DType::bf16).weights.absolute, 0x1p-10);
   EXPECT_EQ(contract.arithmetic_for(DType::f32, DType::f32).exp_error, 0x1p-19);
+}
+
+TEST(Contract, AnOperationsOwnFieldsReplaceTheCommonOnes) {
+  const char* json = R"({"arithmetic": {"partials": "bf16", "merges": 3, "by_dtype": {"f16": {"merges": 5}}},
+      "operations": {"attention": {"supports": {"head_dim": 64}},
+                     "merge_states": {"arithmetic": {"partials": "f32", "by_dtype": {"f16": {"weights": "f16"}}}}}})";
+  EXPECT_FALSE(parse(json).supports.allows("head_dim", int64_t{128}));
+  EXPECT_EQ(parse(json).arithmetic.partials, Precision::bf16);
+  const Contract merge = operation_named("merge_states").contract(json);
+  EXPECT_EQ(merge.arithmetic.partials, Precision::f32);
+  EXPECT_EQ(merge.arithmetic.merges, 3);
+  const Contract half = merge.for_case({{"dtype", "f16"}});
+  EXPECT_EQ(half.arithmetic.merges, 5);
+  EXPECT_EQ(half.arithmetic.weights, Precision::f16);
+}
+
+constexpr const char* kByType = R"({"arithmetic": {"exp_error": 0.01, "by_kv_dtype": {"fp8": {"merges": 2}},
+    "by_dtype": {"fp8": {"accumulator_bits": 14, "exp_error": "auto"}, "e5m2": {"accumulator_bits": 12, "merges": 4}}}})";
+
+TEST(Contract, ArithmeticForOneTypeLeavesTheOthersAlone) {
+  const Contract contract = parse(parse(kByType).to_json());
+  EXPECT_EQ(contract.arithmetic_for(DType::bf16, DType::bf16).narrow_step, 0);
+  EXPECT_EQ(contract.arithmetic_for(DType::bf16, DType::bf16).exp_error, 0.01);
+  EXPECT_EQ(contract.arithmetic_for(DType::e4m3fnuz, DType::bf16).narrow_step, 0x1p-13);
+  EXPECT_EQ(contract.arithmetic_for(DType::e4m3fnuz, DType::bf16).exp_error, 0x1p-12);
+  EXPECT_EQ(contract.arithmetic_for(DType::e5m2, DType::bf16).narrow_step, 0x1p-11);
+  const auto merges = [&](const char* dtype, const char* kv_dtype) {
+    return contract.for_case({{"dtype", dtype}, {"kv_dtype", kv_dtype}}).arithmetic.merges;
+  };
+  EXPECT_EQ(merges("bf16", "bf16"), 1);
+  EXPECT_EQ(merges("bf16", "e5m2"), 2);
+  EXPECT_EQ(merges("e5m2", "e5m2"), 4);
+}
+
+TEST(Contract, ACaseRecordsTheArithmeticOfItsOwnTypes) {
+  const CaseSource source = source_of("attention", {"dtype=e4m3fn"}, kByType);
+  const CaseCheck check(source.generate(0), source.contract);
+  const Contract saved = parse(check.record().contract);
+  EXPECT_FALSE(saved.varies_by_type());
+  EXPECT_EQ(saved.arithmetic.accumulator_bits, 14);
+  EXPECT_EQ(saved.arithmetic.merges, 2);
+  EXPECT_EQ(check.contract().arithmetic.accumulator_bits, 14);
+}
+
+TEST(Contract, AVerdictUsesTheFieldsOfItsCasesTypes) {
+  const Operation& attention = operation_named("attention");
+  const Case c =
+      source_of("attention", {"dtype=f16", "kv_dtype=e4m3fn", "family=normal", "batch=1", "lq=2", "lk=9"})
+          .generate(0);
+  const Tensors exact = attention.reference(c);
+  const auto bound = [&](const char* arithmetic) {
+    return attention.judge(c, parse(fmt::format(R"({{"arithmetic": {}}})", arithmetic)), exact).typical_bound;
+  };
+  EXPECT_GT(bound(R"({"kv": "bf16"})"), bound("{}"));
+  EXPECT_EQ(bound(R"({"by_kv_dtype": {"fp8": {"kv": "bf16"}}})"), bound(R"({"kv": "bf16"})"));
+  EXPECT_EQ(bound(R"({"by_dtype": {"fp8": {"kv": "bf16"}}})"), bound("{}"));
+}
+
+TEST(Contract, TheIndexersLogitsTakeTheFieldsOfItsCodes) {
+  const Operation& indexer = operation_named("indexer");
+  const Contract contract = indexer.contract(
+      R"({"arithmetic": {"by_dtype": {"fp8": {"accumulator_bits": 14}, "bf16": {"truncated": ["out"]}}}})");
+  const Contract own = contract.for_case({{"dtype", "bf16"}, {"format", "e4m3fn"}});
+  for (const Contract& each : {own, indexer.contract(own.to_json())}) {
+    EXPECT_EQ(each.arithmetic_for(DType::e4m3fn, DType::f32).narrow_step, 0x1p-13);
+    EXPECT_FALSE(each.arithmetic_for(DType::e4m3fn, DType::f32).out.biased);
+    EXPECT_EQ(each.arithmetic_for(DType::bf16, DType::bf16).narrow_step, 0);
+    EXPECT_TRUE(each.arithmetic_for(DType::bf16, DType::bf16).out.biased);
+  }
 }
 
 }  // namespace

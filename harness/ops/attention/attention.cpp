@@ -5,9 +5,11 @@
 
 #include "core/attention/request.h"
 #include "core/error.h"
+#include "harness/ops/attention/alibi_forms.h"
 #include "harness/ops/attention/attention_spec.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
+#include "harness/ops/attention/unseen_keys.h"
 #include "harness/ops/define.h"
 
 namespace attncheck {
@@ -25,27 +27,6 @@ std::string summary_of_requests(const std::vector<Request>& requests) {
     sizes.push_back(fmt::format("({}, {})", requests[b].queries, requests[b].keys));
   return fmt::format("{} requests, as (queries, keys): {}{}", requests.size(), join(sizes, " "),
                      requests.size() > kShown ? " ..." : "");
-}
-
-// A causal kernel may use the bias slope * r in place of -slope * (p - r), which adds slope * p to its LSE.
-void add_alibi_offsets(reference::Expectation& expectation, const AttentionArgs& args, const Tensor& slopes) {
-  const reference::State exact = {expectation.exact.out, expectation.exact.lse.clone()};
-  const Tensor rounding = Tensor::zeros(DType::f64, {expectation.rows});
-  for (const Request& request : requests_of(args)) {
-    for (int64_t i = 0; i < request.queries * args.heads(); ++i) {
-      const int64_t row = request.first_token * args.heads() + i;
-      const double offset = slopes.real(request.index, i % args.heads()) *
-                            static_cast<double>(request.query_position(i / args.heads()));
-      exact.lse_row(row) += offset;
-      rounding.write(rounding.at(row), 8 * reference::kEps * std::abs(offset));  // as for the LSE itself
-    }
-  }
-  expectation.exact = exact;
-  expectation.bound = [bound = expectation.bound, rounding](int64_t row) {
-    reference::RowBound widened = bound(row);
-    widened.lse += rounding.real(row);
-    return widened;
-  };
 }
 
 }  // namespace
@@ -93,7 +74,8 @@ Names softmax_fields(const Names& more) {
                "accumulator_span",
                "flushes_subnormals",
                "lse_base",
-               "lse_layout"};
+               "lse_layout",
+               "poisoned_keys"};
   fields.insert(fields.end(), more.begin(), more.end());
   return fields;
 }
@@ -112,13 +94,12 @@ Verdict judge_attention(AttentionArgs args, const Contract& contract, const refe
   const auto verdict = [&] {
     return judge_state(expectation, defined_state(args, contract, actual), contract, arithmetic.out);
   };
-  if (args.alibi_slopes && args.causal && !args.custom_mask &&
-      contract.conventions.alibi_lse == AlibiLse::key_position) {
+  if (const AlibiLse form = contract.conventions.alibi_lse; offsets_lse(args, form)) {
     // FlashAttention 2 leaves its causal path when there is a window, and then has no offset.
-    if (args.window_left >= 0) {
+    if (form == AlibiLse::key_position && args.window_left >= 0) {
       if (Verdict plain = verdict(); !plain.failed()) return plain;
     }
-    add_alibi_offsets(expectation, args, *args.alibi_slopes);
+    add_alibi_offsets(expectation, args, form);
   }
   return verdict();
 }
@@ -169,8 +150,8 @@ struct AttentionOp {
   static Contract::Schema schema() {
     return {.inputs = kAttentionInputs,
             .optional_outputs = {"lse"},
-            .fields = softmax_fields(
-                {"alibi", "tanh_error", "empty_lse", "sink_in_lse", "alibi_lse", "window", "causal"})};
+            .fields = softmax_fields({"alibi", "tanh_error", "empty_lse", "no_keys_lse", "sink_in_lse",
+                                      "alibi_lse", "window", "causal"})};
   }
 
   static CaseInfo describe(const Args& args, const Contract& /*contract*/) {
@@ -182,10 +163,25 @@ struct AttentionOp {
   }
 
   static Verdict judge(const Args& args, const Contract& contract, const Tensors& actual) {
-    return judge_attention(args, contract, contract.arithmetic_for(args.q.dtype, args.out_dtype), actual);
+    const reference::Arithmetic arithmetic = contract.arithmetic_for(args.q.dtype, args.out_dtype);
+    Verdict verdict = judge_attention(args, contract, arithmetic, actual);
+    if (!verdict.failed() || contract.conventions.no_keys_lse == NoKeysLse::empty ||
+        std::ranges::any_of(requests_of(args), &Request::keys))
+      return verdict;
+    // Whether a library launches its kernel on such a call depends on more than the lengths.
+    Contract unlaunched = contract;
+    unlaunched.conventions.empty_lse = EmptyLse::plus_infinity;
+    Verdict filled = judge_attention(args, unlaunched, arithmetic, actual);
+    return filled.failed() ? verdict : filled;
+  }
+
+  static std::string unmet_precondition(const Args& args, const Contract& contract) {
+    return poisoned_live_key(args, contract);
   }
 
   static std::string unsupported(const Args& args, const Contract& contract) {
+    if (std::string reason = alibi_form_differs(args, contract.conventions.alibi_lse); !reason.empty())
+      return reason;
     const bool uses_positions = (args.causal && !args.custom_mask) || args.window_left >= 0 ||
                                 args.window_right >= 0 || args.alibi_slopes;
     if (contract.conventions.causal != CausalCorner::top_left || !uses_positions) return "";

@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "harness/generate/pages.h"
 #include "harness/ops/attention/attention_values.h"
+#include "harness/ops/attention/unseen_keys.h"
 
 namespace attncheck {
 namespace {
@@ -30,12 +31,14 @@ class CaseBuilder {
 
     const AttentionArgs args = AttentionArgs::read(case_.inputs, case_.params);
     const std::vector<Request> requests = requests_of(args);
-    fill_cache(args.k, requests, &AttentionValues::key);
-    fill_cache(args.v, requests, &AttentionValues::value);
+    fill_cache(args.k, requests, &AttentionValues::key, &AttentionValues::key);
+    fill_cache(args.v, requests, &AttentionValues::value, &AttentionValues::masked_value);
     return case_;
   }
 
  private:
+  using MakeRow = decltype(&AttentionValues::key);
+
   // A new input, all of it unused so far.
   Tensor add(const std::string& name, DType dtype, const Shape& shape) {
     return case_.inputs[name] = s_.placement.poisoned(name, dtype, shape, contract_);
@@ -194,26 +197,35 @@ class CaseBuilder {
     }
   }
 
-  // Keys that no query sees keep their poison, unless that is stale values.
-  void fill_cache(const Tensor& cache, const std::vector<Request>& requests,
-                  decltype(&AttentionValues::key) make) const {
-    constexpr int64_t kKeysPerTask = 1024;
-    const bool fill_unseen = s_.placement.poison_for(cache.name, contract_) == Poison::stale;
-    const double descale = values_.descale(s_.kv_dtype);
+  // Seen keys come last, since one request may see a key in a shared page that another does not.
+  void fill_cache(const Tensor& cache, const std::vector<Request>& requests, MakeRow seen,
+                  MakeRow masked) const {
+    const bool takes_poison = s_.placement.poison_for(cache.name, contract_) != Poison::stale;
+    const int64_t page_keys = s_.form == KeyForm::ragged ? 0 : s_.page_keys();
     for (const Request& request : requests) {
-      parallel_for(ceil_div(request.keys, kKeysPerTask), [&](int64_t task) {
-        std::vector<double> row(cache.shape.back());
-        for (int64_t j = task * kKeysPerTask; j < std::min(request.keys, (task + 1) * kKeysPerTask); ++j) {
-          if (!fill_unseen && !request.is_seen(j)) continue;
-          const Slot slot = request.args->paging.locate(request.index, j);
-          for (int64_t head = 0; head < s_.kv_heads; ++head) {
-            (values_.*make)(s_.requests[request.index], j, head, row);
-            for (double& value : row) value /= descale;
-            cache.write_row(cache.at(slot.page, slot.offset, head), row.data());
-          }
-        }
-      });
+      const int64_t first = takes_poison ? poisonable_keys(request, page_keys, contract_) : 0;
+      fill_keys(cache, request, first, /*seen=*/false, s_.placement.poison == Poison::stale ? seen : masked);
     }
+    for (const Request& request : requests) fill_keys(cache, request, 0, /*seen=*/true, seen);
+  }
+
+  // Those from `first` on that some query sees, or else those that none does.
+  void fill_keys(const Tensor& cache, const Request& request, int64_t first, bool seen, MakeRow make) const {
+    constexpr int64_t kKeysPerTask = 1024;
+    const double descale = values_.descale(s_.kv_dtype);
+    parallel_for(ceil_div(request.keys - first, kKeysPerTask), [&](int64_t task) {
+      std::vector<double> row(cache.shape.back());
+      const int64_t begin = first + task * kKeysPerTask;
+      for (int64_t j = begin; j < std::min(request.keys, begin + kKeysPerTask); ++j) {
+        if (request.is_seen(j) != seen) continue;
+        const Slot slot = request.args->paging.locate(request.index, j);
+        for (int64_t head = 0; head < s_.kv_heads; ++head) {
+          (values_.*make)(s_.requests[request.index], j, head, row);
+          for (double& value : row) value /= descale;
+          cache.write_row(cache.at(slot.page, slot.offset, head), row.data());
+        }
+      }
+    });
   }
 
   const AttentionSpec& s_;

@@ -75,8 +75,10 @@ class SpecDrawer {
     s_.dtype = dtype_named(d_.choice(
         "dtype", {{"bf16", 42}, {"f16", 40}, {"f32", 20}, {"e4m3fn", 6}, {"e4m3fnuz", 6}, {"e5m2", 6}}));
     Draw::Weighted kv_types{{name_of(s_.dtype), 12}};
-    if (!is_fp8(s_.dtype)) kv_types.insert(kv_types.end(), {{"e4m3fn", 1}, {"e4m3fnuz", 1}, {"e5m2", 1}});
+    if (!is_fp8(s_.dtype) && allows("other_kv_dtype", true))
+      kv_types.insert(kv_types.end(), {{"e4m3fn", 1}, {"e4m3fnuz", 1}, {"e5m2", 1}});
     s_.kv_dtype = dtype_named(d_.choice("kv_dtype", kv_types));
+    if (!allows("other_kv_dtype", s_.kv_dtype != s_.dtype)) d_.rule_out("other_kv_dtype");
     const DType usual = default_out_dtype(s_.dtype);
     const bool other = d_.flag("other_out_dtype", 0.2);
     Draw::Weighted out_types;
@@ -245,6 +247,7 @@ class SpecDrawer {
                                         id == 0 && (is_tiled || !has_no_queries(context_)) ? 1 : 0);
       if (s_.positions || (s_.keep_own_key && may_hide_keys()) || !d_.allowed().allows("lq_above_lk", true))
         drawn = std::min(drawn, keys);
+      if (alibi_looks_ahead()) drawn = std::min<int64_t>(drawn, 1);
       return top_left && may_depend_on_position() ? keys : drawn;
     });
     if (s_.padding > 0 && batch > 1 && d_.allowed().allows("lk", int64_t{1}) &&
@@ -286,6 +289,12 @@ class SpecDrawer {
   }
 
   bool may_hide_keys() const { return s_.causal || s_.window_right >= 0 || s_.mask != Mask::none; }
+
+  // That form of ALiBi is right only for keys at or before the query. A lone query has no others.
+  bool alibi_looks_ahead() const {
+    return context_.contract.conventions.alibi_lse == AlibiLse::index_difference && s_.alibi != Scope::none &&
+           (!s_.causal || s_.mask != Mask::none || s_.positions);
+  }
 
   bool may_depend_on_position() const {
     return (s_.causal && s_.mask == Mask::none) || s_.alibi != Scope::none;
@@ -402,6 +411,7 @@ class SpecDrawer {
     const auto any = [&](auto test) { return std::any_of(s_.requests.begin(), s_.requests.end(), test); };
     const bool above = any([](const RequestSpec& r) { return r.queries > r.keys; });
     if (!allows("lq_above_lk", above)) d_.rule_out("lq_above_lk");
+    if (alibi_looks_ahead() && any([](const RequestSpec& r) { return r.queries > 1; })) d_.rule_out("alibi");
     if (above && s_.positions) d_.rule_out("positions");
     const bool masks_ahead = s_.causal || s_.window_right >= 0;
     const bool empty = any([&](const RequestSpec& r) {

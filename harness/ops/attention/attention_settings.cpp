@@ -140,6 +140,9 @@ void add_consequences(AttentionRows& rows) {
   rows.add(Setting::flag("unequal_head_dims")).read([](const AttentionArgs& a) {
     return a.head_dim() != a.head_dim_v();
   });
+  rows.add(Setting::flag("other_kv_dtype")).read([](const AttentionArgs& a) {
+    return a.k.dtype != a.q.dtype;
+  });
   rows.add(Setting::flag("other_out_dtype")).read([](const AttentionArgs& a) {
     return a.out_dtype != default_out_dtype(a.q.dtype);
   });

@@ -69,7 +69,8 @@ struct AttentionSpec : LogitParams {
   bool keep_own_key = false;  // whatever the mask, so that no row is empty
 
   Family family = Family::normal;
-  double shift = 0;  // of all logits, in the shifted family
+  double shift = 0;              // of all logits, in the shifted family
+  bool values_are_keys = false;  // as in latent attention
   PlacementSpec placement;
 
   bool operator==(const AttentionSpec&) const = default;

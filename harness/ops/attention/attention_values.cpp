@@ -128,6 +128,22 @@ void AttentionValues::value(const RequestSpec& request, int64_t j, int64_t kv_he
   }
 }
 
+// The key itself stays like its neighbours, so it would get their weight, and its logit is theirs: adding
+// -10,000 to it hides it. Values that serve as keys too must stay small enough for that.
+void AttentionValues::masked_value(const RequestSpec& request, int64_t j, int64_t kv_head,
+                                   std::span<double> row) const {
+  constexpr double kLargestLatent = 8;
+  constexpr double kLargestValue = 2048;  // leaves fp16 room for a descale
+  const double most = spec_.values_are_keys    ? kLargestLatent
+                      : is_fp8(spec_.kv_dtype) ? kLargestKey * descale(spec_.kv_dtype)
+                                               : kLargestValue;
+  const KeyedRandom random = key_random("masked", request, j, kv_head);
+  for (int64_t c = 0; c < std::ssize(row); ++c) {
+    const double drawn = random[c].uniform(-0.5, 0.5);
+    row[c] = most * (drawn + std::copysign(0.5, drawn));
+  }
+}
+
 double AttentionValues::descale(DType dtype) const {
   return is_fp8(dtype) && spec_.descale != Scope::none
              ? std::ldexp(1.0, -static_cast<int>(random_("descale").below(3)))

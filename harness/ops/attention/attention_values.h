@@ -19,6 +19,9 @@ class AttentionValues {
   void key(const RequestSpec& request, int64_t j, int64_t kv_head, std::span<double> row) const;
   void value(const RequestSpec& request, int64_t j, int64_t kv_head, std::span<double> row) const;
 
+  // For a key that a mask hides: so large that a leak shows, and so small that a weight of 0 removes it.
+  void masked_value(const RequestSpec& request, int64_t j, int64_t kv_head, std::span<double> row) const;
+
   // Stored values are divided by this, and descales lie around it.
   double descale(DType dtype) const;
   double sink(int64_t head) const;

@@ -52,6 +52,7 @@ Case MlaSpec::build_tensors(const Contract& contract) const {
   AttentionSpec whole = attention;
   whole.head_dim = (nope_dim > 0 ? nope_dim : latent_dim) + rope_dim;
   whole.head_dim_v = latent_dim;
+  whole.values_are_keys = true;
   Contract renamed = contract;
   Names& finite = renamed.finite_unused;
   if (contains(finite, "kv_cache")) finite.insert(finite.end(), {"k_cache", "v_cache"});

@@ -27,7 +27,7 @@ void limit_widths(AttentionDraw& draw, int64_t head_dim, int64_t head_dim_v) {
 AttentionDraw::AttentionDraw(Draw& outer)
     : outer_(outer), allowed_(attention_settings_within(outer.allowed())) {
   for (const Setting& setting : settings_of<AttentionSpec>().settings()) {
-    const bool is_free = setting.name == "custom_scale" || setting.name == "unequal_head_dims";
+    const bool is_free = contains({"custom_scale", "unequal_head_dims", "other_kv_dtype"}, setting.name);
     if (setting.off && !is_free && !outer.allowed().has(setting.name)) limit(setting.name, false);
   }
   limit("form", "block_table");

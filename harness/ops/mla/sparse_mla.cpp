@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/limits.h"
 #include "harness/ops/attention/attention.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
+#include "harness/ops/attention/unseen_keys.h"
 #include "harness/ops/define.h"
 #include "harness/ops/mla/sparse_mla_spec.h"
 #include "reference/mla/mla.h"
@@ -51,6 +53,13 @@ std::optional<bool> lists_only_pow2_scales(const SparseMlaArgs& a) {
     }
   }
   return pow2;
+}
+
+bool is_poisoned(const SparseMlaArgs& a, int64_t slot) {
+  if (!a.is_packed()) return is_poisoned_row(a.kv_cache, a.entry(slot));
+  const PackedParts parts(a.layout(), a.entry(slot));
+  return std::ranges::any_of(std::array{&parts.codes, &parts.scales, &parts.rope},
+                             [](const Tensor* part) { return is_poisoned_row(*part, part->data); });
 }
 
 std::string cache_type(const SparseMlaArgs& a) {
@@ -138,6 +147,25 @@ struct SparseMlaOp {
       replace_lse(expectation, reference::expect(reference::sparse_mla_problem(a), arithmetic));
     }
     return judge_state(expectation, defined_outputs(a, contract, actual), contract, arithmetic.out);
+  }
+
+  static std::string unmet_precondition(const Args& a, const Contract& contract) {
+    const int64_t slots = a.kv_cache.shape[0] * a.page_size();
+    if (a.is_packed() &&
+        (contains(contract.finite_unused, "kv_cache") ||
+         !(contract.supports.allows("poison", "nan") || contract.supports.allows("poison", "huge")))) {
+      for (int64_t slot = 0; slot < slots; ++slot) {
+        if (is_poisoned(a, slot)) return "the contract needs ordinary values in the unused parts of kv_cache";
+      }
+    }
+    for (int64_t t = 0; contract.poisoned_keys == PoisonedKeys::none && t < a.tokens(); ++t) {
+      for (int64_t i = a.listed(t); i < a.topk(); ++i) {
+        if (const int64_t slot = a.indices.integer(t, i); slot >= 0 && slot < slots && is_poisoned(a, slot))
+          return fmt::format(
+              R"(indices[{},{}] names a poisoned slot, but the contract's poisoned_keys is "none")", t, i);
+      }
+    }
+    return "";
   }
 
   static Case warm_up_case(Case c, const Args& a) { return vary_scale(std::move(c), a.scale); }

@@ -210,12 +210,13 @@ Case SparseMlaSpec::build(const Contract& contract) const {
   std::vector<int64_t> lengths;
   std::map<int64_t, int64_t> used;
   const Poison poison = a.placement.poison_for("kv_cache", contract);
+  const bool fills_past_length = poison == Poison::stale || contract.poisoned_keys == PoisonedKeys::none;
   for (int64_t t = 0; t < tokens; ++t) {
     const List list = list_of(*this, t, pool);
     lengths.push_back(list.length);
     for (int64_t i = 0; i < topk; ++i) {
       const int64_t key = list.keys[i];
-      if (key != kSkipped && (i < list.length || poison == Poison::stale)) used[key] = slot_of(key);
+      if (key != kSkipped && (i < list.length || fills_past_length)) used[key] = slot_of(key);
       // Past the length, every other entry is still a slot, or a kernel that skips -1 could ignore the
       // length.
       const bool poisoned = i >= list.length && past_length != Poison::stale && (i - list.length) % 2 == 1;

@@ -19,7 +19,6 @@ __all__ = ["cpu_flash", "flex_attention", "sdpa", "topk"]
 _MASKED = attncheck.contract(
     "plain-attention",
     supports={
-        "finite_unused": ["k", "v"],  # a mask is added to the logits, and a weight of 0 still multiplies V
         **dict.fromkeys(["window_left", "window_right", "custom_mask", "unequal_head_dims"], "any"),
         **dict.fromkeys(["batch", "lq", "lk", "padding", "lq_above_lk", "empty_rows"], "any"),
     },

@@ -56,7 +56,7 @@ _EXTEND = attncheck.contract(
         "window_left": "any",
         "custom_mask": "any",
         "mask_dtype": "bool",
-        "finite_unused": ["v_cache"],  # a weight of 0 still multiplies V
+        "poisoned_keys": "none",  # a weight of 0 still multiplies V behind the window
     },
 )
 

@@ -18,7 +18,7 @@ _UNIFIED = attncheck.contract(
         "causal": True,
         "unequal_head_dims": False,
         "alibi": ["none", "head"],
-        "finite_unused": ["v_cache"],  # a weight of 0 still multiplies V
+        "finite_unused": ["v_cache"],  # it loads whole pages, and a weight of 0 still multiplies V
         **dict.fromkeys(["window_left", "softcap", "sinks"], "any"),
     },
 )
