@@ -64,6 +64,7 @@ CaseCheck::CaseCheck(Case c, Contract contract)
       contract_(std::move(contract)),
       info_(operation_->validate(case_, contract_)),
       placement_(Placement::parse(case_.placement)) {
+  contract_ = contract_.for_case(info_.setting_values);
   const Tensors tensors = shapes_of(case_, info_);
   std::string contract_json = contract_.to_json();
   // A layout drawn for an output does not carry over to a convention that gives it another shape.
@@ -166,6 +167,9 @@ std::string CaseCheck::unsupported() const {
       if (poison == Poison::nan && contains(info_.scores, name) ? holds_nan(tensor) : holds(tensor, poison))
         return fmt::format("the contract needs ordinary values in the unused parts of {}", name);
     }
+  }
+  if (operation_->unmet_precondition != nullptr) {
+    if (std::string reason = operation_->unmet_precondition(case_, contract_); !reason.empty()) return reason;
   }
   return against_conventions();
 }

@@ -43,7 +43,7 @@ class HypothesisTester {
 
   const Case& c() const { return failed_.c; }
   const Verdict& verdict() const { return failed_.verdict; }
-  const Contract& contract() const { return rerunner_.contract(); }
+  const Contract& contract() const { return contract_; }
   const Rerunner& rerunner() const { return rerunner_; }
 
   bool wants(cause::Name cause) const;
@@ -63,6 +63,7 @@ class HypothesisTester {
   const JudgedCase& failed_;
   const Rerunner& rerunner_;
   const std::vector<Fit>* earlier_;
+  Contract contract_ = rerunner_.operation().contract(failed_.c.contract);  // for this case's types
   std::vector<Fit> fits_;
 };
 

@@ -4,6 +4,7 @@
 #include "core/limits.h"
 #include "harness/ops/attention/attention_paths.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
+#include "harness/ops/attention/unseen_keys.h"
 #include "harness/ops/define.h"
 #include "reference/attention/attention.h"
 #include "reference/attention/state.h"
@@ -69,6 +70,10 @@ struct CascadeAttentionOp {
 
   static Tensors defined_outputs(const Args& a, const Contract& contract, const Tensors& actual) {
     return defined_state(a.whole, contract, actual);
+  }
+
+  static std::string unmet_precondition(const Args& a, const Contract& contract) {
+    return poisoned_live_key(a.whole, contract);
   }
 
   static Case warm_up_case(Case c, const Args& a) { return vary_scale(std::move(c), a.whole.scale); }

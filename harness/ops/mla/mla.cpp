@@ -7,6 +7,7 @@
 #include "harness/ops/attention/attention_paths.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
+#include "harness/ops/attention/unseen_keys.h"
 #include "harness/ops/define.h"
 #include "harness/ops/mla/mla_spec.h"
 #include "reference/mla/mla.h"
@@ -121,6 +122,10 @@ struct DenseMlaOp {
     const reference::Arithmetic arithmetic = arithmetic_of(a, contract);
     return judge_state(reference::expect(problem_of(a, arithmetic), arithmetic),
                        defined_outputs(a, contract, actual), contract, arithmetic.out);
+  }
+
+  static std::string unmet_precondition(const MlaArgs& a, const Contract& contract) {
+    return poisoned_live_key(a.attention, contract);
   }
 
   static Case warm_up_case(Case c, const MlaArgs& a) {
