@@ -34,7 +34,7 @@ KernelFn with_output(const std::function<void(const Tensor&)>& change) {
 // The key beyond the window is poison, so the kernel gives NaN until the diagnosis puts a number there.
 TEST(Diagnosis, NamesAWindowThatIsTooWideEvenBehindPoison) {
   const CaseResult result =
-      first_failure(small_cases({"window_left=7", "poison=nan"}), model("window-too-wide"));
+      first_failure(small_cases({"window_left=7", "page_size=1", "poison=nan"}), model("window-too-wide"));
   EXPECT_EQ(result.verdict.kind, FailureKind::not_finite);
   EXPECT_EQ(result.diagnosis.cause, cause::kWindow) << result.diagnosis.unsure;
   EXPECT_TRUE(result.diagnosis.likely.starts_with("the window is one key too wide"))
@@ -149,7 +149,7 @@ TEST(CauseRanking, NamesOnlyAStrongFitOrALooserContractForAFile) {
 }
 
 TEST(Diagnosis, PointsToUnusedNaNWithoutAKernel) {
-  const CaseSource source = small_cases({"window_left=7", "poison=nan"});
+  const CaseSource source = small_cases({"window_left=7", "page_size=1", "poison=nan"});
   const CaseResult result = first_failure(source, model("window-too-wide"));
   const Diagnosis found = diagnose(CaseCheck(result.smallest, source.contract), result.smallest_verdict);
   EXPECT_EQ(found.cause, "");
