@@ -137,7 +137,9 @@ def counts(model: Model, contract: dict[str, Any], folder: Any) -> dict[str, int
 @pytest.mark.parametrize(("name", "model", "supports", "without"), HABITS)
 def test_a_named_contract_allows_its_librarys_habit(name, model, supports, without, tmp_path):
     contract = attncheck.contract(name, supports=SMALL | supports)
-    assert counts(model, contract, tmp_path)["pass"] == 40
+    allowed = counts(model, contract, tmp_path)
+    assert allowed["fail"] == allowed["skip"] == 0
+    assert allowed["pass"] >= 30  # with a rounded query, logits near -60,000 decide nothing
     assert counts(model, attncheck.contract(contract, **without), tmp_path)["fail"] > 0
 
 
@@ -171,6 +173,39 @@ def test_a_named_contract_has_cases_of_each_of_its_operations(name, command):
     for op in attncheck.contract(name)["operations"]:
         ran = command("gen", "--op", op, "--cases", 2, "--contract", name, "-o", op)
         assert ran.returncode == 0, ran.stdout
+
+
+def adds_a_mask(inputs: dict[str, torch.Tensor], params: dict[str, Any]) -> torch.Tensor:
+    """One request of `attention` or `mla_decode`, with -10,000 added to the logits of masked keys."""
+    q = inputs["q"].double()
+    if "kv_cache" in inputs:
+        length = int(inputs["seq_lens"][0])
+        k = inputs["kv_cache"][inputs["block_table"][0, :length].long(), 0].double()
+        v = k[:, : params["latent_dim"]]
+    else:
+        k, v = (inputs[name][: int(inputs["cu_seqlens_k"][1]), 0].double() for name in "kv")
+    hidden = inputs["custom_mask"].view(len(q), 1, len(k)) == 0
+    return ((q @ k.T * params["scale"] - 10_000 * hidden).softmax(-1) @ v).to(inputs["q"].dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "base", "own"),
+    [
+        ("attention", "plain-attention", {"kv_heads": 1}),
+        ("mla_decode", None, {"form": "block_table", "page_size": 1, "split_q": False, "omits": ["lse"]}),
+    ],
+)
+def test_a_finite_additive_mask_hides_masked_keys(op, base, own, tmp_path):
+    supports = {
+        **dict.fromkeys(["dtype", "kv_dtype"], ("f16", "bf16")),
+        **dict.fromkeys(["other_out_dtype", "padding", "empty_rows", "far_offsets", "long_context"], False),
+        "batch": 1,
+        "lq": {"min": 1, "max": 3},
+        "custom_mask": True,
+    }
+    contract = attncheck.contract(base, supports=supports | own)
+    report = attncheck.check(op, adds_a_mask, contract=contract, cases=40, shrink_time=0, out=tmp_path)
+    assert report.counts["pass"] == 40, report
 
 
 def test_a_field_displaces_its_values_for_one_operation_or_type():
