@@ -59,7 +59,6 @@ class AttentionHead : public Head {
   void value(int64_t j, double* numbers) const override { read(&KeyPlace::v, {j, j + 1}, numbers); }
   void keys(KeyRange run, double* numbers) const override { read(&KeyPlace::k, run, numbers); }
   void values(KeyRange run, double* numbers) const override { read(&KeyPlace::v, run, numbers); }
-  void prefetch_value(int64_t j) const override { locate(&KeyPlace::v, j).prefetch(); }
 
   int64_t pass_of(int64_t j) const override { return find_key_(request_.index, j).pass; }
 

@@ -42,9 +42,6 @@ class Head : public LogitParams {
     for (int64_t j = run.begin; j < run.end; ++j) value(j, numbers + (j - run.begin) * head_dim_v);
   }
 
-  // A hint that this value will soon be read.
-  virtual void prefetch_value(int64_t /*j*/) const {}
-
   // If `inexact`: how far each of a kernel's numbers may be from those.
   virtual void key_error(int64_t /*j*/, double* /*errors*/) const {}
   virtual void value_error(int64_t /*j*/, double* /*errors*/) const {}

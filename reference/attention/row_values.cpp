@@ -4,42 +4,59 @@
 #include <cmath>
 
 namespace attncheck::reference {
+namespace {
+
+constexpr int64_t kRun = 32;  // keys read at a time
+
+// Calls take(i, run) for each run of consecutive keys, whose first is key i of `logits`. The sink is left
+// out.
+template <class Take>
+void for_runs(const RowLogits& logits, Take take) {
+  const int64_t count = std::ssize(logits.keys);
+  for (int64_t i = logits.keys[0].key < 0 ? 1 : 0; i < count;) {
+    const int64_t first = i++;
+    while (i < std::min(count, first + kRun) && logits.keys[i].key == logits.keys[i - 1].key + 1) ++i;
+    take(first, KeyRange{logits.keys[first].key, logits.keys[i - 1].key + 1});
+  }
+}
+
+}  // namespace
 
 RowValues::RowValues(const Head& head, const RowLogits& logits, std::span<const int64_t> channels) {
-  constexpr int64_t kAhead = 4;  // one head's values lie too far apart for the processor to foresee
-  const int64_t count = std::ssize(logits.keys);
-  std::vector<double> stored(head.head_dim_v);
-  const auto gather = [&](void (Head::*read)(int64_t, double*) const, double scale, double of_lse) {
-    Matrix gathered(count, std::ssize(channels));
-    for (int64_t i = 0; i < count; ++i) {
-      if (i + kAhead < count) head.prefetch_value(logits.keys[i + kAhead].key);
-      const int64_t key = logits.keys[i].key;
-      if (key < 0) std::ranges::fill(stored, 0);
-      if (key >= 0) (head.*read)(key, stored.data());
+  Matrix stored(kRun, head.head_dim_v);
+  const auto gather = [&](const auto& read, double scale, double of_lse) {
+    Matrix gathered(logits.keys.size(), channels.size());
+    const auto pick = [&](int64_t i, int64_t from) {
       for (int64_t c = 0; c < std::ssize(channels); ++c)
-        gathered(i, c) = channels[c] == kLseChannel ? of_lse : scale * stored[channels[c]];
-    }
+        gathered(i, c) = channels[c] == kLseChannel ? of_lse : scale * stored(from, channels[c]);
+    };
+    stored.row(0).setZero();
+    pick(0, 0);  // for the sink, if there is one
+    for_runs(logits, [&](int64_t first, KeyRange run) {
+      read(run);
+      for (int64_t i = 0; i < run.end - run.begin; ++i) pick(first + i, i);
+    });
     return gathered;
   };
-  values = gather(&Head::value, head.value_scale, 1);
+  const auto one_by_one = [&](void (Head::*read)(int64_t, double*) const) {
+    return [&, read](KeyRange run) {
+      for (int64_t j = run.begin; j < run.end; ++j) (head.*read)(j, stored.row(j - run.begin).data());
+    };
+  };
+  values = gather([&](KeyRange run) { head.values(run, stored.data()); }, head.value_scale, 1);
   if (!head.inexact) return;
-  errors = gather(&Head::value_error, std::abs(head.value_scale), 0);
-  drifts = gather(&Head::value_drift, head.value_scale, 0);
+  errors = gather(one_by_one(&Head::value_error), std::abs(head.value_scale), 0);
+  drifts = gather(one_by_one(&Head::value_drift), head.value_scale, 0);
 }
 
 Matrix keys_times(const Head& head, const RowLogits& logits, const Matrix& factors) {
-  constexpr int64_t kBlock = 64;
   Matrix sum = Matrix::Zero(head.head_dim, factors.cols());
-  Matrix keys(kBlock, head.head_dim);
-  for (int64_t first = 0; first < factors.rows(); first += kBlock) {
-    const int64_t count = std::min(kBlock, factors.rows() - first);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t key = logits.keys[first + i].key;
-      if (key < 0) keys.row(i).setZero();
-      if (key >= 0) head.key(key, keys.row(i).data());
-    }
+  Matrix keys(kRun, head.head_dim);
+  for_runs(logits, [&](int64_t first, KeyRange run) {
+    const int64_t count = run.end - run.begin;
+    head.keys(run, keys.data());
     add_product(sum, keys.topRows(count).transpose(), factors.middleRows(first, count));
-  }
+  });
   return sum;
 }
 
