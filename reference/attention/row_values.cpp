@@ -6,7 +6,7 @@
 namespace attncheck::reference {
 namespace {
 
-constexpr int64_t kRun = 32;  // keys read at a time
+constexpr int64_t kKeysAtOnce = 32;  // keys read at a time
 
 // Calls take(i, run) for each run of consecutive keys, whose first is key i of `logits`. The sink is left
 // out.
@@ -15,7 +15,7 @@ void for_runs(const RowLogits& logits, Take take) {
   const int64_t count = std::ssize(logits.keys);
   for (int64_t i = logits.keys[0].key < 0 ? 1 : 0; i < count;) {
     const int64_t first = i++;
-    while (i < std::min(count, first + kRun) && logits.keys[i].key == logits.keys[i - 1].key + 1) ++i;
+    while (i < std::min(count, first + kKeysAtOnce) && logits.keys[i].key == logits.keys[i - 1].key + 1) ++i;
     take(first, KeyRange{logits.keys[first].key, logits.keys[i - 1].key + 1});
   }
 }
@@ -23,7 +23,7 @@ void for_runs(const RowLogits& logits, Take take) {
 }  // namespace
 
 RowValues::RowValues(const Head& head, const RowLogits& logits, std::span<const int64_t> channels) {
-  Matrix stored(kRun, head.head_dim_v);
+  Matrix stored(kKeysAtOnce, head.head_dim_v);
   const auto gather = [&](const auto& read, double scale, double of_lse) {
     Matrix gathered(logits.keys.size(), channels.size());
     const auto pick = [&](int64_t i, int64_t from) {
@@ -51,7 +51,7 @@ RowValues::RowValues(const Head& head, const RowLogits& logits, std::span<const 
 
 Matrix keys_times(const Head& head, const RowLogits& logits, const Matrix& factors) {
   Matrix sum = Matrix::Zero(head.head_dim, factors.cols());
-  Matrix keys(kRun, head.head_dim);
+  Matrix keys(kKeysAtOnce, head.head_dim);
   for_runs(logits, [&](int64_t first, KeyRange run) {
     const int64_t count = run.end - run.begin;
     head.keys(run, keys.data());

@@ -150,13 +150,13 @@ class StateJudge {
     return right ? 0 : kInfinity;
   }
 
-  // Bounds the channels that exceed the cheap allowance, and the next worst few.
+  // Bounds the channels that exceed the cheap allowance or come close, and the next worst few.
   Finding examine(int64_t row) const {
     const std::vector<double> actual = actual_row(row);
     std::vector<double> cheap(width_);
     for (int64_t c = 0; c < width_; ++c) cheap[c] = cheap_share(row, c, actual[c]);
     std::vector<int64_t> channels = descending(cheap);
-    const int64_t beyond = std::ranges::count_if(cheap, [](double share) { return share > 1; });
+    const int64_t beyond = std::ranges::count_if(cheap, [](double share) { return share > kCloseCall; });
     const int64_t count = std::min(width_, std::max(beyond, reference::kChannelsForFree));
     Finding found{.share = count < width_ ? cheap[channels[count]] : 0, .row = row};
     channels.resize(count);
