@@ -81,6 +81,17 @@ void check_entry(const SparseMlaArgs& a, int64_t slot) {
     if (i >= 0)
       reject_non_finite(fmt::format("kv_cache{}.{}", to_string(place), part->name), {i}, part->real(i));
   }
+  // With R = 0 an entry is as wide as DeepSeek V4.1's, whose one-byte exponents read as fp32 numbers of 2^64
+  // or more, unless its block is under 10^-7. No fp32 product of two such numbers is finite.
+  constexpr double kLeastMisread = 0x1p64;
+  for (int64_t b = 0; a.layout().rope_dim == 0 && b < a.layout().blocks(); ++b) {
+    if (std::abs(parts.scales.real(b)) < kLeastMisread) continue;
+    reject(
+        "kv_cache{}.scales[{}] is {:.3g}, but must be under 2^64. A packed entry has an fp32 scale for every "
+        "128 "
+        "codes; a cache with an e8m0 scale for every 32, as DeepSeek V4.1's, is as wide but is not supported",
+        to_string(place), b, parts.scales.real(b));
+  }
 }
 
 }  // namespace
