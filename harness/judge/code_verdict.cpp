@@ -40,7 +40,45 @@ std::string slot_name(int64_t slot, int64_t page_size) {
   return fmt::format("slot {} (page {}, offset {})", slot, slot / page_size, slot % page_size);
 }
 
+BlockScaling without_floor(BlockScaling rule) {
+  rule.least_amax = rule.least_scale = 0;
+  return rule;
+}
+
+bool is_scale_of(float amax, const BlockScaling& rule, float scale) {
+  const float usual = reference::scale_of(amax, rule, rule.divides);
+  if (scale == usual || scale == reference::scale_of(amax, rule, !rule.divides)) return true;
+  if (usual >= reference::kTiniest) return false;
+  // Only without a floor. Zeros need no scale, and fp32 may flush a subnormal one or raise it by its
+  // exponent.
+  if (amax < reference::kTiniest) return scale >= 0 && std::isfinite(scale);
+  int exponent = 0;
+  return scale == 0 ||
+         (rule.pow2 && std::frexp(scale, &exponent) == 0.5F && scale > usual && scale <= reference::kTiniest);
+}
+
+// Under a scale of 0, or one whose reciprocal may be infinite, the block is 0 whatever its codes, but for
+// NaN.
+Verdict judge_scaled_codes(std::span<const double> x, float scale, DType format, const std::byte* codes,
+                           const Contract& contract) {
+  const bool reciprocal = contract.arithmetic.scaling == Scaling::reciprocal;
+  if (scale >= reference::kTiniest || (scale > 0 && !reciprocal))
+    return judge_codes(x, scale, format, codes, contract);
+  for (size_t i = 0; i < x.size(); ++i) {
+    const auto code = static_cast<uint32_t>(codes[i]);
+    if (std::isfinite(decode(format_of(format), code))) continue;
+    return Verdict::failure(FailureKind::not_finite,
+                            fmt::format("code {} is {:#04x} (nan), expected a finite one for {:.9g} / {:.9g}",
+                                        i, code, x[i], scale));
+  }
+  return {};
+}
+
 }  // namespace
+
+BlockScaling declared_scaling(const BlockScaling& rule, const Contract& contract) {
+  return contract.conventions.scale_floor ? rule : without_floor(rule);
+}
 
 Verdict judge_codes(std::span<const double> x, float scale, DType format, const std::byte* codes,
                     const Contract& contract) {
@@ -59,14 +97,19 @@ Verdict judge_block(std::span<const double> x, const BlockScaling& rule, const s
   float scale = 0;
   std::memcpy(&scale, scale_bytes, sizeof scale);
   const float amax = reference::amax_of(x);
-  const float usual = reference::scale_of(amax, rule, rule.divides);
-  const float other = reference::scale_of(amax, rule, !rule.divides);
-  if (scale == usual || scale == other) return judge_codes(x, scale, rule.format, codes, contract);
+  const BlockScaling declared = declared_scaling(rule, contract);
+  if (is_scale_of(amax, declared, scale)) return judge_scaled_codes(x, scale, rule.format, codes, contract);
+  const float usual = reference::scale_of(amax, declared, rule.divides);
+  const float other = reference::scale_of(amax, declared, !rule.divides);
+  const bool no_floor = amax >= reference::kTiniest && is_scale_of(amax, without_floor(rule), scale) &&
+                        !judge_scaled_codes(x, scale, rule.format, codes, contract).failed();
   const bool unwritten = is_unwritten(scale_bytes, DType::f32);
-  return Verdict::failure(kind_of_wrong_number(scale, unwritten),
-                          fmt::format("the scale {}, expected {:.9g}{} for an amax of {:.9g}",
-                                      unwritten ? "was never written" : fmt::format("is {:.9g}", scale),
-                                      usual, other == usual ? "" : fmt::format(" or {:.9g}", other), amax));
+  return Verdict::failure(
+      kind_of_wrong_number(scale, unwritten),
+      fmt::format("the scale {}, expected {:.9g}{} for an amax of {:.9g}{}",
+                  unwritten ? "was never written" : fmt::format("is {:.9g}", scale), usual,
+                  other == usual ? "" : fmt::format(" or {:.9g}", other), amax,
+                  no_floor ? R"(; a kernel whose scale has no floor declares "scale_floor": false)" : ""));
 }
 
 Verdict in_output(const std::string& name, const Shape& index, Verdict failure) {
@@ -95,8 +138,7 @@ Verdict judge_other_slots(std::string_view name, const Tensor& before, const Ten
     return Verdict::failure(FailureKind::wrong, fmt::format("{} changed in {}, which no token goes to", name,
                                                             slot_name(at[0] * page_size + at[1], page_size)));
   }
-  return mapping.slots.numel() == 0 ? Verdict{Outcome::weak, FailureKind::none, "slot_mapping is empty"}
-                                    : Verdict{};
+  return {};
 }
 
 }  // namespace attncheck

@@ -12,6 +12,9 @@
 
 namespace attncheck {
 
+// The operation's rule, without its floor if the contract says that there is none.
+BlockScaling declared_scaling(const BlockScaling& rule, const Contract& contract);
+
 // A failure's detail starts with "code 5" or "the scale": `located` says of what.
 Verdict judge_codes(std::span<const double> x, float scale, DType format, const std::byte* codes,
                     const Contract& contract);
@@ -24,8 +27,7 @@ Verdict in_output(const std::string& name, const Shape& index, Verdict failure);
 std::string place_of(std::string_view cache, int64_t page_size, const SlotMapping::Store& store,
                      std::string_view source);
 
-// The slots that no token goes to must keep their bits. `before` and `after` are [pages,P,...]. With an empty
-// mapping, the verdict is weak.
+// The slots that no token goes to must keep their bits. `before` and `after` are [pages,P,...].
 Verdict judge_other_slots(std::string_view name, const Tensor& before, const Tensor& after,
                           const SlotMapping& mapping);
 

@@ -331,7 +331,7 @@ Launcher index_project_launcher() {
   return {"index_project", R"({"supports": {
     "dtype": "bf16", "head_dim": {"multiple_of": 8, "max": 256}, "rope_dim": {"multiple_of": 16},
     "hidden_dim": {"multiple_of": 8}, "latent_dim": {"multiple_of": 8}, "alignment": 8
-  }})",
+  }, "arithmetic": {"activations": "f32"}})",
           run_index_project, index_project_workspace_bytes};
 }
 

@@ -79,6 +79,42 @@ TEST(Codes, WrongScalesAreCaught) {
                          "the scale is"));
 }
 
+TEST(Codes, AScaleHasNoFloorOnlyWhereThatIsDeclared) {
+  const std::string no_floor =
+      R"({"conventions": {"scale_floor": false}, "arithmetic": {"scaling": "reciprocal"}})";
+  const auto clamped = [](float x, float s) {
+    return std::fmin(std::fmax(times_reciprocal(x, s), -448.0F), 448.0F);
+  };
+  const auto one_for_zeros = [](float amax, float top) { return amax == 0 ? 1 : amax / top; };
+  EXPECT_EQ(run({.floor = 0, .quotient = clamped}, no_floor).verdict.detail, "");
+  EXPECT_EQ(run({.floor = 0, .scale = one_for_zeros}, no_floor).verdict.detail, "");
+  EXPECT_TRUE(fails_with(run({.floor = 0}, no_floor), "(nan)"));  // 0/0
+  EXPECT_TRUE(fails_with(run({}, no_floor), "the scale is"));
+  EXPECT_TRUE(fails_with(first_failure(source_of("quantize", {"family=tiny"}), Quantizer{.floor = 0}),
+                         R"(declares "scale_floor": false)"));
+}
+
+TEST(Codes, EveryStoreWithAFloorKnowsTheConvention) {
+  for (const char* op : {"write_index_cache", "write_mla_cache"}) {
+    Names settings{"family=tiny", "pow2_scale=true"};
+    const auto floored = misreading([](Call&) {});
+    EXPECT_TRUE(
+        fails_with(first_failure(source_of(op, settings, R"({"conventions": {"scale_floor": false}})"),
+                                 floored, Seconds(0)),
+                   "the scale is"))
+        << op;
+  }
+}
+
+TEST(Codes, AV41CacheIsNotReadAsPackedEntries) {
+  const Case c{"sparse_mla",
+               {{"scale", 0.3}, {"latent_dim", int64_t{512}}},
+               {{"q", Tensor::full(DType::bf16, {1, 1, 512}, 1)},
+                {"kv_cache", Tensor::full(DType::u8, {1, 1, 528}, 0x78)},  // codes of 256, and scales of 2^-7
+                {"indices", Tensor::zeros(DType::i32, {1, 1})}}};
+  EXPECT_TRUE(rejects([&] { CaseCheck(c, operation_named(c.op).contract("")); }, "DeepSeek V4.1"));
+}
+
 TEST(Codes, WrongRoundingIsCaughtEvenWhereAReciprocalIsDeclared) {
   const auto ties_away = [](const Format& format, double x) { return encode(format, x * (1 + 0x1p-40)); };
   const auto through_f16 = [](const Format& format, double x) {

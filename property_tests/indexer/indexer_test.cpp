@@ -214,20 +214,19 @@ TEST(IndexerVerdict, CountsFewerUndecidedKeysTheMoreItIsGiven) {
   EXPECT_GT(std::stoi(verdict.detail), 0);
 }
 
-TEST(IndexerVerdict, DecidesMostKeysAtRealSizesFromTheCodes) {
+TEST(IndexerVerdict, CountsUndecidedKeysAtRealSizes) {
   const Case c = source_of("indexer", {"form=paged", "family=normal", "cached_keys=normal", "k=2048",
                                        "batch=1", "lq=1", "lk=8192", "heads=64", "head_dim=128",
                                        "hidden_dim=7168", "latent_dim=1536", "rope_dim=64", "hadamard=true",
                                        "hidden_format=none", "pow2_scale=false", "long_positions=false"})
                      .generate(0);
   Tensors actual = right_outputs(c);
-  for (const auto& [name, most] : {std::pair{"logits", 40}, {"weights", 2000}, {"q_codes", 8192}}) {
+  for (const auto& [name, most] : {std::pair{"logits", 40}, {"weights", 2000}, {"q_codes", 6500}}) {
     actual.erase(name);
     const Verdict verdict = verdict_on(c, actual);
     fmt::print("without {}: {}\n", name, verdict.detail);
-    ASSERT_FALSE(verdict.failed());
+    ASSERT_EQ(verdict.outcome, Outcome::pass);
     EXPECT_LE(std::stoi(verdict.detail), most);
-    EXPECT_EQ(verdict.outcome == Outcome::weak, std::stoi(verdict.detail) == 8192);
   }
 }
 

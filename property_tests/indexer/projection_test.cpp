@@ -72,13 +72,31 @@ Verdict judged(const Case& c, const KernelFn& kernel) {
 void expect_right_models_pass(const Case& c) {
   for (const ProjectionModel& model : kRightModels) {
     const Verdict verdict = judged(c, model);
-    EXPECT_EQ(verdict.outcome, c.inputs.at("hidden").numel() > 0 ? Outcome::pass : Outcome::weak)
-        << verdict.detail;
+    EXPECT_EQ(verdict.outcome, Outcome::pass) << verdict.detail;
   }
 }
 
 TEST(IndexProject, EnginesThatRoundAfterEachStepPass) {
   for_cases(small_layers(), 150, expect_right_models_pass);
+}
+
+TEST(IndexProject, OnlyKernelsInFp32PassWhereThatIsDeclared) {
+  const CaseSource source = source_of(
+      "index_project", {},
+      R"({"supports": {"dtype": "any", "heads": {"max": 2}, "tokens": {"max": 3}, "hidden_dim": {"max": 256},
+          "latent_dim": {"max": 64}, "far_offsets": false}, "arithmetic": {"activations": "f32"}})");
+  const ProjectionModel fused{
+      .rounds_steps = false, .truncates_sums = true, .one_pass_variance = true, .angles_by_exp = true};
+  EXPECT_EQ(first_failure(source, fused).verdict.detail, "");
+  EXPECT_TRUE(first_failure(source, ProjectionModel{}, Seconds(0)).verdict.failed());
+  const KernelFn rounds_norm = [&](Call call) {
+    Tensor& weight = call.inputs.at("k_norm_weight");
+    weight = weight.clone();
+    for (int64_t i = 0; i < weight.numel(); ++i)
+      weight.write(weight.at(i), ProjectionModel::bf16(static_cast<float>(weight.real(i))));
+    return fused(call);
+  };
+  EXPECT_TRUE(first_failure(source, rounds_norm, Seconds(0)).verdict.detail.starts_with("k["));
 }
 
 CaseSource real_rows(const std::string& family) {

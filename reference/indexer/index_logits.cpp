@@ -1,7 +1,7 @@
 #include "reference/indexer/index_logits.h"
 
 #include "core/parallel.h"
-#include "reference/product.h"
+#include "reference/indexer/noise_bound.h"
 
 namespace attncheck::reference {
 namespace {
@@ -11,80 +11,33 @@ using Eigen::VectorXd;
 
 constexpr int64_t kBlock = 96;  // keys at a time
 
-// One column for each head.
-Matrix heads_of(const Tensor& q, int64_t token) {
-  Matrix heads(q.shape[1], q.shape[2]);
-  for (int64_t h = 0; h < heads.rows(); ++h) q.read_row(q.at(token, h), heads.row(h).data());
-  return heads.transpose();
-}
-
-VectorXd vector_of(const Tensor& tensor, int64_t token) {
-  VectorXd values(tensor.shape[1]);
-  tensor.read_row(tensor.at(token), values.data());
-  return values;
-}
-
-// Some keys of one row.
-struct Block {
-  Matrix k;  // one row for each key
-  ArrayXd scales;
-
-  Block(const IndexLogitsArgs& a, int64_t request, int64_t first, int64_t count)
-      : k(count, a.head_dim()), scales(count) {
-    for (int64_t j = 0; j < count; ++j) {
-      const Slot slot = a.locate(request, first + j);
-      a.keys.codes.read_row(a.keys.codes.at(slot.page, slot.offset), k.row(j).data());
-      scales[j] = a.keys.scale(slot);
-    }
-  }
-};
-
-// docs/internals/bounds/indexer.md derives it.
+// Both bounds hold. Few heads favour the worst case, and many the statistical bound. To save time, a row
+// keeps only the one that is narrower on its first keys.
 class RowBound {
  public:
   RowBound(const Matrix& q, const VectorXd& weights, const Arithmetic& arithmetic, const QueryError* error,
-           int64_t token)
-      : arithmetic_(arithmetic),
-        q_size_(q.cwiseAbs()),
-        weight_error_(error != nullptr ? vector_of(error->weights, token) : VectorXd::Zero(q.cols())),
-        weight_size_(weights.cwiseAbs() + weight_error_) {
-    const auto d = static_cast<double>(q.rows());
-    const auto span = static_cast<double>(arithmetic.narrow_span);
-    // d additions that may truncate, and one rounding each of a key times its scale and of a product.
-    const double dot_error = 2 * kEps * (d + 1) + arithmetic.narrow_step * (span > 0 ? std::min(d, span) : d);
-    const Matrix given = error != nullptr ? heads_of(error->q, token) : Matrix::Zero(q.rows(), q.cols());
-    const Matrix flushed = (q_size_.array() < arithmetic.flush_below).select(q_size_, 0.0);
-    q_size_ += given;
-    q_error_ = given + dot_error * q_size_ + flushed;
-    // H additions that may truncate, and the products with the weight and the scale.
-    sum_error_ = 2 * kEps * static_cast<double>(q.cols() + 2);
-    underflow_ = kTiniest * (d * weight_size_.sum() + static_cast<double>(q.cols() + 1));
+           int64_t token, int64_t logits)
+      : worst_(std::in_place, q, weights, arithmetic, error, token) {
+    if (error != nullptr && error->noise != nullptr)
+      noise_.emplace(q, weights, arithmetic, *error, token, logits);
   }
 
-  ArrayXd operator()(const Block& keys, const Matrix& dots) const {
-    const Matrix k_size = keys.k.cwiseAbs();
-    Matrix spread = product(k_size, q_error_);
-    if (arithmetic_.flush_below > 0) {
-      const Matrix flushed = (k_size.array() < arithmetic_.flush_below).select(k_size, 0.0);
-      add_product(spread, flushed, q_size_);
+  ArrayXd operator()(const KeyBlock& keys, const Matrix& dots) {
+    if (!noise_) return (*worst_)(keys, dots);
+    if (!worst_) return (*noise_)(keys, dots);
+    const ArrayXd worst = (*worst_)(keys, dots);
+    const ArrayXd noise = (*noise_)(keys, dots);
+    if (noise.sum() < worst.sum()) {
+      worst_.reset();
+    } else {
+      noise_.reset();
     }
-    const Rounding& stored = arithmetic_.partials;
-    const auto x = dots.array();
-    const Matrix delta = spread.array() + stored.relative * (x.abs() + spread.array()) + stored.absolute;
-    const Matrix highest = (dots + delta).cwiseMax(0.0);
-    const Matrix moved = highest.cwiseMin(delta);  // the ReLU hides the error of a negative product
-    const ArrayXd sum = moved * weight_size_ + highest * (weight_error_ + sum_error_ * weight_size_);
-    return keys.scales.abs() * sum + keys.scales.abs().max(1.0) * underflow_;
+    return worst.min(noise);
   }
 
  private:
-  const Arithmetic& arithmetic_;
-  Matrix q_size_;
-  Matrix q_error_;
-  VectorXd weight_error_;
-  VectorXd weight_size_;
-  double sum_error_ = 0;
-  double underflow_ = 0;
+  std::optional<WorstCaseBound> worst_;
+  std::optional<NoiseBound> noise_;
 };
 
 void store(const Tensor& target, int64_t token, int64_t first, const ArrayXd& values) {
@@ -103,9 +56,9 @@ Bounded score(const IndexLogitsArgs& a, const Arithmetic* arithmetic, const Quer
     const Matrix q = heads_of(a.q, token);
     const VectorXd weights = vector_of(a.weights, token);
     std::optional<RowBound> bound;
-    if (arithmetic != nullptr) bound.emplace(q, weights, *arithmetic, error, token);
+    if (arithmetic != nullptr) bound.emplace(q, weights, *arithmetic, error, token, logits.value.numel());
     for (int64_t first = begin; first < end; first += kBlock) {
-      const Block keys(a, request, first, std::min(kBlock, end - first));
+      const KeyBlock keys(a, request, first, std::min(kBlock, end - first));
       const Matrix dots = product(keys.k, q);
       const Matrix relu = dots.cwiseMax(0.0);
       store(logits.value, token, first, keys.scales * (relu * weights).array());

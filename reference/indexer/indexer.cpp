@@ -25,8 +25,9 @@ Tensor stored(const IndexerArgs& a, const Tensor& k) {
 
 }  // namespace
 
-Projections projection_stage(const IndexerArgs& args, const Rounding& operands) {
-  Projections projected = index_project(args.used_projection(), operands);
+Projections projection_stage(const IndexerArgs& args, const ProjectionArithmetic& arithmetic,
+                             const QueryNoise* noise) {
+  Projections projected = index_project(args.used_projection(), arithmetic, noise);
   const double limit = largest(kBF16);
   for (const auto& [name, tensor] : {std::pair{"q", projected.q.value}, {"k", projected.k.value}}) {
     const auto* values = reinterpret_cast<const double*>(tensor.data);
@@ -50,6 +51,7 @@ TopkArgs topk_stage(const IndexerArgs& args, const Tensor& logits) {
   lengths.resize(args.requests.cu_seqlens_q.integer(args.requests.paging.batch));
   return {.logits = logits.slice(0, 0, std::ssize(lengths)),
           .lengths = Tensor::of(DType::i64, lengths),
+          .cu_seqlens_q = args.requests.cu_seqlens_q,
           .k = args.k};
 }
 

@@ -9,7 +9,8 @@
 namespace attncheck::reference {
 
 // Rejects inputs so large that q or k passes bf16's range: their blocks would have no scale.
-Projections projection_stage(const IndexerArgs& args, const Rounding& operands = {});
+Projections projection_stage(const IndexerArgs& args, const ProjectionArithmetic& arithmetic = {},
+                             const QueryNoise* noise = nullptr);
 
 // The arguments of the last two stages, given what came before them. The top-k has no padding rows.
 IndexLogitsArgs logits_stage(const IndexerArgs& args, const Tensor& q, const Tensor& weights,

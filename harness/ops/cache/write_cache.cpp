@@ -124,7 +124,8 @@ struct WriteMlaCacheOp {
   using Spec = MlaCacheSpec;
 
   static Contract::Schema schema() {
-    return {.inputs = {"latent", "k_rope", "slot_mapping", "kv_cache", "kv_scale"}, .fields = {"scaling"}};
+    return {.inputs = {"latent", "k_rope", "slot_mapping", "kv_cache", "kv_scale"},
+            .fields = {"scaling", "scale_floor"}};
   }
 
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <numeric>
 #include <span>
 
@@ -143,7 +144,6 @@ class Row {
 }  // namespace
 
 Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor& indices) {
-  if (scores.tokens() == 0) return {Outcome::weak, FailureKind::none, "the case has no rows to judge"};
   std::vector<Verdict> rows(scores.tokens());
   std::atomic<int64_t> contested = 0;
   std::atomic<int64_t> undecided = 0;
@@ -167,9 +167,29 @@ Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor&
     verdict.detail += fmt::format("; {} of {}", wrong_rows, count_of(scores.tokens(), "row"));
   } else if (contested > 0) {
     verdict.detail = fmt::format("{} of {} were undecided", undecided.load(), count_of(contested, "key"));
-    if (undecided == contested) verdict.outcome = Outcome::weak;
   }
   return verdict;
+}
+
+std::optional<int64_t> request_with_any_choice(const TopkArgs& scores, const Tensor& radius) {
+  std::map<int64_t, bool> decided;  // of each request that has a wrong choice
+  for (int64_t row = 0; row < scores.tokens(); ++row) {
+    const int64_t request = scores.request_of(row);
+    if (scores.lengths.integer(row) <= scores.k || (decided.contains(request) && decided[request])) continue;
+    const std::vector<double> centres = scores.window(row);
+    if (std::ranges::adjacent_find(centres, std::not_equal_to()) == centres.end()) continue;
+    // A choice fails if it omits one key and takes another whose interval lies wholly lower.
+    double highest_low = -kInfinity;
+    double lowest_high = kInfinity;
+    for (int64_t j = 0; j < std::ssize(centres) && highest_low <= lowest_high; ++j) {
+      const double allowed = radius.real(row, scores.start(row) + j);
+      highest_low = std::max(highest_low, centres[j] - allowed);
+      lowest_high = std::min(lowest_high, centres[j] + allowed);
+    }
+    decided[request] = highest_low > lowest_high;
+  }
+  const auto open = std::ranges::find_if(decided, [](const auto& request) { return !request.second; });
+  return open == decided.end() ? std::nullopt : std::optional(open->first);
 }
 
 }  // namespace attncheck

@@ -2,6 +2,7 @@
 #include "core/keyed_random.h"
 #include "harness/generate/schedule.h"
 #include "harness/ops/define.h"
+#include "harness/ops/indexer/projection_arithmetic.h"
 #include "harness/ops/indexer/projection_spec.h"
 
 namespace attncheck {
@@ -76,7 +77,7 @@ struct IndexProjectOp {
   using Args = IndexProjectArgs;
   using Spec = IndexProjectSpec;
 
-  static Contract::Schema schema() { return {.inputs = Args::kInputs, .fields = {"weights", "truncated"}}; }
+  static Contract::Schema schema() { return {.inputs = Args::kInputs, .fields = kProjectionFields}; }
 
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
     return {.summary = fmt::format("{} up to position {}; {}", count_of(a.tokens(), "token"),
@@ -92,8 +93,7 @@ struct IndexProjectOp {
 
   static Verdict judge(const Args& a, const Contract& contract, const Tensors& actual) {
     const reference::Arithmetic narrow = contract.arithmetic_for(a.wq.dtype, DType::bf16);
-    const reference::Projections p = reference::index_project(
-        a, contract.arithmetic.weights == Precision::automatic ? reference::Rounding{} : narrow.weights);
+    const reference::Projections p = reference::index_project(a, projection_arithmetic(a, contract));
     const auto within = [&](const char* name, const reference::Bounded& expected,
                             const reference::Rounding& rounding) {
       return judge_within(name, actual.at(name), expected.value, expected.bound, rounding);

@@ -4,6 +4,7 @@
 #include "harness/ops/indexer/index_logits.h"
 #include "harness/ops/indexer/indexer_spec.h"
 #include "harness/ops/indexer/indexer_verdict.h"
+#include "harness/ops/indexer/projection_arithmetic.h"
 
 namespace attncheck {
 
@@ -14,7 +15,10 @@ struct IndexerOp {
 
   static Contract::Schema schema() {
     Names fields = kLogitsFields;
-    fields.emplace_back("weights");
+    for (const std::string& name : kProjectionFields) {
+      if (!contains(fields, name)) fields.push_back(name);
+    }
+    fields.emplace_back("scale_floor");
     return {.inputs = {"hidden", "q_latent", "cache", "block_table"},
             .optional_outputs = Args::kIntermediates,
             .fields = fields};

@@ -3,124 +3,21 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/error.h"
 #include "harness/judge/code_verdict.h"
 #include "harness/judge/element_verdict.h"
 #include "harness/ops/indexer/choice_verdict.h"
-#include "harness/types/placement.h"
+#include "harness/ops/indexer/projection_arithmetic.h"
+#include "harness/ops/indexer/quantized_row.h"
 #include "reference/indexer/index_logits.h"
 #include "reference/indexer/indexer.h"
 
 namespace attncheck {
 namespace {
 
-using reference::kEps;
 using reference::row_of;
-
-// For a quotient by the scale, or a product with its reciprocal; and for the products that make a weight.
-constexpr double kScalarError = 8 * kEps;
-
-struct Interval {
-  double low = 0;
-  double high = 0;
-
-  bool holds(double value) const { return low <= value && value <= high; }
-  double centre() const { return (low + high) / 2; }
-  double radius() const { return (high - low) / 2; }
-  double magnitude() const { return std::max(-low, high); }
-
-  // With a positive factor, in fp32.
-  Interval times(Interval factor) const {
-    const double least = std::min(low * factor.low, low * factor.high);
-    const double most = std::max(high * factor.low, high * factor.high);
-    return {least - kScalarError * std::abs(least) - reference::kTiniest,
-            most + kScalarError * std::abs(most) + reference::kTiniest};
-  }
-};
-
-// A key, or a head of q, as it may be just before it becomes codes.
-class QuantizedRow {
- public:
-  QuantizedRow(const IndexerArgs& args, const Tensor& value, const Tensor& bound,
-               const reference::Rounding& to_bf16)
-      : args_(args), format_(format_of(args.code_type())) {
-    for (int64_t i = 0; i < value.shape[0]; ++i) {
-      const double x = value.real(i);
-      // Unquantized, the rounding to bf16 is what makes the code.
-      const double error =
-          bound.real(i) + (args.is_quantized() ? to_bf16.at(std::abs(x) + bound.real(i)) : 0);
-      numbers_.push_back({x - error, x + error});
-    }
-    if (args.is_quantized()) find_scale();
-  }
-
-  Interval scale() const { return scale_; }
-
-  Verdict take_scale(float given) {
-    int exponent = 0;
-    const bool pow2 = std::frexp(given, &exponent) == 0.5F;
-    if (scale_.holds(given) && (pow2 || !args_.scaling.pow2)) {
-      scale_ = {given, given};
-      return {};
-    }
-    const bool unwritten = is_unwritten(reinterpret_cast<const std::byte*>(&given), DType::f32);
-    return Verdict::failure(
-        kind_of_wrong_number(given, unwritten),
-        fmt::format("the scale {}, expected {}from {:.6g} to {:.6g}",
-                    unwritten ? "was never written" : fmt::format("is {:.6g}", given),
-                    args_.scaling.pow2 ? "a power of two " : "", scale_.low, scale_.high));
-  }
-
-  // Rounding is monotonic, so a code lies between those of its interval's ends.
-  Verdict judge_codes(const std::vector<double>& codes) const {
-    for (size_t i = 0; i < codes.size(); ++i) {
-      const Interval quotient = numbers_[i].times({1 / scale_.high, 1 / scale_.low});
-      if (quotient.holds(codes[i]) && std::abs(codes[i]) <= top()) continue;
-      const Interval allowed{code_of(quotient.low), code_of(quotient.high)};
-      if (allowed.holds(codes[i])) continue;
-      return Verdict::failure(
-          kind_of_wrong_number(codes[i]),
-          fmt::format("number {} is {:g}, expected from {:g} to {:g} for {:.5g} ± {:.2g} at a "
-                      "scale of {:.5g}",
-                      i, codes[i], allowed.low, allowed.high, numbers_[i].centre(), numbers_[i].radius(),
-                      scale_.centre()));
-    }
-    return {};
-  }
-
-  // What code i times the scale may be: half a step of the format further, at the coarsest scale.
-  Interval dequantized(int64_t i) const {
-    const Interval x = numbers_[i].times({1, 1});
-    const double relative = std::ldexp(1.0, -format_.mantissa_bits - 1);
-    const reference::Rounding rounding{relative, std::ldexp(relative, 1 - format_.bias)};
-    const double error = std::min(rounding.at(x.magnitude() / scale_.low) * scale_.high,
-                                  std::max(relative * x.magnitude(), rounding.absolute * scale_.high));
-    return {x.low - error, x.high + error};
-  }
-
- private:
-  void find_scale() {
-    Interval amax;
-    for (const Interval& x : numbers_)
-      amax = {std::max({amax.low, x.low, -x.high}), std::max(amax.high, x.magnitude())};
-    amax = amax.times({1, 1});  // which covers the rounding of its ends to fp32
-    const auto scales_of = [&](double end) {
-      const auto narrow = static_cast<float>(std::min<double>(end, FLT_MAX));
-      return std::minmax({reference::scale_of(narrow, args_.scaling, false),
-                          reference::scale_of(narrow, args_.scaling, true)});
-    };
-    scale_ = {scales_of(amax.low).first, scales_of(amax.high).second};
-  }
-
-  double top() const { return args_.is_quantized() ? args_.scaling.top : kInfinity; }
-  double code_of(double x) const { return decode(format_, encode(format_, std::clamp(x, -top(), top()))); }
-
-  const IndexerArgs& args_;
-  Format format_;
-  std::vector<Interval> numbers_;
-  Interval scale_{1, 1};
-};
 
 // An engine's block table is as wide as its longest context may get, and T times that is gigabytes of logits.
 IndexerArgs without_spare_columns(IndexerArgs args) {
@@ -131,34 +28,31 @@ IndexerArgs without_spare_columns(IndexerArgs args) {
   return args;
 }
 
+std::optional<reference::QueryNoise> room_for_noise(const IndexerArgs& args, const Tensors& actual) {
+  if (args.is_keys_only() || actual.contains("q_codes")) return std::nullopt;
+  return reference::QueryNoise::zeros(args.project);
+}
+
 class Chain {
  public:
   Chain(const IndexerArgs& args, const Contract& contract, const Tensors& actual)
       : args_(args),
         contract_(contract),
         actual_(actual),
-        projection_(contract.arithmetic_for(args.project.q_latent.dtype, DType::bf16)),
-        projected_(reference::projection_stage(args, contract.arithmetic.weights == Precision::automatic
-                                                         ? reference::Rounding{}
-                                                         : projection_.weights)),
+        windows_(args.windows()),
+        to_bf16_(contract.arithmetic_for(args.project.q_latent.dtype, DType::bf16).out),
+        noise_(room_for_noise(args, actual)),
+        projected_(reference::projection_stage(args, projection_arithmetic(args.project, contract),
+                                               noise_ ? &*noise_ : nullptr)),
         q_(reference::Bounded::zeros(projected_.q.value.shape)),
-        weights_(reference::Bounded::zeros(projected_.gate.value.shape)) {}
+        weights_(reference::Bounded::zeros(projected_.gate.value.shape)),
+        q_units_(Tensor::full(DType::f64, projected_.gate.value.shape, 1)) {}
 
   Verdict judge() const {
-    if (Verdict cache = judge_cache(); cache.failed()) return cache;
-    if (args_.is_keys_only()) {
-      Tensor unscored = Tensor::zeros(DType::f64, {1, 1});
-      unscored.shape = {args_.tokens(), args_.requests.columns()};
-      unscored.strides = {0, 0};
-      return judge_indices(unscored, nullptr);
-    }
-    const std::vector<KeyWindow> windows = args_.windows();
-    for (int64_t t = 0; t < args_.tokens(); ++t) {
-      for (int64_t h = 0; windows[t].end > 0 && h < args_.project.heads(); ++h) {
-        if (Verdict query = take_query(t, h); query.failed()) return query;
-      }
-    }
-    return judge_scoring();
+    Verdict cache = judge_cache();
+    if (cache.failed()) return cache;
+    Verdict choice = judge_rows();
+    return choice.outcome == Outcome::pass && cache.outcome == Outcome::weak ? cache : choice;
   }
 
  private:
@@ -170,95 +64,165 @@ class Chain {
   Verdict judge_cache() const {
     const KeyPages before = args_.keys_in(args_.cache);
     const KeyPages after = args_.keys_in(actual_.at("cache"));
+    std::map<int64_t, bool> decided;  // of each request that stores a key
     for (const SlotMapping::Store& store : args_.mapping.stores()) {
       const Slot slot{store.slot / args_.page_size(), store.slot % args_.page_size()};
       QuantizedRow key(args_, projected_.k.value.select(0, store.token),
-                       projected_.k.bound.select(0, store.token), projection_.out);
+                       projected_.k.bound.select(0, store.token), to_bf16_);
       Verdict verdict = key.take_scale(after.scale(slot));
       if (!verdict.failed())
-        verdict = key.judge_codes(row_of(after.codes, after.codes.at(slot.page, slot.offset)));
+        verdict = key.take_codes(row_of(after.codes, after.codes.at(slot.page, slot.offset)));
       if (verdict.failed()) return located(place_of("cache", args_.page_size(), store, "hidden"), verdict);
+      if (windows_[store.token].end == 0) continue;
+      bool& some_key = decided[windows_[store.token].request];
+      some_key = some_key || !key.is_undecided();
     }
-    Verdict codes = judge_other_slots("cache", before.codes, after.codes, args_.mapping);
-    if (!before.scale_bytes || !after.scale_bytes) return codes;
-    return both(codes, judge_other_slots("cache", *before.scale_bytes, *after.scale_bytes, args_.mapping));
+    Verdict others = judge_other_slots("cache", before.codes, after.codes, args_.mapping);
+    if (before.scale_bytes && after.scale_bytes)
+      others =
+          both(others, judge_other_slots("cache", *before.scale_bytes, *after.scale_bytes, args_.mapping));
+    const auto open = std::ranges::find_if(decided, [](const auto& request) { return !request.second; });
+    if (others.failed() || open == decided.end()) return others;
+    return {Outcome::weak, FailureKind::none,
+            fmt::format("zeros would pass for the keys that request {} stores; lower positions, or a product "
+                        "with wk whose numbers differ more, would decide it",
+                        open->first)};
   }
 
-  // Judges what the kernel gave of one head, and records what the logits may have been made from: its codes
-  // and the gate times its scale, or else the dequantized head and the gate.
-  Verdict take_query(int64_t t, int64_t h) const {
-    const auto part = [&](const Tensor& all) { return all.select(0, t).select(0, h); };
-    const auto record = [&](const reference::Bounded& to, Interval x, auto... i) {
-      to.value.write(to.value.at(t, h, i...), x.centre());
-      to.bound.write(to.bound.at(t, h, i...), x.radius());
-    };
-    QuantizedRow head(args_, part(projected_.q.value), part(projected_.q.bound), projection_.out);
+  Verdict judge_rows() const {
+    if (args_.is_keys_only()) {
+      Tensor unscored = Tensor::zeros(DType::f64, {1, 1});
+      unscored.shape = {args_.tokens(), args_.requests.columns()};
+      unscored.strides = {0, 0};
+      return judge_choice(reference::topk_stage(args_, unscored), nullptr, actual_.at("indices"));
+    }
+    for (int64_t t = 0; t < args_.tokens(); ++t) {
+      if (windows_[t].end == 0) continue;
+      if (Verdict query = take_query(t); query.failed()) return query;
+    }
+    return judge_scoring();
+  }
+
+  // Judges what the kernel gave of one token, and records what the logits may have been made from: its codes
+  // and the gates times their scales, or else the dequantized heads and the gates.
+  Verdict take_query(int64_t t) const {
+    const int64_t d = args_.project.head_dim();
+    std::vector<double> quotients, roundings;
+    for (int64_t h = 0; h < args_.project.heads(); ++h) {
+      const auto part = [&](const Tensor& all) { return all.select(0, t).select(0, h); };
+      QuantizedRow head(args_, part(projected_.q.value), part(projected_.q.bound), to_bf16_);
+      if (Verdict codes = take_head(head, t, h); codes.failed()) return codes;
+      if (Verdict weight = take_weight(head, t, h); weight.failed()) return weight;
+      if (!noise_) continue;
+      const double unit = std::max(head.scale().high, reference::kTiniest);
+      std::vector<double> centres(d), radii(d);
+      for (int64_t i = 0; i < d; ++i) {
+        const Interval number = head.dequantized(i);
+        centres[i] = number.centre();
+        radii[i] = number.radius();
+        quotients.push_back(number.centre() / unit);
+        roundings.push_back(head.rounding(i));
+      }
+      q_.value.write_row(q_.value.at(t, h), centres.data());
+      q_.bound.write_row(q_.bound.at(t, h), radii.data());
+      q_units_.write(q_units_.at(t, h), unit);
+      noise_->bias.write(noise_->bias.at(t, h), noise_->bias.real(t, h) + head.rounding_bias());
+    }
+    if (noise_) noise_->add_last_rounding(t, quotients, roundings);
+    return {};
+  }
+
+  Verdict take_head(QuantizedRow& head, int64_t t, int64_t h) const {
     if (const Tensor* scales = given("q_scales")) {
       const Verdict verdict = head.take_scale(static_cast<float>(scales->real(t, h)));
       if (verdict.failed()) return in_output("q_scales", {t, h}, verdict);
     }
-    const Tensor* codes = given("q_codes");
-    if (codes != nullptr) {
+    if (const Tensor* codes = given("q_codes")) {
       const std::vector<double> values = row_of(*codes, codes->at(t, h));
-      const Verdict verdict = head.judge_codes(values);
+      const Verdict verdict = head.take_codes(values);
       if (verdict.failed()) return in_output("q_codes", {t, h}, verdict);
       q_.value.write_row(q_.value.at(t, h), values.data());
-    } else {
-      for (int64_t i = 0; i < args_.project.head_dim(); ++i) record(q_, head.dequantized(i), i);
     }
+    return {};
+  }
+
+  Verdict take_weight(const QuantizedRow& head, int64_t t, int64_t h) const {
     const double exact = projected_.gate.value.real(t, h);
-    const Interval gate{exact - projected_.gate.bound.real(t, h), exact + projected_.gate.bound.real(t, h)};
-    Interval weight = gate.times(head.scale());
+    Interval gate{exact - projected_.gate.bound.real(t, h), exact + projected_.gate.bound.real(t, h)};
+    const Interval scale = head.scale();
+    Interval weight = gate.times(scale);
+    gate = gate.times({1, 1});
     if (const Tensor* weights = given("weights")) {
       const double value = weights->real(t, h);
-      if (!weight.holds(value))
+      if (!weight.holds(value) && !(head.has_any_scale() && std::isfinite(value)))
         return wrong_element("weights", *weights, {t, h}, weight.centre(), weight.radius());
       weight = {value, value};
+      if (scale.low > 0) {
+        const Interval implied = weight.times({1, 1}).times({1 / scale.high, 1 / scale.low});
+        gate = {std::max(gate.low, implied.low), std::min(gate.high, implied.high)};
+      }
     }
-    record(weights_, codes != nullptr ? weight : gate.times({1, 1}));
+    const Interval factor = noise_ ? gate : weight;
+    weights_.value.write(weights_.value.at(t, h), factor.centre());
+    weights_.bound.write(weights_.bound.at(t, h), std::abs(factor.radius()));
     return {};
   }
 
   Verdict judge_scoring() const {
     const reference::Arithmetic arithmetic = contract_.arithmetic_for(args_.code_type(), DType::f32);
-    const reference::QueryError error{q_.bound, weights_.bound};
+    const reference::QueryError error{q_.bound, weights_.bound, q_units_, noise_ ? &*noise_ : nullptr};
     const IndexerArgs narrow = without_spare_columns(args_);
     const reference::Bounded logits = reference::index_logits(
         reference::logits_stage(narrow, q_.value, weights_.value, actual_.at("cache")), arithmetic, &error);
+    // The bound's term for the product with the scale already covers a logit's last rounding.
+    const TopkArgs scores = reference::topk_stage(args_, logits.value);
     const Tensor* own = given("logits");
-    if (own == nullptr) {
-      // The bound's term for the product with the scale already covers a logit's last rounding.
-      Verdict verdict = judge_indices(logits.value, &logits.bound);
-      if (verdict.outcome == Outcome::weak && (given("q_codes") == nullptr || given("weights") == nullptr))
-        verdict.detail += "; q_codes and weights would narrow the logits' intervals";
-      return verdict;
-    }
-    Verdict verdict = judge_within("logits", own->slice(1, 0, narrow.requests.columns()), logits.value,
-                                   logits.bound, arithmetic.out);
+    Verdict verdict = own == nullptr ? judge_choice(scores, &logits.bound, actual_.at("indices"))
+                                     : judge_own_logits(own->slice(1, 0, narrow.requests.columns()), logits,
+                                                        arithmetic.out);
     if (verdict.failed()) return verdict;
-    if (Verdict choice = judge_indices(*own, nullptr); choice.failed()) return choice;
-    if (verdict.outcome == Outcome::pass)
-      verdict.detail = "judged from the kernel's logits, so no key was undecided";
+    const std::optional<int64_t> open = request_with_any_choice(scores, logits.bound);
+    if (!open) return verdict;
+    verdict.outcome = Outcome::weak;
+    verdict.detail = fmt::format(
+        "any choice would pass for request {}, because its keys' scores differ by less than their bounds; {} "
+        "would decide it",
+        *open,
+        given("q_codes") == nullptr || given("weights") == nullptr
+            ? "the outputs q_codes and weights, or keys that differ more,"
+            : "keys that differ more, or a contract with finer arithmetic,");
     return verdict;
   }
 
-  Verdict judge_indices(const Tensor& logits, const Tensor* radius) const {
-    return judge_choice(reference::topk_stage(args_, logits), radius, actual_.at("indices"));
+  Verdict judge_own_logits(const Tensor& own, const reference::Bounded& logits,
+                           const reference::Rounding& rounding) const {
+    Verdict verdict = judge_within("logits", own, logits.value, logits.bound, rounding);
+    if (verdict.failed()) return verdict;
+    Verdict choice = judge_choice(reference::topk_stage(args_, own), nullptr, actual_.at("indices"));
+    if (choice.failed()) return choice;
+    verdict.outcome = Outcome::pass;  // the logits only serve the choice, so it is that which must be decided
+    verdict.detail = "judged from the kernel's logits, so no key was undecided";
+    return verdict;
   }
 
   const IndexerArgs& args_;
   const Contract& contract_;
   const Tensors& actual_;
-  reference::Arithmetic projection_;
+  std::vector<KeyWindow> windows_;
+  reference::Rounding to_bf16_;
+  std::optional<reference::QueryNoise> noise_;  // unless the kernel gives its codes
   reference::Projections projected_;
   reference::Bounded q_;        // [T,H,d]
   reference::Bounded weights_;  // [T,H]
+  Tensor q_units_;              // [T,H]: the most that q_ may be, as a multiple of the kernel's codes
 };
 
 }  // namespace
 
 Verdict judge_indexer(const IndexerArgs& args, const Contract& contract, const Tensors& actual) {
-  return Chain(args, contract, actual).judge();
+  IndexerArgs declared = args;
+  declared.scaling = declared_scaling(args.scaling, contract);
+  return Chain(declared, contract, actual).judge();
 }
 
 }  // namespace attncheck

@@ -178,7 +178,7 @@ struct QuantizeOp {
   using Args = QuantizeArgs;
   using Spec = QuantizeSpec;
 
-  static Contract::Schema schema() { return {.inputs = {"x"}, .fields = {"scaling"}}; }
+  static Contract::Schema schema() { return {.inputs = {"x"}, .fields = {"scaling", "scale_floor"}}; }
 
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
     return {.summary = fmt::format("{}; {} of {}; {} to {}", count_of(a.tokens(), "token"),
@@ -201,7 +201,7 @@ struct QuantizeOp {
         if (verdict.failed()) return located(fmt::format("row {}, block {}", t, b), verdict);
       }
     }
-    return a.tokens() > 0 ? Verdict{} : judge_exact({}, {});
+    return {};
   }
 };
 
@@ -213,7 +213,7 @@ struct WriteIndexCacheOp {
   using Spec = IndexCacheSpec;
 
   static Contract::Schema schema() {
-    return {.inputs = {"k", "slot_mapping", "cache"}, .fields = {"scaling"}};
+    return {.inputs = {"k", "slot_mapping", "cache"}, .fields = {"scaling", "scale_floor"}};
   }
 
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
