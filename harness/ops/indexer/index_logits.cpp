@@ -27,6 +27,17 @@ std::optional<bool> has_unordered_windows(const IndexLogitsArgs& a) {
          !std::ranges::is_sorted(windows, {}, &KeyWindow::end);
 }
 
+// Each request's first row, and then their end. Ragged rows are of one request while their `ks` stays the
+// same.
+std::vector<int64_t> request_rows(const IndexLogitsArgs& a) {
+  if (a.paged) return integers_of(a.paged->cu_seqlens_q);
+  std::vector<int64_t> firsts;
+  for (int64_t t = 0; t <= a.tokens(); ++t) {
+    if (t == 0 || t == a.tokens() || a.ks.integer(t) != a.ks.integer(t - 1)) firsts.push_back(t);
+  }
+  return firsts;
+}
+
 enum class Values : uint8_t { normal, offset, wide };
 const Names kValuesNames{"normal", "offset", "wide"};
 
@@ -257,7 +268,8 @@ struct IndexLogitsOp {
   static Verdict judge(const Args& a, const Contract& contract, const Tensors& actual) {
     const reference::Arithmetic arithmetic = contract.arithmetic_for(a.q.dtype, DType::f32);
     const reference::Bounded logits = reference::index_logits(a, arithmetic);
-    return judge_within("logits", actual.at("logits"), logits.value, logits.bound, arithmetic.out);
+    return judge_within("logits", actual.at("logits"), logits.value, logits.bound, arithmetic.out,
+                        request_rows(a));
   }
 
   static Tensors defined_outputs(const Args& a, const Contract& /*contract*/, const Tensors& actual) {

@@ -95,11 +95,12 @@ struct IndexProjectOp {
     const reference::Arithmetic narrow = contract.arithmetic_for(a.wq.dtype, DType::bf16);
     const reference::Projections p = reference::index_project(a, projection_arithmetic(a, contract));
     const auto within = [&](const char* name, const reference::Bounded& expected,
-                            const reference::Rounding& rounding) {
-      return judge_within(name, actual.at(name), expected.value, expected.bound, rounding);
+                            const reference::Rounding& rounding, std::span<const int64_t> requests = {}) {
+      return judge_within(name, actual.at(name), expected.value, expected.bound, rounding, requests);
     };
+    const std::array<int64_t, 2> as_one{0, a.tokens()};  // a token's few gates may all be near 0 by chance
     return both(both(within("k", p.k, narrow.out), within("q", p.q, narrow.out)),
-                within("gate", p.gate, {reference::kEps, reference::kTiniest}));
+                within("gate", p.gate, {reference::kEps, reference::kTiniest}, as_one));
   }
 
   // A table of angles that is cached under too small a key shows in the call after this one.
