@@ -122,7 +122,8 @@ struct ModelOptions {
   std::string partials = "none";
   Names truncated;
   float weight_scale = 1;
-  int accumulator_bits = 24;  // a narrower one is emptied into fp32 after each tile
+  int accumulator_bits = 24;      // a narrower one is emptied into fp32 after each tile
+  int64_t accumulator_block = 1;  // above 1, it adds as Hopper does with FP8, and is never emptied
   bool flushes_subnormals = false;
 
   bool lse_in_base_2 = false;

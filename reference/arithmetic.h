@@ -53,6 +53,7 @@ struct Arithmetic {
   double least_normal = 0;     // a matrix unit aligns a smaller nonzero operand as if it were this large
   double narrow_step = 0;      // relative error of one addition in an accumulator narrower than fp32
   int64_t narrow_span = 0;     // additions before that accumulator is emptied into fp32; 0 is never
+  int64_t narrow_block = 1;    // products that it adds in one step
 
   // What a narrow accumulator adds to gamma.
   double narrow_error(double terms) const {

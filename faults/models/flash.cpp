@@ -7,6 +7,33 @@ namespace {
 
 constexpr float kLag = 8 / kLog2e;  // a lagging maximum lets weights grow to 2^8
 
+// Products that wait for a matrix instruction. It cuts them and the sum toward zero, `bits` below the largest
+// of them, adds them up, and cuts the result.
+class ProductBlock {
+ public:
+  void add(float weight, std::span<const float> values) { products_.emplace_back(weight, values.data()); }
+
+  void add_to(std::span<float> sums, int bits) {
+    const auto cut = [bits](double x, double largest) {
+      if (largest == 0 || !std::isfinite(largest)) return x;
+      const double unit = std::ldexp(1.0, std::ilogb(largest) + 1 - bits);
+      return std::trunc(x / unit) * unit;
+    };
+    for (size_t c = 0; c < sums.size() && !products_.empty(); ++c) {
+      float largest = std::abs(sums[c]);
+      for (const auto& [weight, values] : products_)
+        largest = std::max(largest, std::abs(weight * values[c]));
+      double sum = cut(sums[c], largest);
+      for (const auto& [weight, values] : products_) sum += cut(weight * values[c], largest);
+      sums[c] = static_cast<float>(cut(sum, std::abs(sum)));
+    }
+    products_.clear();
+  }
+
+ private:
+  std::vector<std::pair<float, const float*>> products_;
+};
+
 }  // namespace
 
 Flash::Flash(const Call& call, DType input)
@@ -53,7 +80,10 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
   scale *= keys.k_scale;
   State state{Floats(keys.v.stride())};
   Floats& sums = state.out;
-  const bool in_stages = options_.accumulator_bits < 24 && !call_.has(Fault::unemptied_accumulator);
+  const bool in_blocks = options_.accumulator_block > 1;
+  ProductBlock block;
+  const bool in_stages =
+      options_.accumulator_bits < 24 && !in_blocks && !call_.has(Fault::unemptied_accumulator);
   Floats stage(in_stages ? sums.size() : 0);
   Floats logits(std::min(tile, end - begin));
   float top = call_.has(Fault::finite_first_maximum) ? -5e4F * scale : kNothing;
@@ -83,12 +113,18 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
       multiply(sums, shrink);
     }
     for (int64_t i = 0; i < count; ++i) {
+      if (in_blocks && i % options_.accumulator_block == 0) block.add_to(sums, options_.accumulator_bits);
       if (logits[i] == kNothing && !keys.unguarded[first + i]) continue;
       const float weight = exp_below(options_, logits[i], top);
       const float rounded = weights_(weight * options_.weight_scale) / options_.weight_scale;
       total += options_.sums_rounded_weights ? rounded : weight;
-      add_times(in_stages ? stage : sums, rounded, keys.v[first + i], options_.accumulator_bits);
+      if (in_blocks) {
+        block.add(rounded, keys.v[first + i]);
+      } else {
+        add_times(in_stages ? stage : sums, rounded, keys.v[first + i], options_.accumulator_bits);
+      }
     }
+    block.add_to(sums, options_.accumulator_bits);
     for (size_t c = 0; c < stage.size(); ++c) sums[c] += std::exchange(stage[c], 0.0F);
     sums_.apply(sums);
   }

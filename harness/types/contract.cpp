@@ -39,6 +39,7 @@ void visit_arithmetic(ArithmeticType& a, Visitor& v) {
   v.automatic("tanh_error", a.tanh_error);
   v.integer("accumulator_bits", a.accumulator_bits, 8, 24);
   v.integer("accumulator_span", a.accumulator_span, 0, INT32_MAX);
+  v.integer("accumulator_block", a.accumulator_block, 1, 32);
   v.flag("flushes_subnormals", a.flushes_subnormals);
   v.choice("scaling", a.scaling, {"divide", "reciprocal"});
 }
@@ -306,6 +307,7 @@ reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const 
   if (a.accumulator_bits < 24)
     numbers.narrow_step = std::ldexp(1.0, 1 - static_cast<int>(a.accumulator_bits));
   numbers.narrow_span = a.accumulator_span;
+  numbers.narrow_block = a.accumulator_block;
   return numbers;
 }
 

@@ -46,6 +46,7 @@ struct Contract {
     std::optional<double> tanh_error;
     int64_t accumulator_bits = 24;
     int64_t accumulator_span = 0;
+    int64_t accumulator_block = 1;
     bool flushes_subnormals = false;
     Scaling scaling = Scaling::divide;
   };

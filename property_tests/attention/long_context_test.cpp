@@ -42,6 +42,7 @@ TEST(LongContextVerdict, CoarseArithmeticStillLeavesAVerdict) {
   const std::vector<std::tuple<DType, const char*, double>> kinds{
       {DType::e4m3fn, "", 1.3},
       {DType::e4m3fn, R"("weight_scale": 256, "accumulator_bits": 14, "accumulator_span": 128)", 2},
+      {DType::e4m3fn, R"("weight_scale": 256, "accumulator_bits": 14, "accumulator_block": 32)", 2},
       {DType::bf16, R"("partials": "input")", 1.08},
       {DType::bf16, R"("truncated": ["weights", "out"])", 1.12},
       {DType::bf16, R"("query": "input")", 1.1},

@@ -78,7 +78,10 @@ void ErrorModel::least(const SolvedRows& solved, int64_t r, const State& allowan
   // Larger errors could reach the limits that the values set.
   const double logit_error = std::min(0.25, a.exp_error + kScalarSteps * std::abs(solved.top[r]));
   const double on_sizes = kAddition * unsigned_additions(std::sqrt(n));
-  const double on_sums = std::min(0.5, kAddition * (2 * n - std::sqrt(n) / 2) + a.narrow_error(n));
+  const double of_total = kAddition * n + narrow_error_of_total(a, n);
+  const double of_sum =
+      kAddition * (n - std::sqrt(n) / 2) + a.narrow_error(n) / static_cast<double>(a.narrow_block);
+  const double on_sums = std::min(0.5, of_total + of_sum);
   const double weight_norm = std::sqrt(solved.weight_squares[r]);
 
   const auto o = solved.out.row(r).array().abs();
@@ -92,7 +95,7 @@ void ErrorModel::least(const SolvedRows& solved, int64_t r, const State& allowan
       compounded(a.states, a.pass_stores) * o;
   allowance.lse_row(row) =
       std::hypot(a.weights.relative * std::min(1.0, lambda_ * weight_norm), logit_error) +
-      std::min(0.25, a.gamma(n)) / 2 + kScalarSteps * std::abs(solved.lse[r]);
+      std::min(0.125, of_total) + kScalarSteps * std::abs(solved.lse[r]);
 }
 
 }  // namespace attncheck::reference

@@ -104,7 +104,7 @@ RowLogits logits_with_errors(const Head& head, int64_t row, const Arithmetic& ar
   std::vector<double> biases(end - begin);
   head.bias(row, begin, biases);
   DotErrors dots(head, row, arithmetic);
-  RowLogits found{.query_errors = dots.query_errors(), .top = head.sink(row)};
+  RowLogits found{.query_errors = dots.query_errors(), .extent = end - begin, .top = head.sink(row)};
   found.keys.reserve(end - begin + 1);
   if (head.sink(row) > -kInfinity) found.keys.push_back({-1, head.sink(row)});
 

@@ -33,6 +33,7 @@ struct Logit {
 struct RowLogits {
   std::vector<Logit> keys;      // the sink, then the visible keys, pass by pass
   Eigen::ArrayXd query_errors;  // [D], of scale * q
+  int64_t extent = 0;           // from the first key that may be visible to the last
   double top = 0;               // the largest logit
   double run_error = 0;         // the part of `arithmetic` that a tile's or a split's keys can share
 };

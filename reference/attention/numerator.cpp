@@ -146,9 +146,17 @@ class ChannelTerms {
 
   Term narrow_additions() const {
     const double in_one_run = a_.narrow_error(n_);
-    const Channels apart = in_one_run * total_ * o_.abs() + a_.narrow_step * misaligned_;
-    return {apart + (in_one_run * size_).min(a_.narrow_step * n_ * numerator_.range), apart,
-            in_one_run * in_one_run * numerator_.run_squares};
+    const Channels apart = narrow_error_of_total(a_, n_) * total_ * o_.abs() + a_.narrow_step * misaligned_;
+    const Channels step = a_.narrow_step * numerator_.range;  // what one cut can lose
+    const Channels worst = apart + (in_one_run * size_).min(n_ * step);
+    if (a_.narrow_block == 1) return {worst, apart, in_one_run * in_one_run * numerator_.run_squares};
+    if (a_.narrow_span > 0)
+      return {is_out_ * worst, is_out_ * apart, is_out_ * in_one_run * in_one_run * numerator_.run_squares};
+
+    // The sum is cut once in a block. Each product is cut too, toward zero, so those errors have its sign.
+    const Runs cuts(count_, [&](int64_t i) { return Channels((keys_[i].high * v(i)).min(step).max(-step)); });
+    const auto blocks = static_cast<double>(ceil_div(row_.logits.extent, a_.narrow_block) + 1);
+    return {is_out_ * worst, is_out_ * (apart + blocks * step + cuts.range), is_out_ * cuts.squares};
   }
 
   Term value_accumulator() const {

@@ -97,7 +97,8 @@ RowWeights::RowWeights(const RowLogits& logits, double lse, const Arithmetic& ar
     const double low = weight.high > 0 ? weight.p * (weight.p / weight.high) : 0;
     least_total += low - rounding(low);
   }
-  least_total *= std::max(0.0, 1 - arithmetic.gamma(static_cast<double>(keys.size())));
+  const auto n = static_cast<double>(keys.size());
+  least_total *= std::max(0.0, 1 - kAddition * (n + kExtraAdditions) - narrow_error_of_total(arithmetic, n));
 
   std::ranges::sort(sorted, std::greater{}, &Sorted::value_type::first);
   by_logit.reserve(keys.size());

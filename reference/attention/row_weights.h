@@ -29,6 +29,12 @@ struct Bins {
   std::vector<Entry> entries;
 };
 
+// What a narrow accumulator can lose of the sum of the weights. A kernel that declares the blocks of its
+// matrix instruction uses that for the two products only.
+inline double narrow_error_of_total(const Arithmetic& a, double keys) {
+  return a.narrow_block > 1 ? 0 : a.narrow_error(keys);
+}
+
 struct RowWeights {
   RowWeights(const RowLogits& logits, double lse, const Arithmetic& arithmetic);
 

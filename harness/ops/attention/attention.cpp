@@ -72,6 +72,7 @@ Names softmax_fields(const Names& more) {
                "value_accumulator",
                "accumulator_bits",
                "accumulator_span",
+               "accumulator_block",
                "flushes_subnormals",
                "lse_base",
                "lse_layout",

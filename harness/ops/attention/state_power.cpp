@@ -27,7 +27,8 @@ std::pair<const char*, const char*> explanation(ErrorSource source) {
     case ErrorSource::values: return {"the rounding of the values", R"(a finer "kv" in the contract)"};
     case ErrorSource::additions: return {"the rounding of the sums", "values that do not cancel"};
     case ErrorSource::narrow_additions:
-      return {"the narrow accumulator", R"(a shorter "accumulator_span" in the contract)"};
+      return {"the narrow accumulator",
+              R"("accumulator_block" or a shorter "accumulator_span" in the contract)"};
     case ErrorSource::value_accumulator:
       return {"the 16-bit accumulator", R"(a finer "value_accumulator" in the contract)"};
     case ErrorSource::partials:

@@ -10,6 +10,11 @@
 namespace attncheck {
 namespace {
 
+// The keys of a request with no queries are live, so they are poisoned only if the contract asks.
+bool is_written(const RequestSpec& request, const Contract& contract) {
+  return request.queries > 0 || contract.poisoned_keys != PoisonedKeys::masked;
+}
+
 IndexBatchArgs batch_of(const IndexLogitsArgs& a) { return {a.paged, a.tokens()}; }
 
 // The most keys that a request has; or, in a ragged case, that a row sees.
@@ -162,7 +167,7 @@ struct IndexLogitsSpec {
     const KeyPages keys = KeyPages::of(cache, dtype);
     for (int64_t b = 0; b < paging.batch; ++b) {
       const RequestSpec& request = batch.requests[b];
-      for (int64_t j = 0; request.queries > 0 && j < request.keys; ++j)
+      for (int64_t j = 0; is_written(request, contract) && j < request.keys; ++j)
         add_key(keys, paging.locate(b, j), request, j);
     }
     c.inputs["cache"] = cache.bytes;
@@ -189,7 +194,7 @@ struct IndexLogitsSpec {
         k, k_scale ? std::optional(add_unused(c, "k_scale", DType::f32, {total}, contract)) : std::nullopt);
     for (size_t b = 0; b < firsts.size(); ++b) {
       const RequestSpec& request = batch.requests[b];
-      for (int64_t j = 0; request.queries > 0 && j < request.keys; ++j)
+      for (int64_t j = 0; is_written(request, contract) && j < request.keys; ++j)
         add_key(keys, {firsts[b] + j, 0}, request, j);
     }
     c.inputs["ks"] = Tensor::of(batch.index_dtype, ks);
@@ -245,7 +250,9 @@ struct IndexLogitsOp {
   using Spec = IndexLogitsSpec;
 
   static Contract::Schema schema() {
-    return {.inputs = {"q", "weights", "k", "k_scale", "cache", "block_table"}, .fields = kLogitsFields};
+    Names fields = kLogitsFields;
+    fields.emplace_back("poisoned_keys");
+    return {.inputs = {"q", "weights", "k", "k_scale", "cache", "block_table"}, .fields = fields};
   }
 
   static CaseInfo describe(const Args& a, const Contract& contract) {
