@@ -22,7 +22,7 @@ Matrix rounded_to(DType dtype, Matrix numbers) {
 class ProjectedHead : public ComputedHead {
  public:
   ProjectedHead(std::shared_ptr<const MlaArgs> args, const std::optional<Arithmetic>& arithmetic,
-                std::shared_ptr<KeyBlocks> blocks, const Request& of, int64_t head)
+                std::shared_ptr<ComputedBlocks> blocks, const Request& of, int64_t head)
       : ComputedHead(std::move(blocks), of.keys),
         args_(std::move(args)),
         a_(args_->attention),
@@ -51,7 +51,7 @@ class ProjectedHead : public ComputedHead {
   int64_t output_row(int64_t row) const override { return (request_.first_token + row) * a_.heads() + head_; }
 
  private:
-  KeyBlock compute(int64_t first, int64_t count) const override {
+  ComputedBlock compute(int64_t first, int64_t count) const override {
     const int64_t latent_dim = args_->latent_dim();
     const Tensor& projection = *args_->kv_b_proj;
     Matrix weights(args_->nope_dim() + head_dim_v, latent_dim);
@@ -64,7 +64,7 @@ class ProjectedHead : public ComputedHead {
     }
     entries *= descale_;
 
-    KeyBlock block;
+    ComputedBlock block;
     const Matrix projected = project(entries.leftCols(latent_dim), weights);
     arrange(projected, entries, block.keys, block.values);
     if (inexact) {
@@ -127,7 +127,7 @@ class ProjectedHead : public ComputedHead {
 // One token, whose key j is the j-th slot that it lists. Row h is head h.
 class ListedHead : public ComputedHead {
  public:
-  ListedHead(std::shared_ptr<const SparseMlaArgs> args, std::shared_ptr<KeyBlocks> blocks, int64_t token)
+  ListedHead(std::shared_ptr<const SparseMlaArgs> args, std::shared_ptr<ComputedBlocks> blocks, int64_t token)
       : ComputedHead(std::move(blocks), args->listed(token)), args_(std::move(args)), token_(token) {
     request = token;
     channels_per_error = args_->is_packed() ? PackedEntry::kBlock : 1;
@@ -151,14 +151,14 @@ class ListedHead : public ComputedHead {
  private:
   int64_t slot_of(int64_t j) const { return args_->indices.integer(token_, j); }
 
-  KeyBlock compute(int64_t first, int64_t count) const override {
+  ComputedBlock compute(int64_t first, int64_t count) const override {
     Matrix numbers = Matrix::Zero(count, head_dim);  // codes, where there are scales
     Matrix scales = Matrix::Zero(count, inexact ? args_->layout().blocks() : 0);
     for (int64_t j = 0; j < count; ++j) {
       const int64_t slot = slot_of(first + j);
       if (slot >= 0) read_entry(args_->entry(slot), numbers.row(j).data(), scales.row(j).data());
     }
-    KeyBlock block{times(numbers, scales)};
+    ComputedBlock block{times(numbers, scales)};
     block.values = block.keys.leftCols(head_dim_v);
     if (inexact) {  // a kernel may round the products to q's type, and before that the scales
       const DType dtype = args_->q.dtype;
@@ -207,7 +207,7 @@ Problem mla_decode_problem(const MlaArgs& args) {
 
 Problem mla_prefill_problem(const MlaArgs& args, const std::optional<Arithmetic>& arithmetic) {
   const auto shared = std::make_shared<const MlaArgs>(args);
-  const auto blocks = std::make_shared<KeyBlocks>();
+  const auto blocks = std::make_shared<ComputedBlocks>();
   Problem problem{args.attention.tokens(), args.attention.heads(), args.head_dim_v(), {}};
   for (const Request& request : requests_of(shared->attention)) {
     for (int64_t head = 0; request.queries > 0 && head < problem.heads; ++head)
@@ -218,7 +218,7 @@ Problem mla_prefill_problem(const MlaArgs& args, const std::optional<Arithmetic>
 
 Problem sparse_mla_problem(const SparseMlaArgs& args) {
   const auto shared = std::make_shared<const SparseMlaArgs>(args);
-  const auto blocks = std::make_shared<KeyBlocks>();
+  const auto blocks = std::make_shared<ComputedBlocks>();
   Problem problem{args.tokens(), args.heads(), args.latent_dim, {}, "token"};
   for (int64_t token = 0; token < args.tokens(); ++token)
     problem.parts.push_back(std::make_shared<ListedHead>(shared, blocks, token));
