@@ -17,6 +17,7 @@ add_stage(backend attncheck_types ${CMAKE_DL_LIBS})
 add_stage(backend/worker attncheck_backend)
 add_stage(check attncheck_types)
 add_stage(diagnose attncheck_check)
+target_compile_options(attncheck_diagnose PRIVATE -fopenmp-simd ${optimize_under_sanitizers})
 add_stage(run attncheck_backend attncheck_ops)
 add_stage(report attncheck_run)
 

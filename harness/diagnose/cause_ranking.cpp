@@ -10,36 +10,73 @@ namespace attncheck {
 namespace {
 
 constexpr int64_t kEnoughCases = 4;  // then one of them may be another fault's
-constexpr int64_t kMostCases = 8;    // it takes about as many to tell one looser contract from another
+constexpr int64_t kMostCases = 8;    // while no cause stands out
 
 bool same_cause(const Fit& a, const Fit& b) { return std::string_view(a.cause) == b.cause; }
+bool is_rounding(const Fit& fit) { return fit.evidence == Evidence::rounding; }
+
+// The particulars are those of the reported case, or none.
+std::string text_of(const Fit& fit) {
+  if (fit.particulars.empty() || fit.of_case != 0) return fit.claim;
+  return fit.claim + (is_rounding(fit) ? "; " : ": ") + fit.particulars;
+}
+
+// What is fitted to a row or two of one case can mimic their rounding errors.
+template <class Standing>
+bool may_mimic_rounding(const Standing& s) {
+  return s.evidence == Evidence::fitted && s.cases == 1 && s.strength < Strength::strong;
+}
 
 }  // namespace
 
 void CauseRanking::add(const std::vector<Fit>& fits) {
-  fits_.insert(fits_.end(), fits.begin(), fits.end());
-  case_of_.resize(fits_.size(), cases_++);
+  for (const Fit& fit : fits) fits_.emplace_back(fit).of_case = cases_;
+  ++cases_;
+  weigh_roundings();
+}
+
+// Keeps the roundings that excuse every case. The one with the most evidence is strong if that confirms it,
+// and those with none are then not worth more time.
+void CauseRanking::weigh_roundings() {
+  std::map<std::string, int64_t> excused;
+  std::map<std::string, double> bits;
+  for (const Fit& fit : fits_) {
+    ++excused[fit.claim];
+    bits[fit.claim] += fit.bits;
+  }
+  std::erase_if(fits_, [&](const Fit& fit) { return is_rounding(fit) && excused[fit.claim] < cases_; });
+  Fit* best = nullptr;
+  for (Fit& fit : fits_) {
+    if (!is_rounding(fit)) continue;
+    fit.strength = Strength::slight;
+    if (best == nullptr || bits[fit.claim] > bits[best->claim]) best = &fit;
+  }
+  if (best == nullptr || bits[best->claim] < kConfirmingBits) return;
+  best->strength = Strength::strong;
+  std::erase_if(fits_, [&](const Fit& fit) { return is_rounding(fit) && bits[fit.claim] == 0; });
 }
 
 // Of the cause of `fit`. Its words are those of the claim that most cases bear out, from the earliest case.
 CauseRanking::Standing CauseRanking::standing_of(const Fit& fit) const {
   std::map<int64_t, Evidence> best;
   std::map<std::string, std::set<int64_t>> support;
-  Standing standing{&fit, 0, 0, Evidence::exact, Strength::slight};
-  for (size_t i = 0; i < fits_.size(); ++i) {
-    if (!same_cause(fits_[i], fit)) continue;
-    Evidence& evidence = best.try_emplace(case_of_[i], fits_[i].evidence).first->second;
-    evidence = std::min(evidence, fits_[i].evidence);
-    support[fits_[i].claim].insert(case_of_[i]);
-    standing.strength = std::max(standing.strength, fits_[i].strength);
+  Standing standing{&fit, 0, Evidence::exact, Strength::slight};
+  for (const Fit& other : fits_) {
+    if (!same_cause(other, fit)) continue;
+    Evidence& evidence = best.try_emplace(other.of_case, other.evidence).first->second;
+    evidence = std::min(evidence, other.evidence);
+    support[other.claim].insert(other.of_case);
+    standing.strength = std::max(standing.strength, other.strength);
   }
-  const auto rank = [&](const Fit& f) { return std::pair(-std::ssize(support[f.claim]), f.evidence); };
+  const auto rank = [&](const Fit& f) {
+    const bool is_unconfirmed = is_rounding(f) && f.strength == Strength::slight;
+    return std::tuple(is_unconfirmed, -std::ssize(support[f.claim]), f.evidence);
+  };
   for (const Fit& other : fits_) {
     if (same_cause(other, fit) && rank(other) < rank(*standing.fit)) standing.fit = &other;
   }
   for (const auto& entry : best) standing.evidence = std::max(standing.evidence, entry.second);
   standing.cases = std::ssize(best);
-  standing.cases_of_claim = std::ssize(support[standing.fit->claim]);
   return standing;
 }
 
@@ -53,11 +90,13 @@ std::vector<CauseRanking::Standing> CauseRanking::leaders() const {
     const int64_t excused = cases_ >= kEnoughCases && standing.evidence <= Evidence::fitted ? 1 : 0;
     if (standing.strength > Strength::slight && standing.cases + excused >= cases_) all.push_back(standing);
   }
-  // What is fitted to a row or two of one case can mimic their rounding errors, and so does not outrank
-  // those.
+  if (may_be_rounding()) std::erase_if(all, may_mimic_rounding<Standing>);
+  if (is_reproduced_by_rounding())
+    std::erase_if(all, [](const Standing& s) { return s.evidence != Evidence::rounding; });
+  // A confirmed rounding has already beaten a fitted factor, row by row.
   const auto rank = [](const Standing& s) {
-    const bool may_mimic = s.evidence == Evidence::fitted && s.cases == 1 && s.strength < Strength::strong;
-    return std::pair(-s.cases, may_mimic ? Evidence::looser : s.evidence);
+    const bool is_confirmed = s.evidence == Evidence::rounding;
+    return std::tuple(-s.cases, is_confirmed ? Evidence::fitted : s.evidence, !is_confirmed);
   };
   if (all.empty()) return all;
   const auto best = rank(std::ranges::min(all, {}, rank));
@@ -71,9 +110,19 @@ bool CauseRanking::wants_more() const {
     const auto is_open = [&](const Fit& fit) { return standing_of(fit).cases + 1 >= cases_; };
     return cases_ < kMostCases && std::ranges::any_of(fits_, is_open);
   }
-  if (best[0].evidence == Evidence::looser) return cases_ < kMostCases;
   const bool is_sure = best[0].evidence == Evidence::exact && best[0].strength == Strength::strong;
   return cases_ < (is_sure ? 2 : kEnoughCases);
+}
+
+bool CauseRanking::may_be_rounding() const { return std::ranges::any_of(fits_, is_rounding); }
+
+// In every case. No bug then has a better claim, even if the rounding is not confirmed.
+bool CauseRanking::is_reproduced_by_rounding() const {
+  std::set<int64_t> reproduced;
+  for (const Fit& fit : fits_) {
+    if (fit.bits > 0) reproduced.insert(fit.of_case);
+  }
+  return std::ssize(reproduced) == cases_;
 }
 
 bool CauseRanking::is_circumstantial() const {
@@ -84,12 +133,14 @@ bool CauseRanking::is_circumstantial() const {
 Diagnosis CauseRanking::result() const {
   const std::vector<Standing> best = leaders();
   if (best.empty()) {
-    const auto everywhere = std::ranges::find_if(fits_, [&](const Fit& f) {
-      return f.evidence != Evidence::circumstantial && standing_of(f).cases == cases_;
-    });
-    if (everywhere == fits_.end()) return {};
-    return {.unsure = "the evidence is too slight to be sure, but this fits: " +
-                      standing_of(*everywhere).fit->claim};
+    const Fit* nearest = nullptr;
+    for (const Fit& fit : fits_) {
+      if (fit.evidence > Evidence::fitted || standing_of(fit).cases < cases_) continue;
+      if (nearest == nullptr || fit.strength > nearest->strength) nearest = &fit;
+    }
+    if (nearest == nullptr) return {};
+    return {.unsure =
+                "the evidence is too slight to be sure, but this fits: " + standing_of(*nearest).fit->claim};
   }
   const Fit& fit = *best[0].fit;
   Names claims;
@@ -99,22 +150,26 @@ Diagnosis CauseRanking::result() const {
     const std::string sign = fit.particulars.empty() ? "the output" : fit.particulars + ", which";
     return {.unsure = fmt::format("no cause is certain, but {} suggests that {}", sign, fit.claim)};
   }
-  if (fit.evidence == Evidence::looser) {
-    const std::string tried =
-        cases_ > 1 ? fmt::format(" ({} of {} failures tried)", best[0].cases_of_claim, cases_) : "";
-    return {fit.cause, fit.claim + tried + (fit.particulars.empty() ? "" : "; " + fit.particulars)};
-  }
-  const bool is_reported_case = case_of_[&fit - fits_.data()] == 0;
   return {fit.cause,
-          fit.particulars.empty() || !is_reported_case ? fit.claim : fit.claim + ": " + fit.particulars};
+          text_of(fit) + (fit.declaration.empty() ? "" : "; it passes with " + declaration_of(fit))};
+}
+
+// A rounding is declared for the reported case's type, and for those in which it was seen.
+std::string CauseRanking::declaration_of(const Fit& fit) const {
+  if (fit.by_dtype.empty()) return fit.declaration;
+  std::set<std::string> entries{fit.by_dtype};
+  for (const Fit& other : fits_) {
+    if (other.claim == fit.claim && other.bits > 0) entries.insert(other.by_dtype);
+  }
+  return fmt::format(R"("arithmetic": {{"by_dtype": {{{}}}}})", join(Names(entries.begin(), entries.end())));
 }
 
 Diagnosis CauseRanking::result_of_file() const {
   Diagnosis found = result();
   if (found.cause.empty()) return found;
   const Standing best = leaders()[0];
-  if (best.strength == Strength::strong || best.evidence == Evidence::looser) return found;
-  return {.unsure = "one case is too little to be sure, but this fits: " + found.likely};
+  if (best.strength == Strength::strong) return found;
+  return {.unsure = "one case is too little to be sure, but this fits: " + text_of(*best.fit)};
 }
 
 }  // namespace attncheck

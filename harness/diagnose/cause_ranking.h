@@ -15,23 +15,25 @@ class CauseRanking {
 
   bool wants_more() const;
   bool is_circumstantial() const;
+  bool may_be_rounding() const;  // some looser contract excuses every case so far
   Diagnosis result() const;
   Diagnosis result_of_file() const;  // no other failure could refute a chance fit, so a fair one is no cause
 
  private:
   struct Standing {
-    const Fit* fit;  // the one to report
-    int64_t cases;   // that the cause fits
-    int64_t cases_of_claim;
+    const Fit* fit;     // the one to report
+    int64_t cases;      // that the cause fits
     Evidence evidence;  // the best in each case, and the worst of those
     Strength strength;  // the best of all
   };
 
+  void weigh_roundings();
+  bool is_reproduced_by_rounding() const;
   Standing standing_of(const Fit& fit) const;
   std::vector<Standing> leaders() const;
+  std::string declaration_of(const Fit& fit) const;
 
   std::vector<Fit> fits_;
-  std::vector<int64_t> case_of_;  // each fit
   int64_t cases_ = 0;
 };
 

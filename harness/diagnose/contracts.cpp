@@ -1,40 +1,83 @@
-// Hypotheses under which the kernel is right, and its contract wrong.
+#include "harness/diagnose/contracts.h"
+
 #include <algorithm>
+#include <array>
 
 #include "core/error.h"
 #include "core/json.h"
-#include "harness/diagnose/hypotheses.h"
-#include "harness/diagnose/hypothesis_tester.h"
 
 namespace attncheck {
 namespace {
 
-// Tries the contract with these `fields` of a section changed, if the operation has them all. They are JSON,
-// so that the text which the user is told to write is the text that was tried.
-void under(HypothesisTester& tester, Hypothesis hypothesis, const char* section, const std::string& fields,
-           const std::function<void(Case&)>& change = nullptr) {
-  if (!tester.wants(hypothesis.cause)) return;
+// The contract with these `fields` of a section changed, if the operation has them all. They are JSON, so
+// that the text which the user is told to write is the text that was tried.
+std::optional<Contract> amended(const HypothesisTester& tester, const char* section,
+                                const std::string& fields) {
   const Operation& operation = tester.rerunner().operation();
   const Json changes = Json::parse("{" + fields + "}");
   const Json own = Json::parse(tester.c().contract);
-  Json amended = own;
-  amended[section].update(changes);
-  if (amended == own) return;
-  const Contract changed = operation.contract(to_text(amended));  // throws if a field is misspelt
+  Json other = own;
+  other[section].update(changes);
+  if (other == own) return std::nullopt;
+  Contract changed = operation.contract(to_text(other));  // throws if a field is misspelt
   for (const auto& item : changes.items()) {
-    if (!contains(operation.schema.fields, item.key())) return;
+    if (!contains(operation.schema.fields, item.key())) return std::nullopt;
   }
-  hypothesis.claim += fmt::format(R"(: it passes with "{}": {{{}}})", section, fields);
-  tester.as_if(hypothesis, [&](Case& other, Contract& terms) {
-    terms = changed;
-    if (change) change(other);
-  });
+  return changed;
 }
 
-void other_conventions(HypothesisTester& tester) {
-  const auto convention = [&](cause::Name cause, const char* claim, const std::string& fields,
+std::string section_text(const char* section, const std::string& fields) {
+  return fmt::format(R"("{}": {{{}}})", section, fields);
+}
+
+bool takes_other_types(const Contract& contract, DType input) {
+  const auto is_taken = [&](DType other) {
+    return other != input && contract.supports.allows("dtype", name_of(other));
+  };
+  using enum DType;
+  return std::ranges::any_of(std::array{f32, f16, bf16, e4m3fn, e4m3fnuz, e5m2}, is_taken);
+}
+
+}  // namespace
+
+void consider_rounding(HypothesisTester& tester, const UndeclaredRounding& rounding,
+                       const std::function<double()>& evidence, std::optional<DType> input) {
+  Hypothesis hypothesis{cause::kPrecision, "lower precision than declared: " + rounding.words,
+                        rounding.shown_by, Evidence::rounding, section_text("arithmetic", rounding.fields)};
+  if (tester.verdict().kind != FailureKind::wrong || !tester.wants(hypothesis)) return;
+  if (input && takes_other_types(tester.contract(), *input))
+    hypothesis.by_dtype = section_text(name_of(*input).c_str(), rounding.fields);
+  const std::optional<Contract> looser = amended(tester, "arithmetic", rounding.fields);
+  if (looser && tester.verdict_if([&](Case& /*other*/, Contract& terms) { terms = *looser; }))
+    tester.accept(hypothesis, Strength::slight, std::max(0.0, evidence()));
+}
+
+std::string truncated_field(const HypothesisTester& tester, const Names& names) {
+  Names all = tester.contract().arithmetic.truncated;
+  for (const std::string& name : names) {
+    if (!contains(all, name)) all.push_back(name);
+  }
+  return fmt::format(R"("truncated": ["{}"])", join(all, R"(", ")"));
+}
+
+std::vector<NamedFormat> narrow_formats(DType input) {
+  return {
+      {is_fp8(input) ? "bf16" : "input", "16 bits", format_of(working_type(input)), /*follows_input=*/true},
+      {"f16", "f16", kF16},
+      {"bf16", "bf16", kBF16}};
+}
+
+void convention_hypotheses(HypothesisTester& tester) {
+  const auto convention = [&](cause::Name cause, const std::string& claim, const std::string& fields,
                               const std::function<void(Case&)>& change = nullptr) {
-    under(tester, {cause, claim}, "conventions", fields, change);
+    const std::optional<Contract> changed =
+        tester.wants(cause) ? amended(tester, "conventions", fields) : std::nullopt;
+    if (!changed) return;
+    tester.as_if({.cause = cause, .claim = claim, .declaration = section_text("conventions", fields)},
+                 [&](Case& other, Contract& terms) {
+                   terms = *changed;
+                   if (change) change(other);
+                 });
   };
   if (!tester.c().actual.contains("lse")) return;
   convention(cause::kLseBase, "the LSE is in base 2", R"("lse_base": "2")");
@@ -46,50 +89,13 @@ void other_conventions(HypothesisTester& tester) {
                  lse = lse.reshaped({lse.shape[1], lse.shape[0]});
                });
   }
-  for (const char* empty : {"-inf", "+inf", "0", "very_negative", "any"}) {
-    convention(cause::kEmptyRow, "a row that sees nothing gets another LSE",
+  for (const char* empty : {"-inf", "+inf", "0", "very_negative"}) {  // `any` would excuse a bug too
+    convention(cause::kEmptyRow, fmt::format("a row that sees nothing gets another LSE, {}", empty),
                fmt::format(R"("empty_lse": "{}")", empty));
   }
   convention(cause::kSinkMissing, "the sink is left out of the LSE", R"("sink_in_lse": false)");
   convention(cause::kSinkRepeated, "the sink is in the LSE", R"("sink_in_lse": true)");
   convention(cause::kAlibi, "the LSE holds ALiBi by position", R"("alibi_lse": "key_position")");
-}
-
-// The tighter and the more usual come first.
-void coarser_arithmetic(HypothesisTester& tester) {
-  if (tester.verdict().kind != FailureKind::wrong) return;
-  Names changes{R"("scaling": "reciprocal")",  R"("flushes_subnormals": true)",
-                R"("accumulator_span": 0)",    R"("truncated": ["out"])",
-                R"("truncated": ["weights"])", R"("truncated": ["weights", "out"])",
-                R"("query": "input")",         R"("query": "input", "kv": "input")"};
-  const auto q = tester.c().inputs.find("q");
-  if (q != tester.c().inputs.end() && q->second.dtype == DType::f32) {
-    const std::string tf32 = R"("query": "tf32", "kv": "tf32", "weights": "tf32")";
-    changes.insert(changes.end(), {tf32, tf32 + R"(, "truncated": ["query", "kv", "weights"])"});
-  }
-  for (const char* format : {"f16", "bf16"}) {
-    for (const char* field : {"weights", "partials", "states", "query", "kv"})
-      changes.push_back(fmt::format(R"("{}": "{}")", field, format));
-    changes.push_back(fmt::format(R"("query": "{0}", "kv": "{0}")", format));
-  }
-  changes.insert(changes.end(), {R"("tanh_error": 0.004)", R"("exp_error": 0.004)",
-                                 R"("weights": "e4m3fn", "weight_scale": 256)", R"("weights": "e4m3fn")"});
-  for (const int bits : {22, 16, 14, 11, 8})
-    changes.push_back(fmt::format(R"("accumulator_bits": {})", bits));
-  for (const std::string& fields : changes) {
-    // One allowance covers most cases of two roundings, but not all.
-    const char* note =
-        fields == R"("query": "input")" ? R"(logits kept in 16 bits also need "kv": "input")" : "";
-    under(tester, {cause::kPrecision, "lower precision than declared", note, Evidence::looser}, "arithmetic",
-          fields);
-  }
-}
-
-}  // namespace
-
-void contract_hypotheses(HypothesisTester& tester) {
-  other_conventions(tester);
-  coarser_arithmetic(tester);
 }
 
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "harness/diagnose/cause_ranking.h"
+#include "harness/diagnose/contracts.h"
 #include "harness/diagnose/experiments.h"
 #include "harness/diagnose/hypotheses.h"
 #include "harness/types/error_map.h"
@@ -16,10 +17,7 @@ constexpr int64_t kOtherCases = 60;  // run at most, in search of more failures
 
 // The fits that count where there is no other failure to refute them.
 std::vector<Fit> credible_alone(std::vector<Fit> fits, const Verdict& verdict) {
-  constexpr double kBeyondRounding = 1000;  // times the bound; the loosest contracts excuse even such errors
-  constexpr double kNearBound = 1.25;       // where a fitted factor can mimic biased rounding
-  if (verdict.share > kBeyondRounding)
-    std::erase_if(fits, [](const Fit& fit) { return fit.evidence == Evidence::looser; });
+  constexpr double kNearBound = 1.25;  // where a fitted factor can mimic biased rounding
   for (Fit& fit : fits) {
     if (fit.evidence == Evidence::fitted && verdict.kind == FailureKind::wrong && verdict.share < kNearBound)
       fit.strength = std::min(fit.strength, Strength::fair);
@@ -90,6 +88,8 @@ class Diagnoser {
       if (smallest.verdict.call != WhichCall::repeat) return {};
       return {cause::kUnrepeatable, "a second call on the same case gives another output, and a wrong one"};
     }
+    if (std::optional<Diagnosis> found = omitted_outputs(*single, failure_.other_case, rerunner_))
+      return *found;
     const Refilled refilled = refill_unused(*single, rerunner_, /*locate=*/true);
     if (!refilled.failed) return refilled.dependence.value_or(Diagnosis{});
 
@@ -138,10 +138,12 @@ class Diagnoser {
     const FailureKind kind = failed.verdict.kind;
     if (kind != FailureKind::wrong && kind != FailureKind::not_finite && kind != FailureKind::unwritten)
       return;
+    if (kind == FailureKind::not_finite && ranking.may_be_rounding()) return;  // 16 bits overflow too
     HypothesisTester tester(failed, rerunner_, ranking.fits().empty() ? nullptr : &ranking.fits());
     if (rerunner_.operation().hypotheses != nullptr) rerunner_.operation().hypotheses(tester);
     argument_hypotheses(tester);
-    contract_hypotheses(tester);
+    convention_hypotheses(tester);
+    rounding_hypotheses(tester);
     if (rerunner_.is_out_of_time() && ranking.cases() > 0) return;
     ranking.add(is_from_file() ? credible_alone(tester.fits(), failed.verdict) : tester.fits());
   }

@@ -9,6 +9,11 @@ namespace attncheck {
 // A failure that goes with the order of calls, a far offset or a tensor's strides.
 std::optional<Diagnosis> vary_placement(const JudgedCase& failed, const Rerunner& rerunner);
 
+// Optional outputs that the kernel never writes, in this case or in others of the run.
+std::optional<Diagnosis> omitted_outputs(const JudgedCase& failed,
+                                         const std::function<Case(int64_t n)>& other_case,
+                                         const Rerunner& rerunner);
+
 struct Refilled {
   std::optional<JudgedCase> failed;     // with ordinary values in unused memory; nothing if it then passes
   std::optional<Diagnosis> dependence;  // on the memory whose contents make a difference

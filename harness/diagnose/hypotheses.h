@@ -8,7 +8,7 @@ class HypothesisTester;
 // An input or a parameter is misread.
 void argument_hypotheses(HypothesisTester& tester);
 
-// The kernel has another convention, or coarser arithmetic.
-void contract_hypotheses(HypothesisTester& tester);
+// The kernel rounds in a way that a model can follow without knowing the operation.
+void rounding_hypotheses(HypothesisTester& tester);
 
 }  // namespace attncheck

@@ -19,20 +19,22 @@ bool HypothesisTester::wants(cause::Name cause) const {
   return (earlier_ == nullptr || std::ranges::any_of(*earlier_, has_cause)) && !rerunner_.is_out_of_time();
 }
 
-// A looser contract is costly to try, so only those are that have passed an earlier case.
+// A rounding is costly to try, so only those are tried that fit the earlier cases. If something better fits
+// this one, they must have evidence too.
 bool HypothesisTester::wants(const Hypothesis& hypothesis) const {
-  if (hypothesis.evidence != Evidence::looser || earlier_ == nullptr) return wants(hypothesis.cause);
+  if (hypothesis.evidence != Evidence::rounding || earlier_ == nullptr) return wants(hypothesis.cause);
   const auto is_better = [](const Fit& fit) {
     return fit.evidence == Evidence::exact && fit.strength == Strength::strong;
   };
-  const auto is_same = [&](const Fit& fit) { return fit.claim == hypothesis.claim; };
-  return std::ranges::none_of(fits_, is_better) && std::ranges::any_of(*earlier_, is_same) &&
-         wants(hypothesis.cause);
+  const bool is_outranked = std::ranges::any_of(fits_, is_better);
+  const auto is_open = [&](const Fit& fit) {
+    return fit.claim == hypothesis.claim && (fit.bits > 0 || !is_outranked);
+  };
+  return std::ranges::any_of(*earlier_, is_open) && wants(hypothesis.cause);
 }
 
-void HypothesisTester::as_if(const Hypothesis& hypothesis,
-                             const std::function<void(Case&, Contract&)>& change) {
-  if (!wants(hypothesis)) return;
+std::optional<Verdict> HypothesisTester::verdict_if(
+    const std::function<void(Case&, Contract&)>& change) const {
   Case other = c();
   Contract terms = contract();
   try {
@@ -44,16 +46,19 @@ void HypothesisTester::as_if(const Hypothesis& hypothesis,
         given->second.dtype = output.dtype;
     }
     expect_outputs(other.actual, outputs);
-    const Verdict under = rerunner_.operation().judge(other, terms, other.actual);
-    if (under.failed()) return;
-    if (hypothesis.evidence != Evidence::looser) {
-      accept(hypothesis, strength_of(verdict(), under));
-    } else {  // a contract that would miss an error of a quarter of the output excuses anything
-      const bool is_sharp = under.outcome == Outcome::pass && under.typical_bound <= under.magnitude / 4;
-      accept(hypothesis, is_sharp ? Strength::fair : Strength::slight);
-    }
-  } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): what is no valid case does not fit
+    Verdict under = rerunner_.operation().judge(other, terms, other.actual);
+    if (under.failed()) return std::nullopt;
+    return under;
+  } catch (const BadInput&) {
+    return std::nullopt;
   }
+}
+
+void HypothesisTester::as_if(const Hypothesis& hypothesis,
+                             const std::function<void(Case&, Contract&)>& change) {
+  if (!wants(hypothesis)) return;
+  if (const std::optional<Verdict> under = verdict_if(change))
+    accept(hypothesis, strength_of(verdict(), *under));
 }
 
 void HypothesisTester::as_if_input(const Hypothesis& hypothesis, const std::string& name,

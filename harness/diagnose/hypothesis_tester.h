@@ -13,7 +13,7 @@ enum class Evidence : uint8_t {
   exact,          // it gives the whole output
   partial,        // it gives the wrong rows, or says less than an exact one that gives the same
   fitted,         // it gives them once a number or a place is chosen to suit
-  looser,         // the output passes under a looser contract
+  rounding,       // the output passes once a rounding is declared, which an experiment must confirm
   circumstantial  // the wrong rows have something in common, or the failure goes with a change of values
 };
 
@@ -25,10 +25,17 @@ struct Hypothesis {
   std::string claim;        // the same in every case
   std::string particulars;  // of this case
   Evidence evidence = Evidence::exact;
+  std::string declaration;  // a part of a contract that says so. It is quoted only if the cause is named
+  std::string by_dtype;  // the same as an entry of `by_dtype`, if the contract has other types to keep apart
 };
+
+// Evidence that chance gives about once in a million times.
+inline constexpr double kConfirmingBits = 20;
 
 struct Fit : Hypothesis {
   Strength strength = Strength::slight;
+  double bits = 0;      // of evidence for a rounding
+  int64_t of_case = 0;  // in a CauseRanking
 };
 
 // For a verdict that fails without a hypothesis and passes with it. Near its bound, any change may do that.
@@ -47,6 +54,10 @@ class HypothesisTester {
   const Rerunner& rerunner() const { return rerunner_; }
 
   bool wants(cause::Name cause) const;
+  bool wants(const Hypothesis& hypothesis) const;
+
+  // The verdict on the kernel's outputs for the changed case, unless that is a failure or no valid case.
+  std::optional<Verdict> verdict_if(const std::function<void(Case&, Contract&)>& change) const;
 
   // Fits if the kernel's outputs pass for the changed case. Tensors are shared: replace them, never write.
   void as_if(const Hypothesis& hypothesis, const std::function<void(Case&, Contract&)>& change);
@@ -54,12 +65,12 @@ class HypothesisTester {
                    const std::function<double(double, int64_t)>& change);
   void as_if_param(const Hypothesis& hypothesis, const std::string& name, const Value& value);
 
-  void accept(const Hypothesis& hypothesis, Strength strength) { fits_.push_back({hypothesis, strength}); }
+  void accept(const Hypothesis& hypothesis, Strength strength, double bits = 0) {
+    fits_.push_back({hypothesis, strength, bits});
+  }
   const std::vector<Fit>& fits() const { return fits_; }
 
  private:
-  bool wants(const Hypothesis& hypothesis) const;
-
   const JudgedCase& failed_;
   const Rerunner& rerunner_;
   const std::vector<Fit>* earlier_;

@@ -17,7 +17,7 @@ constexpr Name kBatchDependent = "batch-dependent";  // a request's result depen
 constexpr Name kMisplacedOutput = "misplaced-output";  // right values in the wrong rows
 
 // Numbers, in any operation.
-constexpr Name kPrecision = "precision";               // a looser `arithmetic` passes
+constexpr Name kPrecision = "precision";               // a rounding that the contract does not declare
 constexpr Name kFp8Format = "fp8-format";              // one FP8 format is read or written as another
 constexpr Name kDescale = "descale";                   // a descale is ignored, inverted, doubled or another's
 constexpr Name kScaleRounded = "scale-rounded";        // block scales become powers of two, or fail to

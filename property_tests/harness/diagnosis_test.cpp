@@ -48,8 +48,7 @@ TEST(Diagnosis, TellsAWrongScaleFromLowPrecision) {
   const Diagnosis scale = first_failure(source, model("scale-1-percent-off")).diagnosis;
   EXPECT_EQ(scale.cause, cause::kScale) << scale.likely << scale.unsure;
   const Diagnosis coarse = first_failure(source, model("undeclared-scaled-query")).diagnosis;
-  EXPECT_TRUE(coarse.likely.starts_with(
-      R"x(lower precision than declared: it passes with "arithmetic": {"query": "input"} (8 of 8 failures tried))x"))
+  EXPECT_TRUE(coarse.likely.starts_with("lower precision than declared: scale * q is rounded to 16 bits"))
       << coarse.likely;
 }
 
@@ -105,6 +104,12 @@ Fit fit(cause::Name cause, Evidence evidence = Evidence::exact, Strength strengt
   return {{cause, std::string("claim of ") + cause, "", evidence}, strength};
 }
 
+Fit rounding(const std::string& claim, double bits, const std::string& by_dtype = "") {
+  return {{cause::kPrecision, claim, "", Evidence::rounding, "fields of " + claim, by_dtype},
+          Strength::slight,
+          bits};
+}
+
 Diagnosis vote(const std::vector<std::vector<Fit>>& cases) {
   CauseRanking ranking;
   for (const std::vector<Fit>& fits : cases) ranking.add(fits);
@@ -123,24 +128,50 @@ TEST(CauseRanking, NamesOnlyACauseThatHoldsAlone) {
   EXPECT_EQ(tie.cause, "");
   EXPECT_EQ(tie.unsure, "several causes fit: claim of window; or claim of top-left");
 
-  const Fit looser = fit(kPrecision, Evidence::looser);
-  const Fit on_one_row = fit(kScale, Evidence::fitted, Strength::fair);
-  EXPECT_EQ(vote({{on_one_row, looser}}).cause, "");
-  EXPECT_EQ(vote({{on_one_row, looser}, {on_one_row, looser}}).cause, kScale);
-
-  // One case in four may show a second fault. But each must pass under some looser contract.
+  // One case in four may show a second fault.
   EXPECT_EQ(vote({{fit(kWindow)}, {}, {fit(kWindow)}, {fit(kWindow)}}).cause, kWindow);
-  EXPECT_EQ(vote({{looser}, {}, {looser}, {looser}}).cause, "");
 }
 
-TEST(CauseRanking, NamesOnlyAStrongFitOrALooserContractForAFile) {
+TEST(CauseRanking, NamesARoundingOnlyIfItIsConfirmedAndExcusesEveryCase) {
+  const Fit excuse = rounding("a", 0);
+  const Fit half = rounding("b", kConfirmingBits / 2);
+  for (const Diagnosis& none : {vote({{excuse}, {excuse}, {excuse}, {excuse}}), vote({{half}}),
+                                vote({{half}, {excuse}, {half}, {half}})})
+    EXPECT_EQ(none.cause + none.likely + none.unsure, "");
+  EXPECT_EQ(vote({{excuse, half}, {excuse, half}}).likely, "b; it passes with fields of b");
+
+  // What is fitted to a row or two may be rounding, if a looser contract excuses the error.
+  const Fit on_one_row = fit(cause::kScale, Evidence::fitted, Strength::fair);
+  EXPECT_EQ(vote({{on_one_row, excuse}}).unsure,
+            "the evidence is too slight to be sure, but this fits: claim of scale");
+  EXPECT_EQ(vote({{on_one_row, rounding("b", kConfirmingBits)}}).cause, cause::kPrecision);
+  EXPECT_EQ(vote({{on_one_row, excuse}, {on_one_row, excuse}}).cause, cause::kScale);
+  EXPECT_EQ(vote({{on_one_row, rounding("b", 1)}, {on_one_row, rounding("b", 1)}}).cause, "");
+  EXPECT_EQ(vote({{on_one_row, half}, {on_one_row, half}}).cause, cause::kPrecision);
+}
+
+TEST(CauseRanking, DeclaresARoundingOnlyForTheTypesInWhichItWasSeen) {
+  const Diagnosis found =
+      vote({{rounding("a", 0, "f16")}, {rounding("a", 0, "e5m2")}, {rounding("a", kConfirmingBits, "bf16")}});
+  EXPECT_EQ(found.likely, R"(a; it passes with "arithmetic": {"by_dtype": {bf16, f16}})");
+}
+
+TEST(CauseRanking, QuotesNoContractUnlessItNamesTheCause) {
+  Fit convention = fit(cause::kLseBase);
+  convention.declaration = "fields";
+  EXPECT_EQ(vote({{convention}}).likely, "claim of lse-base; it passes with fields");
+  EXPECT_EQ(vote({{convention, fit(cause::kScale)}}).unsure,
+            "several causes fit: claim of lse-base; or claim of scale");
+}
+
+TEST(CauseRanking, NamesOnlyAStrongFitForAFile) {
   const auto of_file = [](const Fit& only) {
     CauseRanking ranking;
     ranking.add({only});
     return ranking.result_of_file();
   };
   EXPECT_EQ(of_file(fit(cause::kWindow)).cause, cause::kWindow);
-  EXPECT_EQ(of_file(fit(cause::kPrecision, Evidence::looser, Strength::fair)).cause, cause::kPrecision);
+  EXPECT_EQ(of_file(rounding("a", kConfirmingBits)).cause, cause::kPrecision);
   const Diagnosis fair = of_file(fit(cause::kWindow, Evidence::exact, Strength::fair));
   EXPECT_EQ(fair.cause, "");
   EXPECT_EQ(fair.unsure, "one case is too little to be sure, but this fits: claim of window");

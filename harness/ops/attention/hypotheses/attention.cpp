@@ -66,7 +66,20 @@ class Attention {
     windows();
     custom_masks();
     kv_heads();
+    unshifted_sinks();
     softmax_hypotheses(rows_, args_.paging.page_size);
+  }
+
+  // `first_pass` is for a kernel that attends in passes: how many of a request's keys the first one takes.
+  void roundings(const std::function<int64_t(const Request&)>& first_pass = nullptr) const {
+    RoundingContext context{args_.q.dtype};
+    if (first_pass) context.first_pass = [&](const Row& row) { return first_pass(request_of(row)); };
+    const Precision states = rows_.tester().contract().arithmetic.states;
+    context.states = states == Precision::automatic ? args_.out_dtype
+                     : states == Precision::bf16    ? DType::bf16
+                     : states == Precision::f16     ? DType::f16
+                                                    : DType::f32;
+    softmax_roundings(rows_, context);
   }
 
   // For a kernel that attends to chunks apart and merges them. `chunk_of` says which one a key is in.
@@ -174,6 +187,26 @@ class Attention {
     });
   }
 
+  // Under a causal mask, ALiBi may count from any origin that a row's keys share. Its sink must move with
+  // them.
+  void unshifted_sinks() const {
+    if (!args_.alibi_slopes || !args_.sinks) return;
+    for (const bool from_key_0 : {false, true}) {
+      rows_.consider(
+          {cause::kAlibi, "ALiBi shifts a row's keys, but not its sink",
+           fmt::format("the bias counts from {}, not from the query",
+                       from_key_0 ? "key 0" : "the request's first query")},
+          [&](const Row& row) {
+            const Request& request = request_of(row);
+            const int64_t origin = from_key_0 ? 0 : request.query_position(0);
+            const double shift =
+                args_.alibi_slopes->real(request.index, row.head_index) *
+                static_cast<double>(request.query_position(row.token - request.first_token) - origin);
+            return std::optional(Alteration{.sinks = std::exp(-shift), .ignores_lse = true});
+          });
+    }
+  }
+
   void kv_heads() const {
     constexpr int64_t kMostTried = 64;
     const Hypothesis hypothesis{cause::kKvHead, "a query head reads the wrong KV head", "",
@@ -202,9 +235,9 @@ class Attention {
 
 reference::Problem plain_problem(const AttentionArgs& args) { return reference::attention_problem(args); }
 
-int64_t context_or_new(const Request& request, int64_t key) {
-  return key < request.keys - request.queries ? 0 : 1;
-}
+int64_t context_keys(const Request& request) { return request.keys - request.queries; }
+
+int64_t context_or_new(const Request& request, int64_t key) { return key < context_keys(request) ? 0 : 1; }
 
 // The same packed cache, with every scale changed.
 Tensor with_scales(const SparseMlaArgs& args, double (*round)(double)) {
@@ -221,8 +254,10 @@ Tensor with_scales(const SparseMlaArgs& args, double (*round)(double)) {
 
 void attention_hypotheses(HypothesisTester& tester) {
   const auto args = AttentionArgs::read(tester.c().inputs, tester.c().params);
-  Attention(tester, args, tester.contract().arithmetic_for(args.q.dtype, args.out_dtype), plain_problem)
-      .propose();
+  const Attention attention(tester, args, tester.contract().arithmetic_for(args.q.dtype, args.out_dtype),
+                            plain_problem);
+  attention.propose();
+  attention.roundings();
 }
 
 void cascade_attention_hypotheses(HypothesisTester& tester) {
@@ -233,6 +268,7 @@ void cascade_attention_hypotheses(HypothesisTester& tester) {
   attention.propose();
   attention.merges(
       [&](const Request& /*request*/, int64_t key) { return key < args.common_prefix_len ? 0 : 1; });
+  attention.roundings([&](const Request& /*request*/) { return args.common_prefix_len; });
 }
 
 void dcp_attention_hypotheses(HypothesisTester& tester) {
@@ -249,6 +285,7 @@ void dcp_attention_hypotheses(HypothesisTester& tester) {
   attention.merges([&](const Request& request, int64_t key) {
     return context_or_new(request, key) == 0 ? key / args.interleave % args.ranks() : -1;
   });
+  attention.roundings(context_keys);
 }
 
 void mla_hypotheses(HypothesisTester& tester) {
@@ -263,7 +300,10 @@ void mla_hypotheses(HypothesisTester& tester) {
     return prefill ? reference::mla_prefill_problem(other, arithmetic) : reference::mla_decode_problem(other);
   });
   attention.propose();
-  if (!prefill) return;
+  if (!prefill) {
+    attention.roundings();
+    return;
+  }
   attention.merges(context_or_new);
   const std::vector<int64_t> usual{16, 32, 64, 128, 256, 512, 1024, 2048};
   for (const int64_t chunk : args.chunk_tokens > 0 ? std::vector{args.chunk_tokens} : usual) {
@@ -272,13 +312,16 @@ void mla_hypotheses(HypothesisTester& tester) {
       return context_or_new(request, key) == 0 ? key / chunk : -1;
     });
   }
+  attention.roundings(context_keys);
 }
 
 void sparse_mla_hypotheses(HypothesisTester& tester) {
   const auto args = SparseMlaArgs::read(tester.c().inputs, tester.c().params);
   const reference::Problem problem = reference::sparse_mla_problem(args);
-  softmax_hypotheses(
-      {tester, problem, problem, tester.contract().arithmetic_for(args.q.dtype, args.out_dtype)}, 1);
+  const SoftmaxRows rows(tester, problem, problem,
+                         tester.contract().arithmetic_for(args.q.dtype, args.out_dtype));
+  softmax_hypotheses(rows, 1);
+  softmax_roundings(rows, {args.q.dtype});
   tester.as_if_input({cause::kExtraKeys, "a negative index attends to slot 0"}, "indices",
                      [](double slot, int64_t /*i*/) { return std::max(slot, 0.0); });
   if (!args.is_packed()) return;
@@ -309,6 +352,7 @@ void merge_states_hypotheses(HypothesisTester& tester) {
                 Alteration{.bias = std::numbers::log2e, .ignores_lse = true});
   rows.consider({cause::kLseBase, "the merge takes natural LSEs for ones in base 2"},
                 Alteration{.bias = std::numbers::ln2, .ignores_lse = true});
+  softmax_roundings(rows, {args.outs.dtype});
 }
 
 }  // namespace attncheck

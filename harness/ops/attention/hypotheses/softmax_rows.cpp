@@ -134,6 +134,21 @@ Row SoftmaxRows::row_at(int64_t token, int64_t head) const {
   return {token, head, problem_.parts[part].get(), unmasked_.parts[part].get(), index, {}};
 }
 
+std::vector<Row> SoftmaxRows::like_the_worst(size_t count) const {
+  const std::vector<float>& shares = tester_.verdict().map->cells;
+  std::vector<int64_t> order(shares.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return shares[i]; });
+  std::vector<Row> found{wrong_.at(0)};
+  for (const int64_t i : order) {
+    if (found.size() == count) break;
+    const Row row = row_at(i / problem_.heads, i % problem_.heads);
+    const bool is_worst = row.token == found[0].token && row.head_index == found[0].head_index;
+    if (!is_worst && row.keys() == found[0].keys()) found.push_back(row);
+  }
+  return found;
+}
+
 Verdict SoftmaxRows::judge(const Row& row, const Alteration& alteration) const {
   const reference::Expectation expectation = reference::expect(
       {1, 1, problem_.head_dim_v, {std::make_shared<AlteredRow>(row, alteration)}}, arithmetic_);

@@ -71,6 +71,11 @@ class SoftmaxRows {
   const std::vector<Row>& wrong() const { return wrong_; }  // the worst first
   const std::vector<Row>& right() const { return right_; }
   Row row_at(int64_t token, int64_t head) const;
+  const reference::Arithmetic& arithmetic() const { return arithmetic_; }
+  const Tensors& actual() const { return actual_; }
+
+  // Up to `count` rows with as many keys as the worst one, which a kernel splits alike. The worst come first.
+  std::vector<Row> like_the_worst(size_t count) const;
 
   // Fits if every wrong row passes when altered, and exactly if every right one does too. A fitted
   // hypothesis is tried on a few wrong rows alone.
@@ -96,5 +101,16 @@ class SoftmaxRows {
 // For any softmax. Keys lie in pages of this size.
 void softmax_hypotheses(const SoftmaxRows& rows, int64_t page_size);
 void key_hypotheses(const SoftmaxRows& rows, int64_t page_size);
+
+struct RoundingContext {
+  DType input = DType::f32;  // q's type
+
+  // Of an operation that attends in passes: how many keys the first takes, and the type that each stores.
+  std::function<int64_t(const Row&)> first_pass;
+  DType states = DType::f32;
+};
+
+// Roundings that the contract does not declare.
+void softmax_roundings(const SoftmaxRows& rows, const RoundingContext& context);
 
 }  // namespace attncheck
