@@ -45,6 +45,7 @@ enum class Fault : uint8_t {
   sink_in_empty_split,
   sink_in_every_pass,
   sink_ignored,
+  unshifted_sink,
 
   // Loads and stores.
   page_tail_loaded,
@@ -118,7 +119,7 @@ struct ModelOptions {
   std::string kv = "none";
   std::string logits = "none";
   std::string weights = "auto";
-  std::string sums = "none";  // what the output is rounded to after each tile
+  std::string sums = "none";  // what the output is rounded to after each tile, and when it is rescaled
   std::string partials = "none";
   Names truncated;
   float weight_scale = 1;

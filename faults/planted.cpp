@@ -19,6 +19,10 @@ constexpr const char* kFp8TensorCores =
     R"({"supports": {"dtype": "e4m3fn"},
         "arithmetic": {"weights": "e4m3fn", "weight_scale": 256, "accumulator_bits": 14, "accumulator_span": 128}})";
 constexpr const char* kNoLse = R"({"supports": {"omits": ["lse"]}})";
+constexpr const char* kCausalWithoutLse =
+    R"({"supports": {"causal": true, "custom_mask": false, "positions": false, "omits": ["lse"]}})";
+constexpr const char* kF16Decode =
+    R"({"supports": {"dtype": "f16", "kv_dtype": "f16", "lq": {"max": 8}, "omits": ["lse"]}})";
 constexpr const char* kPagedIndexer =
     R"({"supports": {"form": "paged", "far_offsets": false, "omits": ["q_codes", "q_scales", "weights", "logits"]}})";
 constexpr const char* kInvariant = R"({"promises": {"repeatable": true, "batch_invariant": true}})";
@@ -50,6 +54,9 @@ Models shipped_in_attention() {
       {"straddling-head-block", "attention", straddling_head_block, {kKvHead}},
       {"maximum-stuck-at-zero", "attention", maximum_stuck_at_zero, {kUnderflow, kMaskedTile}, {.tile = 16}},
       {"masked-first-tile", "attention", masked_first_tile, {kMaskedTile}},
+      {"alibi-leaves-sink", "attention", unshifted_sink, {kAlibi}, {}, kCausalWithoutLse},
+      {"values-summed-in-f16", "attention", undeclared_options, {kPrecision},
+       {.tile = 1, .weights = "f32", .sums = "f16"}, kF16Decode},
       {"dense-suffix-lses", "merge_states", dense_suffix_lses, {kStrides}},
       {"empty-merge", "merge_states", empty_merge, {kEmptyRow, kMaskedTile}},
   };

@@ -90,13 +90,20 @@ class BatchModel {
           const int64_t end = std::min(cuts[s] + (call_.has(Fault::split_edge_twice) ? 1 : 0), cuts.back());
           splits.push_back(flash_.attend(query, rest, keys, cuts[s - 1], end));
         }
-        finish(std::move(splits), token, head);
+        finish(std::move(splits), sink_of(request, i, head), token, head);
       }
     }
   }
 
-  void finish(std::vector<State> splits, int64_t token, int64_t head) const {
-    const float sink = args_.sinks ? static_cast<float>(args_.sinks->real(head)) : kNothing;
+  // A bias that counts from the request's first query raises the keys of query i by i slopes.
+  float sink_of(const Request& request, int64_t i, int64_t head) const {
+    if (!args_.sinks) return kNothing;
+    const bool lags = call_.has(Fault::unshifted_sink) && args_.alibi_slopes;
+    const double slope = lags ? args_.alibi_slopes->real(request.index, head) : 0;
+    return static_cast<float>(args_.sinks->real(head) - slope * static_cast<double>(i));
+  }
+
+  void finish(std::vector<State> splits, float sink, int64_t token, int64_t head) const {
     const auto is_empty = [](const State& split) { return split.lse == kNothing; };
     const bool only_late_keys = is_empty(splits[0]) && !std::ranges::all_of(splits, is_empty);
     if (call_.has(Fault::sink_in_every_pass) || (call_.has(Fault::sink_in_empty_split) && only_late_keys))

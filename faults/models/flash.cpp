@@ -81,6 +81,7 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
       top = highest;
       total *= shrink;
       multiply(sums, shrink);
+      sums_.apply(sums);
     }
     for (int64_t i = 0; i < count; ++i) {
       if (logits[i] == kNothing && !keys.unguarded[first + i]) continue;
