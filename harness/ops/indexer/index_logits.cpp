@@ -5,6 +5,7 @@
 #include "core/limits.h"
 #include "harness/ops/define.h"
 #include "harness/ops/indexer/index_batch.h"
+#include "harness/ops/indexer/logits_hypotheses.h"
 #include "reference/indexer/index_logits.h"
 
 namespace attncheck {
@@ -265,6 +266,7 @@ struct IndexLogitsOp {
   }
 
   static constexpr bool kScoresKeys = true;
+  static constexpr auto hypotheses = index_logits_hypotheses;
 };
 
 template Operation define_operation<IndexLogitsOp>();

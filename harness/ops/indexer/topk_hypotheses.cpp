@@ -55,15 +55,54 @@ Tensor spread_out(const TopkArgs& args) {
   return logits;
 }
 
+// Scores that are spread out, but for the two at each row's cut. Those lie next to each other in `format` if
+// `apart`, and else round to one number. With `swapped` they change places.
+Case with_close_cut(const Case& c, TopkArgs args, const Format& format, bool apart, bool swapped) {
+  args.logits = spread_out(args);
+  for (int64_t row = 0; row < args.tokens(); ++row) {
+    const std::vector<double> scores = args.window(row);
+    if (std::ssize(scores) <= args.k || args.k == 0) continue;
+    std::vector<int64_t> order(scores.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(), [&](int64_t j) { return scores[j]; });
+    if (swapped) std::swap(order[args.k - 1], order[args.k]);
+    for (int64_t rank = 0; rank < std::ssize(order); ++rank) {
+      const double size = 4 + std::abs(scores[order[rank]]);
+      const double gap = rank == args.k ? 0 : std::ldexp(1.0, -format.mantissa_bits - (apart ? 0 : 2));
+      const double score = rank < args.k - 1 ? size : rank > args.k ? -size : 1 + gap;
+      args.logits.write(args.logits.at(row, args.start(row) + order[rank]), score);
+    }
+  }
+  Case close = c;
+  close.inputs["logits"] = args.logits;
+  return close;
+}
+
+// Crowded scores all tie in 16 bits, so that any choice among them passes. Two scores are no crowd.
+void scores_in_16_bits(HypothesisTester& tester, const TopkArgs& args, DType dtype) {
+  const Format format = format_of(dtype);
+  const Hypothesis hypothesis{cause::kPrecision, "scores are compared in " + name_of(dtype),
+                              "two scores are confused only if they are equal in that type",
+                              Evidence::rounding};
+  const auto round = [&](Case& other, Contract& /*terms*/) {
+    other.inputs["logits"] = mapped(
+        other.inputs["logits"], [&](double x, int64_t /*i*/) { return decode(format, encode(format, x)); });
+  };
+  if (!tester.wants(hypothesis) || !tester.verdict_if(round)) return;
+  const Rerunner& kernel = tester.rerunner();
+  const auto close = [&](bool apart, bool swapped) {
+    return with_close_cut(tester.c(), args, format, apart, swapped);
+  };
+  const bool is_confirmed = (kernel.fails(close(false, false)) || kernel.fails(close(false, true))) &&
+                            kernel.passes(close(true, false)) && kernel.passes(close(true, true));
+  tester.accept(hypothesis, Strength::slight, is_confirmed ? kConfirmingBits : 0);
+}
+
 }  // namespace
 
 void topk_hypotheses(HypothesisTester& tester) {
-  for (const DType dtype : {DType::f16, DType::bf16}) {
-    const Format format = format_of(dtype);
-    tester.as_if_input({cause::kPrecision, "scores are compared in " + name_of(dtype)}, "logits",
-                       [&](double x, int64_t /*i*/) { return decode(format, encode(format, x)); });
-  }
   const auto args = TopkArgs::read(tester.c().inputs, tester.c().params);
+  for (const DType dtype : {DType::f16, DType::bf16}) scores_in_16_bits(tester, args, dtype);
   tester.as_if({cause::kExtraKeys, "padding is not -1, so that it would be attended to", "the rest is right"},
                [&](Case& other, Contract& /*terms*/) {
                  other.actual["indices"] = mapped(other.actual["indices"], [&](double index, int64_t i) {
