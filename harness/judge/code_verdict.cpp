@@ -27,9 +27,7 @@ bool is_allowed(uint32_t code, float x, float scale, const Format& format, bool 
 
 Verdict wrong_code(size_t index, uint32_t code, float x, float scale, const Format& format) {
   const uint32_t expected = encode(format, x / scale);
-  const char* hint = is_allowed(code, x, scale, format, true)
-                         ? R"(; a kernel that multiplies by 1/scale declares "scaling": "reciprocal")"
-                         : "";
+  const char* hint = code == encode(format, x * (1 / scale)) ? "; x * (1 / scale) gives that code" : "";
   return Verdict::failure(
       kind_of_wrong_number(decode(format, code)),
       fmt::format("code {} is {:#04x} ({}), expected {:#04x} ({}) for {:.9g} / {:.9g} = {:.9g}{}", index,

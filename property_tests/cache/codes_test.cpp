@@ -63,7 +63,7 @@ TEST(Codes, BothFormulasForTheScalePass) {
 }
 
 TEST(Codes, AReciprocalPassesOnlyWhereItIsDeclared) {
-  EXPECT_TRUE(fails_with(run({.quotient = times_reciprocal}), R"(declares "scaling": "reciprocal")"));
+  EXPECT_TRUE(fails_with(run({.quotient = times_reciprocal}), "x * (1 / scale) gives that code"));
   EXPECT_EQ(run({.quotient = times_reciprocal}, kReciprocal).verdict.detail, "");
   EXPECT_EQ(run({}, kReciprocal).verdict.detail, "");
 }
