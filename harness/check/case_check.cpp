@@ -222,12 +222,7 @@ const Verdict& CaseCheck::run(const KernelFn& kernel) {
 Verdict CaseCheck::assess(Step step, const Tensors& outputs) {
   if (step == Step::main) {
     case_.actual = outputs;
-    Verdict verdict = operation_->judge(case_, contract_, outputs);
-    for (const Output& output : info_.outputs) {
-      if (verdict.kind == FailureKind::unwritten && output.optional && verdict.output == output.name)
-        verdict.detail += fmt::format(R"(; a kernel that writes none declares "omits": ["{}"])", output.name);
-    }
-    return verdict;
+    return operation_->judge(case_, contract_, outputs);
   }
   const bool alone = step == Step::alone;
   const Case& second = alone ? extra_.c : case_;
