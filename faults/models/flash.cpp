@@ -111,6 +111,7 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
       top = highest;
       total *= shrink;
       multiply(sums, shrink);
+      sums_.apply(sums);
     }
     for (int64_t i = 0; i < count; ++i) {
       if (in_blocks && i % options_.accumulator_block == 0) block.add_to(sums, options_.accumulator_bits);
