@@ -37,7 +37,8 @@ def summary(reports: list[Report], status: int) -> str:
             outcomes.append(f"{counts[outcome]:,} {word}")
     names = {operation["op"] for operation in operations}
     checked = f"{count_of(counts.total(), 'case')} of {count_of(len(names), 'operation')}"
-    return f"{'FAILED' if status else 'PASSED'}: {checked} on {where(reports)}: {', '.join(outcomes)}"
+    result = {0: "PASSED", 3: "UNDECIDED"}.get(status, "FAILED")
+    return f"{result}: {checked} on {where(reports)}: {', '.join(outcomes)}"
 
 
 if __name__ == "__main__":

@@ -46,8 +46,8 @@ def main() -> None:
             attncheck.assert_correct("attention", inputs, {"causal": True}, {"out": attend(q, k, v, scale)})
             try:  # a bound that passed everything would raise no false alarm either
                 attncheck.assert_correct("attention", inputs, {"causal": True}, attend(q, k, v, 1.01 * scale))
-            except AssertionError:
-                noticed += 1
+            except AssertionError as error:
+                noticed += not isinstance(error, attncheck.Undecided)
         print(
             f"{dtype}: {len(layers)} layers of {len(q)} tokens are right; a scale 1% off fails in {noticed}"
         )

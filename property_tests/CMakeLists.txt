@@ -11,7 +11,8 @@ include(GoogleTest)
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER tests EXCLUDE REGEX /support/[^/]*$)
 file(GLOB laws CONFIGURE_DEPENDS */*_laws.cpp)
-set_source_files_properties(attention/reference_test.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON) # a hot loop
+set_source_files_properties(attention/reference_test.cpp attention/long_context_test.cpp # hot loops
+                            PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
 add_library(attncheck_test_support STATIC support/for_cases.cpp support/support.cpp)
 target_link_libraries(attncheck_test_support PUBLIC attncheck_report attncheck_faults GTest::gtest)

@@ -35,6 +35,8 @@ class Failed:
             attncheck.assert_correct(
                 case.op, case.inputs, case.params, outputs or case.actual, contract=contract
             )
+        except attncheck.Undecided:
+            return True
         except AssertionError:
             return False
         return True

@@ -45,7 +45,9 @@ void consider_rounding(HypothesisTester& tester, const UndeclaredRounding& round
   Hypothesis hypothesis{cause::kPrecision, "lower precision than declared: " + rounding.words,
                         rounding.shown_by, Evidence::rounding, section_text("arithmetic", rounding.fields)};
   if (tester.verdict().kind != FailureKind::wrong || !tester.wants(hypothesis)) return;
-  if (input && takes_other_types(tester.contract(), *input))
+  // A field for one type overrides a plain one, so a contract that has such fields is given another.
+  if (input &&
+      (takes_other_types(tester.contract(), *input) || tester.rerunner().contract().varies_by_type()))
     hypothesis.by_dtype = section_text(name_of(*input).c_str(), rounding.fields);
   const std::optional<Contract> looser = amended(tester, "arithmetic", rounding.fields);
   if (looser && tester.verdict_if([&](Case& /*other*/, Contract& terms) { terms = *looser; }))
@@ -96,6 +98,8 @@ void convention_hypotheses(HypothesisTester& tester) {
   convention(cause::kSinkMissing, "the sink is left out of the LSE", R"("sink_in_lse": false)");
   convention(cause::kSinkRepeated, "the sink is in the LSE", R"("sink_in_lse": true)");
   convention(cause::kAlibi, "the LSE holds ALiBi by position", R"("alibi_lse": "key_position")");
+  convention(cause::kAlibi, "the LSE holds ALiBi by index", R"("alibi_lse": "index_difference")");
+  convention(cause::kEmptyRow, "a call with no keys at all gets an LSE of +inf", R"("no_keys_lse": "+inf")");
 }
 
 }  // namespace attncheck

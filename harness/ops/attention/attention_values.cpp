@@ -155,7 +155,9 @@ double AttentionValues::descale(DType dtype) const {
 double AttentionValues::sink(int64_t head) const {
   constexpr double kFar = 100;
   const KeyedRandom random = random_("sink")[head];
-  if (spec_.infinite_sinks && (head == 0 || random("none").chance(0.3))) return -kInfinity;
+  // Unless it is the only head, head 0 has a sink that matters.
+  const bool is_last = head == spec_.heads() - 1;
+  if (spec_.infinite_sinks && (is_last || (head > 0 && random("none").chance(0.3)))) return -kInfinity;
   const double centre = spec_.softcap > 0 ? spec_.softcap * std::tanh(mass_ / spec_.softcap) : mass_;
   // Head 0 keeps its keys' weight, or the whole output could be zeros.
   const double offset =

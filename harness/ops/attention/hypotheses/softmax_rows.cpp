@@ -32,6 +32,8 @@ class AlteredRow : public Head {
     LogitParams::operator=(own_);
     softcap *= a_.softcap;
     inexact = own_.inexact;
+    channels_per_error = own_.channels_per_error;
+    interleaves_passes = own_.interleaves_passes;
   }
 
   void query(int64_t /*row*/, double* values) const override { own_.query(row_, values); }
@@ -39,6 +41,8 @@ class AlteredRow : public Head {
   void value(int64_t j, double* values) const override { source_.value(value_of(j), values); }
   void key_error(int64_t j, double* errors) const override { source_.key_error(key_of(j), errors); }
   void value_error(int64_t j, double* errors) const override { source_.value_error(value_of(j), errors); }
+  void value_drift(int64_t j, double* drifts) const override { source_.value_drift(value_of(j), drifts); }
+  int64_t pass_of(int64_t j) const override { return own_.pass_of(j); }
   KeyRange range(int64_t /*row*/) const override { return own_.range(row_); }
 
   void bias(int64_t /*row*/, int64_t first, std::span<double> biases) const override {
