@@ -55,6 +55,15 @@ TEST(LongContextVerdict, CoarseArithmeticStillLeavesAVerdict) {
   }
 }
 
+TEST(LongContextVerdict, AnAccumulatorOf16BitsStillLeavesAVerdict) {
+  const std::string contract = R"({"arithmetic": {"value_accumulator": "f16"}})";
+  for (const auto& [keys, factor] : {std::pair{512, 1.15}, {8192, 1.6}}) {
+    const Case c = normal_case(keys);
+    EXPECT_EQ(judge_scaled(c, c, 1, contract).outcome, Outcome::pass) << keys;
+    EXPECT_TRUE(judge_scaled(c, c, factor, contract).failed()) << keys;
+  }
+}
+
 TEST(LongContextVerdict, EveryPathStaysSharp) {
   const Names shared{"dtype=bf16", "family=normal", "far_offsets=false", "padding=false",
                      "other_out_dtype=false"};

@@ -9,16 +9,17 @@ namespace attncheck::reference {
 namespace {
 
 // What the roundings after the weights multiply an error by.
-double growth(const Arithmetic& a, double keys) {
+double growth(const Arithmetic& a) {
   return (1 + a.kv.relative) * (1 + compounded(a.partials, a.merges)) *
-         (1 + compounded(a.states, a.pass_stores)) * (1 + std::min(1.0, value_accumulation(a, keys)));
+         (1 + compounded(a.states, a.pass_stores));
 }
 
 // Whatever its logits, a kernel's output is a mean of its values and 0, times a factor below this. An
 // addition cannot err by more than it adds, and nor can a rounding by more than the weight.
 double widening(const Arithmetic& a, double keys) {
   return (1 + a.weights.relative + std::min(1.0, keys * a.weights.absolute)) *
-         (1 + std::min(1.0, 4 * a.gamma(keys))) * growth(a, keys);
+         (1 + std::min(1.0, 4 * a.gamma(keys))) * (1 + std::min(1.0, value_accumulation(a, keys))) *
+         growth(a);
 }
 
 }  // namespace
@@ -51,7 +52,7 @@ RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, dou
   const double underflow = unit * (static_cast<double>(a.merges) * a.partials.absolute +
                                    static_cast<double>(a.pass_stores) * a.states.absolute + n * kTiniest);
   const double underflow_of_values = a.kv.absolute + unit * 2 * n * a.value_accumulator.absolute;
-  const double grown = growth(a, n);
+  const double grown = growth(a);
   const double widened = widening(a, n);
   // fmin passes over a NaN, which is what overflowing weights leave.
   for (size_t i = 0; i < channels.size(); ++i) {

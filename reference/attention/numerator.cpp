@@ -7,6 +7,7 @@
 
 #include "reference/attention/row_values.h"
 #include "reference/attention/running_sums.h"
+#include "reference/attention/short_accumulator.h"
 
 namespace attncheck::reference {
 namespace {
@@ -160,9 +161,23 @@ class ChannelTerms {
   }
 
   Term value_accumulator() const {
+    if (!a_.value_accumulator.rounds()) return {Channels::Zero()};
     const double underflow = 2 * n_ * a_.value_accumulator.absolute * row_.weights.heaviest *
                              std::max(1.0, std::abs(row_.head.value_scale));
-    return {is_out_ * (value_accumulation(a_, n_) * numerator_.range + underflow)};
+    std::vector<Channels> terms;
+    terms.reserve(count_);
+    for (int64_t i = 0; i < count_; ++i) terms.emplace_back(keys_[i].high * v(i));
+    const AccumulatorErrors likely =
+        accumulator_errors(row_.logits, terms, numerator_.range, a_.value_accumulator.relative, value_bins());
+    return {is_out_ * (value_accumulation(a_, n_) * numerator_.range + underflow),
+            is_out_ * (likely.systematic + underflow), is_out_ * likely.squares};
+  }
+
+  // The errors so far are part of what a 16-bit accumulator rounds, which can at most double them.
+  Channels growth_in(const Term& accumulator) const {
+    const Channels error =
+        accumulator.worst.min(accumulator.systematic + row_.lambda * accumulator.squares.sqrt());
+    return 1 + (error < numerator_.range).select(error / numerator_.range, (error > 0).cast<double>());
   }
 
   Term partials() const {
@@ -302,10 +317,11 @@ std::vector<ChannelError> numerator_errors(const WeightedRow& row, std::span<con
       sum.add(ErrorSource::values, terms.values());
       sum.add(ErrorSource::additions, terms.additions());
       sum.add(ErrorSource::narrow_additions, terms.narrow_additions());
-      sum.add(ErrorSource::value_accumulator, terms.value_accumulator());
+      const Term accumulator = terms.value_accumulator();
+      sum.add(ErrorSource::value_accumulator, accumulator);
       sum.add(ErrorSource::partials, terms.partials());
       sum.add(ErrorSource::states, terms.states());
-      const Channels total = sum.total();
+      const Channels total = sum.total() * terms.growth_in(accumulator);
       for (int64_t c = 0; c < kChannelsAtOnce; ++c)
         errors.push_back({total[c], sum.largest(c), terms.lowest()[c], terms.highest()[c]});
     }
