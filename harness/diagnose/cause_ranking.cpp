@@ -156,12 +156,16 @@ Diagnosis CauseRanking::result() const {
 
 // A rounding is declared for the reported case's type, and for those in which it was seen.
 std::string CauseRanking::declaration_of(const Fit& fit) const {
-  if (fit.by_dtype.empty()) return fit.declaration;
-  std::set<std::string> entries{fit.by_dtype};
+  if (fit.by_type.empty()) return fit.declaration;
+  std::map<std::string, std::set<std::string>> tables{{fit.type_table, {fit.by_type}}};
   for (const Fit& other : fits_) {
-    if (other.claim == fit.claim && other.bits > 0) entries.insert(other.by_dtype);
+    if (other.claim == fit.claim && other.bits > 0 && !other.by_type.empty())
+      tables[other.type_table].insert(other.by_type);
   }
-  return fmt::format(R"("arithmetic": {{"by_dtype": {{{}}}}})", join(Names(entries.begin(), entries.end())));
+  Names texts;
+  for (const auto& [name, entries] : tables)
+    texts.push_back(fmt::format(R"("{}": {{{}}})", name, join(Names(entries.begin(), entries.end()))));
+  return fmt::format(R"("arithmetic": {{{}}})", join(texts));
 }
 
 Diagnosis CauseRanking::result_of_file() const {

@@ -38,6 +38,37 @@ bool takes_other_types(const Contract& contract, DType input) {
   return std::ranges::any_of(std::array{f32, f16, bf16, e4m3fn, e4m3fnuz, e5m2}, is_taken);
 }
 
+// The type of a cache that differs from q's. A rounding that is seen there may be that of its conversion, and
+// must not loosen the cases without one. But the contract's own fields for q's type would override it.
+std::optional<DType> converted_cache(const HypothesisTester& tester, DType input, const std::string& fields) {
+  const Contract::FieldsByType& by_dtype = tester.rerunner().contract().by_dtype;
+  if (const auto own = by_dtype.find(name_of(input)); own != by_dtype.end()) {
+    const Json declared = Json::parse(own->second);
+    const Json wanted = Json::parse("{" + fields + "}");
+    for (const auto& item : wanted.items()) {
+      if (declared.contains(item.key())) return std::nullopt;
+    }
+  }
+  const CaseInfo info = tester.rerunner().operation().validate(tester.c(), tester.contract());
+  for (const DType type : kInputTypes) {
+    if (type != input &&
+        std::ranges::count(info.setting_values, SettingValues::value_type("kv_dtype", name_of(type))) > 0)
+      return type;
+  }
+  return std::nullopt;
+}
+
+// Says which types the advice is for, if the contract has others.
+void confine(Hypothesis& hypothesis, const HypothesisTester& tester, DType input, const std::string& fields) {
+  if (const std::optional<DType> cache = converted_cache(tester, input, fields)) {
+    hypothesis.type_table = "by_kv_dtype";
+    hypothesis.by_type = section_text(name_of(*cache).c_str(), fields);
+  } else if (takes_other_types(tester.contract(), input) || tester.rerunner().contract().varies_by_type()) {
+    // A field for one type overrides a plain one, so a contract that has such fields is given another.
+    hypothesis.by_type = section_text(name_of(input).c_str(), fields);
+  }
+}
+
 }  // namespace
 
 void consider_rounding(HypothesisTester& tester, const UndeclaredRounding& rounding,
@@ -45,13 +76,10 @@ void consider_rounding(HypothesisTester& tester, const UndeclaredRounding& round
   Hypothesis hypothesis{cause::kPrecision, "lower precision than declared: " + rounding.words,
                         rounding.shown_by, Evidence::rounding, section_text("arithmetic", rounding.fields)};
   if (tester.verdict().kind != FailureKind::wrong || !tester.wants(hypothesis)) return;
-  // A field for one type overrides a plain one, so a contract that has such fields is given another.
-  if (input &&
-      (takes_other_types(tester.contract(), *input) || tester.rerunner().contract().varies_by_type()))
-    hypothesis.by_dtype = section_text(name_of(*input).c_str(), rounding.fields);
   const std::optional<Contract> looser = amended(tester, "arithmetic", rounding.fields);
-  if (looser && tester.verdict_if([&](Case& /*other*/, Contract& terms) { terms = *looser; }))
-    tester.accept(hypothesis, Strength::slight, std::max(0.0, evidence()));
+  if (!looser || !tester.verdict_if([&](Case& /*other*/, Contract& terms) { terms = *looser; })) return;
+  if (input) confine(hypothesis, tester, *input, rounding.fields);
+  tester.accept(hypothesis, Strength::slight, std::max(0.0, evidence()));
 }
 
 std::string truncated_field(const HypothesisTester& tester, const Names& names) {

@@ -18,7 +18,7 @@ struct UndeclaredRounding {
 
 // Fits if the outputs pass once the rounding is declared. That alone shows nothing, since a looser contract
 // excuses small bugs too. `evidence` then says, in bits, how well an experiment confirms that very rounding.
-// With `input`, the case's `dtype`, the advice is for that type alone.
+// With `input`, the case's `dtype`, the advice is for the case's types alone.
 void consider_rounding(HypothesisTester& tester, const UndeclaredRounding& rounding,
                        const std::function<double()>& evidence, std::optional<DType> input = {});
 

@@ -26,7 +26,8 @@ struct Hypothesis {
   std::string particulars;  // of this case
   Evidence evidence = Evidence::exact;
   std::string declaration;  // a part of a contract that says so. It is quoted only if the cause is named
-  std::string by_dtype;  // the same as an entry of `by_dtype`, if the contract has other types to keep apart
+  std::string by_type;  // the same as an entry of `type_table`, if the contract has other types to keep apart
+  std::string type_table = "by_dtype";
 };
 
 // Evidence that chance gives about once in a million times.

@@ -82,6 +82,25 @@ TEST(Advice, NamesTheFieldOfEachRoundingInASoftmax) {
     EXPECT_TRUE(advises(diagnosed(plain_attention(dtype), catalogued(name)).diagnosis, fields)) << name;
 }
 
+TEST(Advice, KeepsTheRoundingOfAnFp8CacheFromOtherCaches) {
+  const CaseSource source =
+      source_of("attention", {"dtype=bf16", "kv_dtype=e4m3fn", "descale=tensor", "head_dim=32",
+                              "head_dim_v=32", "batch=1", "lq=4", "lk=200", "form=ragged", "calls=once",
+                              "far_offsets=false", "other_out_dtype=false"});
+  const KernelFn descales_first = rounded_reference([](Call& call) {
+    for (const std::string name : {"k", "v"}) {
+      const auto given = call.inputs.extract(name + "_descale");
+      const double descale = given ? given.mapped().real(0) : 1;
+      const Tensor& codes = call.inputs.at(name);
+      const Tensor flat = codes.reshaped({codes.numel()});
+      call.inputs[name] = mapped(Tensor::zeros(DType::bf16, codes.shape),
+                                 [&](double /*x*/, int64_t i) { return flat.real(i) * descale; });
+    }
+  });
+  EXPECT_TRUE(advises(diagnosed(source, descales_first).diagnosis,
+                      R"("arithmetic": {"by_kv_dtype": {"e4m3fn": {"kv": "input"}}})"));
+}
+
 TEST(Advice, NamesARoundingWithoutAKernel) {
   const CaseSource source = plain_attention(
       "f16", {"family=offset", "lk=500", "custom_mask=false", "sinks=false", "window_left=-1", "alibi=none"});
