@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from attncheck._tensors import plain_value
 ContractLike = Mapping[str, Any] | str | os.PathLike[str]
 
 _BY_TYPE = ("by_dtype", "by_kv_dtype")
+_FP8 = ("e4m3fn", "e4m3fnuz", "e5m2")
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -45,6 +47,20 @@ def _drop(section: dict[str, Any], field: str) -> None:
             own.pop(field, None)
 
 
+def _drop_for_type(section: dict[str, Any], table: str, dtype: str, field: str) -> None:
+    for name, own in _parts(section, table).items():
+        if name == dtype or (dtype == "fp8" and name in _FP8):
+            own.pop(field, None)
+
+
+def _shadow(section: dict[str, Any], common: dict[str, Any], fields: dict[str, Any]) -> None:
+    """Repeats one operation's new `fields` for each type whose `common` entry would override them."""
+    for table in _BY_TYPE:
+        for dtype, own in _parts(common, table).items():
+            for field in own.keys() & fields.keys():
+                _part(_part(section, table), dtype).setdefault(field, fields[field])
+
+
 def _replace(target: dict[str, Any], sections: dict[str, Any]) -> None:
     """A new field also displaces what `target` says of it for one operation or type, which would win."""
     for name in [name for name in sections if name != "operations"]:
@@ -55,10 +71,15 @@ def _replace(target: dict[str, Any], sections: dict[str, Any]) -> None:
                 _drop(holder, field)
             section[field] = fields[field]
         for table in _BY_TYPE:
-            for dtype, own in _parts(fields, table).items():
+            for dtype, own in sorted(_parts(fields, table).items(), key=lambda entry: entry[0] != "fp8"):
+                for holder, field in itertools.product((section, *narrower), own):
+                    _drop_for_type(holder, table, dtype, field)
                 _part(_part(section, table), dtype).update(own)
     for op, own in _parts(sections, "operations").items():
-        _replace(_part(_part(target, "operations"), op), own)
+        entry = _part(_part(target, "operations"), op)
+        _replace(entry, own)
+        if "arithmetic" in own:
+            _shadow(_part(entry, "arithmetic"), target.get("arithmetic", {}), _part(own, "arithmetic"))
 
 
 def contract(base: ContractLike | None = None, /, **sections: Mapping[str, Any]) -> dict[str, Any]:

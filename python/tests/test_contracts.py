@@ -227,3 +227,17 @@ def test_a_field_displaces_its_values_for_one_operation_or_type():
     assert base["operations"] == {"attention": {"supports": {"dtype": "f16", "sinks": False}}}
     with pytest.raises(ValueError, match="by_dtype is 'f16'"):
         attncheck.contract(arithmetic={"by_dtype": "f16"})
+
+
+def test_a_field_for_one_type_or_operation_wins_too():
+    base = {
+        "arithmetic": {"by_dtype": {"e4m3fn": {"accumulator_bits": 14, "partials": "bf16"}}},
+        "operations": {"attention": {"arithmetic": {"by_dtype": {"fp8": {"accumulator_bits": 13}}}}},
+    }
+    assert attncheck.contract(base, arithmetic={"by_dtype": {"fp8": {"accumulator_bits": 24}}}) == {
+        "arithmetic": {"by_dtype": {"e4m3fn": {"partials": "bf16"}, "fp8": {"accumulator_bits": 24}}},
+        "operations": {"attention": {"arithmetic": {"by_dtype": {"fp8": {}}}}},
+    }
+    merged = attncheck.contract(base, operations={"mla_decode": {"arithmetic": {"partials": "f32"}}})
+    assert merged["arithmetic"] == base["arithmetic"]
+    assert merged["operations"]["mla_decode"]["arithmetic"]["by_dtype"] == {"e4m3fn": {"partials": "f32"}}
