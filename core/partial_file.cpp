@@ -24,9 +24,10 @@ struct OpenFiles {
   int64_t serial = 0;
 };
 
+// Never destroyed, since a signal's thread may need it while the process exits.
 OpenFiles& open_files() {
-  static OpenFiles files;
-  return files;
+  static auto* const files = new OpenFiles;
+  return *files;
 }
 
 int create_new(const fs::path& path) {

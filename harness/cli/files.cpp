@@ -136,6 +136,19 @@ void expect_agreement(const Tensors& stored, const Tensors& fresh) {
   }
 }
 
+// A check records the contract that it ran under, and the inputs that the kernel was given.
+void expect_only_additions(const Case& stored, const CaseCheck& check) {
+  const Case& record = check.record();
+  const Contract own =
+      operation_named(stored.op).contract(stored.contract).for_case(check.info().setting_values);
+  if (!stored.contract.empty() && own.to_json() != record.contract)
+    reject("-o would overwrite the file's contract; give another path, or --saved-contract");
+  for (const auto& [name, tensor] : stored.inputs) {
+    if (first_difference(tensor, record.inputs.at(name)) >= 0)
+      reject("-o would overwrite poison in {} that the contract rules out; give another path", name);
+  }
+}
+
 std::vector<Path> golden_paths(const FileOptions& options) {
   return options.files.empty()
              ? std::vector{std::filesystem::weakly_canonical(installation() / "share" / "golden")}
@@ -184,10 +197,11 @@ int eval(const FileOptions& options) {
     const CaseCheck check = BackendRunner(options).run(c);
     const Verdict& verdict = check.verdict();
     if (verdict.outcome == Outcome::skip) reject("{}", verdict.detail);
+    if (in_place) expect_only_additions(c, check);
     c = check.record();
     return verdict.outcome == Outcome::pass ? Outcome::pass : show(path, check.summary(), verdict);
   });
-  if (!in_place) mark_as_result_of_eval(c);
+  if (!in_place) mark_as_result_of(Writer::eval, c);
   if (outcome != Outcome::fail || !c.actual.empty()) save_case(c, options.output);
   return exit_status(outcome == Outcome::fail ? 1 : 0, outcome == Outcome::weak ? "the case is weak" : "");
 }

@@ -168,7 +168,9 @@ int gen(const CaseOptions& options, const std::string& backend, const Path& fold
       const Path path = folder / source.file_name(index);
       expect_nothing_lost(path, Writer::gen, "gen",
                           {{"the contract", options.contract_file}, {"the backend", backend_file(backend)}});
-      save_case(CaseCheck(source.generate(index), source.contract).record(), path);
+      Case c = CaseCheck(source.generate(index), source.contract).record();
+      mark_as_result_of(Writer::gen, c);
+      save_case(c, path);
     }
     fmt::print("wrote {} of {} to {}\n", count_of(options.cases, "case"), source.operation->name,
                printable(folder.string()));

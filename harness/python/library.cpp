@@ -68,7 +68,9 @@ Json save(const Exchange& x) {
   list_outputs(x);
   const std::string path = x.request.at("path");
   expect_nothing_lost(path, Writer::save, "save");
-  save_case(case_from(x.request), path);
+  Case c = case_from(x.request);
+  mark_as_result_of(Writer::save, c);
+  save_case(c, path);
   return {};
 }
 

@@ -24,22 +24,27 @@ std::vector<InputFile> inputs_of(const RunOptions& options, const Names& backend
   return inputs;
 }
 
-// The run may have taken hours, so the path is looked at again.
-void write_report(const fs::path& path, const std::function<std::string()>& text) {
-  if (path.empty()) return;
-  expect_nothing_lost(path, Writer::report, "the report");
-  write_text_file(path, text());
-}
-
+// The run may have taken hours, so each path is looked at again, and one that fails does not stop the others.
 void write_reports(const std::vector<RunReport>& reports, const Reporting& reporting) {
-  write_report(reporting.paths.json, [&] {
+  Names errors;
+  const auto write = [&](const fs::path& path, const std::function<std::string()>& text) {
+    if (path.empty()) return;
+    try {
+      expect_nothing_lost(path, Writer::report, "the report");
+      write_text_file(path, text());
+    } catch (const BadInput& error) {
+      errors.emplace_back(error.what());
+    }
+  };
+  write(reporting.paths.json, [&] {
     Names each;
     for (const RunReport& report : reports)
       each.push_back(reporting.json_of ? reporting.json_of(report) : to_json(report));
     return each.size() == 1 ? each[0] : "[\n" + join(each, ",\n") + "]\n";
   });
-  write_report(reporting.paths.junit, [&] { return to_junit(reports); });
-  write_report(reporting.paths.html, [&] { return to_html(reports); });
+  write(reporting.paths.junit, [&] { return to_junit(reports); });
+  write(reporting.paths.html, [&] { return to_html(reports); });
+  if (!errors.empty()) reject("{}", join(errors, "; "));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "harness/run/kept_files.h"
 
+#include <array>
 #include <optional>
 
 #include "core/error.h"
@@ -19,6 +20,10 @@ bool is_written_by(const Case& c, std::string_view writer) {
   return note != c.notes.end() && note->second == writer;
 }
 
+const char* name_of(Writer writer) {
+  return std::array{"report", "gen", "eval", "save"}.at(static_cast<size_t>(writer));
+}
+
 template <class Parse>
 auto parsed(const Parse& parse) -> std::optional<decltype(parse())> {
   try {
@@ -32,7 +37,7 @@ std::string kept_json(std::string_view text) {
   if (std::ssize(text) > limits::kHeaderBytes) return "";
   const std::optional<Json> json = parsed([&] { return parse_json_object(text, "it"); });
   if (!json || json->contains("attncheck")) return "";
-  for (const char* section : {"supports", "arithmetic", "conventions", "promises"}) {
+  for (const char* section : {"supports", "arithmetic", "conventions", "promises", "operations"}) {
     if (json->contains(section)) return "a contract";
   }
   return json->contains("known_failures") ? "a list of known failures" : "";
@@ -42,9 +47,11 @@ std::string kept_tensors(const Bytes& bytes, Writer writer) {
   const std::optional<Case> c = parsed([&] { return parse_case(bytes); });
   if (!c) return "tensors that are not a case";
   if (is_reproducer(*c)) return "a reproducer";
-  const bool is_own = writer == Writer::save || (writer == Writer::eval && is_written_by(*c, "eval"));
-  if (!c->actual.empty() && !is_own) return "a kernel's recorded output";
-  return writer == Writer::report ? "a case" : "";
+  const bool is_own = is_written_by(*c, name_of(writer));
+  // `eval` may have added a kernel's outputs to a file of gen's.
+  if (!c->actual.empty() && (!is_own || writer == Writer::gen)) return "a kernel's recorded output";
+  if (writer == Writer::report) return "a case";
+  return is_own ? "" : "a case that it did not write";
 }
 
 // What the file is, if it must be kept. A kernel reads files that the command does not name, such as the
@@ -73,10 +80,7 @@ void expect_nothing_lost(const fs::path& path, Writer writer, std::string_view w
     reject("{} would overwrite {}, {}; give another path, or remove that file", who, what, path.string());
 }
 
-void mark_as_result_of_eval(Case& c) {
-  c.notes.erase(kWrittenBy);
-  if (!c.actual.empty()) c.notes[kWrittenBy] = "eval";
-}
+void mark_as_result_of(Writer writer, Case& c) { c.notes[kWrittenBy] = name_of(writer); }
 
 void mark_as_reproducer(Case& c) { c.notes[kWrittenBy] = "run"; }
 

@@ -24,9 +24,8 @@ enum class Writer : uint8_t { report, gen, eval, save };
 void expect_nothing_lost(const std::filesystem::path& path, Writer writer, std::string_view who,
                          const std::vector<InputFile>& inputs = {});
 
-// A note in the metadata says who wrote a case. The user may have the only copy of a kernel's outputs, but
-// those in a result of `eval` can be made again.
-void mark_as_result_of_eval(Case& c);
+// A note in the metadata says who wrote a case. One without it may be a reproducer too.
+void mark_as_result_of(Writer writer, Case& c);
 void mark_as_reproducer(Case& c);
 bool is_reproducer(const Case& c);
 

@@ -43,6 +43,11 @@ def files() -> None:
     shutil.copy(home() / "lib" / "libattncheck-processor.so", "libmine.so")
     Path("contract.json").write_text("{}")
     Path("decorators.json").write_text(json.dumps(merges.CONTRACT))
+    Path("library.json").write_text(json.dumps({"operations": {"merge_states": merges.CONTRACT}}))
+    attncheck.save("strict.safetensors", "merge_states", inputs, contract={"promises": {"repeatable": True}})
+    Path("old").mkdir()  # 0.1.0 did not mark its reproducers, and that of a crash has no outputs
+    unmarked = Path("case.safetensors").read_bytes().replace(b"attncheck_written_by", b"a_note_of_the_user_s")
+    Path("old/merge_states-1-0.safetensors").write_bytes(unmarked)
     entry = {"op": "merge_states", "reason": "r", "when": {}, "case": "case.safetensors"}
     Path("known.json").write_text(json.dumps({"known_failures": [entry]}))
     Path("symlink").symlink_to("contract.json")
@@ -65,6 +70,7 @@ WITH_CONTRACT = (*RUN, *OURS, "--contract", "contract.json")
         ((*WITH_CONTRACT, "--json", "here/contract.json"), "the contract"),
         ((*WITH_CONTRACT, "--json", "absent/../contract.json"), "the contract"),
         ((*RUN, "--json", "decorators.json"), "a contract"),
+        ((*RUN, "--json", "library.json"), "a contract"),
         ((*RUN, "--known-failures", "known.json", "--html", "known.json"), "known failures"),
         ((*RUN, "--known-failures", "known.json", "--json", "case.safetensors"), "case of a known failure"),
         ((*RUN, "--backend", "./libmine.so:fast", "--json", "libmine.so"), "the backend"),
@@ -85,6 +91,9 @@ WITH_CONTRACT = (*RUN, *OURS, "--contract", "contract.json")
         (("eval", "answers.safetensors", "-o", "answers.safetensors"), "other answers"),
         (("eval", "case.safetensors", "-o", "symlink", *OURS, "--contract", "hardlink"), "the contract"),
         (("gen", "--op", "merge_states", "--cases", 1, "-o", "out"), "a reproducer"),
+        (("gen", "--op", "merge_states", "--cases", 1, "-o", "old"), "a case that it did not write"),
+        (("eval", "strict.safetensors", "-o", "case.safetensors"), "a case that it did not write"),
+        (("eval", "strict.safetensors", "-o", "strict.safetensors", *OURS), "the file's contract"),
     ],
 )
 def test_a_path_that_would_lose_a_file_is_refused(command: Command, arguments: Any, text: str) -> None:
@@ -103,6 +112,8 @@ def test_python_refuses_them_too() -> None:
         off_by(0, contract=attncheck.contract("decorators.json"), html="decorators.json")
     with pytest.raises(ValueError, match="save would overwrite a reproducer"):
         attncheck.save(REPRODUCER, **vars(attncheck.load("case.safetensors")))
+    with pytest.raises(ValueError, match="save would overwrite a case that it did not write"):
+        attncheck.save("old/merge_states-1-0.safetensors", **vars(attncheck.load("case.safetensors")))
     assert contents() == before
 
 
@@ -122,6 +133,24 @@ def test_a_report_or_a_result_may_be_written_again(command: Command) -> None:
     dump = attncheck.load("dump.safetensors", framework="numpy")
     assert (dump.actual["out"] == 2).all() and (dump.expected["out"] == 1).all()
     attncheck.save("dump.safetensors", **vars(dump))
+
+
+@pytest.mark.usefixtures("files")
+def test_eval_adds_a_kernels_output_in_place(command: Command) -> None:
+    ran = command("eval", "strict.safetensors", "-o", "strict.safetensors", *OURS, "--saved-contract")
+    assert ran.returncode == 0, ran.stdout
+    assert (attncheck.load("strict.safetensors", framework="numpy").actual["out"] == 1).all()
+
+
+def test_a_report_that_cannot_be_written_does_not_stop_the_others() -> None:
+    def takes_the_name(inputs: dict[str, Any], params: dict[str, Any]) -> Any:
+        Path("run.json").mkdir(exist_ok=True)
+        return merges.bare(inputs, params)["out"]
+
+    options = {"contract": merges.CONTRACT, "framework": "numpy", "json": "run.json", "junit": "run.xml"}
+    with pytest.raises(ValueError, match=r"run\.json"):
+        attncheck.check("merge_states", takes_the_name, cases=1, **options)
+    assert "<testsuite" in Path("run.xml").read_text()
 
 
 def test_a_second_run_keeps_the_first_ones_reproducer() -> None:
