@@ -56,6 +56,15 @@ std::string difference(const Tensors& first, int64_t first_row, const Tensors& s
   return "";
 }
 
+// A case that was drawn for one contract still tests a kernel whose contract takes less poison.
+void replace_excess_poison(Case& c, const Contract& contract) {
+  constexpr double kInItsPlace = 4;  // exact in every format, and large enough to show if the key leaks
+  const auto excess_poison = contract.operation->excess_poison;
+  if (excess_poison == nullptr || excess_poison(c, contract).empty()) return;
+  for (auto& input : c.inputs) input.second = input.second.clone();  // the elements are shared
+  for (const Tensor& part : excess_poison(c, contract)) part.fill(kInItsPlace);
+}
+
 }  // namespace
 
 CaseCheck::CaseCheck(Case c, Contract contract)
@@ -226,6 +235,8 @@ std::optional<Call> CaseCheck::first_call() const {
 
 const Verdict& CaseCheck::run(const KernelFn& kernel) {
   case_.actual.clear();
+  replace_excess_poison(case_, contract_);
+  if (!extra_.c.inputs.empty()) replace_excess_poison(extra_.c, contract_);
   for (size_t i = 0; i < steps_.size() && !verdict_.failed() && verdict_.outcome != Outcome::skip; ++i) {
     const CallResult result = kernel(call_for(i));
     if (result.verdict.outcome != Outcome::pass) {

@@ -15,6 +15,7 @@
 //   defined_outputs(args, contract, actual)
 //   unsupported(args, contract)
 //   unmet_precondition(args, contract)
+//   excess_poison(args, contract)
 //   to_kernel(call, placement, contract)
 //   warm_up_case(c, args)               with it, the setting `calls` has the value after_other
 //   single_request(c, args, pick)       with it, `calls` has the value alone
@@ -137,6 +138,11 @@ class Definition {
     if constexpr (requires { &Op::unmet_precondition; }) {
       op.unmet_precondition = [](const Case& c, const Contract& contract) {
         return Op::unmet_precondition(read(c), contract);
+      };
+    }
+    if constexpr (requires { &Op::excess_poison; }) {
+      op.excess_poison = [](const Case& c, const Contract& contract) {
+        return Op::excess_poison(read(c), contract);
       };
     }
     if constexpr (requires { &Op::warm_up_case; }) {

@@ -28,10 +28,12 @@ std::map<std::string, int64_t> OperationReport::coverage() const {
 std::string OperationReport::undecided() const {
   if (count(Outcome::fail) > known()) return "";
   if (cases.empty()) return "no case was run";
-  const int64_t passed = std::ranges::count_if(cases, [](const CaseRecord& record) {
-    return record.result.verdict.outcome == Outcome::pass && !record.result.is_empty;
-  });
-  return why_undecided(passed + known(), count(Outcome::weak), count(Outcome::skip));
+  const auto not_empty = [&](Outcome outcome) {
+    return std::ranges::count_if(cases, [&](const CaseRecord& record) {
+      return record.result.verdict.outcome == outcome && !record.result.is_empty;
+    });
+  };
+  return why_undecided(not_empty(Outcome::pass) + known(), count(Outcome::weak), not_empty(Outcome::skip));
 }
 
 int64_t RunReport::count(Outcome outcome) const {

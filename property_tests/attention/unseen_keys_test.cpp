@@ -103,29 +103,47 @@ TEST(UnseenKeys, OneLeakedKeyAmongThousandsShows) {
   });
 }
 
-TEST(UnseenKeys, ASavedCaseIsSkippedIfItPoisonsMoreThanTheContractTakes) {
+TEST(UnseenKeys, ASavedCaseRunsWithNumbersWhereTheContractTakesNoPoison) {
   const std::map<std::string, Names> hiding{{"attention", {"custom_mask=true"}},
                                             {"dcp_attention", {"window_left=3"}},
                                             {"mla_decode", {"custom_mask=true"}},
                                             {"sparse_mla", {"topk_length=true"}}};
+  const KernelFn right = misreading([](Call& /*call*/) {});
   for (auto [op, settings] : hiding) {
     settings.emplace_back("poison=nan");
     const Operation& operation = operation_named(op);
-    for (const char* level : {"none", "freed", "masked"}) {
-      const CaseSource source = source_of(op, settings, poisoning(level));
-      int64_t skipped = 0;
+    const Contract none = operation.contract(poisoning("none"));
+    for (const std::string level : {"none", "masked"}) {
+      const CaseSource source = source_of(op, settings, poisoning(level.c_str()));
+      int64_t poisoned = 0;
       for_cases(source, 12, [&](const Case& c) {
-        EXPECT_EQ(CaseCheck(c, source.contract).unsupported(), "");
-        const CaseCheck strict(c, operation.contract(poisoning("none")));
-        if (strict.unsupported().empty()) return;
-        ++skipped;
-        EXPECT_NE(strict.unsupported().find("poisoned_keys"), std::string::npos) << strict.unsupported();
+        const size_t rows = operation.excess_poison(c, none).size();
+        poisoned += rows > 0 ? 1 : 0;
+        EXPECT_TRUE(operation.excess_poison(c, source.contract).empty());
+        CaseCheck check(c, none);
+        const Verdict verdict = check.run([&](const Call& call) {
+          EXPECT_TRUE(operation.excess_poison(*call.origin, none).empty());
+          return right(call);
+        });
+        EXPECT_TRUE(verdict.outcome == Outcome::pass || verdict.outcome == Outcome::weak) << verdict.detail;
+        EXPECT_EQ(operation.excess_poison(c, none).size(), rows) << "the caller's case was changed";
       });
-      if (level != std::string("freed")) {
-        EXPECT_EQ(skipped > 0, level == std::string("masked")) << op << ", " << level;
-      }
+      EXPECT_EQ(poisoned > 0, level == "masked") << op << ", " << level;
     }
   }
+}
+
+TEST(UnseenKeys, ALeakStillShowsOnceItsPoisonIsReplaced) {
+  const CaseSource source =
+      source_of("attention",
+                {"form=ragged", "batch=1", "lq=1", "lk=300", "window_left=100", "family=normal", "poison=nan",
+                 "dtype=bf16", "kv_dtype=bf16", "alibi=false", "custom_mask=false", "sinks=false",
+                 "custom_scale=false", "group=8"},
+                poisoning("masked"));
+  const KernelFn too_wide = misreading([](Call& call) { call.params["window_left"] = int64_t{101}; });
+  for_cases(source, 5, [&](const Case& c) {
+    EXPECT_EQ(CaseCheck(c, source.operation->contract("")).run(too_wide).kind, FailureKind::wrong);
+  });
 }
 
 TEST(UnseenKeys, APackedCacheIsSearchedForPoison) {

@@ -176,8 +176,8 @@ struct AttentionOp {
     return filled.failed() ? verdict : filled;
   }
 
-  static std::string unmet_precondition(const Args& args, const Contract& contract) {
-    return poisoned_live_key(args, contract);
+  static std::vector<Tensor> excess_poison(const Args& args, const Contract& contract) {
+    return poisoned_live_keys(args, contract);
   }
 
   static std::string unsupported(const Args& args, const Contract& contract) {

@@ -72,8 +72,8 @@ struct CascadeAttentionOp {
     return defined_state(a.whole, contract, actual);
   }
 
-  static std::string unmet_precondition(const Args& a, const Contract& contract) {
-    return poisoned_live_key(a.whole, contract);
+  static std::vector<Tensor> excess_poison(const Args& a, const Contract& contract) {
+    return poisoned_live_keys(a.whole, contract);
   }
 
   static Case warm_up_case(Case c, const Args& a) { return vary_scale(std::move(c), a.whole.scale); }

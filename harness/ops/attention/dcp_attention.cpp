@@ -130,8 +130,8 @@ struct DcpAttentionOp {
     return defined_state(a.fresh, contract, actual);
   }
 
-  static std::string unmet_precondition(const Args& a, const Contract& contract) {
-    return poisoned_live_key(a.whole(), contract, a.ranks() * a.page_size(), reference::key_finder(a));
+  static std::vector<Tensor> excess_poison(const Args& a, const Contract& contract) {
+    return poisoned_live_keys(a.whole(), contract, a.ranks() * a.page_size(), reference::key_finder(a));
   }
 
   static Case warm_up_case(Case c, const Args& a) { return vary_scale(std::move(c), a.fresh.scale); }

@@ -18,24 +18,29 @@ constexpr int64_t kMostSampled = 8;     // rows, for the typical allowance
 constexpr int64_t kRowsPerSample = 16;  // which keeps the sample's cost below the reference's
 constexpr int64_t kMostTried = 64;      // rows of one request, before it counts as undecided
 
-// What most of a bound comes from, and what would make it smaller.
-std::pair<const char*, const char*> explanation(ErrorSource source) {
+// What most of a bound comes from, and which case would have a smaller one.
+std::string explanation(ErrorSource source) {
+  const auto declared = [](const char* what, const char* remedy) {
+    return fmt::format(
+        "{}. A case with fewer keys would decide it, or {} in the contract, if true of the kernel", what,
+        remedy);
+  };
   switch (source) {
-    case ErrorSource::logits: return {"the rounding of the logits", "smaller logits"};
+    case ErrorSource::logits:
+      return "the rounding of the logits. A case with smaller logits, or fewer keys, would decide it";
+    case ErrorSource::additions:
+      return "the rounding of the sums. A case whose values do not cancel would decide it";
     case ErrorSource::weights:
-      return {"the rounding of the weights", R"(finer "weights" or a "weight_scale" in the contract)"};
-    case ErrorSource::values: return {"the rounding of the values", R"(a finer "kv" in the contract)"};
-    case ErrorSource::additions: return {"the rounding of the sums", "values that do not cancel"};
+      return declared("the rounding of the weights", R"(finer "weights" or a "weight_scale")");
+    case ErrorSource::values: return declared("the rounding of the values", R"(a finer "kv")");
     case ErrorSource::narrow_additions:
-      return {"the narrow accumulator",
-              R"("accumulator_block" or a shorter "accumulator_span" in the contract)"};
+      return declared("the narrow accumulator", R"("accumulator_block" or a shorter "accumulator_span")");
     case ErrorSource::value_accumulator:
-      return {"the 16-bit accumulator", R"(a finer "value_accumulator" in the contract)"};
-    case ErrorSource::partials:
-      return {"the rounding of partial outputs", R"(finer "partials" in the contract)"};
+      return declared("the 16-bit accumulator", R"(a finer "value_accumulator")");
+    case ErrorSource::partials: return declared("the rounding of partial outputs", R"(finer "partials")");
     case ErrorSource::states: break;
   }
-  return {"the rounding of stored states", R"(finer "states" in the contract)"};
+  return declared("the rounding of stored states", R"(finer "states")");
 }
 
 class PowerMeter {
@@ -61,13 +66,9 @@ class PowerMeter {
       if (trial.rejected) open.erase(e_.requests[trial.row]);
     }
     if (const std::optional<Trial> passed = first_undecided(open)) {
-      const auto [source, remedy] = explanation(passed->largest);
       verdict.outcome = Outcome::weak;
-      verdict.detail = fmt::format(
-          "zeros would pass for {} {}, whose bound comes mostly from {}. A case with fewer keys would decide "
-          "it, "
-          "or {}, if true of the kernel",
-          e_.unit, e_.requests[passed->row], source, remedy);
+      verdict.detail = fmt::format("zeros would pass for {} {}, whose bound comes mostly from {}", e_.unit,
+                                   e_.requests[passed->row], explanation(passed->largest));
     } else if (const auto blunt = std::ranges::find(trials, false, &Trial::rejected); blunt != trials.end()) {
       const int64_t heads = e_.exact.out.shape[1];
       verdict.detail = fmt::format("zeros would pass in some rows, such as out[{},{}]", blunt->row / heads,

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/error.h"
 #include "harness/types/placement.h"
 
 namespace attncheck {
@@ -28,30 +27,29 @@ bool is_poisoned_row(const Tensor& tensor, const std::byte* row) {
          (!numbers.empty() && std::ranges::all_of(numbers, [&](double x) { return x == huge; }));
 }
 
-std::string poisoned_live_key(const AttentionArgs& args, const Contract& contract) {
+std::vector<Tensor> poisoned_live_keys(const AttentionArgs& args, const Contract& contract) {
   const int64_t page_keys = args.paging.form == KeyForm::ragged ? 0 : args.paging.page_size;
-  return poisoned_live_key(args, contract, page_keys, [&](int64_t request, int64_t key) {
+  return poisoned_live_keys(args, contract, page_keys, [&](int64_t request, int64_t key) {
     return KeyPlace{&args.k, &args.v, args.paging.locate(request, key)};
   });
 }
 
-std::string poisoned_live_key(const AttentionArgs& args, const Contract& contract, int64_t page_keys,
-                              const reference::KeyFinder& find_key) {
+std::vector<Tensor> poisoned_live_keys(const AttentionArgs& args, const Contract& contract, int64_t page_keys,
+                                       const reference::KeyFinder& find_key) {
+  std::vector<Tensor> rows;
   for (const Request& request : requests_of(args)) {
     for (int64_t j = poisonable_keys(request, page_keys, contract); j < request.keys; ++j) {
       if (request.is_seen(j)) continue;
       const KeyPlace place = find_key(request.index, j);
       for (const Tensor* cache : {place.k, place.v}) {
         for (int64_t head = 0; head < cache->shape[2]; ++head) {
-          if (!is_poisoned_row(*cache, cache->at(place.slot.page, place.slot.offset, head))) continue;
-          return fmt::format(R"(key {} of request {} is masked and holds poison, which needs )"
-                             R"("poisoned_keys": "masked" under the contract's supports)",
-                             j, request.index);
+          if (is_poisoned_row(*cache, cache->at(place.slot.page, place.slot.offset, head)))
+            rows.push_back(cache->select(0, place.slot.page).select(0, place.slot.offset).select(0, head));
         }
       }
     }
   }
-  return "";
+  return rows;
 }
 
 }  // namespace attncheck

@@ -105,11 +105,13 @@ Verdict QuantizedRow::judge_codes(const std::vector<double>& codes, Interval sca
     if (quotient.holds(codes[i]) && std::abs(codes[i]) <= top()) continue;
     const Interval allowed{code_of(quotient.low), code_of(quotient.high)};
     if (allowed.holds(codes[i])) continue;
+    const std::string expected = allowed.low == allowed.high
+                                     ? fmt::format("{:g}", allowed.low)
+                                     : fmt::format("from {:g} to {:g}", allowed.low, allowed.high);
     return Verdict::failure(
         kind_of_wrong_number(codes[i]),
-        fmt::format("number {} is {:g}, expected from {:g} to {:g} for {:.5g} ± {:.2g} at a scale of {:.5g}",
-                    i, codes[i], allowed.low, allowed.high, numbers_[i].centre(), numbers_[i].radius(),
-                    scale.centre()));
+        fmt::format("number {} is {:g}, expected {} for {:.5g} ± {:.2g} at a scale of {:.5g}", i, codes[i],
+                    expected, numbers_[i].centre(), numbers_[i].radius(), scale.centre()));
   }
   return {};
 }

@@ -124,8 +124,8 @@ struct DenseMlaOp {
                        defined_outputs(a, contract, actual), contract, arithmetic.out);
   }
 
-  static std::string unmet_precondition(const MlaArgs& a, const Contract& contract) {
-    return poisoned_live_key(a.attention, contract);
+  static std::vector<Tensor> excess_poison(const MlaArgs& a, const Contract& contract) {
+    return poisoned_live_keys(a.attention, contract);
   }
 
   static Case warm_up_case(Case c, const MlaArgs& a) {

@@ -1,6 +1,7 @@
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <iterator>
+#include <set>
 
 #include "core/limits.h"
 #include "harness/ops/attention/attention.h"
@@ -55,11 +56,18 @@ std::optional<bool> lists_only_pow2_scales(const SparseMlaArgs& a) {
   return pow2;
 }
 
-bool is_poisoned(const SparseMlaArgs& a, int64_t slot) {
-  if (!a.is_packed()) return is_poisoned_row(a.kv_cache, a.entry(slot));
+// The rows of numbers in one entry, as views.
+std::vector<Tensor> parts_of(const SparseMlaArgs& a, int64_t slot) {
+  const Tensor& cache = a.kv_cache;
+  if (!a.is_packed())
+    return {{cache.dtype, {cache.shape.back()}, {cache.strides.back()}, a.entry(slot), {}, cache.name}};
   const PackedParts parts(a.layout(), a.entry(slot));
-  return std::ranges::any_of(std::array{&parts.codes, &parts.scales, &parts.rope},
-                             [](const Tensor* part) { return is_poisoned_row(*part, part->data); });
+  return {parts.codes, parts.scales, parts.rope};
+}
+
+bool is_poisoned(const SparseMlaArgs& a, int64_t slot) {
+  return std::ranges::any_of(parts_of(a, slot),
+                             [](const Tensor& part) { return is_poisoned_row(part, part.data); });
 }
 
 std::string cache_type(const SparseMlaArgs& a) {
@@ -158,14 +166,22 @@ struct SparseMlaOp {
         if (is_poisoned(a, slot)) return "the contract needs ordinary values in the unused parts of kv_cache";
       }
     }
-    for (int64_t t = 0; contract.poisoned_keys == PoisonedKeys::none && t < a.tokens(); ++t) {
-      for (int64_t i = a.listed(t); i < a.topk(); ++i) {
-        if (const int64_t slot = a.indices.integer(t, i); slot >= 0 && slot < slots && is_poisoned(a, slot))
-          return fmt::format(
-              R"(indices[{},{}] names a poisoned slot, but the contract's poisoned_keys is "none")", t, i);
-      }
-    }
     return "";
+  }
+
+  // The slots that a list names past its length.
+  static std::vector<Tensor> excess_poison(const Args& a, const Contract& contract) {
+    const int64_t slots = a.kv_cache.shape[0] * a.page_size();
+    std::set<int64_t> named;
+    for (int64_t t = 0; contract.poisoned_keys == PoisonedKeys::none && t < a.tokens(); ++t) {
+      for (int64_t i = a.listed(t); i < a.topk(); ++i) named.insert(a.indices.integer(t, i));
+    }
+    std::vector<Tensor> rows;
+    for (const int64_t slot : named) {
+      if (slot >= 0 && slot < slots && is_poisoned(a, slot))
+        std::ranges::move(parts_of(a, slot), std::back_inserter(rows));
+    }
+    return rows;
   }
 
   static Case warm_up_case(Case c, const Args& a) { return vary_scale(std::move(c), a.scale); }
