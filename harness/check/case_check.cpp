@@ -57,12 +57,13 @@ std::string difference(const Tensors& first, int64_t first_row, const Tensors& s
 }
 
 // A case that was drawn for one contract still tests a kernel whose contract takes less poison.
-void replace_excess_poison(Case& c, const Contract& contract) {
-  constexpr double kInItsPlace = 4;  // exact in every format, and large enough to show if the key leaks
+// Returns whether there was any.
+bool replace_excess_poison(Case& c, const Contract& contract) {
   const auto excess_poison = contract.operation->excess_poison;
-  if (excess_poison == nullptr || excess_poison(c, contract).empty()) return;
+  if (excess_poison == nullptr || excess_poison(c, contract).empty()) return false;
   for (auto& input : c.inputs) input.second = input.second.clone();  // the elements are shared
-  for (const Tensor& part : excess_poison(c, contract)) part.fill(kInItsPlace);
+  for (const auto& [part, numbers] : excess_poison(c, contract)) part.copy_from(numbers);
+  return true;
 }
 
 }  // namespace
@@ -235,7 +236,7 @@ std::optional<Call> CaseCheck::first_call() const {
 
 const Verdict& CaseCheck::run(const KernelFn& kernel) {
   case_.actual.clear();
-  replace_excess_poison(case_, contract_);
+  const bool had_poison = replace_excess_poison(case_, contract_);
   if (!extra_.c.inputs.empty()) replace_excess_poison(extra_.c, contract_);
   for (size_t i = 0; i < steps_.size() && !verdict_.failed() && verdict_.outcome != Outcome::skip; ++i) {
     const CallResult result = kernel(call_for(i));
@@ -244,6 +245,10 @@ const Verdict& CaseCheck::run(const KernelFn& kernel) {
     } else if (steps_[i] != Step::warm_up) {
       verdict_ = assess(steps_[i], result.outputs);
     }
+  }
+  if (had_poison && verdict_.outcome == Outcome::pass) {
+    verdict_.detail += fmt::format("{}masked keys held numbers in place of the case's poison, which needs {}",
+                                   verdict_.detail.empty() ? "" : "; ", R"("poisoned_keys": "masked")");
   }
   return verdict_;
 }

@@ -36,11 +36,13 @@ class Tally {
   // Of a case that counts neither for a decision nor against one.
   void set_aside(Outcome outcome) { ++set_aside_[static_cast<size_t>(outcome)]; }
 
-  // The user asked about each of these cases, so one that is weak leaves the question open.
+  // The user asked about each of these cases, so one that is weak or skipped leaves the question open.
   int status_of_each() const {
-    if (count(Outcome::weak) > 0)
-      return finish(fmt::format("{} weak", count_of(count(Outcome::weak), "case is", "cases are")));
-    return count(Outcome::skip) == 0 ? finish("") : status_of_most();
+    for (const auto& [outcome, word] : {std::pair{Outcome::weak, "weak"}, {Outcome::skip, "skipped"}}) {
+      if (count(outcome) > 0)
+        return finish(fmt::format("{} {}", count_of(count(outcome), "case is", "cases are"), word));
+    }
+    return finish("");
   }
 
   // As for a run.
@@ -202,6 +204,7 @@ int eval(const FileOptions& options) {
     return verdict.outcome == Outcome::pass ? Outcome::pass : show(path, check.summary(), verdict);
   });
   if (!in_place) mark_as_result_of(Writer::eval, c);
+  if (in_place && !options.backend.empty()) remove_mark(c);  // whoever wrote it did not write these outputs
   if (outcome != Outcome::fail || !c.actual.empty()) save_case(c, options.output);
   return exit_status(outcome == Outcome::fail ? 1 : 0, outcome == Outcome::weak ? "the case is weak" : "");
 }
@@ -213,7 +216,6 @@ int judge(const FileOptions& options) {
     expect_outputs(c.actual, operation_named(c.op).outputs(c, contract));  // before any long scan
     const CaseCheck check(c, contract);
     const Verdict verdict = check.judge(c.actual);
-    if (check.is_empty()) tally.set_aside(verdict.outcome);
     return show(path, check.summary(), verdict, diagnose(check, verdict));
   });
   return tally.status_of_each();
@@ -224,7 +226,6 @@ int replay(const FileOptions& options) {
   Tally tally;
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
     const CaseCheck check = runner.run(c);
-    if (check.is_empty()) tally.set_aside(check.verdict().outcome);
     return show(path, check.summary(), check.verdict(),
                 diagnose(check, check.verdict(), runner.backend().kernel_fn()));
   });

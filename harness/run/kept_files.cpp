@@ -47,11 +47,9 @@ std::string kept_tensors(const Bytes& bytes, Writer writer) {
   const std::optional<Case> c = parsed([&] { return parse_case(bytes); });
   if (!c) return "tensors that are not a case";
   if (is_reproducer(*c)) return "a reproducer";
-  const bool is_own = is_written_by(*c, name_of(writer));
-  // `eval` may have added a kernel's outputs to a file of gen's.
-  if (!c->actual.empty() && (!is_own || writer == Writer::gen)) return "a kernel's recorded output";
-  if (writer == Writer::report) return "a case";
-  return is_own ? "" : "a case that it did not write";
+  if (writer != Writer::report && is_written_by(*c, name_of(writer))) return "";
+  if (!c->actual.empty()) return "a kernel's recorded output";
+  return writer == Writer::report ? "a case" : "a case that it did not write";
 }
 
 // What the file is, if it must be kept. A kernel reads files that the command does not name, such as the
@@ -81,6 +79,8 @@ void expect_nothing_lost(const fs::path& path, Writer writer, std::string_view w
 }
 
 void mark_as_result_of(Writer writer, Case& c) { c.notes[kWrittenBy] = name_of(writer); }
+
+void remove_mark(Case& c) { c.notes.erase(kWrittenBy); }
 
 void mark_as_reproducer(Case& c) { c.notes[kWrittenBy] = "run"; }
 

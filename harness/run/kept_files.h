@@ -26,6 +26,7 @@ void expect_nothing_lost(const std::filesystem::path& path, Writer writer, std::
 
 // A note in the metadata says who wrote a case. One without it may be a reproducer too.
 void mark_as_result_of(Writer writer, Case& c);
+void remove_mark(Case& c);
 void mark_as_reproducer(Case& c);
 bool is_reproducer(const Case& c);
 

@@ -1,25 +1,55 @@
 #include "harness/types/contract_layers.h"
 
+#include <algorithm>
+#include <array>
+#include <functional>
+
 #include "core/arguments.h"
 #include "core/error.h"
 
 namespace attncheck {
 namespace {
 
-// Fields replace fields, but a table by type is laid over the other one type by type.
+constexpr std::array kTypeTables{"by_dtype", "by_kv_dtype"};
+
+bool is_type_table(std::string_view name) { return std::ranges::count(kTypeTables, name) > 0; }
+
+// Removes the fields that `own` has from the entries of a table by type that `covers` accepts.
+void displace(Json& section, const std::string& table, const Json& own,
+              const std::function<bool(const std::string&)>& covers) {
+  if (!section.contains(table)) return;
+  expect_object(section[table], table);
+  for (const auto& entry : section[table].items()) {
+    expect_object(entry.value(), table + "." + entry.key());
+    for (const auto& field : own.items()) {
+      if (covers(entry.key())) entry.value().erase(field.key());
+    }
+  }
+}
+
+bool is_fp8_name(const std::string& name) {
+  return std::ranges::any_of(kInputTypes, [&](DType type) { return is_fp8(type) && name_of(type) == name; });
+}
+
+// Fields replace fields, also those for one type, which would win. A table by type is laid over the other one
+// type by type.
 void lay_over(Json& section, const Json& own, const std::string& what) {
   expect_object(section, what);
   expect_object(own, what);
+  for (const char* table : kTypeTables)
+    displace(section, table, own, [](const std::string& /*type*/) { return true; });
   for (const auto& item : own.items()) {
-    if ((item.key() != "by_dtype" && item.key() != "by_kv_dtype") || !section.contains(item.key())) {
+    if (!is_type_table(item.key()) || !section.contains(item.key())) {
       section[item.key()] = item.value();
       continue;
     }
-    Json& table = section[item.key()];
-    expect_object(table, item.key());
     expect_object(item.value(), item.key());
-    for (const auto& type : item.value().items())
-      lay_over(*table.emplace(type.key(), Json::object()).first, type.value(), item.key() + "." + type.key());
+    if (const auto fp8 = item.value().find("fp8"); fp8 != item.value().end() && fp8->is_object())
+      displace(section, item.key(), *fp8, is_fp8_name);
+    for (const auto& type : item.value().items()) {
+      lay_over(*section[item.key()].emplace(type.key(), Json::object()).first, type.value(),
+               item.key() + "." + type.key());
+    }
   }
 }
 

@@ -61,6 +61,11 @@ struct SingleRequest {
 // The case with only this row of the named inputs.
 SingleRequest one_row(const Case& c, int64_t row, const Names& inputs);
 
+struct ExcessPoison {
+  Tensor part;     // a view of an input
+  Tensor numbers;  // what a kernel is given there instead
+};
+
 struct Operation {
   std::string name;
   Contract::Schema schema;
@@ -82,9 +87,8 @@ struct Operation {
   std::string (*unsupported)(const Case&, const Contract&) = nullptr;
   // Why the case's values break a precondition of the contract's kernel, or empty. Outputs are judged anyway.
   std::string (*unmet_precondition)(const Case&, const Contract&) = nullptr;
-  // The parts of the inputs, as views, that no output depends on and that hold poison which the contract
-  // rules out. They are given numbers before a kernel runs.
-  std::vector<Tensor> (*excess_poison)(const Case&, const Contract&) = nullptr;
+  // The parts of the inputs that no output depends on, and that hold poison which the contract rules out.
+  std::vector<ExcessPoison> (*excess_poison)(const Case&, const Contract&) = nullptr;
   // Translates inputs and parameters into the contract's conventions.
   void (*to_kernel)(Case& call, Placement&, const Contract&) = nullptr;
   // The same shapes with other values, to call first: a kernel that keeps something from it goes wrong.

@@ -126,6 +126,9 @@ TEST(UnseenKeys, ASavedCaseRunsWithNumbersWhereTheContractTakesNoPoison) {
           return right(call);
         });
         EXPECT_TRUE(verdict.outcome == Outcome::pass || verdict.outcome == Outcome::weak) << verdict.detail;
+        if (verdict.outcome == Outcome::pass) {
+          EXPECT_EQ(verdict.detail.find("poisoned_keys") != std::string::npos, rows > 0) << verdict.detail;
+        }
         EXPECT_EQ(operation.excess_poison(c, none).size(), rows) << "the caller's case was changed";
       });
       EXPECT_EQ(poisoned > 0, level == "masked") << op << ", " << level;
@@ -136,12 +139,12 @@ TEST(UnseenKeys, ASavedCaseRunsWithNumbersWhereTheContractTakesNoPoison) {
 TEST(UnseenKeys, ALeakStillShowsOnceItsPoisonIsReplaced) {
   const CaseSource source =
       source_of("attention",
-                {"form=ragged", "batch=1", "lq=1", "lk=300", "window_left=100", "family=normal", "poison=nan",
-                 "dtype=bf16", "kv_dtype=bf16", "alibi=false", "custom_mask=false", "sinks=false",
-                 "custom_scale=false", "group=8"},
+                {"form=ragged", "batch=1", "lq=1", "lk=300", "window_left=100", "family=shifted",
+                 "poison=nan", "dtype=bf16", "kv_dtype=bf16", "alibi=false", "custom_mask=false",
+                 "sinks=false", "custom_scale=false", "group=1", "kv_heads=1"},
                 poisoning("masked"));
   const KernelFn too_wide = misreading([](Call& call) { call.params["window_left"] = int64_t{101}; });
-  for_cases(source, 5, [&](const Case& c) {
+  for_cases(source, 10, [&](const Case& c) {
     EXPECT_EQ(CaseCheck(c, source.operation->contract("")).run(too_wide).kind, FailureKind::wrong);
   });
 }

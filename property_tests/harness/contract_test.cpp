@@ -93,6 +93,20 @@ TEST(Contract, AnOperationsOwnFieldsReplaceTheCommonOnes) {
   EXPECT_EQ(half.arithmetic.weights, Precision::f16);
 }
 
+TEST(Contract, AnOperationsOwnFieldsAlsoReplaceTheCommonOnesForOneType) {
+  const auto merges = [](const char* own) {
+    const std::string json = fmt::format(
+        R"({{"arithmetic": {{"by_dtype": {{"e4m3fn": {{"merges": 5}}}}}}, "operations": {{"attention": {{"arithmetic": {}}}}}}})",
+        own);
+    return parse(json).for_case({{"dtype", "e4m3fn"}}).arithmetic.merges;
+  };
+  EXPECT_EQ(merges(R"({"partials": "bf16"})"), 5);
+  EXPECT_EQ(merges(R"({"merges": 2})"), 2);
+  EXPECT_EQ(merges(R"({"by_dtype": {"fp8": {"merges": 3}}})"), 3);
+  EXPECT_EQ(merges(R"({"merges": 2, "by_dtype": {"fp8": {"merges": 3}}})"), 3);
+  EXPECT_EQ(merges(R"({"by_dtype": {"e5m2": {"merges": 3}}})"), 5);
+}
+
 constexpr const char* kByType = R"({"arithmetic": {"exp_error": 0.01, "by_kv_dtype": {"fp8": {"merges": 2}},
     "by_dtype": {"fp8": {"accumulator_bits": 14, "exp_error": "auto"}, "e5m2": {"accumulator_bits": 12, "merges": 4}}}})";
 

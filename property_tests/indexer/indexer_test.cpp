@@ -207,14 +207,14 @@ TEST(IndexerVerdict, CountsFewerUndecidedKeysTheMoreItIsGiven) {
   const Case c = contested_case();
   Tensors actual = right_outputs(c);
   actual.erase("logits");
-  EXPECT_EQ(verdict_on(c, actual).detail, "0 of 399 keys were undecided");
+  EXPECT_EQ(verdict_on(c, actual).detail, "0 of 399 keys were open");
   for (const std::string& name : IndexerArgs::kIntermediates) actual.erase(name);
   const Verdict verdict = verdict_on(c, actual);
   EXPECT_FALSE(verdict.failed()) << verdict.detail;
   EXPECT_GT(std::stoi(verdict.detail), 0);
 }
 
-TEST(IndexerVerdict, CountsUndecidedKeysAtRealSizes) {
+TEST(IndexerVerdict, CountsOpenKeysAtRealSizes) {
   const Case c = source_of("indexer", {"form=paged", "family=normal", "cached_keys=normal", "k=2048",
                                        "batch=1", "lq=1", "lk=8192", "heads=64", "head_dim=128",
                                        "hidden_dim=7168", "latent_dim=1536", "rope_dim=64", "hadamard=true",
@@ -227,6 +227,11 @@ TEST(IndexerVerdict, CountsUndecidedKeysAtRealSizes) {
     fmt::print("without {}: {}\n", name, verdict.detail);
     ASSERT_EQ(verdict.outcome, Outcome::pass);
     EXPECT_LE(std::stoi(verdict.detail), most);
+    if (const size_t at = verdict.detail.find(", so "); at != std::string::npos) {
+      EXPECT_LE(2 * std::stoi(verdict.detail.substr(at + 5)), std::stoi(verdict.detail));
+    } else {
+      EXPECT_STREQ(name, "logits");
+    }
   }
 }
 

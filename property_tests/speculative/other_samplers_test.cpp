@@ -176,5 +176,25 @@ TEST(OtherSamplers, ALosslessTreePassesThoughDuplicatesBiasOurRule) {
   EXPECT_TRUE(is(Outcome::fail, verdict_on_matching(fork_case(0, 0), 0.3)));
 }
 
+TEST(OtherSamplers, TheBiasOfOurRuleOnDuplicatesIsNoPass) {
+  const Case c = trials_of(fork_case(0, 0), 8192);
+  const auto args = VerifySamplingArgs::read(c.inputs, c.params);
+  std::mt19937_64 random(seed());
+  // The first draft is accepted as the target has it, and its duplicate gets a second chance.
+  const auto decide = [&](int64_t node, const std::vector<int64_t>& children) {
+    const double coin = std::uniform_real_distribution<double>()(random);
+    if (children.empty())
+      return reference::Step{
+          node, reference::WeightedSampler(reference::row_of(args.target_probs, 0, node)).draw(coin)};
+    if (coin >= 0.5) return reference::Step{node, coin < 5.0 / 6 ? 1 : 2};
+    reference::Step step{node, 0};
+    step.next = children[coin < 0.25 ? 0 : 1];
+    return step;
+  };
+  const Tensors outputs =
+      reference::tree_outputs(args.tree, [&](int64_t b) { return reference::walk(args.tree, b, decide); });
+  EXPECT_TRUE(is(Outcome::weak, verdict_on(c, outputs), "siblings with one token"));
+}
+
 }  // namespace
 }  // namespace attncheck::testing

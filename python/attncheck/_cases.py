@@ -132,7 +132,7 @@ def save(
 ) -> None:
     """Writes a case file. With `actual`, a kernel's outputs, `attncheck judge` can judge it.
 
-    It replaces an earlier case at `path`, but raises ValueError if that is a reproducer.
+    It replaces a case that it wrote at `path`, but raises ValueError for any other.
     """
     request = _Request(op, inputs, params, contract)
     if actual is not None and not (isinstance(actual, Mapping) and not actual):

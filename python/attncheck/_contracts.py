@@ -53,14 +53,6 @@ def _drop_for_type(section: dict[str, Any], table: str, dtype: str, field: str) 
             own.pop(field, None)
 
 
-def _shadow(section: dict[str, Any], common: dict[str, Any], fields: dict[str, Any]) -> None:
-    """Repeats one operation's new `fields` for each type whose `common` entry would override them."""
-    for table in _BY_TYPE:
-        for dtype, own in _parts(common, table).items():
-            for field in own.keys() & fields.keys():
-                _part(_part(section, table), dtype).setdefault(field, fields[field])
-
-
 def _replace(target: dict[str, Any], sections: dict[str, Any]) -> None:
     """A new field also displaces what `target` says of it for one operation or type, which would win."""
     for name in [name for name in sections if name != "operations"]:
@@ -76,10 +68,7 @@ def _replace(target: dict[str, Any], sections: dict[str, Any]) -> None:
                     _drop_for_type(holder, table, dtype, field)
                 _part(_part(section, table), dtype).update(own)
     for op, own in _parts(sections, "operations").items():
-        entry = _part(_part(target, "operations"), op)
-        _replace(entry, own)
-        if "arithmetic" in own:
-            _shadow(_part(entry, "arithmetic"), target.get("arithmetic", {}), _part(own, "arithmetic"))
+        _replace(_part(_part(target, "operations"), op), own)
 
 
 def contract(base: ContractLike | None = None, /, **sections: Mapping[str, Any]) -> dict[str, Any]:

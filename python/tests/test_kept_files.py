@@ -140,6 +140,8 @@ def test_eval_adds_a_kernels_output_in_place(command: Command) -> None:
     ran = command("eval", "strict.safetensors", "-o", "strict.safetensors", *OURS, "--saved-contract")
     assert ran.returncode == 0, ran.stdout
     assert (attncheck.load("strict.safetensors", framework="numpy").actual["out"] == 1).all()
+    with pytest.raises(ValueError, match="save would overwrite a kernel's recorded output"):
+        attncheck.save("strict.safetensors", **vars(attncheck.load("case.safetensors")))
 
 
 def test_a_report_that_cannot_be_written_does_not_stop_the_others() -> None:

@@ -88,7 +88,8 @@ def test_judge(command: Command, names: str, status: int) -> None:
     [
         ("weak", "logits", 3),
         ("right merge merge", "logits", 3),
-        ("right merge", "logits", 0),
+        ("right merge", "logits", 3),
+        ("right right", "logits", 0),
         ("merge", "declines", 3),
     ],
 )

@@ -176,7 +176,7 @@ struct AttentionOp {
     return filled.failed() ? verdict : filled;
   }
 
-  static std::vector<Tensor> excess_poison(const Args& args, const Contract& contract) {
+  static std::vector<ExcessPoison> excess_poison(const Args& args, const Contract& contract) {
     return poisoned_live_keys(args, contract);
   }
 

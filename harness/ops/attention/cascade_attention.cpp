@@ -72,7 +72,7 @@ struct CascadeAttentionOp {
     return defined_state(a.whole, contract, actual);
   }
 
-  static std::vector<Tensor> excess_poison(const Args& a, const Contract& contract) {
+  static std::vector<ExcessPoison> excess_poison(const Args& a, const Contract& contract) {
     return poisoned_live_keys(a.whole, contract);
   }
 

@@ -130,7 +130,7 @@ struct DcpAttentionOp {
     return defined_state(a.fresh, contract, actual);
   }
 
-  static std::vector<Tensor> excess_poison(const Args& a, const Contract& contract) {
+  static std::vector<ExcessPoison> excess_poison(const Args& a, const Contract& contract) {
     return poisoned_live_keys(a.whole(), contract, a.ranks() * a.page_size(), reference::key_finder(a));
   }
 

@@ -6,6 +6,17 @@
 #include "harness/types/placement.h"
 
 namespace attncheck {
+namespace {
+
+bool holds_poison(const Tensor& cache, Slot slot, int64_t head) {
+  return is_poisoned_row(cache, cache.at(slot.page, slot.offset, head));
+}
+
+Tensor cache_row(const Tensor& cache, Slot slot, int64_t head) {
+  return cache.select(0, slot.page).select(0, slot.offset).select(0, head);
+}
+
+}  // namespace
 
 // An engine frees a page once it lies wholly behind the window of every query.
 int64_t poisonable_keys(const Request& request, int64_t page_keys, const Contract& contract) {
@@ -27,25 +38,34 @@ bool is_poisoned_row(const Tensor& tensor, const std::byte* row) {
          (!numbers.empty() && std::ranges::all_of(numbers, [&](double x) { return x == huge; }));
 }
 
-std::vector<Tensor> poisoned_live_keys(const AttentionArgs& args, const Contract& contract) {
+std::vector<ExcessPoison> poisoned_live_keys(const AttentionArgs& args, const Contract& contract) {
   const int64_t page_keys = args.paging.form == KeyForm::ragged ? 0 : args.paging.page_size;
   return poisoned_live_keys(args, contract, page_keys, [&](int64_t request, int64_t key) {
     return KeyPlace{&args.k, &args.v, args.paging.locate(request, key)};
   });
 }
 
-std::vector<Tensor> poisoned_live_keys(const AttentionArgs& args, const Contract& contract, int64_t page_keys,
-                                       const reference::KeyFinder& find_key) {
-  std::vector<Tensor> rows;
+std::vector<ExcessPoison> poisoned_live_keys(const AttentionArgs& args, const Contract& contract,
+                                             int64_t page_keys, const reference::KeyFinder& find_key) {
+  // A key that leaks then has a weight like that of a seen one, and a value that stands out.
+  const Tensor large = Tensor::full(args.v.dtype, {args.v.shape.back()}, is_fp8(args.v.dtype) ? 224 : 2048);
+  const Tensor zeros = Tensor::zeros(args.k.dtype, {args.k.shape.back()});
+  std::vector<ExcessPoison> rows;
   for (const Request& request : requests_of(args)) {
+    int64_t seen = -1;  // the first such key, once it is needed
     for (int64_t j = poisonable_keys(request, page_keys, contract); j < request.keys; ++j) {
       if (request.is_seen(j)) continue;
       const KeyPlace place = find_key(request.index, j);
-      for (const Tensor* cache : {place.k, place.v}) {
-        for (int64_t head = 0; head < cache->shape[2]; ++head) {
-          if (is_poisoned_row(*cache, cache->at(place.slot.page, place.slot.offset, head)))
-            rows.push_back(cache->select(0, place.slot.page).select(0, place.slot.offset).select(0, head));
+      for (int64_t head = 0; head < place.k->shape[2]; ++head) {
+        if (holds_poison(*place.k, place.slot, head)) {
+          while (seen < request.keys && (seen < 0 || !request.is_seen(seen))) ++seen;
+          const KeyPlace like = seen < request.keys ? find_key(request.index, seen) : place;
+          rows.push_back({cache_row(*place.k, place.slot, head),
+                          seen < request.keys ? cache_row(*like.k, like.slot, head) : zeros});
         }
+        const bool is_part_of_key = place.v->data == place.k->data;  // as in MLA
+        if (!is_part_of_key && holds_poison(*place.v, place.slot, head))
+          rows.push_back({cache_row(*place.v, place.slot, head), large});
       }
     }
   }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/attention/request.h"
-#include "harness/types/contract.h"
+#include "harness/types/operation.h"
 #include "reference/attention/attention.h"
 
 namespace attncheck {
@@ -16,9 +16,9 @@ int64_t poisonable_keys(const Request& request, int64_t page_keys, const Contrac
 // Whether a row of a tensor's last axis holds NaN or an infinity, or is all huge poison.
 bool is_poisoned_row(const Tensor& tensor, const std::byte* row);
 
-// The rows of K and V that hold poison although the contract rules that out, as views.
-std::vector<Tensor> poisoned_live_keys(const AttentionArgs& args, const Contract& contract);
-std::vector<Tensor> poisoned_live_keys(const AttentionArgs& args, const Contract& contract, int64_t page_keys,
-                                       const reference::KeyFinder& find_key);
+// The rows of K and V that hold poison although the contract rules that out.
+std::vector<ExcessPoison> poisoned_live_keys(const AttentionArgs& args, const Contract& contract);
+std::vector<ExcessPoison> poisoned_live_keys(const AttentionArgs& args, const Contract& contract,
+                                             int64_t page_keys, const reference::KeyFinder& find_key);
 
 }  // namespace attncheck

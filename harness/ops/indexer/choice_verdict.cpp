@@ -17,6 +17,11 @@ namespace {
 
 using reference::nth_largest;
 
+struct OpenKeys {
+  int64_t count = 0;
+  int64_t exchangeable = 0;  // the most chosen keys that omitted ones could replace
+};
+
 class Row {
  public:
   Row(const TopkArgs& args, const Tensor* radius, const Tensor& indices, int64_t row)
@@ -47,13 +52,20 @@ class Row {
     return form.failed() || length() <= args_.k ? form : compare_scores();
   }
 
-  // A key is decided if at most k - 1 others can reach it, or at least k must beat it.
-  int64_t undecided() const {
+  // A key is open unless at most k - 1 others can reach it, or at least k must beat it.
+  OpenKeys open_keys() const {
     const double surely_in = score_to_beat();
     const double surely_out = nth_largest(low_, args_.k);
-    int64_t count = 0;
-    for (int64_t j = 0; j < length(); ++j) count += low_[j] > surely_in || high_[j] < surely_out ? 0 : 1;
-    return count;
+    std::vector<double> chosen;
+    std::vector<double> omitted;
+    for (int64_t j = 0; j < length(); ++j) {
+      if (low_[j] > surely_in || high_[j] < surely_out) continue;
+      columns_[j] >= 0 ? chosen.push_back(low_[j]) : omitted.push_back(high_[j]);
+    }
+    std::ranges::sort(chosen);
+    std::ranges::sort(omitted, std::greater{});
+    return {std::ssize(chosen) + std::ssize(omitted),
+            std::ranges::mismatch(chosen, omitted, std::less_equal{}).in1 - chosen.begin()};
   }
 
  private:
@@ -146,13 +158,13 @@ class Row {
 Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor& indices) {
   std::vector<Verdict> rows(scores.tokens());
   std::atomic<int64_t> contested = 0;
-  std::atomic<int64_t> undecided = 0;
+  std::vector<OpenKeys> open(scores.tokens());
   parallel_for(scores.tokens(), [&](int64_t i) {
     Row row(scores, radius, indices, i);
     rows[i] = row.judge();
     if (radius == nullptr || row.length() <= scores.k) return;
     contested += row.length();
-    undecided += row.undecided();
+    open[i] = row.open_keys();
   });
   Verdict verdict;
   std::vector<double> shares(scores.tokens());
@@ -166,7 +178,14 @@ Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor&
     verdict.map = ErrorMap::of("indices", {scores.tokens()}, shares);
     verdict.detail += fmt::format("; {} of {}", wrong_rows, count_of(scores.tokens(), "row"));
   } else if (contested > 0) {
-    verdict.detail = fmt::format("{} of {} were undecided", undecided.load(), count_of(contested, "key"));
+    int64_t count = 0;
+    for (const OpenKeys& row : open) count += row.count;
+    verdict.detail = fmt::format("{} of {} were open", count, count_of(contested, "key"));
+    if (const int64_t most = std::ranges::max(open, {}, &OpenKeys::exchangeable).exchangeable; most > 0) {
+      verdict.detail += fmt::format(
+          ", so {} of a row's {} could be wrong; more of the kernel's intermediates would decide them", most,
+          scores.k);
+    }
   }
   return verdict;
 }

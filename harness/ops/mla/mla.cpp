@@ -124,7 +124,7 @@ struct DenseMlaOp {
                        defined_outputs(a, contract, actual), contract, arithmetic.out);
   }
 
-  static std::vector<Tensor> excess_poison(const MlaArgs& a, const Contract& contract) {
+  static std::vector<ExcessPoison> excess_poison(const MlaArgs& a, const Contract& contract) {
     return poisoned_live_keys(a.attention, contract);
   }
 

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <iterator>
 #include <set>
 
 #include "core/limits.h"
@@ -170,16 +169,18 @@ struct SparseMlaOp {
   }
 
   // The slots that a list names past its length.
-  static std::vector<Tensor> excess_poison(const Args& a, const Contract& contract) {
+  static std::vector<ExcessPoison> excess_poison(const Args& a, const Contract& contract) {
     const int64_t slots = a.kv_cache.shape[0] * a.page_size();
     std::set<int64_t> named;
     for (int64_t t = 0; contract.poisoned_keys == PoisonedKeys::none && t < a.tokens(); ++t) {
       for (int64_t i = a.listed(t); i < a.topk(); ++i) named.insert(a.indices.integer(t, i));
     }
-    std::vector<Tensor> rows;
+    constexpr double kInItsPlace = 4;  // exact in every format; the logit is then large in half the heads
+    std::vector<ExcessPoison> rows;
     for (const int64_t slot : named) {
-      if (slot >= 0 && slot < slots && is_poisoned(a, slot))
-        std::ranges::move(parts_of(a, slot), std::back_inserter(rows));
+      if (slot < 0 || slot >= slots || !is_poisoned(a, slot)) continue;
+      for (const Tensor& part : parts_of(a, slot))
+        rows.push_back({part, Tensor::full(part.dtype, part.shape, kInItsPlace)});
     }
     return rows;
   }

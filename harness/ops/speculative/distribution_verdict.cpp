@@ -184,10 +184,17 @@ Verdict judge_tree_distribution(const VerifySamplingArgs& args, const Tensors& a
   if (verdict.failed()) return verdict;
   verdict = trials.judge(reference::tree_law(args, 0), Acceptance::equal, Acceptance::equal);
   const bool is_relaxed = args.threshold_single < 1 || args.threshold_acc != 1;
-  if (!verdict.failed() || is_relaxed || !has_duplicate_siblings(args.tree)) return verdict;
-  // Duplicates bias our rule, and a kernel may do better.
+  if (is_relaxed || !has_duplicate_siblings(args.tree)) return verdict;
+  // Duplicates bias our rule. A kernel may do better, and one that does not was given a tree that it rules
+  // out.
   const Verdict lossless = trials.judge(reference::tree_law(args, 0, true), Acceptance::any, Acceptance::any);
-  return lossless.failed() ? verdict : lossless;
+  if (!lossless.failed()) return lossless;
+  if (verdict.failed()) return verdict;
+  return {
+      Outcome::weak, FailureKind::none,
+      fmt::format("request 0 has siblings with one token, which bias our rule, and the kernel has that bias; "
+                  "a tree without them would decide it. Against the target: {}",
+                  lossless.detail)};
 }
 
 Verdict judge_chain_distribution(const VerifyChainArgs& args, const Tensors& actual) {

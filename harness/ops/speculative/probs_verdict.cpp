@@ -19,14 +19,17 @@ namespace {
 using reference::kEps;
 using Row = std::vector<double>;
 
+constexpr double kWorthANote = 1e-4;  // a common error below this is like that of a single probability
+
 // What one row of probabilities must be.
 struct ExpectedRow {
   Row expected;
   Row least;
   Row most;
-  std::string note;       // for a failure in this row
-  std::string wrong_sum;  // if no kernel's row has this sum
-  bool is_open = false;   // any choice would pass
+  std::string note;         // for a failure in this row
+  std::string wrong_sum;    // if no kernel's row has this sum
+  bool is_open = false;     // any choice would pass
+  double common_error = 0;  // the share by which all its probabilities may be off together
 
   explicit ExpectedRow(size_t vocab) : expected(vocab), least(vocab), most(vocab) {}
 
@@ -108,6 +111,7 @@ ExpectedRow expect_softmax(const Row& scores, const reference::Sampler& sampler,
     row = scaled(std::move(shares), cut, sum, own * own);
     if (!row.admits(given)) row.note = fmt::format("that allows for the row's own sum, which is {:.9g}", sum);
   }
+  row.common_error = spread - 1;
   const Tie& lowest = cut.ties.back();
   row.is_open = cut.is_open || (cut.ties.size() > 1 && lowest.most - cut.ties[0].least > 1);
   return row;
@@ -133,6 +137,7 @@ Verdict judge_probs(const TargetProbsArgs& args, const Tensor& actual, double ex
   if (rows == 0) return {};
   Names notes(rows);
   std::vector<Verdict> of_rows(rows);
+  std::vector<double> common_errors(rows);
   parallel_for(rows, [&](int64_t index) {
     const int64_t b = index / args.nodes();
     const int64_t node = index % args.nodes();
@@ -148,6 +153,7 @@ Verdict judge_probs(const TargetProbsArgs& args, const Tensor& actual, double ex
     }
     expected.write_row(expected.at(b, node), row.expected.data());
     bounds.write_row(bounds.at(b, node), bound.data());
+    common_errors[index] = row.common_error;
     if (!row.note.empty()) notes[index] = fmt::format("; in row [{},{}], {}", b, node, row.note);
     if (!row.wrong_sum.empty()) {
       of_rows[index] =
@@ -165,7 +171,11 @@ Verdict judge_probs(const TargetProbsArgs& args, const Tensor& actual, double ex
   }
   // Zeros fail by their sum, whatever the bounds on single tokens.
   verdict.outcome = Outcome::pass;
-  verdict.detail.clear();
+  const double common = std::ranges::max(common_errors);
+  verdict.detail = common < kWorthANote
+                       ? ""
+                       : fmt::format("a row's sum could also be off by {:.2g}%{}", 100 * common,
+                                     args.top_p ? ", and the mass at which top-p cuts by twice that" : "");
   for (const Verdict& row : of_rows) verdict = both(verdict, row);
   return verdict;
 }
