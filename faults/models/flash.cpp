@@ -34,6 +34,17 @@ class ProductBlock {
   std::vector<std::pair<float, const float*>> products_;
 };
 
+float dot_in_blocks(std::span<const float> query, std::span<const float> key, const ModelOptions& options) {
+  ProductBlock block;
+  float sum = 0;
+  for (int64_t d = 0; d < std::ssize(query); ++d) {
+    if (d % options.accumulator_block == 0) block.add_to({&sum, 1}, options.accumulator_bits);
+    block.add(query[d], key.subspan(d));
+  }
+  block.add_to({&sum, 1}, options.accumulator_bits);
+  return sum;
+}
+
 }  // namespace
 
 Flash::Flash(const Call& call, DType input)
@@ -97,7 +108,9 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
     for (int64_t i = 0; i < count; ++i) {
       logits[i] = keys.bias[first + i];
       if (logits[i] == kNothing) continue;
-      logits[i] += capped(logits_(dot(query, keys.k[first + i]) * scale));
+      const float product =
+          in_blocks ? dot_in_blocks(query, keys.k[first + i], options_) : dot(query, keys.k[first + i]);
+      logits[i] += capped(logits_(product * scale));
       highest = std::max(highest, logits[i]);
       any = true;
     }

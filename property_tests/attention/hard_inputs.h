@@ -77,6 +77,14 @@ inline const std::vector<HardFamily> kHardFamilies{
      [](const HardKey& at) { return at.random("x")[at.j].normal(); }},
     {.name = "sink",
      .raise = [](const HardKey& at) { return at.j == 0 ? std::log(static_cast<double>(at.keys)) : 0; }},
+    {"sink, then skewed", 0.3, HardFamily::any_key,
+     [](const HardKey& at) { return (at.noise("v") > 0.6745 ? 1.5 : -0.5) * (1 + 0.3 * at.noise("size")); },
+     [](const HardKey& at) { return at.j == 0 ? std::log(static_cast<double>(at.keys)) + 0.5 : 0; }},
+    {"one large, then nearly opposite", 0, HardFamily::any_key,
+     [](const HardKey& at) {
+       return at.j == 0 ? 10 * at.noise("v")
+                        : (at.j % 2 == 0 ? 1.002 : -1) * at.random[at.c].uniform(0.5, 1.5);
+     }},
     {.name = "rising",
      .raise =
          [](const HardKey& at) { return 8.0 * static_cast<double>(at.j) / static_cast<double>(at.keys); }},

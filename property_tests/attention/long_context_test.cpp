@@ -42,7 +42,7 @@ TEST(LongContextVerdict, CoarseArithmeticStillLeavesAVerdict) {
   const std::vector<std::tuple<DType, const char*, double>> kinds{
       {DType::e4m3fn, "", 1.3},
       {DType::e4m3fn, R"("weight_scale": 256, "accumulator_bits": 14, "accumulator_span": 128)", 2},
-      {DType::e4m3fn, R"("weight_scale": 256, "accumulator_bits": 14, "accumulator_block": 32)", 2},
+      {DType::e4m3fn, R"("weight_scale": 256, "accumulator_bits": 14, "accumulator_block": 32)", 1.45},
       {DType::bf16, R"("partials": "input")", 1.08},
       {DType::bf16, R"("truncated": ["weights", "out"])", 1.12},
       {DType::bf16, R"("query": "input")", 1.1},
@@ -53,6 +53,13 @@ TEST(LongContextVerdict, CoarseArithmeticStillLeavesAVerdict) {
     EXPECT_EQ(judge_scaled(c, c, 1, contract).outcome, Outcome::pass) << arithmetic;
     EXPECT_TRUE(judge_scaled(c, c, factor, contract).failed()) << arithmetic;
   }
+}
+
+TEST(LongContextVerdict, HoppersFp8IsDecidedOnTheLongestRequests) {
+  const Case c = normal_case(131072, DType::e4m3fn);
+  const std::string hopper =
+      R"({"arithmetic": {"weight_scale": 256, "accumulator_bits": 14, "accumulator_block": 32}})";
+  EXPECT_EQ(judge_scaled(c, c, 1, hopper).outcome, Outcome::pass);
 }
 
 TEST(LongContextVerdict, AnAccumulatorOf16BitsStillLeavesAVerdict) {

@@ -70,7 +70,7 @@ RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, dou
 }
 
 // Drops terms of bound(), and replaces others by less: each weight by p, bins and runs by single keys, a
-// range by |o|, and the least total by 1.
+// range by |o|, a mean partial sum by |o|/2, and the least total by 1.
 void ErrorModel::least(const SolvedRows& solved, int64_t r, const State& allowance, int64_t row) const {
   if (solved.lse[r] == -kInfinity) return;
   const Arithmetic& a = arithmetic_;
@@ -81,7 +81,8 @@ void ErrorModel::least(const SolvedRows& solved, int64_t r, const State& allowan
   const double on_sizes = kAddition * unsigned_additions(std::sqrt(n));
   const double of_total = kAddition * n + narrow_error_of_total(a, n);
   const double of_sum =
-      kAddition * (n - std::sqrt(n) / 2) + a.narrow_error(n) / static_cast<double>(a.narrow_block);
+      kAddition * (n - std::sqrt(n) / 2) +
+      a.narrow_error(n) / (a.narrow_block > 1 ? 2 * static_cast<double>(a.narrow_block) : 1);
   const double on_sums = std::min(0.5, of_total + of_sum);
   const double weight_norm = std::sqrt(solved.weight_squares[r]);
 

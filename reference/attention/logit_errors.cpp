@@ -55,11 +55,32 @@ class DotErrors {
     const double aligned = (q_aligned_ * k.abs().max(a_.least_normal)).sum() + logit.query + logit.operand;
     // No partial sum exceeds both the positive and the negative products, and the smaller of those is this.
     const double cancelled = std::max(0.0, size - std::abs(logit.x)) / 2;
-    logit.arithmetic = kAddition * terms_ * aligned + a_.narrow_error(terms_) * (aligned - cancelled);
+    const double narrow = a_.narrow_error(terms_) * (aligned - cancelled);
+    logit.arithmetic =
+        kAddition * terms_ * aligned +
+        (narrow > 0 && a_.narrow_block > 1 ? std::min(narrow, lost_in_blocks(logit, k, narrow)) : narrow);
     return logit;
   }
 
  private:
+  // A step cuts its products and the accumulator toward zero, below the largest of them, and then cuts their
+  // sum. Cuts of opposite signs cancel. The accumulator holds whole blocks, and an error of at most `narrow`.
+  double lost_in_blocks(const Logit& logit, const Eigen::Map<const ArrayXd>& k, double narrow) {
+    products_ = head_.scale * q_ * k;
+    double sums = 0;
+    double cuts = 0;
+    for (int64_t d = 0; d < head_.head_dim; d += a_.narrow_block) {
+      const auto block = products_.segment(d, std::min(a_.narrow_block, head_.head_dim - d));
+      sums += std::abs(block.sum());
+      // A computed key may have either sign.
+      const auto alike = head_.inexact ? block.size() : std::max((block > 0).count(), (block < 0).count());
+      cuts += static_cast<double>(alike + 2);
+    }
+    const double partial = (sums + std::abs(logit.x)) / 2;
+    const double product = (q_aligned_ * k.abs().max(a_.least_normal)).maxCoeff();
+    return a_.narrow_step * cuts * (std::max(partial, product) + logit.delta() + narrow);
+  }
+
   void add_key_rounding(Logit& logit, const Eigen::Map<const ArrayXd>& k, double size) {
     if (head_.inexact) head_.key_error(logit.key, k_error_.data());
     const auto rounded = a_.kv.relative * (k.abs() + k_error_);

@@ -157,7 +157,11 @@ class ChannelTerms {
     // The sum is cut once in a block. Each product is cut too, toward zero, so those errors have its sign.
     const Runs cuts(count_, [&](int64_t i) { return Channels((keys_[i].high * v(i)).min(step).max(-step)); });
     const auto blocks = static_cast<double>(ceil_div(row_.logits.extent, a_.narrow_block) + 1);
-    return {is_out_ * worst, is_out_ * (apart + blocks * step + cuts.range), is_out_ * cuts.squares};
+    const double whole_blocks = n_ / static_cast<double>(a_.narrow_block);
+    const Channels of_sums =
+        a_.narrow_step * (whole_blocks * mean_partial_sum() + size_).min(whole_blocks * numerator_.range) +
+        (blocks - whole_blocks) * step;
+    return {is_out_ * worst, is_out_ * (apart + of_sums + cuts.range), is_out_ * cuts.squares};
   }
 
   Term value_accumulator() const {
@@ -188,16 +192,21 @@ class ChannelTerms {
   // A stored state holds some of the passes. If those are runs of keys, there are two states for each store
   // that one value goes through.
   Term states() const {
-    Channels held = 2 * numerator_.range;
-    if (row_.head.interleaves_passes) {
-      Channels pass = held = Channels::Zero();
-      for (int64_t i = 0; i < count_; ++i) {
-        pass += keys_[i].high * v(i);
-        if (i + 1 == count_ || row_.logits.keys[i + 1].pass != row_.logits.keys[i].pass)
-          held += std::exchange(pass, Channels::Zero()).abs();
-      }
+    if (!row_.head.interleaves_passes)
+      return {is_out_ * compounded(a_.states, a_.pass_stores) * (2 * numerator_.range).min(size_)};
+    Channels pass = Channels::Zero();
+    Channels passes = Channels::Zero();
+    for (int64_t i = 0; i < count_; ++i) {
+      pass += keys_[i].high * v(i);
+      if (i + 1 == count_ || row_.logits.keys[i + 1].pass != row_.logits.keys[i].pass)
+        passes += std::exchange(pass, Channels::Zero()).abs();
     }
-    return {is_out_ * compounded(a_.states, a_.pass_stores) * held.min(size_)};
+    // A rank's output is stored twice. A sum of some ranks exceeds neither the positive nor the negative
+    // ones.
+    const int64_t own_stores = std::min<int64_t>(2, a_.pass_stores);
+    const Channels own = compounded(a_.states, own_stores) * passes;
+    const Channels partial = (passes + numerator_.sum.abs()) / 2 + own;
+    return {is_out_ * (own + compounded(a_.states, a_.pass_stores - own_stores) * partial)};
   }
 
   // Of the values and 0.
@@ -220,6 +229,22 @@ class ChannelTerms {
   template <class TermOf>
   Channels by_value(TermOf term) const {
     return value_bins().squares(count_, [&](int64_t i, int64_t c) { return v(i, c); }, term);
+  }
+
+  // The mean, over the keys, of the largest sum of a run that ends there. A kernel goes in one direction.
+  Channels mean_partial_sum() const {
+    Channels most = Channels::Zero();
+    for (const bool backwards : {false, true}) {
+      RunningSum running;
+      Channels total = Channels::Zero();
+      for (int64_t step = 0; step < count_; ++step) {
+        const int64_t i = backwards ? count_ - 1 - step : step;
+        running.add(keys_[i].high * v(i));
+        total += (running.sum - running.lowest).max(running.highest - running.sum);
+      }
+      most = most.max(total);
+    }
+    return most / n_;
   }
 
   Channels flushed_values() const {

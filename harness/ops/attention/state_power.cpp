@@ -34,7 +34,8 @@ std::string explanation(ErrorSource source) {
       return declared("the rounding of the weights", R"(finer "weights" or a "weight_scale")");
     case ErrorSource::values: return declared("the rounding of the values", R"(a finer "kv")");
     case ErrorSource::narrow_additions:
-      return declared("the narrow accumulator", R"("accumulator_block" or a shorter "accumulator_span")");
+      return declared("the narrow accumulator",
+                      R"(a shorter "accumulator_span" or a longer "accumulator_block")");
     case ErrorSource::value_accumulator:
       return declared("the 16-bit accumulator", R"(a finer "value_accumulator")");
     case ErrorSource::partials: return declared("the rounding of partial outputs", R"(finer "partials")");
