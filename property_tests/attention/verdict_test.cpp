@@ -96,7 +96,9 @@ TEST(Verdict, TheCheapAllowanceNeverExceedsTheBound) {
   for (const char* fields :
        {"", R"("arithmetic": {"kv": "f16", "partials": "bf16", "merges": 3, "truncated": ["weights"]})",
         R"("arithmetic": {"query": "input", "weights": "e4m3fn", "accumulator_bits": 10})",
-        R"("arithmetic": {"weights": "f32", "accumulator_bits": 14, "accumulator_span": 32})"}) {
+        R"("arithmetic": {"weights": "f32", "accumulator_bits": 14, "accumulator_span": 32})",
+        R"("arithmetic": {"weights": "f32", "accumulator_bits": 14, "accumulator_block": 32})",
+        R"("arithmetic": {"value_accumulator": "f16"})"}) {
     const CaseSource source = source_of("attention", {}, contract_with(fields));
     for_cases(source, 60, [&](const Case& c) {
       const AttentionArgs args = AttentionArgs::read(c.inputs, c.params);
