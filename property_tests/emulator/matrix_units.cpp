@@ -91,7 +91,7 @@ TEST(MatrixUnits, TheLargestSignificandsDoNotOverflow) {
 // Each tile has its own centre and spread of exponents, so that all of the range is met, and some have zeros,
 // infinities and NaN.
 TEST(MatrixUnits, TheVectorsGiveTheBitsOfTheDefinition) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   const auto below = [&](int n) { return static_cast<int>(random() % n); };
   for (int tile = 0; tile < 480; ++tile) {
     const auto unit = static_cast<MatrixUnit>(tile % 4);

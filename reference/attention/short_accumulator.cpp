@@ -14,7 +14,7 @@ double lost_in_rescalings(const std::vector<Logit>& keys, double unit) {
     double lost;  // from here on
   };
   double most = 0;
-  const auto walk = [&](auto key, auto end) {
+  const auto walk = [&](auto key, const auto& end) {
     std::vector<Maximum> maxima;  // those that a kernel meets on its way from `key` back to the start
     for (; key != end; ++key) {
       while (!maxima.empty() && maxima.back().x <= key->x) maxima.pop_back();

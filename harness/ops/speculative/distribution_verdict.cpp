@@ -187,7 +187,7 @@ Verdict judge_tree_distribution(const VerifySamplingArgs& args, const Tensors& a
   if (is_relaxed || !has_duplicate_siblings(args.tree)) return verdict;
   // Duplicates bias our rule. A kernel may do better, and one that does not was given a tree that it rules
   // out.
-  const Verdict lossless = trials.judge(reference::tree_law(args, 0, true), Acceptance::any, Acceptance::any);
+  Verdict lossless = trials.judge(reference::tree_law(args, 0, true), Acceptance::any, Acceptance::any);
   if (!lossless.failed()) return lossless;
   if (verdict.failed()) return verdict;
   return {
