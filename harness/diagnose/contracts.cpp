@@ -58,6 +58,15 @@ std::optional<DType> converted_cache(const HypothesisTester& tester, DType input
   return std::nullopt;
 }
 
+// An experiment samples a few rows, but to show that a looser contract excuses a bug takes the whole bound of
+// every row. On so many rows that would use up the time, and no later case could add evidence.
+bool is_large_dump(const HypothesisTester& tester) {
+  constexpr int64_t kLarge = 1 << 15;  // elements of an output
+  return !tester.rerunner().has_kernel() && std::ranges::any_of(tester.c().actual, [](const auto& output) {
+    return output.second.numel() > kLarge;
+  });
+}
+
 // Says which types the advice is for, if the contract has others.
 void confine(Hypothesis& hypothesis, const HypothesisTester& tester, DType input, const std::string& fields) {
   if (const std::optional<DType> cache = converted_cache(tester, input, fields)) {
@@ -77,9 +86,12 @@ void consider_rounding(HypothesisTester& tester, const UndeclaredRounding& round
                         rounding.shown_by, Evidence::rounding, section_text("arithmetic", rounding.fields)};
   if (tester.verdict().kind != FailureKind::wrong || !tester.wants(hypothesis)) return;
   const std::optional<Contract> looser = amended(tester, "arithmetic", rounding.fields);
-  if (!looser || !tester.verdict_if([&](Case& /*other*/, Contract& terms) { terms = *looser; })) return;
+  if (!looser) return;
+  std::optional<double> bits;
+  if (is_large_dump(tester) && (bits = evidence()) <= 0) return;
+  if (!tester.verdict_if([&](Case& /*other*/, Contract& terms) { terms = *looser; })) return;
   if (input) confine(hypothesis, tester, *input, rounding.fields);
-  tester.accept(hypothesis, Strength::slight, std::max(0.0, evidence()));
+  tester.accept(hypothesis, Strength::slight, std::max(0.0, bits ? *bits : evidence()));
 }
 
 std::string truncated_field(const HypothesisTester& tester, const Names& names) {

@@ -110,6 +110,18 @@ TEST(Advice, NamesARoundingWithoutAKernel) {
                       R"({"value_accumulator": "f16"})"));
 }
 
+TEST(Advice, NamesARoundingInALargeDump) {
+  const CaseSource source =
+      source_of("attention", {"dtype=bf16", "kv_dtype=bf16", "family=sharp", "batch=1", "lq=130", "lk=130",
+                              "kv_heads=1", "group=4", "head_dim=96", "head_dim_v=64", "form=ragged",
+                              "calls=once", "far_offsets=false", "softcap=false", "custom_mask=false",
+                              "sinks=false", "window_left=-1", "alibi=none", "other_out_dtype=false"});
+  CaseCheck check(source.generate(0), source.contract);
+  ASSERT_TRUE(check.run(catalogued("scaled-query")).failed());
+  EXPECT_TRUE(advises(diagnose({judged_case(check)}, source.contract, nullptr, Seconds(300)),
+                      R"({"query": "input"})"));
+}
+
 TEST(Advice, NamesRoundingsOutsideASoftmax) {
   const auto found = [](const std::string& op, const KernelFn& kernel, const Names& settings) {
     return diagnosed(source_of(op, settings), kernel).diagnosis;
