@@ -102,6 +102,18 @@ TEST(LongContextVerdict, AnOutputLiesWithinTheRangeOfItsValues) {
   EXPECT_TRUE(judge_scaled(c, c, 1000, narrow).failed());
 }
 
+// Terms of two sizes and opposite signs are each cut alike, so their cuts do not cancel.
+TEST(LongContextVerdict, HoppersFp8PassesOnLongStripes) {
+  const faults::Model& model = faults::model_named("hopper-fp8");
+  Backend backend(faults::backend_name(model));
+  const HardFamily& stripes =
+      *std::ranges::find(kHardFamilies, std::string_view("stripes of 1"), &HardFamily::name);
+  const Case c = hard_case(stripes, KeyedRandom(seed()), 131072, DType::e4m3fn, DType::e4m3fn);
+  const Verdict verdict =
+      CaseCheck(c, operation_named(c.op).contract(model.contract)).run(backend.kernel_fn());
+  EXPECT_TRUE(verdict.outcome == Outcome::pass || verdict.outcome == Outcome::weak) << verdict.detail;
+}
+
 // Each kernel meets each family. The types and the lengths take turns.
 TEST(LongContextVerdict, RightKernelsPassOnHardInputs) {
   const std::vector<std::pair<DType, DType>> types{{DType::bf16, DType::bf16},

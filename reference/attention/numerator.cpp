@@ -154,27 +154,27 @@ class ChannelTerms {
     if (a_.narrow_span > 0)
       return {is_out_ * worst, is_out_ * apart, is_out_ * in_one_run * in_one_run * numerator_.run_squares};
 
-    // The sum is cut once in a block. Each product is cut too, toward zero, so those errors have its sign.
-    const Runs cuts(count_, [&](int64_t i) { return Channels((keys_[i].high * v(i)).min(step).max(-step)); });
+    // The sum is cut once in a block. Each product is cut too, toward zero, so its error lies within half a
+    // step of a systematic part.
+    const AccumulatorErrors cuts = addition_errors(weighted_values(), step, value_bins());
     const auto blocks = static_cast<double>(ceil_div(row_.logits.extent, a_.narrow_block) + 1);
     const double whole_blocks = n_ / static_cast<double>(a_.narrow_block);
     const Channels of_sums =
         a_.narrow_step * (whole_blocks * mean_partial_sum() + size_).min(whole_blocks * numerator_.range) +
         (blocks - whole_blocks) * step;
-    return {is_out_ * worst, is_out_ * (apart + of_sums + cuts.range), is_out_ * cuts.squares};
+    return {is_out_ * worst, is_out_ * (apart + of_sums + cuts.systematic), is_out_ * cuts.squares / 4};
   }
 
   Term value_accumulator() const {
     if (!a_.value_accumulator.rounds()) return {Channels::Zero()};
     const double underflow = 2 * n_ * a_.value_accumulator.absolute * row_.weights.heaviest *
                              std::max(1.0, std::abs(row_.head.value_scale));
-    std::vector<Channels> terms;
-    terms.reserve(count_);
-    for (int64_t i = 0; i < count_; ++i) terms.emplace_back(keys_[i].high * v(i));
+    const double unit = a_.value_accumulator.relative;
     const AccumulatorErrors likely =
-        accumulator_errors(row_.logits, terms, numerator_.range, a_.value_accumulator.relative, value_bins());
+        addition_errors(weighted_values(), unit * numerator_.range, value_bins());
+    const Channels rescalings = lost_in_rescalings(row_.logits.keys, unit) * numerator_.range;
     return {is_out_ * (value_accumulation(a_, n_) * numerator_.range + underflow),
-            is_out_ * (likely.systematic + underflow), is_out_ * likely.squares};
+            is_out_ * (likely.systematic + rescalings + underflow), is_out_ * likely.squares};
   }
 
   // The errors so far are part of what a 16-bit accumulator rounds, which can at most double them.
@@ -229,6 +229,13 @@ class ChannelTerms {
   template <class TermOf>
   Channels by_value(TermOf term) const {
     return value_bins().squares(count_, [&](int64_t i, int64_t c) { return v(i, c); }, term);
+  }
+
+  std::vector<Channels> weighted_values() const {
+    std::vector<Channels> terms;
+    terms.reserve(count_);
+    for (int64_t i = 0; i < count_; ++i) terms.emplace_back(keys_[i].high * v(i));
+    return terms;
   }
 
   // The mean, over the keys, of the largest sum of a run that ends there. A kernel goes in one direction.

@@ -6,8 +6,65 @@
 namespace attncheck::reference {
 namespace {
 
-// The most that rescalings can lose, as a share of the sum, from whichever key a kernel starts and in either
-// direction. A rescaling cannot err by more than it changes the sum.
+struct SizeBin {
+  double sum = 0;
+  double highest = 0;
+  double lowest = 0;
+
+  void mark() {
+    highest = std::max(highest, sum);
+    lowest = std::min(lowest, sum);
+  }
+};
+
+// Terms whose sizes lie within one `step` may round alike, up to some place in their order. Gives the sum of
+// those groups' squared ranges. No such place lies between neighbours of one size if they are `sorted`.
+double squares_by_size(const std::vector<double>& terms, double step, bool sorted) {
+  constexpr double kLastBin = 1 << 13;  // with 14 bits, no term is more steps than this
+  std::vector<SizeBin> bins;
+  for (size_t i = 0; i < terms.size(); ++i) {
+    const double size = std::abs(terms[i]);
+    const auto index = static_cast<size_t>(std::min(size / step, kLastBin));
+    if (index >= bins.size()) bins.resize(index + 1);
+    bins[index].sum += std::clamp(terms[i], -step, step);
+    if (!sorted || i + 1 == terms.size() || std::abs(terms[i + 1]) != size) bins[index].mark();
+  }
+  double total = 0;
+  for (const SizeBin& bin : bins) total += std::pow(bin.highest - bin.lowest, 2);
+  return total;
+}
+
+// The grid changes as the keys go by, and a tooth's edge may lie at any size.
+double squares_by_size(std::vector<double> terms, double step) {
+  if (step == 0) return 0;
+  const auto is_finite = [](double x) { return std::isfinite(x); };
+  if (!is_finite(step) || !std::ranges::all_of(terms, is_finite)) return kInfinity;
+  const double in_key_order = squares_by_size(terms, step, /*sorted=*/false);
+  std::ranges::sort(terms, {}, [](double term) { return std::abs(term); });
+  return std::max(in_key_order, squares_by_size(terms, step, /*sorted=*/true));
+}
+
+}  // namespace
+
+// The sum lies on a grid, so an addition's error is an odd sawtooth in the term, and does not exceed the
+// term.
+AccumulatorErrors addition_errors(const std::vector<Channels>& terms, const Channels& step,
+                                  ValueBins& value_bins) {
+  const auto limit = [&](int64_t i) { return Channels(terms[i].min(step).max(-step)); };
+  const Runs all(std::ssize(terms), limit);
+  Channels squares = all.squares.max(value_bins.squares(
+      std::ssize(terms), [&](int64_t i, int64_t c) { return std::abs(terms[i][c]); },
+      [&](int64_t i, int64_t c) { return std::min(std::max(terms[i][c], -step[c]), step[c]); }));
+  for (int64_t c = 0; c < kChannelsAtOnce; ++c) {
+    std::vector<double> channel(terms.size());
+    std::ranges::transform(terms, channel.begin(), [&](const Channels& term) { return term[c]; });
+    squares[c] = std::max(squares[c], squares_by_size(std::move(channel), step[c]));
+  }
+  return {all.range, squares};
+}
+
+// From whichever key a kernel starts, and in either direction. A rescaling cannot err by more than it changes
+// the sum.
 double lost_in_rescalings(const std::vector<Logit>& keys, double unit) {
   struct Maximum {
     double x;
@@ -27,62 +84,6 @@ double lost_in_rescalings(const std::vector<Logit>& keys, double unit) {
   walk(keys.begin(), keys.end());
   walk(keys.rbegin(), keys.rend());
   return most;
-}
-
-struct Span {
-  double sum = 0;
-  double highest = 0;
-  double lowest = 0;
-
-  void add(double term) {
-    sum += term;
-    highest = std::max(highest, sum);
-    lowest = std::min(lowest, sum);
-  }
-};
-
-// Terms whose sizes lie within one `step` may round alike, up to some place in their order. Gives the sum of
-// those groups' squared ranges.
-double squares_by_size(const std::vector<double>& terms, double step, double unit) {
-  const double last = std::floor(1 / unit);  // no term exceeds the range
-  std::vector<Span> bins(static_cast<size_t>(last) + 1);
-  for (const double term : terms)
-    bins[static_cast<size_t>(std::fmin(std::abs(term) / step, last))].add(std::clamp(term, -step, step));
-  double total = 0;
-  for (const Span& bin : bins) total += std::pow(bin.highest - bin.lowest, 2);
-  return total;
-}
-
-// The grid changes as the keys go by, and a tooth's edge may lie at any size.
-Channels by_size(const std::vector<Channels>& terms, const Channels& step, double unit) {
-  Channels total = Channels::Constant(kInfinity);
-  std::vector<double> channel(terms.size());
-  for (int64_t c = 0; c < kChannelsAtOnce; ++c) {
-    std::ranges::transform(terms, channel.begin(), [&](const Channels& term) { return term[c]; });
-    if (!std::ranges::all_of(channel, [](double term) { return std::isfinite(term); })) continue;
-    const double in_key_order = squares_by_size(channel, step[c], unit);
-    std::ranges::stable_sort(channel, {}, [](double term) { return std::abs(term); });
-    total[c] = std::max(in_key_order, squares_by_size(channel, step[c], unit));
-  }
-  return total;
-}
-
-}  // namespace
-
-// The sum lies on the format's grid, so an addition's error is an odd sawtooth in the term. It exceeds
-// neither the term nor half a step of that grid.
-AccumulatorErrors accumulator_errors(const RowLogits& logits, const std::vector<Channels>& terms,
-                                     const Channels& range, double unit, ValueBins& value_bins) {
-  const Channels step = unit * range;
-  std::vector<Channels> cuts;
-  cuts.reserve(terms.size());
-  for (const Channels& term : terms) cuts.emplace_back(term.min(step).max(-step));
-  const Runs all(std::ssize(cuts), [&](int64_t i) { return cuts[i]; });
-  const Channels of_equals = value_bins.squares(
-      std::ssize(terms), [&](int64_t i, int64_t c) { return std::abs(terms[i][c]); },
-      [&](int64_t i, int64_t c) { return cuts[i][c]; });
-  return {all.range + lost_in_rescalings(logits.keys, unit) * range,
-          all.squares.max(of_equals).max(by_size(terms, step, unit))};
 }
 
 }  // namespace attncheck::reference

@@ -1,4 +1,5 @@
-// What a 16-bit accumulator is likely to lose of a sum: "A 16-bit accumulator" in docs/internals/verdict.md.
+// What an accumulator with few bits is likely to lose: "An accumulator with few bits" in
+// docs/internals/verdict.md.
 #pragma once
 
 #include <vector>
@@ -12,9 +13,11 @@ struct AccumulatorErrors {
   Channels squares;  // the squared limits of independent errors
 };
 
-// `terms` are the weights times the values, in the order of `logits`. `range` is that of their running sum,
-// and `unit` the accumulator's relative rounding.
-AccumulatorErrors accumulator_errors(const RowLogits& logits, const std::vector<Channels>& terms,
-                                     const Channels& range, double unit, ValueBins& value_bins);
+// Of adding `terms` in their order, if each addition errs by at most `step`.
+AccumulatorErrors addition_errors(const std::vector<Channels>& terms, const Channels& step,
+                                  ValueBins& value_bins);
+
+// The most that rescalings can lose, as a share of the sum. `unit` is the accumulator's relative rounding.
+double lost_in_rescalings(const std::vector<Logit>& keys, double unit);
 
 }  // namespace attncheck::reference
