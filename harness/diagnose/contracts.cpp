@@ -87,8 +87,8 @@ void consider_rounding(HypothesisTester& tester, const UndeclaredRounding& round
   if (tester.verdict().kind != FailureKind::wrong || !tester.wants(hypothesis)) return;
   const std::optional<Contract> looser = amended(tester, "arithmetic", rounding.fields);
   if (!looser) return;
-  std::optional<double> bits;
-  if (is_large_dump(tester) && (bits = evidence()) <= 0) return;
+  const std::optional<double> bits = is_large_dump(tester) ? std::optional(evidence()) : std::nullopt;
+  if (bits && *bits <= 0) return;
   if (!tester.verdict_if([&](Case& /*other*/, Contract& terms) { terms = *looser; })) return;
   if (input) confine(hypothesis, tester, *input, rounding.fields);
   tester.accept(hypothesis, Strength::slight, std::max(0.0, bits ? *bits : evidence()));
