@@ -40,6 +40,7 @@ int judge(const FileOptions& options);
 int replay(const FileOptions& options);
 int golden_check(const FileOptions& options);
 int golden_update(const FileOptions& options);
+int import_calls(const Path& source, const Path& folder);
 int bias(const Path& path, const Params& replaced);
 
 int list(const std::string& backend, const std::string& op, const Emulation& emulation);

@@ -18,7 +18,7 @@ class Printer : public RunObserver {
  public:
   void started(const RunReport& report) override {
     show(printable(run_title(report)) + "\n");
-    show(left_out_text(report));
+    show(selection_text(report));
   }
 
   void case_done(const RunReport& report, const CaseRecord& record) override {
@@ -164,11 +164,16 @@ int gen(const CaseOptions& options, const std::string& backend, const Path& fold
   std::optional<Backend> opened;
   if (!backend.empty()) opened.emplace(backend, options.emulation);
   const auto contract_of = [&](const std::string& op) { return opened ? opened->contract(op) : "{}"; };
-  for (const CaseSource& source : select_operations(options, contract_of).sources) {
+  const Selection selection = select_operations(options, contract_of);
+  for (const std::string& note : selection.notes) fmt::print("{}\n", printable(note));
+  for (const CaseSource& source : selection.sources) {
     for (int64_t index = 0; index < options.cases; ++index) {
       const Path path = folder / source.file_name(index);
       expect_nothing_lost(path, Writer::gen, "gen",
-                          {{"the contract", options.contract_file}, {"the backend", backend_file(backend)}});
+                          {{"the contract", options.contract_file},
+                           {"the model", options.model},
+                           {"the shapes", options.shapes},
+                           {"the backend", backend_file(backend)}});
       Case c = CaseCheck(source.generate(index), source.contract).record();
       mark_as_result_of(Writer::gen, c);
       save_case(c, path);

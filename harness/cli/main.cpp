@@ -33,6 +33,7 @@ class CommandLine {
     add_run();
     add_gen();
     add_file_commands();
+    add_import();
     add_golden();
     add_bias();
     add_backend_commands();
@@ -132,6 +133,11 @@ class CommandLine {
     app->add_option("--set", run_.settings, "Pins a size, type or feature; may be repeated")
         ->allow_extra_args(false)
         ->type_name("NAME=VALUE");
+    CLI::Option* model = path(app, "--model", "Pins the sizes of a Hugging Face config.json", run_.model);
+    number(app, "--tp", "The ranks that share the model's heads; default 1", run_.tp, int64_t{1},
+           int64_t{1024})
+        ->needs(model);
+    path(app, "--shapes", "Batches of (queries, keys), as CSV or JSON lines", run_.shapes);
     contract(app, "the backend's", run_);
     emulate(app);
   }
@@ -219,6 +225,17 @@ class CommandLine {
     app = command(app_, "replay", "Run saved cases again, and judge them", [this] { return replay(files_); });
     cases(app, "CASE", "Case files, or folders of them")->required();
     add_kernel_options(app, "default: the best here");
+  }
+
+  void add_import() {
+    CLI::App* app =
+        command(app_, "import", "Turn FlashInfer's dumps or flashinfer-bench's workloads into cases",
+                [this] { return import_calls(files_.files.at(0), files_.output); });
+    cases(app, "DIR", "A folder of dumps, or of definitions and workloads")
+        ->required()
+        ->expected(1)
+        ->allow_extra_args(false);
+    path(app, "-o,--output", "The folder to write to", files_.output)->required();
   }
 
   void add_golden() {

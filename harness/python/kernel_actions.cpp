@@ -38,6 +38,10 @@ RunOptions options_from(const Json& request) {
   options.contract = request.at("contract");
   options.contract_file = path_from(request, "contract_file");
   options.settings = json_names(request.at("settings"), "settings");
+  options.model = path_from(request, "model");
+  options.tp = json_integer(request.at("tp"), "tp", 1, 1024);
+  options.shapes = path_from(request, "shapes");
+  if (options.tp > 1 && options.model.empty()) reject("tp needs a model");
   options.seed = request.at("seed");
   options.cases = json_integer(request.at("cases"), "cases", 1, int64_t{1} << 40);
   options.size = enum_named<Size>("size", json_text(request.at("size"), "size"), kSizeNames);
@@ -116,7 +120,7 @@ std::string report_text(const RunReport& report) {
   const RunOptions& options = report.options;
   const OperationReport& operation = report.operations.at(0);
   std::string text = options.emulation ? printable(run_title(report)) + "\n" : "";
-  text += unused_entries_text(options, {options.backend});
+  text += selection_text(report) + unused_entries_text(options, {options.backend});
   int64_t failures = 0;
   for (const CaseRecord& record : operation.cases) {
     if (record.result.verdict.failed() && record.known.empty() && failures++ < kShrunkFailures)

@@ -151,7 +151,7 @@ std::string results(Reports reports) {
     html += fmt::format(
         "<details><summary><small>{} left out on {}</small></summary><small>{}</small></details>\n",
         count_of(std::ssize(report.left_out), "operation"), short_name(report),
-        markup(left_out_text(report)));
+        markup(selection_text(report)));
   }
   return html;
 }

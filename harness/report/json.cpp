@@ -72,6 +72,7 @@ std::string to_json(const RunReport& report) {
                {"left_out", Json::array()},
                {"operations", Json::array()}};
   if (options.emulation) json["emulated"] = options.emulation.text;
+  if (!report.notes.empty()) json["notes"] = report.notes;
   if (!report.incomplete.empty()) json["incomplete"] = report.incomplete;
   for (const auto& [op, reason] : report.left_out)
     json["left_out"].push_back({{"op", op}, {"reason", reason}});
@@ -92,6 +93,10 @@ std::string to_json(const RunReport& report) {
                                   {"cases", cases}});
     if (options.emulation.counters)
       json["operations"].back()["counters"] = counters_json(*operation.emulated);
+    if (!operation.advice.supports.empty()) {
+      json["operations"].back()["advice"] = {{"supports", Json::parse(operation.advice.supports)},
+                                             {"unchecked", operation.advice.unchecked}};
+    }
     if (const std::string why = operation.undecided(); !why.empty())
       json["operations"].back()["undecided"] = why;
   }

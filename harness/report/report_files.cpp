@@ -17,7 +17,9 @@ namespace fs = std::filesystem;
 
 std::vector<InputFile> inputs_of(const RunOptions& options, const Names& backends) {
   std::vector<InputFile> inputs{{"the list of known failures", options.known_failures_file},
-                                {"the contract", options.contract_file}};
+                                {"the contract", options.contract_file},
+                                {"the model", options.model},
+                                {"the shapes", options.shapes}};
   for (const KnownFailure& known : options.known_failures)
     inputs.push_back({"the case of a known failure", known.saved});
   for (const std::string& backend : backends) inputs.push_back({"the backend", backend_file(backend)});

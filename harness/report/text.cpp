@@ -163,10 +163,11 @@ std::string unused_entries_text(const RunOptions& options, const Names& backends
   return text;
 }
 
-std::string left_out_text(const RunReport& report) {
+std::string selection_text(const RunReport& report) {
   std::map<std::string, Names> ops_by_reason;
   for (const auto& [op, reason] : report.left_out) ops_by_reason[reason].push_back(op);
   std::string text;
+  for (const std::string& note : report.notes) text += printable(note) + "\n";
   for (const auto& [reason, ops] : ops_by_reason)
     text += fmt::format("left out {}: {}\n", join(ops), printable(reason));
   return text;
@@ -222,6 +223,10 @@ std::string operation_text(const OperationReport& operation) {
     (passes > 0 ? covered : missed).push_back(passes > 0 ? fmt::format("{} {}", feature, passes) : feature);
   }
   text += wrapped("covered", covered) + wrapped("no pass", missed);
+  if (!operation.advice.supports.empty()) {
+    text += detail_line("takes", "\"supports\": " + operation.advice.supports);
+    text += detail_line("", "with that contract, these are NOT CHECKED: " + operation.advice.unchecked);
+  }
   const std::string why = operation.undecided();
   return why.empty() ? text : text + fmt::format("UNDECIDED  {}: {}\n", operation.op, why);
 }

@@ -31,7 +31,7 @@ using Lines = std::vector<std::pair<std::string, std::string>>;  // labels and t
 Lines failure_lines(const RunReport& report, const CaseRecord& record);
 
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record);
-std::string left_out_text(const RunReport& report);
+std::string selection_text(const RunReport& report);  // its notes, and the operations that were left out
 std::string known_text(const RunReport& report, const std::string& op);
 std::string counters_text(const RunReport& report,
                           const OperationReport& operation);  // if they were asked for

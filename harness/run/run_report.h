@@ -7,6 +7,7 @@
 
 #include "harness/run/known_failures.h"
 #include "harness/run/selection.h"
+#include "harness/run/supports_advice.h"
 
 namespace attncheck {
 
@@ -42,6 +43,7 @@ struct OperationReport {
   Seconds time{};
   std::optional<CountsByKernel> emulated;  // if the run is: what the cases did as they were generated
   int64_t unlaunched = 0;                  // emulated passes that had work to do, but launched no kernel
+  SupportsAdvice advice;
 
   int64_t count(Outcome outcome) const;
   int64_t known() const;                            // of the failures
@@ -59,6 +61,7 @@ struct RunReport {
   std::string device;
   std::vector<OperationReport> operations;
   std::vector<LeftOut> left_out;
+  Names notes;                               // of the selection
   std::vector<KnownFailure> known_failures;  // those of this backend and these operations
   std::string incomplete;                    // why the run ended early, if it did
 

@@ -163,6 +163,7 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
     report.options.size = sources[0].size;
     report.device = kernels.device;
     report.left_out = selection.left_out;
+    report.notes = selection.notes;
   });
   const int jobs = options.jobs.value_or(1);
   std::vector<KernelFn> kernel_of_job;
@@ -183,6 +184,11 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
       run.work(kernel_of_job[0]);
     } else {
       parallel_for(jobs, [&](int64_t job) { run.work(kernel_of_job[job]); }, jobs);
+    }
+    if (!kernels.is_lost()) {
+      const SupportsAdvice advice =
+          advise_supports(source, live.report().operations.back(), kernel_of_job[0], options.shrink_time);
+      live.change([&](RunReport& report) { report.operations.back().advice = advice; });
     }
     if (kernels.is_lost())
       live.change(

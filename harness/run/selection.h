@@ -19,6 +19,9 @@ struct CaseOptions {
   std::string contract;                 // JSON, in place of the backend's
   std::filesystem::path contract_file;  // that it was read from, if it was
   Emulation emulation;
+  std::filesystem::path model;   // a Hugging Face configuration, whose sizes are pinned
+  int64_t tp = 1;                // the ranks that the model's heads are divided among
+  std::filesystem::path shapes;  // a file of batches, whose lengths the cases take
 };
 
 // An operation that was not asked for by name, and that the settings or the given contract do not fit.
@@ -30,6 +33,7 @@ struct LeftOut {
 struct Selection {
   std::vector<CaseSource> sources;  // at least one
   std::vector<LeftOut> left_out;
+  Names notes;  // lines that say what the model and the shapes pinned, and what they could not
 };
 
 Selection select_operations(const CaseOptions& options, const ContractOf& contract_of);

@@ -124,6 +124,9 @@ def check(
     device: Any = None,
     emulate: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    model: PathLike | None = None,
+    tp: int = 1,
+    shapes: PathLike | None = None,
     size: str | None = None,
     shard: tuple[int, int] = (0, 1),
     out: PathLike | None = None,
@@ -150,6 +153,7 @@ def check(
         raise ValueError(f"settings is {settings!r}, but must be a dict, such as {{'causal': True}}")
     folder = Path("failures", folder_name(marked.name)) if out is None else Path(out)
     files = {"known_failures": known_failures, "json": json, "junit": junit, "html": html}
+    files |= {"model": model, "shapes": shapes}
     contract = marked.contract if contract is None else contract
     files["contract_file"] = None if isinstance(contract, Mapping) else contract or None
     with emulated(emulate) as card, _removed_if_empty(folder.absolute()):
@@ -165,6 +169,7 @@ def check(
             replay_in_python=address is None,
             contract=contract_text(contract) or "{}",
             settings=[_setting(name, value) for name, value in (settings or {}).items()],
+            tp=operator.index(tp),
             seed=int(seed),
             cases=_USUAL_CASES if cases is None else operator.index(cases),
             time=None if time is None else _seconds("time", time),
