@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/spellings.h"
 
 namespace attncheck {
 namespace {
@@ -112,9 +113,10 @@ double Arguments::real(const std::string& name, double otherwise, double least) 
 
 std::string Arguments::choice(const std::string& name, const std::string& otherwise, const Names& choices) {
   const Value value = given(name, otherwise);
-  if (!contains(choices, to_string(value))) reject_param(name, value, "one of " + join(choices));
-  filled_[name] = value;
-  return to_string(value);
+  std::string chosen = our_spelling(name, to_string(value), choices);
+  if (!contains(choices, chosen)) reject_param(name, value, "one of " + join(choices));
+  filled_[name] = chosen;
+  return chosen;
 }
 
 void expect_type(const Tensor& tensor, const DTypes& dtypes) {

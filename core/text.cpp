@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/spellings.h"
 
 namespace attncheck {
 namespace {
@@ -73,6 +74,10 @@ void expect_known(std::string_view what, std::string_view name, const Names& kno
   if (contains(known, name)) return;
   name = name.substr(0, 80);
   if (known.empty()) reject("unknown {} '{}'; there are none", what, name);
+  if (const auto synonym = synonym_among(name, known)) {
+    reject("unknown {} '{}'; did you mean '{}'?{}{}", what, name, synonym->ours,
+           synonym->difference.empty() ? "" : " ", synonym->difference);
+  }
   const auto distance = [name](const std::string& candidate) {
     const bool overlap =
         std::min(name.size(), candidate.size()) >= 4 &&

@@ -13,6 +13,7 @@
 #include "harness/python/message.h"
 #include "harness/python/python_kernel.h"
 #include "harness/run/kept_files.h"
+#include "harness/types/contract_layers.h"
 
 namespace attncheck::python {
 namespace {
@@ -115,6 +116,7 @@ const std::map<std::string, Json (*)(const Exchange&), std::less<>> kActions{
      [](const Exchange& x) {
        return Json(parse_json_object(read_contract(x.request.at("name")), "the contract"));
      }},
+    {"type_key", [](const Exchange& x) { return Json(type_key(x.request.at("typed"))); }},
     {"open_backend", open_backend},
     {"call_backend", call_backend},
     {"engine_rule", [](const Exchange& x) { return apply_engine_rule(x.request, x.reply.owners); }},

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/spellings.h"
 #include "harness/ops/registry.h"
 
 namespace attncheck {
@@ -41,8 +42,8 @@ KnownFailure entry_from(const Json& entry, const std::filesystem::path& folder) 
     return known;
   }
   if (entry.contains("kind")) {
-    const std::string kind = required_text(entry, "kind");
-    expect_known("kind", kind, {kFailureKindNames.begin() + 1, kFailureKindNames.end()});
+    const std::string kind = known_spelling("kind", required_text(entry, "kind"),
+                                            {kFailureKindNames.begin() + 1, kFailureKindNames.end()});
     known.kind = enum_named<FailureKind>("kind", kind, kFailureKindNames);
   }
   // Required, so that excusing a whole operation takes saying so.

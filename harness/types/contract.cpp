@@ -5,7 +5,9 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/spellings.h"
 #include "harness/types/contract_layers.h"
+#include "harness/types/typed_json.h"
 
 namespace attncheck {
 namespace {
@@ -103,33 +105,35 @@ class Reader {
   void section(const char* name) { section_ = name; }
   template <class Enum>
   void choice(const char* name, Enum& value, const Names& names) {
-    if (has(name)) value = enum_named<Enum>(name, word(name), names);
+    if (has(name)) value = enum_named<Enum>(name, known_spelling(name, word(name), names), names);
   }
   void precision(const char* name, Precision& value, const Names& known) {
-    if (has(name)) expect_known(name, word(name), known);
+    if (has(name)) known_spelling(name, word(name), known);
     choice(name, value, kPrecisionNames);
   }
   void names(const char* name, Names& value, const Names& known) {
-    if (has(name)) value = json_names(at(name), name);
+    if (has(name)) value = json_names(at(name).is_string() ? as_typed_list(at(name)) : at(name), name);
     for (const std::string& item : value) expect_known(fmt::format("entry of {}", name), item, known);
   }
   void real(const char* name, double& value, double least, double most) {
-    if (has(name)) value = json_real(at(name), name, least, most);
+    if (has(name)) value = json_real(number(name), name, least, most);
   }
   void integer(const char* name, int64_t& value, int64_t least, int64_t most) {
-    if (has(name)) value = json_integer(at(name), name, least, most);
+    if (has(name)) value = json_integer(number(name), name, least, most);
   }
   void flag(const char* name, bool& value) {
-    if (has(name)) value = json_flag(at(name), name);
+    if (has(name)) value = json_flag(as_typed_flag(at(name)), name);
   }
   void automatic(const char* name, std::optional<double>& value) {
     if (has(name))
-      value = at(name) == "auto" ? std::nullopt : std::optional(json_real(at(name), name, 0, 0.25));
+      value =
+          is_word(at(name), "auto") ? std::nullopt : std::optional(json_real(number(name), name, 0, 0.25));
   }
 
  private:
   bool has(const char* name) const { return json_.contains(section_) && json_[section_].contains(name); }
   const Json& at(const char* name) const { return json_[section_][name]; }
+  Json number(const char* name) const { return as_typed_number(at(name)); }
   std::string word(const char* name) const {
     return at(name).is_number_integer() ? to_text(at(name)) : json_text(at(name), name);
   }
@@ -151,6 +155,18 @@ Json every_field(const Contract& contract) {
   writer.json["supports"]["finite_unused"] = contract.finite_unused;
   writer.json["supports"]["omits"] = contract.omits;
   return writer.json;
+}
+
+// Rejects a field of `object` that belongs in a section other than `own`, and names that section.
+void expect_in_place(const Json& object, const std::string& own, const Json& defaults) {
+  if (!object.is_object()) return;
+  for (const auto& item : object.items()) {
+    if (defaults.contains(own) && defaults[own].contains(item.key())) continue;
+    for (const char* section : {"supports", "arithmetic", "conventions", "promises"}) {
+      if (defaults[section].contains(item.key()))
+        reject("unknown {} field '{}'; it belongs under \"{}\"", own, item.key(), section);
+    }
+  }
 }
 
 void keep_only(Json& json, const Names& fields) {
@@ -208,7 +224,9 @@ Contract Contract::parse(std::string_view text, const Schema& schema) {
   if (text.empty()) return contract;
   Json json = parse_json_object(text, "the contract");
   const Json defaults = every_field(contract);
+  expect_in_place(json, "contract", defaults);
   expect_fields(json, "contract", {"arithmetic", "conventions", "operations", "promises", "supports"});
+  respell_types(json);
   apply_own_operation(json, schema);
   Names arithmetic_fields = keys_of(defaults["arithmetic"]);
   for (const auto& [name, table] :
@@ -221,6 +239,7 @@ Contract Contract::parse(std::string_view text, const Schema& schema) {
     arithmetic_fields.emplace_back(name);
   }
   for (const auto& section : json.items()) {
+    expect_in_place(section.value(), section.key(), defaults);
     expect_fields(section.value(), section.key(),
                   section.key() == "arithmetic" ? arithmetic_fields : keys_of(defaults[section.key()]));
   }

@@ -6,6 +6,7 @@
 
 #include "core/arguments.h"
 #include "core/error.h"
+#include "core/spellings.h"
 
 namespace attncheck {
 namespace {
@@ -53,7 +54,36 @@ void lay_over(Json& section, const Json& own, const std::string& what) {
   }
 }
 
+Names type_keys() {
+  Names types = names_of(kInputTypes);
+  types.emplace_back("fp8");
+  return types;
+}
+
+void respell_tables(Json& layer) {
+  for (const char* table : kTypeTables) {
+    if (!layer.contains("arithmetic") || !layer["arithmetic"].contains(table)) continue;
+    Json& given = layer["arithmetic"][table];
+    expect_object(given, table);
+    Json respelt = Json::object();
+    for (const auto& entry : given.items()) {
+      const std::string type = type_key(entry.key());
+      if (!respelt.emplace(type, entry.value()).second)
+        reject("{} has {} twice, in two spellings", table, type);
+    }
+    given = respelt;
+  }
+}
+
 }  // namespace
+
+std::string type_key(const std::string& typed) { return our_spelling("the type", typed, type_keys()); }
+
+void respell_types(Json& contract) {
+  respell_tables(contract);
+  if (!contract.contains("operations") || !contract["operations"].is_object()) return;
+  for (Json& own : contract["operations"]) respell_tables(own);
+}
 
 void apply_own_operation(Json& contract, const Contract::Schema& schema) {
   const Json operations = contract.value("operations", Json::object());
@@ -74,11 +104,9 @@ Contract::FieldsByType take_fields_by_type(Json& contract, const char* table, co
   if (!contract.contains("arithmetic") || !contract["arithmetic"].contains(table)) return {};
   const Json given = contract["arithmetic"][table];
   contract["arithmetic"].erase(table);
-  Names types = names_of(kInputTypes);
-  types.emplace_back("fp8");
   expect_object(given, table);
   for (const auto& entry : given.items()) {
-    expect_known(fmt::format("type in {}", table), entry.key(), types);
+    known_spelling(fmt::format("type in {}", table), entry.key(), type_keys());
     expect_fields(entry.value(), fmt::format("{}.{}", table, entry.key()), known);
   }
   Contract::FieldsByType found;

@@ -6,6 +6,12 @@
 
 namespace attncheck {
 
+// Our name for a key of `by_dtype` or `by_kv_dtype`, such as "bfloat16". An unknown one stays as it is.
+std::string type_key(const std::string& typed);
+
+// Gives those keys our names throughout, so that two spellings of a type meet when layers are laid together.
+void respell_types(Json& contract);
+
 // Removes `operations`, and lays the entry for the schema's operation over the other sections.
 void apply_own_operation(Json& contract, const Contract::Schema& schema);
 

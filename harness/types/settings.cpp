@@ -5,27 +5,53 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/spellings.h"
+#include "harness/types/typed_json.h"
 
 namespace attncheck {
 namespace {
 
-Value checked_value(const Setting& setting, const Json& json) {
-  if (setting.kind == Setting::Kind::flag || (setting.off && json.is_boolean())) {
-    return json_flag(json, setting.name) ? Value(true) : setting.off.value_or(false);
+// Coverage counts each number in a pinned list that is no longer than this.
+constexpr size_t kMostCountedValues = 16;
+
+Value checked_value(const Setting& setting, const Json& given) {
+  const bool is_number = setting.kind == Setting::Kind::integer || setting.kind == Setting::Kind::real;
+  const Json json = is_number ? as_typed_number(given) : given;
+  const Json flag = is_number && json.is_number() ? json : as_typed_flag(json);
+  if (setting.kind == Setting::Kind::flag || (setting.off && flag.is_boolean())) {
+    return json_flag(flag, setting.name) ? Value(true) : setting.off.value_or(false);
   }
+  if (setting.off && is_word(json, "none")) return *setting.off;
   if (setting.kind == Setting::Kind::integer)
     return json_integer(json, setting.name, setting.least, setting.most);
   if (setting.kind == Setting::Kind::real) {
     return json_real(json, setting.name, static_cast<double>(setting.least),
                      static_cast<double>(setting.most));
   }
-  std::string choice = json_text(json, setting.name);
-  expect_known(setting.name, choice, setting.choices);
-  return choice;
+  return known_spelling(setting.name, json_text(json, setting.name), setting.choices);
 }
 
 bool holds(const std::vector<Value>& values, const Value& value) {
   return std::find(values.begin(), values.end(), value) != values.end();
+}
+
+// Each once. `json` is a value, a list of values, or text with commas between them.
+std::vector<Value> checked_values(const Setting& setting, const Json& json) {
+  std::vector<Value> values;
+  for (const Json& item : as_typed_list(json)) {
+    const Value value = checked_value(setting, item);
+    if (!holds(values, value)) values.push_back(value);
+  }
+  if (values.empty()) reject("{} allows no value", setting.name);
+  return values;
+}
+
+// The numbers that --set lists for a setting, if there are several.
+std::vector<Value> counted_numbers(const AllowedSettings& allowed, const Setting& setting) {
+  if (setting.kind == Setting::Kind::choice || !allowed.is_pinned(setting.name)) return {};
+  std::vector<Value> values = allowed.listed(setting.name);
+  if (values.size() < 2 || values.size() > kMostCountedValues) values.clear();
+  return values;
 }
 
 std::string feature_name(const Setting& setting, const Value& value) {
@@ -96,21 +122,19 @@ void AllowedSettings::restrict(const std::string& name, const Json& limit_json) 
   const Setting& target = setting(name);
   Limit limit;
   limits_.erase(name);
-  if (limit_json == "any") return;
+  if (is_word(limit_json, "any")) return;
   if (limit_json.is_object() && target.kind == Setting::Kind::integer) {
     expect_fields(limit_json, name, {"min", "max", "multiple_of"});
-    limit.least =
-        json_integer(limit_json.value("min", Json(target.least)), name + ".min", target.least, target.most);
-    limit.most =
-        json_integer(limit_json.value("max", Json(target.most)), name + ".max", limit.least, target.most);
-    limit.step =
-        json_integer(limit_json.value("multiple_of", Json(1)), name + ".multiple_of", 1, target.most);
+    const auto part = [&](const char* key, int64_t otherwise, int64_t least) {
+      return json_integer(as_typed_number(limit_json.value(key, Json(otherwise))), name + "." + key, least,
+                          target.most);
+    };
+    limit.least = part("min", target.least, target.least);
+    limit.most = part("max", target.most, limit.least);
+    limit.step = part("multiple_of", 1, 1);
     if (round_up(limit.least, limit.step) > limit.most) reject("{} allows no value", name);
   } else {
-    for (const Json& item : limit_json.is_array() ? limit_json : Json::array({limit_json})) {
-      limit.values.push_back(checked_value(target, item));
-    }
-    if (limit.values.empty()) reject("{} allows no value", name);
+    limit.values = checked_values(target, limit_json);
   }
   limits_[name] = limit;
 }
@@ -118,17 +142,22 @@ void AllowedSettings::restrict(const std::string& name, const Json& limit_json) 
 void AllowedSettings::pin(const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) reject("expected NAME=VALUE");
-  const Setting& target = setting(assignment.substr(0, equals));
-  const std::string text = assignment.substr(equals + 1);
-  const Json parsed = Json::parse(text, nullptr, false);
-  const Value value = checked_value(target, parsed.is_boolean() || parsed.is_number() ? parsed : Json(text));
-  const bool any_on = value == Value(true) && target.kind != Setting::Kind::flag;
-  if (!(any_on ? allows_on(target.name) : allows(target.name, value))) {
-    reject("{} rules that out", is_pinned(target.name) ? "an earlier --set" : "the backend's contract");
-  }
-  Limit limit = limits_.contains(target.name) ? limits_[target.name] : Limit{};
+  const Setting& target = setting(trimmed(std::string_view(assignment).substr(0, equals)));
+  const std::vector<Value> values = checked_values(target, assignment.substr(equals + 1));
   const std::vector<Value> on_values = listed(target.name);
-  limit.values = any_on && !on_values.empty() ? on_values : std::vector<Value>{value};
+  Limit limit = limits_.contains(target.name) ? limits_[target.name] : Limit{};
+  limit.values.clear();
+  for (const Value& value : values) {
+    const bool any_on = value == Value(true) && target.kind != Setting::Kind::flag;
+    if (!(any_on ? allows_on(target.name) : allows(target.name, value))) {
+      const std::string what = values.size() == 1 ? "that out" : "out " + to_string(value);
+      if (!is_pinned(target.name)) reject("the backend's contract rules {}", what);
+      reject("an earlier --set rules {}; to cover several values, write {}=A,B", what, target.name);
+    }
+    for (const Value& each : any_on && !on_values.empty() ? on_values : std::vector<Value>{value}) {
+      if (!holds(limit.values, each)) limit.values.push_back(each);
+    }
+  }
   limit.pinned = true;
   limits_[target.name] = limit;
 }
@@ -188,15 +217,21 @@ Names AllowedSettings::features() const {
       if (setting.off != Value(choice) && allows(setting.name, choice))
         all.push_back(feature_name(setting, choice));
     }
+    for (const Value& value : counted_numbers(*this, setting))
+      all.push_back(setting.name + "=" + to_string(value));
   }
   return all;
 }
 
 Names AllowedSettings::features_of(const SettingValues& setting_values) const {
   Names found;
-  for (const auto& [name, value] : setting_values) {
-    const std::string feature = feature_name(setting(name), value);
+  const auto add = [&](const std::string& feature) {
     if (!feature.empty() && !contains(found, feature)) found.push_back(feature);
+  };
+  for (const auto& [name, value] : setting_values) {
+    const Setting& own = setting(name);
+    add(feature_name(own, value));
+    if (holds(counted_numbers(*this, own), value)) add(name + "=" + to_string(value));
   }
   return found;
 }

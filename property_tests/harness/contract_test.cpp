@@ -47,14 +47,14 @@ TEST(Contract, MistakesAreNamed) {
   const std::vector<std::pair<std::string, std::string>> table{
       {R"({"support": {}})", "did you mean 'supports'"},
       {R"({"supports": {"headdim": 64}})", "did you mean 'head_dim'"},
-      {R"({"supports": {"dtype": "fp16"}})", "did you mean 'f16'"},
+      {R"({"supports": {"dtype": "fp8"}})", "could mean e4m3fn or e4m3fnuz or e5m2"},
       {R"({"supports": {"dtype": []}})", "allows no value"},
       {R"({"supports": {"head_dim": {"min": 9, "max": 15, "multiple_of": 8}}})", "allows no value"},
       {R"({"supports": {"alignment": 12}})", "power of two"},
       {R"({"supports": {"finite_unused": ["vcache"]}})", "did you mean 'v_cache'"},
       {R"({"arithmetic": {"merges": 0}})", "merges is 0"},
       {R"({"arithmetic": {"by_dtyp": {}}})", "did you mean 'by_dtype'"},
-      {R"({"arithmetic": {"by_dtype": {"fp16": {}}}})", "did you mean 'f16'"},
+      {R"({"arithmetic": {"by_dtype": {"bff16": {}}}})", "did you mean 'bf16'"},
       {R"({"arithmetic": {"by_dtype": {"f16": {"weight": "f32"}}}})", "did you mean 'weights'"},
       {R"({"arithmetic": {"by_kv_dtype": {"e5m2": {"merges": 0}}}})", "by_kv_dtype.e5m2: merges is 0"},
       {R"({"arithmetic": {"by_dtype": {"f16": 3}}})", "by_dtype.f16 is 3, but must be a JSON object"},
@@ -64,7 +64,7 @@ TEST(Contract, MistakesAreNamed) {
       {R"({"supports": 1, "operations": {"attention": {"supports": {}}}})", "must be a JSON object"},
       {R"({"supports": {"poisoned_keys": "all"}})", "poisoned_keys"},
       {R"({"arithmetic": []})", "must be a JSON object"},
-      {R"({"promises": {"repeatable": "true"}})", "true or false"},
+      {R"({"promises": {"repeatable": "mostly"}})", "true or false"},
       {R"({"promises": {},})", "not valid JSON"},
   };
   for (const auto& entry : table) EXPECT_TRUE(rejects([&] { parse(entry.first); }, entry.second));

@@ -1,4 +1,4 @@
-"""Contracts as users give them: a dict, JSON text, a file, or the name of one of ours."""
+"""Settings and contracts as users give them. A contract is a dict, JSON text, a file, or one of our names."""
 
 from __future__ import annotations
 
@@ -20,10 +20,36 @@ _FP8 = ("e4m3fn", "e4m3fnuz", "e5m2")
 def _plain(name: str, value: Any) -> Any:
     """A copy that JSON can hold."""
     if isinstance(value, Mapping):
-        return {key: _plain(key, item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset | range):
+        return _by_type(name, value) if name in _BY_TYPE else {k: _plain(k, v) for k, v in value.items()}
+    if isinstance(value, set | frozenset):  # whose order, and so the cases, would differ between processes
+        return sorted((_plain(name, item) for item in value), key=lambda item: (isinstance(item, str), item))
+    if isinstance(value, list | tuple | range):
         return [_plain(name, item) for item in value]
+    if not isinstance(value, type) and getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):
+        return _plain(name, value.tolist())
+    if type(value).__module__.startswith("triton.") and type(value).__name__ == "dtype":
+        return str(value)
     return plain_value(name, value)
+
+
+def _by_type(name: str, table: Mapping[Any, Any]) -> dict[str, Any]:
+    """With our name for each type, so that two spellings of it meet when contracts are merged."""
+    ours: dict[str, Any] = {}
+    for key, own in table.items():
+        dtype = ask("type_key", typed=str(_plain(f"a key of {name}", key))).result
+        if dtype in ours:
+            raise ValueError(f"{name} has {dtype} twice, in two spellings")
+        ours[dtype] = _plain(dtype, own)
+    return ours
+
+
+def setting_text(name: str, value: Any) -> str:
+    """As `--set` takes it. The value may be a list, a tuple, a set or an array."""
+    plain = _plain(name, value)
+    items = plain if isinstance(plain, list) else [plain]
+    if any(isinstance(item, list | dict) for item in items):
+        raise ValueError(f"{name} is {value!r}, but must be a value or a list of values")
+    return f"{name}=" + ",".join(item if isinstance(item, str) else json.dumps(item) for item in items)
 
 
 def _part(holder: dict[str, Any], name: str) -> dict[str, Any]:
@@ -78,11 +104,12 @@ def contract(base: ContractLike | None = None, /, **sections: Mapping[str, Any])
     """
     merged: dict[str, Any]
     if base is None or isinstance(base, Mapping):
-        merged = _plain("the contract", base or {})
+        merged = dict(base or {})
     elif isinstance(base, str) and base.lstrip().startswith("{"):
         merged = json.loads(base)
     else:
         merged = ask("read_contract", name=os.fspath(base)).result
+    merged = _plain("the contract", merged)
     _replace(merged, _plain("the contract", sections))
     return merged
 
