@@ -9,14 +9,14 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from json import dumps, loads
+from json import loads
 from pathlib import Path
 from typing import Any
 
-from attncheck._contracts import ContractLike, contract_text
+from attncheck._contracts import ContractLike, contract_text, setting_text
 from attncheck._emulation import Card, emulated
 from attncheck._kernel import Function, Kernel, as_kernel, run_kernel
-from attncheck._tensors import Framework, plain_value
+from attncheck._tensors import Framework
 
 PathLike = str | os.PathLike[str]
 
@@ -95,11 +95,6 @@ def _address(kernel: Kernel, framework: Framework, card: Card | None) -> str | N
     return ",".join(options)
 
 
-def _setting(name: str, value: Any) -> str:
-    value = plain_value(name, value)
-    return f"{name}={value if isinstance(value, str) else dumps(value)}"
-
-
 def _seconds(name: str, value: Any) -> float:
     if not hasattr(value, "__float__") or not math.isfinite(value):
         raise ValueError(f"{name} is {value!r}, but must be a number of seconds")
@@ -168,7 +163,7 @@ def check(
             backend=address or marked.name,
             replay_in_python=address is None,
             contract=contract_text(contract) or "{}",
-            settings=[_setting(name, value) for name, value in (settings or {}).items()],
+            settings=[setting_text(name, value) for name, value in (settings or {}).items()],
             tp=operator.index(tp),
             seed=int(seed),
             cases=_USUAL_CASES if cases is None else operator.index(cases),
