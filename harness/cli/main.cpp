@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "harness/backend/termination.h"
 #include "harness/cli/commands.h"
+#include "harness/cli/typed_words.h"
 
 namespace attncheck::cli {
 namespace {
@@ -43,15 +44,27 @@ class CommandLine {
   int execute(int argc, char** argv) {
     try {
       if (argc > 1 && argv[1][0] != '-') expect_known("command", argv[1], command_names_);
-      app_.parse(argc, argv);
+      const Names words = with_whole_settings({argv + 1, argv + argc});
+      app_.parse(Names(words.rbegin(), words.rend()));
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
+      expect_known_options(app_.remaining(true), options_of(app_));
       reject("{}; see attncheck --help", error.what());
     }
     return action_();
   }
 
  private:
+  // Of the innermost command that was given.
+  static Names options_of(const CLI::App& app) {
+    if (!app.get_subcommands().empty()) return options_of(*app.get_subcommands().front());
+    Names names;
+    for (const CLI::Option* option : app.get_options()) {
+      for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
+    }
+    return names;
+  }
+
   CLI::App* command(CLI::App& parent, const std::string& name, const std::string& help,
                     const std::function<int()>& action) {
     if (&parent == &app_) command_names_.push_back(name);
