@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "harness/ops/registry.h"
+#include "harness/run/setting_names.h"
 
 namespace attncheck {
 namespace {
@@ -73,6 +74,7 @@ Selection select_fitting(const CaseOptions& options, const ContractOf& contract_
       nearest_misfit = misfit.what();
     }
   }
+  if (selection.sources.empty()) expect_names_of_some_operation(options, contract_of);
   if (selection.sources.empty())
     reject("{}", nearest_misfit.value_or("the backend has none of the operations"));
   return selection;
