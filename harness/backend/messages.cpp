@@ -83,6 +83,7 @@ void send_result(int socket, const CallResult& result) {
                                   {"detail", verdict.detail},
                                   {"invalid_access", encoded(verdict.invalid_access)},
                                   {"cannot_emulate", encoded(verdict.cannot_emulate)},
+                                  {"refusal", encoded(verdict.refusal)},
                                   {"work", work_text(result.work)},
                                   {"nanoseconds", encoded(time.count())},
                                   {"damaged", encoded(result.damaged)}}});
@@ -94,7 +95,8 @@ CallResult receive_result(int socket, Deadline deadline) {
            .kind = decoded<FailureKind>(message, "kind"),
            .detail = message.notes.at("detail"),
            .invalid_access = decoded<bool>(message, "invalid_access"),
-           .cannot_emulate = decoded<bool>(message, "cannot_emulate")},
+           .cannot_emulate = decoded<bool>(message, "cannot_emulate"),
+           .refusal = decoded<bool>(message, "refusal")},
           std::move(message.actual),
           decoded<std::chrono::nanoseconds>(message, "nanoseconds"),
           decoded<bool>(message, "damaged"),

@@ -43,6 +43,7 @@ void PendingCall::end(const Json& ending) {
     result.verdict = Verdict::failure(FailureKind::error, ending["error"]);
     result.verdict.invalid_access = ending.value("invalid_access", false);
     result.damaged = ending.value("device_lost", false);
+    result.verdict.refusal = !result.verdict.invalid_access && !result.damaged;
   } else if (ending.contains("unsupported")) {
     result.verdict = Verdict::skipped(ending["unsupported"]);
   } else {

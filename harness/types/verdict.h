@@ -51,6 +51,7 @@ struct Verdict {
   WhichCall call = WhichCall::main;  // whose outputs were judged
   bool invalid_access = false;       // of an error or a crash: the backend says that an access caused it
   bool cannot_emulate = false;       // of a skip: the emulator could not run the kernel to its end
+  bool refusal = false;  // of an error: the kernel's host code gave it, and nothing went wrong on the device
 
   static Verdict failure(FailureKind kind, std::string detail) {
     return {Outcome::fail, kind, std::move(detail)};

@@ -56,6 +56,7 @@ void end_emulated_call(EmulatedGpu& gpu, CallResult& result) {
   } else if (verdict.outcome == Outcome::pass && !result.work.races.empty()) {
     verdict = race_verdict(result.work.races.front());
   }
+  verdict.refusal = verdict.refusal && result.work.races.empty();
   if (call.end != End::finished) result.outputs.clear();
 }
 

@@ -18,13 +18,33 @@ namespace {
 static_assert(static_cast<int>(DType::e5m2) == ATTNCHECK_E5M2 &&
               static_cast<int>(DType::boolean) == ATTNCHECK_BOOL);
 
+// An error that a backend returns for a call's arguments, and not for a fault of its device.
+struct RefusedCall : BackendFailure {
+  using BackendFailure::BackendFailure;
+};
+
+// For the functions that are given the call. A device that has faulted fails to synchronize.
+template <class Function, class... Args>
+void offer_call(const attncheck_backend& backend, Function function, Args... args) {
+  try {
+    call_backend(function, args...);
+  } catch (const BackendFailure& failure) {
+    std::array<char, ATTNCHECK_MESSAGE_SIZE> message{};
+    if (failure.status == ATTNCHECK_ERROR &&
+        (backend.synchronize == nullptr || backend.synchronize(message.data()) == ATTNCHECK_OK))
+      throw RefusedCall(failure.status, failure.what());
+    throw;
+  }
+}
+
 CallResult place_and_run(const attncheck_backend& backend, const Call& call, EmulatedGpu* gpu) {
   PlacedCall placed(backend, call);
   std::vector<attncheck_tensor> tensors;
   for (const PlacedTensor& tensor : placed.tensors()) tensors.push_back(tensor.describe());
   DescribedCall described(call, std::move(tensors));
   attncheck_call& given = described.get();
-  if (backend.workspace_size != nullptr) call_backend(backend.workspace_size, &given, &given.workspace_bytes);
+  if (backend.workspace_size != nullptr)
+    offer_call(backend, backend.workspace_size, &given, &given.workspace_bytes);
   given.workspace = placed.add_workspace(static_cast<int64_t>(given.workspace_bytes));
 
   if (backend.synchronize != nullptr) call_backend(backend.synchronize);  // the uploads, whatever the stream
@@ -33,7 +53,7 @@ CallResult place_and_run(const attncheck_backend& backend, const Call& call, Emu
                     given.schedule_seed);
   }
   const auto start = std::chrono::steady_clock::now();
-  call_backend(backend.run, &given);
+  offer_call(backend, backend.run, &given);
   if (backend.synchronize != nullptr) call_backend(backend.synchronize);
   const Seconds time = std::chrono::steady_clock::now() - start;
   if (gpu != nullptr) gpu->release_tensors();  // the guard bands are read next
@@ -50,6 +70,7 @@ CallResult try_call(const attncheck_backend& backend, const Call& call, Emulated
     if (failure.status == ATTNCHECK_UNSUPPORTED) return {Verdict::skipped(failure.what()), {}};
     Verdict verdict = Verdict::failure(FailureKind::error, failure.what());
     verdict.invalid_access = failure.status == ATTNCHECK_INVALID_ACCESS;
+    verdict.refusal = dynamic_cast<const RefusedCall*>(&failure) != nullptr;
     return {.verdict = verdict, .damaged = true};
   } catch (const BadInput& too_large) {
     return {Verdict::skipped(too_large.what()), {}};
