@@ -11,11 +11,14 @@
 namespace attncheck {
 namespace {
 
+// Failures keep their settings' values, and so do this many other cases. Advice on `supports` rests on them.
+constexpr int64_t kCasesWithSettings = 2000;
+
 // Without the parts that take much memory.
 void insert_by_index(OperationReport& operation, CaseRecord& record) {
   CaseResult& result = record.result;
   result.smallest = {};
-  result.setting_values = {};
+  if (!result.verdict.failed() && record.index >= kCasesWithSettings) result.setting_values = {};
   result.smallest_verdict.map = nullptr;
   if (result.verdict.map) result.verdict.map = result.verdict.map->coarse();
   operation.cases.insert(std::ranges::upper_bound(operation.cases, record.index, {}, &CaseRecord::index),
