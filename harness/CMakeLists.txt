@@ -19,6 +19,7 @@ add_stage(check attncheck_types)
 add_stage(diagnose attncheck_check)
 target_compile_options(attncheck_diagnose PRIVATE -fopenmp-simd ${optimize_under_sanitizers})
 add_stage(run attncheck_backend attncheck_ops)
+set_source_files_properties(run/supports_limits.cpp PROPERTIES COMPILE_OPTIONS -O1) # it runs after every case
 add_stage(report attncheck_run)
 
 file(GLOB_RECURSE operations CONFIGURE_DEPENDS ops/*.cpp)

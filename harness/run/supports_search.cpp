@@ -1,0 +1,309 @@
+#include "harness/run/supports_search.h"
+
+#include <rapidcheck.h>
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <set>
+
+#include "core/error.h"
+#include "core/keyed_random.h"
+#include "harness/run/run_report.h"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kCasesToCount = 100;   // as they are usually drawn, to learn which values are common
+constexpr int kMostGuesses = 1500;      // at a first case that the kernel takes
+constexpr int64_t kEnoughTaken = 20;    // cases, for their values to say what the kernel takes
+constexpr int kMostAskings = 4;         // of one question
+constexpr int kTakenBeforeAsking = 3;   // in a row, or a refusal would too often have another cause
+constexpr int64_t kLeastVerifying = 5;  // fresh cases that the kernel must take, however slow it is
+
+// Shares of the time after which the search stops guessing, and stops asking. The rest is for verifying.
+constexpr double kGuessingShare = 0.5;
+constexpr double kAskingShare = 0.75;
+
+// Refusals whose messages differ only in their numbers most likely come from one check. A Python kernel's
+// message ends with a line's number, which is kept.
+size_t check_of(std::string message) {
+  const size_t kept = std::min(message.rfind(", line "), message.size());
+  const auto is_digit = [](unsigned char letter) { return std::isdigit(letter) != 0; };
+  message.erase(std::remove_if(message.begin(), message.begin() + kept, is_digit), message.begin() + kept);
+  return std::hash<std::string>()(message);
+}
+
+// Nothing for a skip, and for the pass of an empty case, from which many kernels return before their checks.
+std::optional<KernelAnswer> answer_in(const Verdict& verdict, bool is_empty) {
+  if (verdict.failed()) return verdict.refusal ? KernelAnswer::refused : KernelAnswer::faulty;
+  if (verdict.outcome == Outcome::skip || is_empty) return std::nullopt;
+  return KernelAnswer::took;
+}
+
+class LimitSearch {
+ public:
+  LimitSearch(const CaseSource& source, const OperationReport& report, const KernelFn& kernel, Seconds time)
+      : source_(source),
+        settings_(source.operation->schema.settings),
+        kernel_(kernel),
+        time_(time),
+        run_length_(std::clamp<int64_t>(std::ssize(report.cases), 50, 200)) {
+    for (const CaseRecord& record : report.cases) {
+      const CaseResult& result = record.result;
+      const auto answer = answer_in(result.verdict, result.is_empty);
+      if (answer && !result.setting_values.empty())
+        cases_.push_back(
+            {codes_of(settings_, result.setting_values), *answer, {}, check_of(result.verdict.detail)});
+    }
+  }
+
+  FoundLimits run() {
+    if (!find_taken_case()) return {};
+    vary_taken_cases();
+    if (!refit()) return {};
+    bool is_widest = false;
+    while (has_time(1)) {
+      const std::optional<SettingQuestion> question = next_question();
+      is_widest = !question;
+      if (!question && in_a_row_ >= run_length_) break;
+      const bool asks = question && taken_in_a_row_ >= kTakenBeforeAsking && has_time(kAskingShare);
+      if (!asks && in_a_row_ >= run_length_) break;
+      if (!(asks ? ask(*question) : verify())) return {};
+    }
+    if (verified_ < kLeastVerifying) return {};
+    return {limits_, is_widest, allow_a_refusal(limits_, cases_)};
+  }
+
+ private:
+  bool has_time(double share) const { return std::chrono::steady_clock::now() - start_ < time_ * share; }
+
+  CaseSource within(const SettingLimits& limits) const {
+    CaseSource narrow = source_;
+    for (const SettingLimit& limit : limits) {
+      const Setting& setting = settings_[limit.setting];
+      narrow.allowed.restrict(setting.name, supports_entry(setting, limit, source_.allowed));
+    }
+    narrow.contract.supports = narrow.allowed;
+    return narrow;
+  }
+
+  // A quick case that the run did not have.
+  std::optional<KernelAnswer> try_new(const SettingLimits& limits,
+                                      std::optional<SettingQuestion> question = {}) {
+    return try_case(new_cases_++, question, [&] {
+      CaseSource narrow = within(limits);
+      narrow.size = Size::quick;
+      narrow.seed = ~source_.seed;
+      if (question) {
+        const Setting& setting = settings_[question->setting];
+        narrow.allowed.pin(setting.name + "=" + to_string(value_of(setting, question->code)));
+      }
+      return narrow;
+    });
+  }
+
+  // Nothing if no case fits, or if the case tells nothing.
+  std::optional<KernelAnswer> try_case(int64_t index, std::optional<SettingQuestion> question,
+                                       const std::function<CaseSource()>& make_source) {
+    std::optional<CaseCheck> check;
+    SettingValues values;
+    try {
+      const CaseSource narrow = make_source();
+      const AnySpec spec = narrow.draw(index).value();
+      values = spec.setting_values;
+      check.emplace(narrow.build(spec), narrow.contract);
+    } catch (const BadInput&) {
+      return std::nullopt;
+    }
+    for (const auto& value : check->setting_values()) values.push_back(value);
+    const Verdict& verdict = check->run(kernel_);
+    const auto answer = answer_in(verdict, check->is_empty());
+    if (answer) cases_.push_back({codes_of(settings_, values), *answer, question, check_of(verdict.detail)});
+    if (getenv("ADVICE_TRACE")) {
+      std::string t;
+      for (auto& l : limits_)
+        t += " " + settings_[l.setting].name + "=" +
+             supports_entry(settings_[l.setting], l, source_.allowed).dump();
+      fmt::print(stderr, "{:.2f} {} {} {} |{}\n", Seconds(std::chrono::steady_clock::now() - start_).count(),
+                 answer ? int(*answer) : -1,
+                 question ? settings_[question->setting].name + "?" + std::to_string(question->code) : "",
+                 verdict.detail.substr(0, 50), t);
+    }  // TRACE
+    return answer;
+  }
+
+  bool has_taken_case() const {
+    return std::ranges::any_of(cases_, [](const TriedCase& c) { return c.answer != KernelAnswer::refused; });
+  }
+
+  // What a kernel that takes little is likeliest to take: no feature that many cases lack, and the commonest
+  // types, forms and sizes.
+  SettingLimits plain_limits() const {
+    SettingLimits limits;
+    for (size_t index = 0; index < settings_.size(); ++index) {
+      std::map<SettingCode, int64_t> counts;
+      int64_t total = 0;
+      for (const TriedCase& c : cases_) {
+        for (const SettingCode code : c.codes[index]) ++counts[code];
+        total += std::ssize(c.codes[index]);
+      }
+      int64_t most = 0;
+      for (const auto& entry : counts) most = std::max(most, entry.second);
+      SettingLimit limit{index};
+      if (const auto off = off_code(settings_[index])) {
+        if (5 * counts[*off] > 2 * total) limit.only = {*off};
+      } else if (10 * most > total) {
+        for (const auto& [code, count] : counts) {
+          if (2 * count >= most) limit.only.push_back(code);
+        }
+      }
+      if (!limit.only.empty()) limits.push_back(limit);
+    }
+    return limits;
+  }
+
+  // The last case of the check that was met and varied least, which has probably passed the other checks.
+  const TriedCase& case_to_vary() {
+    std::map<size_t, std::pair<int, size_t>> by_check;  // how often; its last case
+    for (size_t i = 0; i < cases_.size(); ++i) {
+      auto& entry = by_check.try_emplace(cases_[i].check, varied_[cases_[i].check], i).first->second;
+      entry = {entry.first + 1, i};
+    }
+    const auto& [check, entry] =
+        *std::ranges::min_element(by_check, {}, [](const auto& e) { return e.second; });
+    ++varied_[check];
+    return cases_[entry.second];
+  }
+
+  // Two guesses in three are plain cases. The third keeps some settings of a case that came far.
+  bool find_taken_case() {
+    for (size_t n = cases_.size(); n < kCasesToCount && !has_taken_case() && has_time(kGuessingShare); ++n)
+      try_new({});
+    if (has_taken_case() || cases_.empty()) return has_taken_case();
+    const SettingLimits plain = plain_limits();
+    for (int guess = 0; guess < kMostGuesses && has_time(kGuessingShare); ++guess) {
+      const KeyedRandom random = KeyedRandom(source_.seed)("guess")[guess];
+      SettingLimits limits = plain;
+      if (guess % 3 == 2) {
+        limits.clear();
+        for (std::vector<SettingCode> codes : case_to_vary().codes) {
+          std::ranges::sort(codes);
+          limits.push_back({limits.size(), codes});
+        }
+      }
+      std::erase_if(limits, [&](const SettingLimit& limit) {
+        return limit.only.empty() || random[limit.setting].chance(guess % 3 == 2 ? 0.25 : 0.1);
+      });
+      if (try_new(limits).value_or(KernelAnswer::refused) != KernelAnswer::refused) return true;
+    }
+    return false;
+  }
+
+  // One limit for each setting, to the values that the kernel is known to take.
+  SettingLimits known_values() const {
+    SettingLimits limits;
+    for (size_t index = 0; index < settings_.size(); ++index) {
+      std::set<SettingCode> codes;
+      for (const TriedCase& c : cases_) {
+        if (c.answer != KernelAnswer::refused) codes.insert(c.codes[index].begin(), c.codes[index].end());
+      }
+      limits.push_back({index, {codes.begin(), codes.end()}});
+    }
+    return limits;
+  }
+
+  // While the kernel has taken only a few cases, their sizes would seem to explain every refusal. So each
+  // setting in which most cases differ from them is set free in turn, and stays free if the kernel does not
+  // object.
+  void vary_taken_cases() {
+    const std::vector<TriedCase> earlier = cases_;
+    if (std::ranges::count_if(
+            earlier, [](const TriedCase& c) { return c.answer != KernelAnswer::refused; }) >= kEnoughTaken)
+      return;
+    std::set<size_t> freed;
+    for (size_t index = 0; index < settings_.size() && has_time(kAskingShare); ++index) {
+      SettingLimits limits = known_values();
+      const auto differs = [&](const TriedCase& c) { return limits[index].excludes(c); };
+      if (4 * std::ranges::count_if(earlier, differs) < std::ssize(earlier)) continue;
+      freed.insert(index);
+      std::erase_if(limits, [&](const SettingLimit& limit) {
+        return limit.only.empty() || freed.contains(limit.setting);
+      });
+      for (int attempt = 0; attempt < 2; ++attempt) {
+        if (try_new(limits) == KernelAnswer::refused) freed.erase(index);
+      }
+    }
+  }
+
+  // False if no limit helps.
+  bool refit() {
+    const SettingLimits fitted = fit_limits(settings_, cases_);
+    if (fitted != limits_) {
+      in_a_row_ = verified_ = 0;
+      taken_in_a_row_ = std::min(taken_in_a_row_, kTakenBeforeAsking - 1);
+    }
+    limits_ = fitted;
+    return !limits_.empty();
+  }
+
+  std::optional<SettingQuestion> next_question() {
+    std::optional<SettingQuestion> next;
+    for (const SettingQuestion& question : open_questions(settings_, limits_, cases_)) {
+      if (askings_[question] < (next ? askings_[*next] : kMostAskings)) next = question;
+    }
+    return next;
+  }
+
+  // These two try one case, and return false if no limit helps any more.
+  bool ask(const SettingQuestion& question) {
+    ++askings_[question];
+    SettingLimits others = limits_;
+    std::erase_if(others, [&](const SettingLimit& limit) { return limit.setting == question.setting; });
+    const auto answer = try_new(others, question);
+    return !answer || (*answer == KernelAnswer::refused && excludes(limits_, cases_.back())) || refit();
+  }
+
+  // With the run's own seed and size, these are the cases that the user will meet under the new contract.
+  bool verify() {
+    const auto answer = try_case(next_index_++ % run_length_, {}, [&] { return within(limits_); });
+    ++in_a_row_;
+    if (!answer) return true;
+    if (answer == KernelAnswer::refused) {
+      const SettingLimits before = limits_;
+      if (!refit()) return false;
+      if (limits_ != before) taken_in_a_row_ = 0;
+      return true;
+    }
+    ++verified_;
+    ++taken_in_a_row_;
+    return !excludes(limits_, cases_.back()) || refit();
+  }
+
+  const CaseSource& source_;
+  const Settings& settings_;
+  const KernelFn& kernel_;
+  Seconds time_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  int64_t run_length_;
+
+  std::vector<TriedCase> cases_;
+  int64_t new_cases_ = 0;
+  std::map<size_t, int> varied_;  // by check
+  std::map<SettingQuestion, int> askings_;
+
+  SettingLimits limits_;
+  int64_t next_index_ = 0;
+  int64_t in_a_row_ = 0;    // cases inside these limits since they last changed
+  int64_t verified_ = 0;    // those of them that the kernel took
+  int taken_in_a_row_ = 0;  // also inside earlier limits
+};
+
+}  // namespace
+
+FoundLimits search_limits(const CaseSource& source, const OperationReport& report, const KernelFn& kernel,
+                          Seconds time) {
+  return LimitSearch(source, report, kernel, time).run();
+}
+
+}  // namespace attncheck

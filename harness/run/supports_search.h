@@ -1,0 +1,23 @@
+// Calls a kernel to learn which cases it refuses.
+#pragma once
+
+#include "harness/generate/case_source.h"
+#include "harness/run/supports_limits.h"
+#include "harness/types/call.h"
+
+namespace attncheck {
+
+struct OperationReport;
+
+struct FoundLimits {
+  SettingLimits limits;          // empty if none were found and verified
+  bool is_widest = false;        // there was time to ask whether the kernel takes what they exclude
+  bool leaves_refusals = false;  // that no limit excludes without a faulty case, or without most of the rest
+};
+
+// Starts from the report's cases. The limits exclude no case, of those or of its own, in which the kernel
+// failed in another way than by refusing.
+FoundLimits search_limits(const CaseSource& source, const OperationReport& report, const KernelFn& kernel,
+                          Seconds time);
+
+}  // namespace attncheck
