@@ -9,7 +9,6 @@
 #include <system_error>
 
 #include "core/error.h"
-#include "core/limits.h"
 #include "core/partial_file.h"
 
 namespace attncheck {
@@ -38,11 +37,10 @@ Bytes map_file(const fs::path& path) {
   return {{static_cast<std::byte*>(data), [size](std::byte* mapped) { munmap(mapped, size); }}, size};
 }
 
-std::string read_text_file(const fs::path& path) {
+std::string read_text_file(const fs::path& path, int64_t most_bytes) {
   const Bytes bytes = map_file(path);
-  if (bytes.size > limits::kHeaderBytes) {
-    reject("{} is past the limit of {} MiB for a text file", path.string(), limits::kHeaderBytes >> 20);
-  }
+  if (bytes.size > most_bytes)
+    reject("{} is past the limit of {} MiB for such a file", path.string(), most_bytes >> 20);
   return bytes.size == 0 ? "" : std::string(reinterpret_cast<const char*>(bytes.data.get()), bytes.size);
 }
 

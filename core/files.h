@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/limits.h"
+
 namespace attncheck {
 
 struct Bytes {
@@ -19,7 +21,7 @@ using ByteSink = std::function<void(const void* data, int64_t bytes)>;
 
 // Maps a regular file privately, so that its size costs nothing until it is read.
 Bytes map_file(const std::filesystem::path& path);
-std::string read_text_file(const std::filesystem::path& path);
+std::string read_text_file(const std::filesystem::path& path, int64_t most_bytes = limits::kHeaderBytes);
 
 // Writes beside `path` and renames, so the file appears whole or not at all. Makes missing folders.
 void write_file(const std::filesystem::path& path, const std::function<void(const ByteSink&)>& produce);

@@ -53,12 +53,16 @@ class Inspector : public Json::json_sax_t {
 
 }  // namespace
 
-Json parse_json_object(std::string_view text, std::string_view what) {
+Json parse_json(std::string_view text, std::string_view what) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     reject("{} is UTF-16; save it as UTF-8", what);
   Inspector inspector(what);
   Json::sax_parse(text, &inspector);
-  Json json = Json::parse(text);
+  return Json::parse(text);
+}
+
+Json parse_json_object(std::string_view text, std::string_view what) {
+  Json json = parse_json(text, what);
   expect_object(json, what);
   return json;
 }

@@ -13,7 +13,8 @@ namespace attncheck {
 
 using Json = nlohmann::json;
 
-// Parses an object. Repeated keys and deep nesting are rejected.
+// Repeated keys and deep nesting are rejected.
+Json parse_json(std::string_view text, std::string_view what);
 Json parse_json_object(std::string_view text, std::string_view what);
 
 // Bytes that are not UTF-8 are replaced. A negative indent gives one line.

@@ -26,6 +26,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--attncheck-cases", type=int, metavar="N", help="the number of cases, in place of each test's own")
     add("--attncheck-time", type=float, metavar="SECONDS", help="run each test for this long instead")
     add("--attncheck-known-failures", metavar="FILE", help="known failures, in place of each test's own")
+    add(
+        "--attncheck-update-baseline",
+        action="store_true",
+        help="store the baseline of each test that has one",
+    )
+    add(
+        "--attncheck-gate", choices=("bits", "error"), help="the baseline's gate, in place of each test's own"
+    )
     add("--attncheck-replay", metavar="FILE", help="run this saved case, and no generated ones")
     add(
         "--attncheck-shards",
@@ -83,6 +91,14 @@ def _run(
     if any(length.values()):
         options.update(length)
     shard, shards = getattr(request, "param", (0, 1))
+    if options.get("baseline") is not None:
+        if shard > 0:
+            pytest.skip("the first shard runs a test that has a baseline, whose gate needs all of its cases")
+        shards = 1
+        if config.getoption("attncheck_update_baseline"):
+            options["update_baseline"] = True
+        if gate := config.getoption("attncheck_gate"):
+            options["gate"] = gate
     for name in ("json", "junit", "html"):
         if shards > 1 and options.get(name):  # or the shards would overwrite each other's report
             stem, extension = os.path.splitext(options[name])
@@ -124,6 +140,9 @@ def check_kernel(request: pytest.FixtureRequest) -> Callable[..., attncheck.Repo
         if report.failures:
             again = ["pytest", _whole_test(request), f"--attncheck-replay={report.failures[0].path}"]
             pytest.fail(f"{report}\nrun the first failure again with: {shlex.join(again)}", pytrace=False)
+        if report.changed:
+            again = ["pytest", _whole_test(request), "--attncheck-update-baseline"]
+            pytest.fail(f"{report}\nupdate the baseline with: {shlex.join(again)}", pytrace=False)
         if not report.passed:
             raise Undecided(f"{report.undecided}\n{report}")
         return report

@@ -31,8 +31,10 @@ MAY_INCLUDE = {
     "harness/judge": "harness/types reference",
     "harness/diagnose": "harness/types harness/check",
     "harness/ops": "harness/types harness/generate harness/judge harness/diagnose reference",
+    "harness/baseline": "harness/types harness/generate harness/check harness/ops/input_contents.h",
     "harness/run": (
-        "harness/types harness/generate harness/check harness/diagnose harness/backend harness/ops"
+        "harness/types harness/generate harness/check harness/diagnose harness/backend harness/ops "
+        "harness/baseline"
     ),
     "harness/report": "harness/types harness/run harness/ops/registry.h",
     "harness/cli": "harness faults",

@@ -60,6 +60,7 @@ class Backend {
 
   const std::string& name() const { return name_; }
   const std::string& description() const { return hello_.message; }
+  const std::string& processor() const { return hello_.processor; }
   attncheck_device device() const { return hello_.device; }
   bool runs_on_host() const { return device() == ATTNCHECK_CPU || emulation_; }
   const Emulation& emulation() const { return emulation_; }

@@ -42,6 +42,7 @@ void send_hello(int socket, const Hello& hello) {
   send_message(socket, {.op = "hello",
                         .notes = {{"state", encoded(hello.state)},
                                   {"message", hello.message},
+                                  {"processor", hello.processor},
                                   {"device", encoded(hello.device)},
                                   {"names_its_operations", encoded(hello.names_its_operations)}}});
 }
@@ -49,7 +50,8 @@ void send_hello(int socket, const Hello& hello) {
 Hello receive_hello(int socket, Deadline deadline) {
   const Case message = receive_message(socket, deadline);
   return {decoded<Hello::State>(message, "state"), message.notes.at("message"),
-          decoded<attncheck_device>(message, "device"), decoded<bool>(message, "names_its_operations")};
+          decoded<attncheck_device>(message, "device"), decoded<bool>(message, "names_its_operations"),
+          message.notes.at("processor")};
 }
 
 void send_request(int socket, const Call& call, Deadline deadline) {

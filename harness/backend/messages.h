@@ -19,6 +19,7 @@ struct Hello {
   std::string message;  // describes the device, or says why the backend is not open
   attncheck_device device = ATTNCHECK_CPU;
   bool names_its_operations = true;  // a bare Python function does not
+  std::string processor;  // the kind of device, on which a kernel's bits depend; empty for the host
 };
 
 struct ContractQuestion {

@@ -33,6 +33,7 @@ struct FileOptions {
 
 int run(const Names& backends, const RunOptions& options, const ReportPaths& paths);
 int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths);
+int merge(const std::vector<Path>& files, const ReportPaths& paths);
 int gen(const CaseOptions& options, const std::string& backend, const Path& folder);
 
 int eval(const FileOptions& options);
@@ -60,5 +61,6 @@ void complain(std::string_view message);
 
 // 1 if anything failed. Else 3 if there is a reason in `undecided`, which it prints.
 int exit_status(int64_t failed, const std::string& undecided = "");
+int status_of(const std::vector<RunReport>& reports);
 
 }  // namespace attncheck::cli

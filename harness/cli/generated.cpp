@@ -38,12 +38,9 @@ class Printer : public RunObserver {
   }
 
   void operation_done(const RunReport& report) override {
-    if (hidden_ > 0)
-      show(fmt::format("{} saved in {}\n", count_of(hidden_, "more failure"),
-                       printable(report.options.out.string())));
+    if (hidden_ > 0) show(more_failures_text(report, hidden_));
     hidden_ = unshrunk_ = 0;
-    const OperationReport& operation = report.operations.back();
-    show(operation_text(operation) + known_text(report, operation.op) + counters_text(report, operation));
+    show(summary_text(report, report.operations.back()));
   }
 
  protected:
@@ -76,7 +73,7 @@ class ComparingPrinter : public Printer {
 
   void operation_done(const RunReport& report) override {
     Printer::operation_done(report);
-    show(comparison_text(comparison_));
+    show(comparison_text(comparison_.old_backend(), comparison_.operations().back()));
   }
 
   const Comparison& comparison() const { return comparison_; }
@@ -84,21 +81,6 @@ class ComparingPrinter : public Printer {
  private:
   Comparison comparison_;
 };
-
-// One operation on one backend that is undecided is not hidden by the others.
-int status_of(const std::vector<RunReport>& reports) {
-  int64_t failed = 0;
-  Names undecided;
-  for (const RunReport& report : reports) {
-    failed += report.count(Outcome::fail) - report.known();
-    Names ops;
-    for (const OperationReport& operation : report.operations) {
-      if (!operation.undecided().empty()) ops.push_back(operation.op);
-    }
-    if (!ops.empty()) undecided.push_back(fmt::format("{} on {}", join(ops), report.options.backend));
-  }
-  return exit_status(failed, join(undecided, "; "));
-}
 
 // What Printer had yet to show when a signal came.
 void print_unfinished(const std::vector<RunReport>& reports) {
@@ -121,6 +103,8 @@ void print_unfinished(const std::vector<RunReport>& reports) {
 
 int run(const Names& backends, const RunOptions& options, const ReportPaths& paths) {
   expect_usable(paths, options, backends, "--");
+  if (backends.size() > 1 && !options.baseline.empty())
+    reject("a baseline is of one backend, but --backend is given {} times", backends.size());
   std::deque<LiveReport> runs;
   for (const std::string& backend : backends) {
     if (std::ranges::count(backends, backend) > 1) reject("--backend {} is given twice", backend);
@@ -139,6 +123,7 @@ int run(const Names& backends, const RunOptions& options, const ReportPaths& pat
     fmt::print("{}", unused_entries_text(options, backends));
     Printer printer;
     for (LiveReport& live : runs) run_backend(live, printer);
+    fmt::print("{}", update_text(runs.front().report()));
   }));
 }
 
@@ -150,7 +135,8 @@ int compare(const std::string& old_backend, RunOptions options, const ReportPath
   runs.emplace_back(options);
   std::optional<ComparingPrinter> printer;  // which opens both backends, before any operation starts
   const auto json_of = [&](const RunReport& report) {
-    return report.operations.empty() ? to_json(report) : to_json(report, printer->comparison());
+    return report.operations.empty() ? to_json(report)
+                                     : to_json(report, old_backend, printer->comparison().operations());
   };
   const int status = status_of(run_and_report(runs, {paths, json_of, print_unfinished}, [&] {
     run_backend(runs.front(), printer.emplace(old_backend, options));

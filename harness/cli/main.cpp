@@ -1,9 +1,9 @@
 // The command line's grammar; docs/guide/command-line.md is the reference.
 #include <CLI/CLI.hpp>
-#include <charconv>
 #include <cstdio>
 
 #include "core/error.h"
+#include "core/number_text.h"
 #include "harness/backend/termination.h"
 #include "harness/cli/commands.h"
 
@@ -13,17 +13,6 @@ namespace {
 constexpr double kMostSeconds = 1e7;
 constexpr const char* kBackendHelp = "cuda, hip, emu-cuda, emu-hip, a library's path or FILE.py:FUNCTION; ";
 
-// Decimal only, and no wrapping of negative numbers.
-template <class Number>
-Number number_from(std::string_view text, std::string_view option, Number least, Number most) {
-  Number value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size() || !(value >= least && value <= most)) {
-    reject("{} is '{}', but must be a number from {} to {}", option, text, least, most);
-  }
-  return value;
-}
-
 class CommandLine {
  public:
   CommandLine() {
@@ -31,6 +20,7 @@ class CommandLine {
     app_.require_subcommand(1);
     app_.footer("Exit status: 0 right, 1 wrong, 2 bad input or usage, 3 undecided, 77 no such device here.");
     add_run();
+    add_merge();
     add_gen();
     add_file_commands();
     add_import();
@@ -152,6 +142,7 @@ class CommandLine {
         ->allow_extra_args(false)
         ->type_name("NAME[:OPTIONS]");
     add_run_options(app, "1 on a device, else the cores");
+    add_baseline_options(app);
 
     app = command(app_, "compare", "Run two backends on the same cases: changed bits, errors and times",
                   [this] { return compare(old_backend_, run_, reports_); });
@@ -166,16 +157,9 @@ class CommandLine {
     add_case_options(app);
     seconds(app, "--time", "Start new cases for this long", run_.time)->excludes("--cases");
     option(app, "--shard", "I/N", "Only the cases whose index is I modulo N; I counts from 0",
-           [this](const std::string& text) {
-             const size_t slash = text.find('/');
-             if (slash == std::string::npos) reject("--shard is '{}', but must be I/N, such as 0/4", text);
-             run_.shards = number_from<int64_t>(text.substr(slash + 1), "N in --shard I/N", 1, 1 << 20);
-             run_.shard = number_from<int64_t>(text.substr(0, slash), "I in --shard I/N", 0, run_.shards - 1);
-           });
+           [this](const std::string& text) { read_shard(text, "--shard", run_); });
     path(app, "--out", "The folder for reproducers; default failures", run_.out);
-    path(app, "--json", "Write the results as JSON", reports_.json);
-    path(app, "--junit", "Write the results as JUnit XML", reports_.junit);
-    path(app, "--html", "Write the results as one self-contained page", reports_.html);
+    add_report_options(app);
     known_failures(app, "Failures that are run and counted, but do not fail the run");
     seconds(app, "--timeout",
             "A longer call is a hang; default 60, or 600 if emulated or at full size on the host",
@@ -183,6 +167,30 @@ class CommandLine {
     seconds(app, "--shrink-time", "For each failure, and as long again for its diagnosis; default 10",
             run_.shrink_time, 0);
     number(app, "--jobs", "Cases at once; default " + usual_jobs, run_.jobs, 1, 256);
+  }
+
+  void add_report_options(CLI::App* app) {
+    path(app, "--json", "Write the results as JSON", reports_.json);
+    path(app, "--junit", "Write the results as JUnit XML", reports_.junit);
+    path(app, "--html", "Write the results as one self-contained page", reports_.html);
+  }
+
+  void add_baseline_options(CLI::App* app) {
+    CLI::Option* file =
+        path(app, "--baseline", "Also fail if the outputs differ from those that it holds", run_.baseline);
+    app->add_flag("--update-baseline", run_.update_baseline, "Store the outputs there, if the run passes")
+        ->needs(file);
+    option(app, "--gate", "bits|error",
+           "What may not change: any bit, or only the size of the error; default bits",
+           [this](const std::string& text) { run_.gate = enum_named<Gate>("gate", text, kGateNames); })
+        ->needs(file);
+  }
+
+  void add_merge() {
+    CLI::App* app = command(app_, "merge", "Join the JSON reports of a run's shards",
+                            [this] { return merge(files_.files, reports_); });
+    cases(app, "REPORT", "What --json wrote, for each shard")->required();
+    add_report_options(app);
   }
 
   void add_gen() {
@@ -309,6 +317,20 @@ int exit_status(int64_t failed, const std::string& undecided) {
   if (undecided.empty()) return kRight;
   complain("undecided: " + undecided);
   return kUndecided;
+}
+
+// One operation on one backend that is undecided is not hidden by the others.
+int status_of(const std::vector<RunReport>& reports) {
+  Names undecided;
+  for (const RunReport& report : reports) {
+    if (report.result() == RunResult::fail) return kWrong;
+    Names ops;
+    for (const OperationReport& operation : report.operations) {
+      if (!operation.undecided().empty()) ops.push_back(operation.op);
+    }
+    if (!ops.empty()) undecided.push_back(fmt::format("{} on {}", join(ops), report.options.backend));
+  }
+  return exit_status(0, join(undecided, "; "));
 }
 
 }  // namespace attncheck::cli

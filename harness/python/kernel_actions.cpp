@@ -56,6 +56,11 @@ RunOptions options_from(const Json& request) {
   options.known_failures_file = path_from(request, "known_failures");
   if (!options.known_failures_file.empty())
     options.known_failures = read_known_failures(options.known_failures_file);
+  options.baseline = path_from(request, "baseline");
+  options.update_baseline = request.at("update_baseline");
+  options.gate = enum_named<Gate>("gate", json_text(request.at("gate"), "gate"), kGateNames);
+  if (options.baseline.empty() && (options.update_baseline || options.gate != Gate::bits))
+    reject("update_baseline and gate need a baseline");
   return options;
 }
 
@@ -121,14 +126,7 @@ std::string report_text(const RunReport& report) {
   const OperationReport& operation = report.operations.at(0);
   std::string text = options.emulation ? printable(run_title(report)) + "\n" : "";
   text += selection_text(report) + unused_entries_text(options, {options.backend});
-  int64_t failures = 0;
-  for (const CaseRecord& record : operation.cases) {
-    if (record.result.verdict.failed() && record.known.empty() && failures++ < kShrunkFailures)
-      text += failure_text(report, operation.op, record);
-  }
-  if (failures > kShrunkFailures)
-    text += fmt::format("{} more saved in {}\n", failures - kShrunkFailures, printable(options.out.string()));
-  text += operation_text(operation) + known_text(report, operation.op) + counters_text(report, operation);
+  text += first_failures_text(report, operation) + summary_text(report, operation) + update_text(report);
   if (!report.incomplete.empty()) text += detail_line("stopped", report.incomplete);
   return text;
 }
@@ -143,6 +141,7 @@ Json check_generated(const Json& request, const KernelFn& kernel) {
   CrashRecorder recorder(absolute(options.out));
   bool lost = false;
   const Kernels kernels{.device = request.at("device"),
+                        .processor = request.at("processor"),
                         .contract_of = [](const std::string& /*op*/) { return "{}"; },
                         .for_job = [&](int /*job*/) { return until_lost(recorder.recording(kernel), lost); },
                         .is_lost = [&] { return lost; }};
@@ -181,7 +180,8 @@ Json serve_harness(const Json& request, const KernelFn& kernel) {
   const std::string contract = request.at("contract");
   const Hello hello{.message = request.at("device"),
                     .device = request.at("on_host") ? ATTNCHECK_CPU : ATTNCHECK_CUDA,
-                    .names_its_operations = !own_op.empty()};
+                    .names_its_operations = !own_op.empty(),
+                    .processor = request.at("processor")};
   const ContractOf contract_of = [&](const std::string& op) {
     return own_op.empty() || op == own_op ? std::optional(contract) : std::nullopt;
   };

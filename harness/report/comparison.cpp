@@ -11,8 +11,6 @@
 namespace attncheck {
 namespace {
 
-constexpr size_t kShownCases = 3;
-
 using Cases = std::vector<ComparedCase>;
 
 template <class Test>
@@ -26,27 +24,19 @@ bool is_right(const Verdict& verdict) {
 }
 
 std::string listed(std::string_view label, const Cases& cases) {
-  constexpr size_t kShown = 12;
-  Names indices;
-  for (size_t i = 0; i < std::min(kShown, cases.size()); ++i)
-    indices.push_back(std::to_string(cases[i].index));
-  if (cases.empty()) return "";
-  return detail_line(label, fmt::format("{}: {}{}", count_of(std::ssize(cases), "case"), join(indices),
-                                        cases.size() > kShown ? " ..." : ""));
+  std::vector<int64_t> indices;
+  for (const ComparedCase& c : cases) indices.push_back(c.index);
+  return cases.empty() ? "" : detail_line(label, case_list(indices));
 }
 
 std::string bits_text(const Cases& compared) {
   const Cases changed = those(compared, [](const ComparedCase& c) { return !c.changes.empty(); });
-  if (changed.empty()) return detail_line("bits", "the same in every case");
   std::map<std::string, int64_t> cases_by_output;
   for (const ComparedCase& c : changed) {
     for (const ChangedOutput& change : c.changes) ++cases_by_output[change.name];
   }
-  Names outputs;
-  for (const auto& [name, count] : cases_by_output) outputs.push_back(fmt::format("{} in {}", name, count));
-  std::string text = detail_line(
-      "bits", fmt::format("changed in {}: {}", count_of(std::ssize(changed), "case"), join(outputs)));
-  for (size_t i = 0; i < std::min(kShownCases, changed.size()); ++i) {
+  std::string text = detail_line("bits", changed_bits_text(std::ssize(changed), cases_by_output));
+  for (size_t i = 0; i < std::min<size_t>(kShownChanges, changed.size()); ++i) {
     const ChangedOutput& change = changed[i].changes[0];
     text += detail_line("", fmt::format("case {}: {}; {} of {}", changed[i].index, change.first,
                                         change.changed, count_of(change.elements, "element")));
@@ -101,11 +91,11 @@ Json json_of(const ComparedCase& c) {
 
 }  // namespace
 
-std::string comparison_text(const Comparison& comparison) {
-  const auto [op, old_has_it, cases] = comparison.operations().back();
-  if (!old_has_it) return fmt::format("{}: {} does not have it\n", op, printable(comparison.old_backend()));
+std::string comparison_text(const std::string& old_backend, const ComparedOperation& operation) {
+  const auto& [op, old_has_it, cases] = operation;
+  if (!old_has_it) return fmt::format("{}: {} does not have it\n", op, printable(old_backend));
   const Cases compared = those(cases, [](const ComparedCase& c) { return c.compared; });
-  std::string text = fmt::format("{} against {}: {} compared\n", op, printable(comparison.old_backend()),
+  std::string text = fmt::format("{} against {}: {} compared\n", op, printable(old_backend),
                                  count_of(std::ssize(compared), "case"));
   if (!compared.empty()) text += bits_text(compared) + error_text(compared) + time_text(compared);
   return text +
@@ -121,10 +111,10 @@ std::string comparison_text(const Comparison& comparison) {
                 }));
 }
 
-std::string to_json(const RunReport& report, const Comparison& comparison) {
+std::string to_json(const RunReport& report, const std::string& old_backend,
+                    const std::vector<ComparedOperation>& operations) {
   Json json = Json::parse(to_json(report));
-  json["old_backend"] = comparison.old_backend();
-  const std::vector<ComparedOperation> operations = comparison.operations();
+  json["old_backend"] = old_backend;
   for (size_t op = 0; op < std::min(operations.size(), report.operations.size()); ++op) {
     const Cases& cases = operations[op].cases;
     for (Json& own : json["operations"][op]["cases"]) {  // an incomplete run may not have compared them all

@@ -7,10 +7,10 @@
 
 namespace attncheck {
 
-// Of the operation that was started last.
-std::string comparison_text(const Comparison& comparison);
+std::string comparison_text(const std::string& old_backend, const ComparedOperation& operation);
 
 // The report of the run on the new backend, with the comparison added to each case.
-std::string to_json(const RunReport& report, const Comparison& comparison);
+std::string to_json(const RunReport& report, const std::string& old_backend,
+                    const std::vector<ComparedOperation>& operations);
 
 }  // namespace attncheck

@@ -6,6 +6,8 @@
 
 #include "core/error.h"
 #include "harness/ops/registry.h"
+#include "harness/report/baseline.h"
+#include "harness/report/heat.h"
 #include "harness/report/html_style.h"
 #include "harness/report/markup.h"
 #include "harness/report/text.h"
@@ -17,18 +19,6 @@ namespace {
 using Reports = std::span<const RunReport>;
 
 constexpr size_t kMostFailures = 200;  // of an operation on a backend; the others are counted
-
-// The colours of a heat map, by the largest share of a bound that each takes.
-const std::array<std::pair<float, const char*>, 6> kHeat{{{0.5F, "≤ ½"},
-                                                          {1.0F, "≤ 1"},
-                                                          {3.0F, "≤ 3"},
-                                                          {30.0F, "≤ 30"},
-                                                          {std::numeric_limits<float>::max(), "more"},
-                                                          {std::numeric_limits<float>::infinity(), "∞"}}};
-
-size_t heat_of(float share) {
-  return std::ranges::count_if(kHeat, [&](const auto& heat) { return share > heat.first; });
-}
 
 // A library's folder says little, and takes much room.
 std::string short_name(const RunReport& report) {
@@ -62,6 +52,7 @@ std::string heading(Reports reports) {
   int64_t known = 0;
   RunResult result = RunResult::pass;
   bool is_incomplete = false;
+  bool fails_baseline = false;
   std::string runs;
   for (const RunReport& report : reports) {
     passed += report.count(Outcome::pass);
@@ -69,15 +60,20 @@ std::string heading(Reports reports) {
     known += report.known();
     runs += fmt::format("<small>{}{}</small><br>\n", markup(run_title(report)),
                         report.options.settings.empty() ? "" : "; " + markup(join(report.options.settings)));
+    for (const std::string& note : report.notes) runs += fmt::format("<small>{}</small><br>\n", markup(note));
     result = std::max(result, report.result());
     is_incomplete = is_incomplete || !report.incomplete.empty();
     if (!report.incomplete.empty()) runs += warning("Incomplete", report.incomplete);
     for (const OperationReport& operation : report.operations) {
       if (const std::string why = operation.undecided(); !why.empty())
         runs += warning("Undecided", operation.op + ": " + why);
+      fails_baseline = fails_baseline || (operation.baseline && !operation.baseline->failure().empty());
     }
   }
-  const char* state = is_incomplete ? "incomplete; " : result == RunResult::undecided ? "undecided; " : "";
+  const char* state = is_incomplete                    ? "incomplete; "
+                      : fails_baseline                 ? "fails its baseline; "
+                      : result == RunResult::undecided ? "undecided; "
+                                                       : "";
   const std::string title = fmt::format("{}{} failed, {} passed{}", state, failed, passed,
                                         known == 0 ? "" : ", " + count_of(known, "known failure"));
   return fmt::format(
@@ -129,6 +125,8 @@ std::string result_cell(const RunReport& report, size_t backend, const std::stri
   add(operation->count(Outcome::pass), "passed", "good", false);
   add(operation->count(Outcome::weak), "weak", "faint", false);
   add(operation->count(Outcome::skip), "skipped", "faint", false);
+  if (operation->baseline && !operation->baseline->failure().empty())
+    parts.emplace_back(R"(<b class="bad">fails its baseline</b>)");
   if (!operation->undecided().empty()) parts.emplace_back(R"(<b class="warn">undecided</b>)");
   return fmt::format(R"(<div class="cell"><span>{}</span>{}</div>)", join(parts), shares(*operation));
 }
@@ -151,7 +149,7 @@ std::string results(Reports reports) {
     html += fmt::format(
         "<details><summary><small>{} left out on {}</small></summary><small>{}</small></details>\n",
         count_of(std::ssize(report.left_out), "operation"), short_name(report),
-        markup(selection_text(report)));
+        markup(left_out_text(report)));
   }
   return html;
 }
@@ -196,13 +194,18 @@ std::string heat_map(const ErrorMap& map, const std::string& summary) {
       markup(map.output), cells, axis("", map.row_name, map.rows), key, markup(map.output), markup(summary));
 }
 
+std::string definitions(const Lines& lines) {
+  std::string html;
+  for (const auto& [label, text] : lines) {
+    html += fmt::format(R"(<dt>{0}</dt><dd class="{0}">{1}</dd>)", label,
+                        label == "replay" ? "<code>" + markup(text) + "</code>" : markup(text));
+  }
+  return html;
+}
+
 std::string failure(const RunReport& report, const std::string& op, const CaseRecord& record) {
   const CaseResult& result = record.result;
-  std::string lines;
-  for (const auto& [label, text] : failure_lines(report, record)) {
-    lines += fmt::format(R"(<dt>{0}</dt><dd class="{0}">{1}</dd>)", label,
-                         label == "replay" ? "<code>" + markup(text) + "</code>" : markup(text));
-  }
+  const std::string lines = definitions(failure_lines(report, record));
   return fmt::format(
       "<article{}><h3>{} on {} <small>{}</small></h3>\n<div "
       "class=\"parts\"><dl>{}</dl>\n{}</div></article>\n",
@@ -241,7 +244,9 @@ std::string failures(const RunReport& report, size_t backend, const OperationRep
                         count_of(hidden, open.empty() ? "known failure" : "more failure"), operation.op,
                         short_name(report), folded);
   }
-  return fmt::format("<section id=\"{}\">\n{}</section>\n", anchor(backend, operation.op), open);
+  const Lines together = all_failures_lines(operation);
+  return fmt::format("<section id=\"{}\">\n{}{}</section>\n", anchor(backend, operation.op),
+                     together.empty() ? "" : "<dl>" + definitions(together) + "</dl>\n", open);
 }
 
 std::string all_failures(Reports reports) {
@@ -250,6 +255,26 @@ std::string all_failures(Reports reports) {
     for (const OperationReport& operation : reports[i].operations) html += failures(reports[i], i, operation);
   }
   return html.empty() ? "" : "<h2>Failures</h2>\n" + html;
+}
+
+std::string baselines(Reports reports) {
+  std::string html;
+  for (const RunReport& report : reports) {
+    for (const OperationReport& operation : report.operations) {
+      if (!operation.baseline || operation.baseline->is_missing) continue;
+      const std::string why = operation.baseline->failure();
+      html +=
+          fmt::format("<h3>{}</h3>\n{}<dl>{}</dl>\n", markup(baseline_title(report, operation)),
+                      why.empty() ? "" : fmt::format("<p><b class=\"bad\">Fails</b> {}</p>\n", markup(why)),
+                      definitions(baseline_lines(report, *operation.baseline)));
+      int shown = 0;
+      for (const BaselineRecord& stored : operation.baseline->cases) {
+        if (stored.record.result.verdict.failed() && shown++ < kShownChanges)
+          html += failure(report, operation.op, stored.record);
+      }
+    }
+  }
+  return html.empty() ? "" : "<h2>Baseline</h2>\n" + html;
 }
 
 std::string coverage(Reports reports) {
@@ -291,11 +316,11 @@ std::string to_html(Reports reports) {
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>{}</style>
-{}{}{}{}{}</body>
+{}{}{}{}{}{}</body>
 </html>
 )",
                      kHtmlStyle, heading(reports), results(reports), known_failures(reports),
-                     all_failures(reports), coverage(reports));
+                     all_failures(reports), baselines(reports), coverage(reports));
 }
 
 }  // namespace attncheck

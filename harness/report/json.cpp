@@ -2,7 +2,9 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "harness/report/heat.h"
 #include "harness/report/text.h"
+#include "harness/types/error_map.h"
 
 namespace attncheck {
 namespace {
@@ -15,6 +17,13 @@ Json counts_of(const Report& report) {
   return counts;
 }
 
+Json map_json(const ErrorMap& map) {
+  return {{"output", map.output},           {"row_name", map.row_name},
+          {"column_name", map.column_name}, {"rows", map.rows},
+          {"columns", map.columns},         {"row_step", map.row_step},
+          {"column_step", map.column_step}, {"cells", heat_text(map)}};
+}
+
 Json case_json(const RunReport& report, const CaseRecord& record) {
   const CaseResult& result = record.result;
   Json json = {{"index", record.index},         {"outcome", name_of(result.verdict.outcome)},
@@ -22,6 +31,8 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
                {"share", result.verdict.share}, {"features", result.features},
                {"seconds", record.time.count()}};
   if (result.is_empty) json["empty"] = true;
+  if (result.verdict.cannot_emulate) json["cannot_emulate"] = true;
+  if (result.verdict.method == Method::by_distribution) json["power"] = result.verdict.typical_bound;
   if (result.verdict.failed()) {
     json["failure"] = {{"kind", name_of(result.verdict.kind)},
                        {"case", result.smallest_summary},
@@ -30,6 +41,7 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
                        {"path", record.saved.string()},
                        {"replay", replay_command(report, record)}};
     json["failure"]["diagnosis"] = to_json(result.diagnosis);
+    if (result.verdict.map) json["failure"]["map"] = map_json(*result.verdict.map);
     if (!record.known.empty()) json["failure"]["known"] = record.known;
   }
   return json;
@@ -44,6 +56,71 @@ Json counters_json(const CountsByKernel& counts) {
                     {"bytes_read", c.bytes_read},
                     {"bytes_written", c.bytes_written},
                     {"bank_conflicts", c.bank_conflicts}};
+  }
+  return json;
+}
+
+Json stored_case_json(const RunReport& report, const BaselineRecord& stored) {
+  Json json = case_json(report, stored.record);
+  json["settings"] = Json::object();
+  for (const auto& [name, value] : stored.settings) json["settings"][name] = to_json(value);
+  if (!stored.repeatable) json["varies"] = true;
+  if (!stored.drift) return json;
+  const Drift& drift = *stored.drift;
+  json["drift"] = {{"changes", Json::array()},     {"old_share", drift.old_share},
+                   {"old_error", drift.old_error}, {"error", drift.error.size},
+                   {"rows", drift.error.rows},     {"elements", drift.error.elements}};
+  for (const auto& [output, text] : drift.changes)
+    json["drift"]["changes"].push_back({{"output", output}, {"text", text}});
+  if (!stored.record.saved.empty())
+    json["drift"].update(
+        {{"path", stored.record.saved.string()}, {"replay", replay_command(report, stored.record)}});
+  return json;
+}
+
+Json baseline_json(const RunReport& report, const BaselineReport& baseline) {
+  Json json = {{"gate", kGateNames[static_cast<size_t>(baseline.gate)]},
+               {"count", baseline.cases.size()},
+               {"cases", Json::array()}};
+  for (const BaselineRecord& stored : baseline.cases)
+    json["cases"].push_back(stored_case_json(report, stored));
+  if (const std::string why = baseline.failure(); !why.empty()) json["failed"] = why;
+  if (baseline.is_update) json["update"] = true;
+  if (baseline.is_missing) json["missing"] = true;
+  if (!baseline.other_device.empty()) json["other_device"] = baseline.other_device;
+  return json;
+}
+
+Json operation_json(const RunReport& report, const OperationReport& operation) {
+  Json json = {{"op", operation.op},
+               {"counts", counts_of(operation)},
+               {"features", operation.features},
+               {"coverage", operation.coverage()},
+               {"seconds", operation.time.count()},
+               {"cases", Json::array()}};
+  for (const CaseRecord& record : operation.cases) json["cases"].push_back(case_json(report, record));
+  if (report.options.emulation.counters) json["counters"] = counters_json(operation.emulated);
+  if (operation.unlaunched > 0) json["unlaunched"] = operation.unlaunched;
+  if (!operation.shared.empty()) json["shared"] = operation.shared;
+  if (const SupportsAdvice& advice = operation.advice; !advice.supports.empty())
+    json["advice"] = {{"supports", Json::parse(advice.supports)}, {"unchecked", advice.unchecked}};
+  if (operation.baseline) json["baseline"] = baseline_json(report, *operation.baseline);
+  if (const std::string why = operation.undecided(); !why.empty()) json["undecided"] = why;
+  return json;
+}
+
+Json known_failure_json(const KnownFailure& known) {
+  Json json = {{"op", known.op},
+               {"reason", known.reason},
+               {"failed", known.failed},
+               {"passed", known.passed},
+               {"fixed", known.is_fixed()}};
+  if (!known.race.empty()) json["race"] = known.race;
+  if (const auto& verdict = known.saved_verdict) {
+    json["case"] = {{"path", known.saved.string()},
+                    {"outcome", name_of(verdict->outcome)},
+                    {"detail", verdict->detail},
+                    {"share", verdict->share}};
   }
   return json;
 }
@@ -69,37 +146,23 @@ std::string to_json(const RunReport& report) {
                {"shard", fmt::format("{}/{}", options.shard, options.shards)},
                {"result", kRunResultNames[static_cast<size_t>(report.result())]},
                {"counts", counts_of(report)},
+               {"out", options.out.string()},
+               {"inputs", report.inputs},
                {"left_out", Json::array()},
                {"operations", Json::array()}};
+  if (options.time) json["time"] = options.time->count();
+  if (!options.time) json["cases"] = options.cases;
+  if (!options.baseline.empty()) json["baseline"] = options.baseline.string();
+  if (!report.baseline_update.empty()) json["baseline_update"] = report.baseline_update;
   if (options.emulation) json["emulated"] = options.emulation.text;
   if (!report.notes.empty()) json["notes"] = report.notes;
   if (!report.incomplete.empty()) json["incomplete"] = report.incomplete;
   for (const auto& [op, reason] : report.left_out)
     json["left_out"].push_back({{"op", op}, {"reason", reason}});
-  for (const KnownFailure& known : report.known_failures) {
-    json["known_failures"].push_back({{"op", known.op},
-                                      {"reason", known.reason},
-                                      {"failed", known.failed},
-                                      {"passed", known.passed},
-                                      {"fixed", known.is_fixed()}});
-  }
-  for (const OperationReport& operation : report.operations) {
-    Json cases = Json::array();
-    for (const CaseRecord& record : operation.cases) cases.push_back(case_json(report, record));
-    json["operations"].push_back({{"op", operation.op},
-                                  {"counts", counts_of(operation)},
-                                  {"coverage", operation.coverage()},
-                                  {"seconds", operation.time.count()},
-                                  {"cases", cases}});
-    if (options.emulation.counters)
-      json["operations"].back()["counters"] = counters_json(*operation.emulated);
-    if (!operation.advice.supports.empty()) {
-      json["operations"].back()["advice"] = {{"supports", Json::parse(operation.advice.supports)},
-                                             {"unchecked", operation.advice.unchecked}};
-    }
-    if (const std::string why = operation.undecided(); !why.empty())
-      json["operations"].back()["undecided"] = why;
-  }
+  for (const KnownFailure& known : report.known_failures)
+    json["known_failures"].push_back(known_failure_json(known));
+  for (const OperationReport& operation : report.operations)
+    json["operations"].push_back(operation_json(report, operation));
   return to_text(json, 1) + "\n";
 }
 

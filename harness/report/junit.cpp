@@ -1,6 +1,7 @@
 #include "harness/report/junit.h"
 
 #include "core/error.h"
+#include "harness/report/baseline.h"
 #include "harness/report/markup.h"
 #include "harness/report/text.h"
 
@@ -14,6 +15,19 @@ std::string error_case(const std::string& suite, std::string_view type, const st
       suite, type, markup(message));
 }
 
+// The gate judges the stored cases together, so they are one test.
+std::string baseline_case(const std::string& suite, const RunReport& report,
+                          const OperationReport& operation) {
+  const std::string failure = operation.baseline->failure();
+  const std::string undecided = operation.baseline->undecided();
+  const std::string text = markup(baseline_text(report, operation));
+  return fmt::format("    <testcase classname=\"{}\" name=\"baseline\">{}</testcase>\n", suite,
+                     !failure.empty() ? fmt::format(R"(<failure type="baseline" message="{}">{}</failure>)",
+                                                    markup(failure), text)
+                     : !undecided.empty() ? fmt::format(R"(<skipped message="{}"/>)", markup(undecided))
+                                          : fmt::format("<system-out>{}</system-out>", text));
+}
+
 // A weak case is no pass, and a known failure must not fail the build, so both count as skipped.
 std::string junit_suites(const RunReport& report) {
   std::string text;
@@ -21,11 +35,16 @@ std::string junit_suites(const RunReport& report) {
     const std::string suite = markup(operation.op + "." + report.options.backend);
     const std::string undecided = operation.undecided();
     const size_t errors = undecided.empty() ? 0 : 1;
+    const std::optional<BaselineReport>& baseline = operation.baseline;
     text += fmt::format(
         "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"{}\" skipped=\"{}\" "
         "time=\"{:.3f}\">\n",
-        suite, operation.cases.size() + errors, operation.count(Outcome::fail) - operation.known(), errors,
-        operation.count(Outcome::skip) + operation.count(Outcome::weak) + operation.known(),
+        suite, operation.cases.size() + errors + (baseline ? 1 : 0),
+        operation.count(Outcome::fail) - operation.known() +
+            (baseline && !baseline->failure().empty() ? 1 : 0),
+        errors,
+        operation.count(Outcome::skip) + operation.count(Outcome::weak) + operation.known() +
+            (baseline && !baseline->undecided().empty() ? 1 : 0),
         operation.time.count());
     if (report.options.emulation) {
       text += fmt::format("    <properties><property name=\"emulated\" value=\"{}\"/></properties>\n",
@@ -47,6 +66,7 @@ std::string junit_suites(const RunReport& report) {
       }
       text += "</testcase>\n";
     }
+    if (baseline) text += baseline_case(suite, report, operation);
     if (errors > 0) text += error_case(suite, "undecided", undecided);
     if (const std::string known = known_text(report, operation.op); !known.empty())
       text += fmt::format("    <system-out>{}</system-out>\n", markup(known));

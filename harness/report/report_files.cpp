@@ -26,6 +26,20 @@ std::vector<InputFile> inputs_of(const RunOptions& options, const Names& backend
   return inputs;
 }
 
+fs::path resolved(const fs::path& path) { return weakly_canonical(absolute(path)); }
+
+// Each with the option that names it.
+std::vector<std::pair<std::string, fs::path>> asked_for(const ReportPaths& paths, std::string_view prefix) {
+  std::vector<std::pair<std::string, fs::path>> asked;
+  for (const auto& [option, path] :
+       {std::pair{"json", paths.json}, {"junit", paths.junit}, {"html", paths.html}}) {
+    if (!path.empty()) asked.emplace_back(fmt::format("{}{}", prefix, option), path);
+  }
+  return asked;
+}
+
+}  // namespace
+
 // The run may have taken hours, so each path is looked at again, and one that fails does not stop the others.
 void write_reports(const std::vector<RunReport>& reports, const Reporting& reporting) {
   Names errors;
@@ -49,24 +63,27 @@ void write_reports(const std::vector<RunReport>& reports, const Reporting& repor
   if (!errors.empty()) reject("{}", join(errors, "; "));
 }
 
-}  // namespace
-
-void expect_usable(const ReportPaths& paths, const RunOptions& options, const Names& backends,
-                   std::string_view prefix) {
-  const auto resolved = [](const fs::path& path) { return weakly_canonical(absolute(path)); };
+void expect_usable(const ReportPaths& paths, const std::vector<InputFile>& inputs, std::string_view prefix) {
   std::map<fs::path, std::string> taken;
-  for (const auto& [option, path] :
-       {std::pair{"json", paths.json}, {"junit", paths.junit}, {"html", paths.html}}) {
-    if (path.empty()) continue;
-    const std::string who = fmt::format("{}{}", prefix, option);
-    expect_nothing_lost(path, Writer::report, who, inputs_of(options, backends));
+  for (const auto& [who, path] : asked_for(paths, prefix)) {
+    expect_nothing_lost(path, Writer::report, who, inputs);
     const fs::path target = resolved(path);
     if (target.extension() == ".safetensors")  // such as a reproducer that the run has yet to save
       reject("{} is {}, which is a name for a case file", who, path.string());
     const auto [earlier, is_new] = taken.emplace(target, who);
     if (!is_new) reject("{} and {} name the same file", earlier->second, who);
+  }
+}
+
+void expect_usable(const ReportPaths& paths, const RunOptions& options, const Names& backends,
+                   std::string_view prefix) {
+  expect_usable(paths, inputs_of(options, backends), prefix);
+  for (const auto& [who, path] : asked_for(paths, prefix)) {
+    const fs::path target = resolved(path);
     if (const fs::path out = resolved(options.out); std::ranges::mismatch(target, out).in1 == target.end())
       reject("{} is {}, which {}out needs as a folder", who, path.string(), prefix);
+    if (!options.baseline.empty() && target == resolved(options.baseline))
+      reject("{} and {}baseline name the same file", who, prefix);
   }
 }
 

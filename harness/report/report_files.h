@@ -21,6 +21,7 @@ struct ReportPaths {
 };
 
 // For use before the run. Messages call the paths `json`, `junit` and `html`, after `prefix`.
+void expect_usable(const ReportPaths& paths, const std::vector<InputFile>& inputs, std::string_view prefix);
 void expect_usable(const ReportPaths& paths, const RunOptions& options, const Names& backends,
                    std::string_view prefix);
 
@@ -30,7 +31,10 @@ struct Reporting {
   ReportSink after_signal;                               // once the files are written
 };
 
-// run_and_deliver, to these files. Several runs make a list in JSON.
+// Several runs make a list in JSON.
+void write_reports(const std::vector<RunReport>& reports, const Reporting& reporting);
+
+// run_and_deliver, to these files.
 std::vector<RunReport> run_and_report(std::deque<LiveReport>& runs, Reporting reporting,
                                       const std::function<void()>& work);
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "harness/report/baseline.h"
 
 namespace attncheck {
 namespace {
@@ -29,12 +30,6 @@ Lines diagnosis_lines(const Diagnosis& diagnosis) {
   return lines;
 }
 
-std::string text_of(const Lines& lines) {
-  std::string text;
-  for (const auto& [label, line] : lines) text += detail_line(label, line);
-  return text;
-}
-
 std::string power_text(const Verdict& verdict) {
   if (verdict.typical_bound == kInfinity) return "any finite error in a typical element could be missed";
   const double percent = 100 * verdict.typical_bound / verdict.magnitude;
@@ -52,7 +47,26 @@ std::string python_string(std::string_view text) {
   return literal + "'";
 }
 
+std::string counters_text(const RunReport& report, const OperationReport& operation) {
+  if (!report.options.emulation.counters) return "";
+  std::string text;
+  for (const auto& [kernel, c] : operation.emulated) {
+    text += detail_line("kernel", kernel);
+    text +=
+        detail_line("", fmt::format("{}, {} warp-instructions, {} MMAs, {} bytes read, {} written, {}",
+                                    count_of(c.launches, "launch", "launches"), c.steps, c.mmas, c.bytes_read,
+                                    c.bytes_written, count_of(c.bank_conflicts, "bank conflict")));
+  }
+  return text;
+}
+
 }  // namespace
+
+std::string text_of(const Lines& lines) {
+  std::string text;
+  for (const auto& [label, line] : lines) text += detail_line(label, line);
+  return text;
+}
 
 std::string detail_line(std::string_view label, std::string_view text) {
   return fmt::format("  {:<7} {}\n", label, printable(text));
@@ -102,13 +116,14 @@ std::string run_title(const RunReport& report) {
 }
 
 std::string case_title(const RunReport& report, const CaseRecord& record) {
+  if (record.is_stored) return fmt::format("case {} of the baseline", record.index);
   const int64_t steps = record.result.shrink_steps;
   return fmt::format("case {} of seed {}{}", record.index, report.options.seed,
                      steps == 0 ? "" : ", shrunk in " + count_of(steps, "step"));
 }
 
 std::string replay_command(const RunReport& report, const CaseRecord& record) {
-  if (record.saved.empty()) return "";
+  if (record.saved.empty() || !record.replay.empty()) return record.replay;
   const Emulation& emulation = report.options.emulation;
   const bool lists_races =
       emulation && std::ranges::any_of(report.known_failures,
@@ -163,27 +178,29 @@ std::string unused_entries_text(const RunOptions& options, const Names& backends
   return text;
 }
 
-std::string selection_text(const RunReport& report) {
+std::string left_out_text(const RunReport& report) {
   std::map<std::string, Names> ops_by_reason;
   for (const auto& [op, reason] : report.left_out) ops_by_reason[reason].push_back(op);
   std::string text;
-  for (const std::string& note : report.notes) text += printable(note) + "\n";
   for (const auto& [reason, ops] : ops_by_reason)
     text += fmt::format("left out {}: {}\n", join(ops), printable(reason));
   return text;
 }
 
-std::string counters_text(const RunReport& report, const OperationReport& operation) {
-  if (!report.options.emulation.counters) return "";
+std::string selection_text(const RunReport& report) {
   std::string text;
-  for (const auto& [kernel, c] : *operation.emulated) {
-    text += detail_line("kernel", kernel);
-    text +=
-        detail_line("", fmt::format("{}, {} warp-instructions, {} MMAs, {} bytes read, {} written, {}",
-                                    count_of(c.launches, "launch", "launches"), c.steps, c.mmas, c.bytes_read,
-                                    c.bytes_written, count_of(c.bank_conflicts, "bank conflict")));
+  for (const std::string& note : report.notes) text += printable(note) + "\n";
+  return text + left_out_text(report);
+}
+
+Lines all_failures_lines(const OperationReport& operation) {
+  Lines lines;
+  if (!operation.shared.empty()) lines.emplace_back("failing", "all have " + operation.shared);
+  if (const SupportsAdvice& advice = operation.advice; !advice.supports.empty()) {
+    lines.emplace_back("takes", "\"supports\": " + advice.supports);
+    lines.emplace_back("", "with that contract, these are NOT CHECKED: " + advice.unchecked);
   }
-  return text;
+  return lines;
 }
 
 std::string operation_text(const OperationReport& operation) {
@@ -223,12 +240,48 @@ std::string operation_text(const OperationReport& operation) {
     (passes > 0 ? covered : missed).push_back(passes > 0 ? fmt::format("{} {}", feature, passes) : feature);
   }
   text += wrapped("covered", covered) + wrapped("no pass", missed);
-  if (!operation.advice.supports.empty()) {
-    text += detail_line("takes", "\"supports\": " + operation.advice.supports);
-    text += detail_line("", "with that contract, these are NOT CHECKED: " + operation.advice.unchecked);
-  }
+  text += text_of(all_failures_lines(operation));
   const std::string why = operation.undecided();
   return why.empty() ? text : text + fmt::format("UNDECIDED  {}: {}\n", operation.op, why);
+}
+
+std::string more_failures_text(const RunReport& report, int64_t count) {
+  return fmt::format("{} saved in {}\n", count_of(count, "more failure"),
+                     printable(report.options.out.string()));
+}
+
+std::string first_failures_text(const RunReport& report, const OperationReport& operation) {
+  std::string text;
+  int64_t failures = 0;
+  for (const CaseRecord& record : operation.cases) {
+    if (record.result.verdict.failed() && record.known.empty() && failures++ < kShrunkFailures)
+      text += failure_text(report, operation.op, record);
+  }
+  return failures > kShrunkFailures ? text + more_failures_text(report, failures - kShrunkFailures) : text;
+}
+
+std::string summary_text(const RunReport& report, const OperationReport& operation) {
+  return operation_text(operation) + known_text(report, operation.op) + counters_text(report, operation) +
+         baseline_text(report, operation);
+}
+
+std::string update_text(const RunReport& report) {
+  return report.baseline_update.empty() ? "" : printable(report.baseline_update) + "\n";
+}
+
+std::string case_list(const std::vector<int64_t>& indices) {
+  constexpr size_t kShown = 12;
+  Names shown;
+  for (size_t i = 0; i < std::min(kShown, indices.size()); ++i) shown.push_back(std::to_string(indices[i]));
+  return fmt::format("{}: {}{}", count_of(std::ssize(indices), "case"), join(shown),
+                     indices.size() > kShown ? " ..." : "");
+}
+
+std::string changed_bits_text(int64_t cases, const std::map<std::string, int64_t>& cases_by_output) {
+  Names outputs;
+  for (const auto& [name, count] : cases_by_output) outputs.push_back(fmt::format("{} in {}", name, count));
+  return cases == 0 ? "the same in every case"
+                    : fmt::format("changed in {}: {}", count_of(cases, "case"), join(outputs));
 }
 
 }  // namespace attncheck

@@ -1,6 +1,7 @@
 // A run's results as text. Whatever comes from files and backends is made printable.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,14 +29,23 @@ std::string case_title(const RunReport& report, const CaseRecord& record);
 std::string replay_command(const RunReport& report, const CaseRecord& record);
 
 using Lines = std::vector<std::pair<std::string, std::string>>;  // labels and texts
+std::string text_of(const Lines& lines);
 Lines failure_lines(const RunReport& report, const CaseRecord& record);
+Lines all_failures_lines(const OperationReport& operation);  // what they share, and what would avoid them
 
 std::string failure_text(const RunReport& report, const std::string& op, const CaseRecord& record);
+std::string left_out_text(const RunReport& report);
 std::string selection_text(const RunReport& report);  // its notes, and the operations that were left out
 std::string known_text(const RunReport& report, const std::string& op);
-std::string counters_text(const RunReport& report,
-                          const OperationReport& operation);  // if they were asked for
 std::string operation_text(const OperationReport& operation);
+std::string more_failures_text(const RunReport& report, int64_t count);
+std::string first_failures_text(const RunReport& report,
+                                const OperationReport& operation);                    // of a finished run
+std::string summary_text(const RunReport& report, const OperationReport& operation);  // all that follows them
+std::string update_text(const RunReport& report);                                     // of its baseline
+
+std::string case_list(const std::vector<int64_t>& indices);  // "3 cases: 1, 5, 8"
+std::string changed_bits_text(int64_t cases, const std::map<std::string, int64_t>& cases_by_output);
 
 // The known failures that name a backend outside `backends`. One may be meant for another run, so this is no
 // error. But its backend may also be mistyped.

@@ -3,8 +3,17 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/number_text.h"
 
 namespace attncheck {
+
+void read_shard(std::string_view text, std::string_view what, RunOptions& options) {
+  const size_t slash = text.find('/');
+  if (slash == std::string::npos) reject("{} is '{}', but must be I/N, such as 0/4", what, text);
+  options.shards = number_from<int64_t>(text.substr(slash + 1), fmt::format("N in {} I/N", what), 1, 1 << 20);
+  options.shard =
+      number_from<int64_t>(text.substr(0, slash), fmt::format("I in {} I/N", what), 0, options.shards - 1);
+}
 
 int64_t OperationReport::count(Outcome outcome) const {
   return std::count_if(cases.begin(), cases.end(),
@@ -25,8 +34,12 @@ std::map<std::string, int64_t> OperationReport::coverage() const {
   return passes;
 }
 
+bool OperationReport::failed() const {
+  return count(Outcome::fail) > known() || (baseline && !baseline->failure().empty());
+}
+
 std::string OperationReport::undecided() const {
-  if (count(Outcome::fail) > known()) return "";
+  if (failed()) return "";
   if (cases.empty()) return "no case was run";
   const auto cut_short = std::ranges::count_if(
       cases, [](const CaseRecord& record) { return record.result.verdict.cannot_emulate; });
@@ -40,7 +53,8 @@ std::string OperationReport::undecided() const {
   if (2 * unlaunched > decided)
     return fmt::format("{} of {} launched no kernel on the emulated GPU", unlaunched,
                        count_of(decided, "case"));
-  return why_undecided(decided, count(Outcome::weak), not_empty(Outcome::skip));
+  const std::string why = why_undecided(decided, count(Outcome::weak), not_empty(Outcome::skip));
+  return why.empty() && baseline ? baseline->undecided() : why;
 }
 
 int64_t RunReport::count(Outcome outcome) const {
@@ -56,7 +70,7 @@ int64_t RunReport::known() const {
 }
 
 RunResult RunReport::result() const {
-  if (count(Outcome::fail) > known()) return RunResult::fail;
+  if (std::ranges::any_of(operations, &OperationReport::failed)) return RunResult::fail;
   const bool is_decided = std::ranges::all_of(
       operations, [](const OperationReport& operation) { return operation.undecided().empty(); });
   return is_decided && incomplete.empty() ? RunResult::pass : RunResult::undecided;

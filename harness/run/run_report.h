@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "harness/run/baseline_report.h"
 #include "harness/run/known_failures.h"
 #include "harness/run/selection.h"
 #include "harness/run/supports_advice.h"
@@ -12,6 +13,7 @@
 namespace attncheck {
 
 inline constexpr int kShrunkFailures = 5;  // of each operation; later ones are saved as they are
+inline constexpr int kShownChanges = 3;    // of each operation: cases whose change is printed
 
 struct RunOptions : CaseOptions {
   std::string backend;            // as reports and known failures name it
@@ -25,30 +27,30 @@ struct RunOptions : CaseOptions {
   std::optional<int> jobs;
   std::vector<KnownFailure> known_failures;
   std::filesystem::path known_failures_file;  // that they were read from
+  std::filesystem::path baseline;
+  bool update_baseline = false;
+  Gate gate = Gate::bits;
 };
 
-struct CaseRecord {
-  int64_t index = 0;
-  CaseResult result;  // without the tensors
-  std::filesystem::path saved;
-  Seconds time{};
-  std::string known;       // the reason, if it is a known failure
-  bool cut_short = false;  // the run ended while this failure was shrunk or diagnosed
-};
+// Reads I/N. Messages call the text `what`.
+void read_shard(std::string_view text, std::string_view what, RunOptions& options);
 
 struct OperationReport {
   std::string op;
   std::vector<CaseRecord> cases;  // by index
   Names features;                 // all that the run could have covered
   Seconds time{};
-  std::optional<CountsByKernel> emulated;  // if the run is: what the cases did as they were generated
-  int64_t unlaunched = 0;                  // emulated passes that had work to do, but launched no kernel
+  CountsByKernel emulated;  // if the run is: what the cases did as they were generated
+  int64_t unlaunched = 0;   // emulated passes that had work to do, but launched no kernel
+  std::string shared;       // what sets the new failures apart from the passes
   SupportsAdvice advice;
+  std::optional<BaselineReport> baseline;
 
   int64_t count(Outcome outcome) const;
   int64_t known() const;                            // of the failures
   std::map<std::string, int64_t> coverage() const;  // passes that are not empty, for each feature
-  std::string undecided() const;                    // why; empty if it is not, or has a new failure
+  bool failed() const;                              // it has a new failure, or its baseline's gate failed
+  std::string undecided() const;                    // why; empty if it is not, or if it failed
 };
 
 // A failure that is not known outranks the rest. Otherwise a run passes if it is complete and decides each of
@@ -61,9 +63,11 @@ struct RunReport {
   std::string device;
   std::vector<OperationReport> operations;
   std::vector<LeftOut> left_out;
-  Names notes;                               // of the selection
-  std::vector<KnownFailure> known_failures;  // those of this backend and these operations
-  std::string incomplete;                    // why the run ended early, if it did
+  Names notes;                                // of the selection
+  std::vector<KnownFailure> known_failures;   // those of this backend and these operations
+  std::string incomplete;                     // why the run ended early, if it did
+  std::string baseline_update;                // what became of a baseline that was to be updated
+  std::map<std::string, std::string> inputs;  // checksums of the files that decide the cases and the verdicts
 
   int64_t count(Outcome outcome) const;
   int64_t known() const;

@@ -9,6 +9,10 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "harness/backend/processor_name.h"
+#include "harness/baseline/filler.h"
+#include "harness/run/baseline_run.h"
+#include "harness/run/shared_features.h"
 
 namespace attncheck {
 namespace {
@@ -55,6 +59,8 @@ class OperationRun {
     }
     start_ = Clock::now();
   }
+
+  std::string shared_by_failures() const { return shared_features(failing_, passing_); }
 
  private:
   Seconds elapsed() const { return Clock::now() - start_; }
@@ -112,11 +118,12 @@ class OperationRun {
     CaseRecord record = record_of(result);
 
     const std::lock_guard lock(mutex_);
+    remember_settings(record);
     record = live_.add(std::move(record));
     live_.change([&](RunReport& report) {
       report.operations.back().time = elapsed();
       for (const EmulatedWork& call : work) {
-        for (const auto& [name, counts] : call.counts) (*report.operations.back().emulated)[name] += counts;
+        for (const auto& [name, counts] : call.counts) report.operations.back().emulated[name] += counts;
       }
       if (options_.emulation && result.verdict.outcome == Outcome::pass && !result.is_empty &&
           std::ranges::all_of(work, [](const EmulatedWork& call) { return call.counts.empty(); }))
@@ -124,6 +131,16 @@ class OperationRun {
       count_for_known_failures(result, work);
     });
     observer_.case_done(live_.report(), record);
+  }
+
+  // All new failures count, or the summary could say of them what is not true.
+  void remember_settings(const CaseRecord& record) {
+    constexpr size_t kMostPasses = 2000;
+    const CaseResult& result = record.result;
+    if (result.verdict.failed() && record.known.empty())
+      failing_.push_back(largest_values(result.setting_values));
+    if (result.verdict.outcome == Outcome::pass && !result.is_empty && passing_.size() < kMostPasses)
+      passing_.push_back(largest_values(result.setting_values));
   }
 
   void count_for_known_failures(const CaseResult& result, const std::vector<EmulatedWork>& work) {
@@ -147,10 +164,29 @@ class OperationRun {
   std::span<KnownFailure> known_;
   Clock::time_point start_;
   int64_t taken_ = 0;
+  std::vector<Params> failing_;  // the settings of the new failures
+  std::vector<Params> passing_;
   std::atomic<int> failures_ = 0;
   std::atomic<bool> abandoned_ = false;
   std::mutex mutex_;  // for `taken_`, the observer, and the report's cases
 };
+
+std::string processor_of(const Kernels& kernels, const Emulation& emulation) {
+  if (emulation)
+    return fmt::format("{} with {}", emulation.device(),
+                       count_of(emulation.multiprocessors, "multiprocessor"));
+  return kernels.processor.empty() ? host_processor_name() : kernels.processor;
+}
+
+// What the shards of a run must agree on, besides its options.
+std::map<std::string, std::string> checksums_of(const RunOptions& options, const Selection& selection) {
+  std::map<std::string, std::string> texts;
+  for (const CaseSource& source : selection.sources) texts["contract"] += source.contract.to_json();
+  if (!options.known_failures_file.empty())
+    texts["known failures"] = read_text_file(options.known_failures_file);
+  for (auto& entry : texts) entry.second = fmt::format("{:016x}", baseline::hash_of(entry.second));
+  return texts;
+}
 
 }  // namespace
 
@@ -164,7 +200,10 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
     report.device = kernels.device;
     report.left_out = selection.left_out;
     report.notes = selection.notes;
+    report.inputs = checksums_of(options, selection);
   });
+  std::optional<BaselineRun> baseline;
+  if (!options.baseline.empty()) baseline.emplace(live, selection, processor_of(kernels, options.emulation));
   const int jobs = options.jobs.value_or(1);
   std::vector<KernelFn> kernel_of_job;
   for (int job = 0; job < jobs; ++job)
@@ -174,7 +213,6 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
   for (const CaseSource& source : sources) {
     live.change([&](RunReport& report) {
       report.operations.push_back({source.operation->name, {}, source.allowed.features(), {}});
-      if (options.emulation) report.operations.back().emulated.emplace();
     });
     observer.operation_started(source);
     OperationRun run(source, kernels, live, observer,
@@ -185,16 +223,19 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
     } else {
       parallel_for(jobs, [&](int64_t job) { run.work(kernel_of_job[job]); }, jobs);
     }
+    live.change([&](RunReport& report) { report.operations.back().shared = run.shared_by_failures(); });
     if (!kernels.is_lost()) {
       const SupportsAdvice advice =
           advise_supports(source, live.report().operations.back(), kernel_of_job[0], options.shrink_time);
       live.change([&](RunReport& report) { report.operations.back().advice = advice; });
+      if (baseline) baseline->run(source, kernel_of_job);
     }
     if (kernels.is_lost())
       live.change(
           [](RunReport& report) { report.incomplete = "the device can run nothing more in this process"; });
     observer.operation_done(live.report());
   }
+  if (baseline) baseline->finish();
   live.finish();
 }
 
@@ -225,7 +266,9 @@ void run_backend(LiveReport& live, RunObserver& observer) {
     worker.set_timeout(options.timeout.value_or(usual_timeout(worker, size)));
     return worker.kernel_fn();
   };
-  run_cases(live, {first.description(), [&](const std::string& op) { return first.contract(op); }, for_job},
+  run_cases(live,
+            {first.description(), first.processor(),
+             [&](const std::string& op) { return first.contract(op); }, for_job},
             observer);
 }
 

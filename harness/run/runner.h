@@ -21,7 +21,8 @@ class RunObserver {
 
 // What a run checks.
 struct Kernels {
-  std::string device;  // in words
+  std::string device;     // in words
+  std::string processor;  // the kind of device, as a baseline records it; empty for the host
   ContractOf contract_of;
   std::function<KernelFn(int job)> for_job;  // asked once for each job, after the options are found good
   std::function<bool()> is_lost = [] { return false; };  // then no case is started and no failure is shrunk

@@ -45,12 +45,13 @@ class Report:
     _text: str
     known_failures: list[Failure] = field(default_factory=list)
     undecided: str = ""  # if nothing failed and yet the check did not pass: why
+    changed: str = ""  # if the baseline's gate failed: why
     _outside_contract: bool = False  # of a replay
 
     @property
     def passed(self) -> bool:
-        """Every failure is known, the check ran to its end, and most cases were neither weak nor skipped."""
-        return not self.failures and not self.undecided
+        """Every failure is known, the baseline holds, and the check is not undecided."""
+        return not (self.failures or self.changed or self.undecided)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -132,6 +133,9 @@ def check(
     out: PathLike | None = None,
     shrink_time: float = 10,
     known_failures: PathLike | None = None,
+    baseline: PathLike | None = None,
+    update_baseline: bool = False,
+    gate: str = "bits",
     json: PathLike | None = None,
     junit: PathLike | None = None,
     html: PathLike | None = None,
@@ -153,7 +157,7 @@ def check(
         raise ValueError(f"settings is {settings!r}, but must be a dict, such as {{'causal': True}}")
     folder = Path("failures", folder_name(marked.name)) if out is None else Path(out)
     files = {"known_failures": known_failures, "json": json, "junit": junit, "html": html}
-    files |= {"model": model, "shapes": shapes}
+    files |= {"model": model, "shapes": shapes, "baseline": baseline}
     contract = marked.contract if contract is None else contract
     files["contract_file"] = None if isinstance(contract, Mapping) else contract or None
     with emulated(emulate) as card, _removed_if_empty(folder.absolute()):
@@ -177,6 +181,8 @@ def check(
             shard=shard[0],
             shards=shard[1],
             shrink_time=_seconds("shrink_time", shrink_time),
+            update_baseline=bool(update_baseline),
+            gate=gate,
             out=str(folder),
             **{name: _file(name, path) for name, path in files.items()},
         )
@@ -186,12 +192,14 @@ def check(
 def _report_of(result: Mapping[str, Any]) -> Report:
     run = loads(result["json"])
     operation = run["operations"][0]
-    found = [case["failure"] for case in operation["cases"] if "failure" in case]
+    baseline = operation.get("baseline", {"cases": []})
+    found = [case["failure"] for case in operation["cases"] + baseline["cases"] if "failure" in case]
     failures = [_failure_of(failure, failure["path"]) for failure in found]
     new = [failure for failure in failures if not failure.known]
     known = [failure for failure in failures if failure.known]
-    undecided = "" if new else run.get("incomplete", operation.get("undecided", ""))
-    return Report(operation["counts"], operation["coverage"], new, result["text"], known, undecided)
+    changed = baseline.get("failed", "")
+    undecided = "" if new or changed else run.get("incomplete", operation.get("undecided", ""))
+    return Report(operation["counts"], operation["coverage"], new, result["text"], known, undecided, changed)
 
 
 def replay(
@@ -227,4 +235,4 @@ def replay(
     failures = [_failure_of(verdict, path)] if counts["fail"] else []
     state = {"weak": "weak", "skip": "skipped"}.get(verdict["outcome"])
     undecided = f"the case is {state}: {verdict['detail']}" if state else ""
-    return Report(counts, {}, failures, verdict["text"], [], undecided, verdict["outside_contract"])
+    return Report(counts, {}, failures, verdict["text"], [], undecided, "", verdict["outside_contract"])

@@ -216,4 +216,6 @@ def run_kernel(
         Reply("end_call", ending, pending)
 
     device = card.name if card else f"{framework.name} on {framework.device}"
-    return ask_with_callback(action, answer, device=device, emulate=card and card.text, **request)
+    return ask_with_callback(
+        action, answer, device=device, processor=framework.processor(), emulate=card and card.text, **request
+    )

@@ -130,6 +130,10 @@ class Framework:
     device: Any = "cpu"
     on_host = True
 
+    def processor(self) -> str:
+        """The kind of device, as a baseline records it. Empty for the host."""
+        return ""
+
     def upload(self, host: NDArray[np.uint8], ranges: list[list[int]]) -> Tensor:
         """The bytes on the device. Only the ranges are copied, so a far offset costs no traffic."""
         return host
@@ -176,6 +180,12 @@ class Torch(Framework):
             raise Unsupported(
                 f"torch cannot use the device '{device}': {str(error).splitlines()[0]}"
             ) from None
+
+    def processor(self) -> str:
+        if self.on_host:
+            return ""
+        name_of = getattr(getattr(self._torch, self.device.type, None), "get_device_name", None)
+        return str(name_of(self.device) if name_of else self.device.type)
 
     def upload(self, host: NDArray[np.uint8], ranges: list[list[int]]) -> Tensor:
         source = self._torch.from_numpy(host)

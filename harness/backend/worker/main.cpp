@@ -4,12 +4,21 @@
 
 #include "core/error.h"
 #include "harness/backend/channel.h"
+#include "harness/backend/processor_name.h"
 #include "harness/backend/worker/emulated_call.h"
 #include "harness/backend/worker/plugin.h"
 #include "harness/backend/worker/serving.h"
 
 namespace attncheck {
 namespace {
+
+// Our source emulators give the same bits on every host. The driver's name for a GPU comes before the
+// backend's own words, which may hold the number of a build.
+std::string processor_of(const Hello& hello) {
+  if (hello.device == ATTNCHECK_CPU) return hello.message.starts_with("emulated ") ? hello.message : "";
+  const std::string name = gpu_name(hello.device);
+  return !name.empty() ? name : !hello.message.empty() ? hello.message : "a GPU with no name";
+}
 
 void serve_library(const char* library, const char* options, const std::string& emulation) {
   EmulatedGpu* gpu = nullptr;
@@ -26,6 +35,7 @@ void serve_library(const char* library, const char* options, const std::string& 
       reject("it takes no options, but was given '{}'", options);
     if (backend->open != nullptr) hello.message = call_backend(backend->open, options);
     hello.device = backend->device;
+    if (gpu == nullptr) hello.processor = processor_of(hello);
   } catch (const BackendFailure& failure) {
     if (gpu != nullptr) {
       if (const EmulatedCall opening = gpu->end_call(); opening.end != EmulatedCall::End::finished) {

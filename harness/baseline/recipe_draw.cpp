@@ -1,0 +1,154 @@
+// How a recipe is chosen. Unlike how it is read, this may change in any release.
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "core/limits.h"
+#include "harness/baseline/element_text.h"
+#include "harness/baseline/filler.h"
+#include "harness/baseline/recipe.h"
+#include "harness/check/case_check.h"
+#include "harness/ops/input_contents.h"
+
+namespace attncheck::baseline {
+namespace {
+
+constexpr size_t kShortText = 1024;        // a tensor that takes no more letters is stored as it is
+constexpr size_t kRecipeText = 48 * 1024;  // a typical recipe takes 2 KB
+
+// Some of the numbers in one field of the rows, as bits. Poison is left out, since it may outnumber the data.
+std::vector<int64_t> sample_of(const Tensor& tensor, int64_t offset, const RowField& field) {
+  constexpr int64_t kDraws = 4096;
+  const int64_t row_bytes = tensor.shape.back() * size_of(tensor.dtype);
+  const auto is_data = [&](double value) {
+    return value != 0 && !std::isnan(value) && value != poison_value(field.dtype, Poison::huge) &&
+           value != poison_value(field.dtype, Poison::stale);
+  };
+  std::vector<int64_t> sample;
+  for (int64_t i = 0; i < kDraws && field.count > 0; ++i) {
+    const int64_t row = mix(0, i) % (tensor.bytes() / row_bytes);
+    const Tensor numbers{field.dtype, {field.count}, {1}, tensor.data + row * row_bytes + offset, {}, {}};
+    const int64_t bits = bits_at(numbers, mix(1, i) % field.count);
+    if (is_data(value_of(field.dtype, bits))) sample.push_back(bits);
+  }
+  return sample;
+}
+
+// Scales and coins may have to be positive, powers of two or below 1, so they are drawn from their own
+// values. Other numbers keep only their size.
+Json filling_like(const Tensor& tensor, int64_t offset, const RowField& field) {
+  constexpr size_t kChoices = 16;
+  Json json = {{"dtype", name_of(field.dtype)}, {"count", field.count}};
+  if (field.holds == RowField::Holds::probabilities || field.holds == RowField::Holds::any_bits) {
+    json["kind"] = field.holds == RowField::Holds::any_bits ? "bytes" : "distribution";
+    return json;
+  }
+  std::vector<int64_t> finite = sample_of(tensor, offset, field);
+  const auto value = [&](int64_t bits) { return value_of(field.dtype, bits); };
+  const int64_t hidden = std::ranges::count(finite, -kInfinity, value);
+  std::erase_if(finite, [&](int64_t bits) { return std::isinf(value(bits)); });
+  if (field.holds == RowField::Holds::factors) {
+    std::erase_if(finite, [&](int64_t bits) { return value(bits) < 0; });
+    if (finite.empty()) finite = {encode(format_of(field.dtype), 0.5)};
+    finite.resize(std::min(finite.size(), kChoices));
+    json.update({{"kind", "choice"}, {"choices", finite}});
+    return json;
+  }
+  json["kind"] = "normal";
+  if (finite.empty()) return json;
+  std::ranges::sort(finite, {}, [&](int64_t bits) { return std::abs(value(bits)); });
+  constexpr double kFillersMedian = 0.8;  // of its magnitudes, at exponent 0
+  json["exponent"] = std::lround(std::log2(std::abs(value(finite[finite.size() / 2])) / kFillersMedian));
+  if (hidden > 0) json["hidden"] = ceil_div(256 * hidden, hidden + std::ssize(finite));
+  return json;
+}
+
+// Numbers the pages in the order in which the table names them, and returns how many pages there may be.
+int64_t renumber_pages(const Tensor& table) {
+  const Tensor flat = table.reshaped({table.numel()});
+  std::unordered_map<int64_t, int64_t> numbers;
+  int64_t pages = 1;
+  for (int64_t i = 0; i < flat.numel(); ++i) {
+    const int64_t page = flat.integer(i);
+    if (page < 0 || page >= limits::kTokens) continue;  // poison
+    pages = std::max(pages, page + 1);
+    flat.write(flat.at(i), static_cast<double>(numbers.emplace(page, numbers.size()).first->second));
+  }
+  return pages;
+}
+
+// Nothing, if the tensor can neither be filled nor be written out.
+std::optional<Json> input_json(const Case& c, const std::string& name, const CaseInfo& info) {
+  Tensor tensor = c.inputs.at(name).compact();
+  Json json = {{"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}};
+  const bool is_paged = info.tables.size() == 1 && info.slots.empty();  // so one tensor names all the pages
+  if (is_paged && contains(info.tables, name)) {
+    tensor = tensor.clone();
+    json["shuffle"] = renumber_pages(tensor);
+  }
+  const std::vector<RowField> fields = tensor.numel() == 0 ? std::vector<RowField>() : fields_of(c, name);
+  const bool must_fill = is_paged && !fields.empty() && contains(info.row_tensors, name);
+  const size_t most = fields.empty() ? kRecipeText : must_fill ? 0 : kShortText;
+  if (const auto text = element_text(tensor, most)) {
+    json["elements"] = *text;
+    return json;
+  }
+  if (fields.empty()) return std::nullopt;
+  int64_t offset = 0;
+  for (const RowField& field : fields) {
+    json["fill"].push_back(filling_like(tensor, offset, field));
+    offset += field.count * size_of(field.dtype);
+  }
+  return json;
+}
+
+std::optional<Json> recipe_of(const CaseCheck& check, int64_t key) {
+  const Case& c = check.record();
+  Placement placement = check.placement();
+  placement.calls = Calls::once;
+  Json recipe = {{"key", key}, {"params", Json::object()}, {"placement", Json::parse(placement.to_json())}};
+  for (const auto& [name, value] : c.params) recipe["params"][name] = to_json(value);
+  for (const auto& input : c.inputs) {
+    const std::optional<Json> json = input_json(c, input.first, check.info());
+    if (!json) return std::nullopt;
+    recipe["inputs"][input.first] = *json;
+  }
+  return to_text(recipe).size() > kRecipeText ? std::nullopt : std::optional(recipe);
+}
+
+// The filler may break a rule of the operation, as by hiding every logit of a row.
+bool is_inside(const Json& recipe, const CaseSource& source) {
+  try {
+    return CaseCheck(case_from_recipe(source.operation->name, recipe), source.contract).unsupported().empty();
+  } catch (const BadInput&) {
+    return false;
+  }
+}
+
+// The other families set a few numbers with care. Filled at their size, they would test less.
+CaseSource with_ordinary_values(const CaseSource& source) {
+  CaseSource ordinary = source;
+  try {
+    ordinary.allowed.pin("family=normal");
+    ordinary.expect_cases();
+    return ordinary;
+  } catch (const BadInput&) {
+    return source;
+  }
+}
+
+}  // namespace
+
+std::optional<Json> draw_recipe(const CaseSource& source, int64_t index) {
+  CaseSource drawn = with_ordinary_values(source);
+  for (;; drawn.size = Size::quick) {
+    const CaseCheck check(drawn.generate(index), source.contract);
+    if (check.is_empty()) return std::nullopt;
+    std::optional<Json> recipe = recipe_of(check, static_cast<int64_t>(mix(source.seed, index) >> 32U));
+    if (recipe && is_inside(*recipe, source)) return recipe;
+    if (drawn.size == Size::quick) return std::nullopt;
+  }
+}
+
+}  // namespace attncheck::baseline

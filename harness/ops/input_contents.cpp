@@ -1,0 +1,47 @@
+#include "harness/ops/input_contents.h"
+
+#include "core/indexer/indexer.h"
+#include "core/mla/mla.h"
+
+namespace attncheck {
+namespace {
+
+using Holds = RowField::Holds;
+
+std::vector<RowField> fields_of_page(const KeyPages& keys) {
+  const int64_t page_size = keys.codes.shape[1];
+  return {{Holds::numbers, keys.codes.dtype, page_size * keys.codes.shape[2]},
+          {Holds::factors, DType::f32, page_size}};
+}
+
+std::vector<RowField> fields_of_bytes(const Case& c, const Tensor& bytes) {
+  if (c.op == "index_logits") return fields_of_page(IndexLogitsArgs::read(c.inputs, c.params).keys);
+  if (c.op == "indexer") return fields_of_page(IndexerArgs::read(c.inputs, c.params).keys_in(bytes));
+  if (c.op == "sparse_mla") {
+    const PackedEntry entry = SparseMlaArgs::read(c.inputs, c.params).layout();
+    return {{Holds::numbers, PackedEntry::kCode, entry.latent_dim},
+            {Holds::factors, PackedEntry::kScale, entry.blocks()},
+            {Holds::numbers, PackedEntry::kRope, entry.rope_dim}};
+  }
+  return {{Holds::any_bits, bytes.dtype, bytes.shape.back()}};  // the others only write or copy bytes
+}
+
+}  // namespace
+
+std::vector<RowField> fields_of(const Case& c, const std::string& input) {
+  const Tensor& tensor = c.inputs.at(input);
+  if (tensor.rank() == 0) return {};
+  const auto whole_row = [&](Holds holds) {
+    return std::vector<RowField>{{holds, tensor.dtype, tensor.shape.back()}};
+  };
+  if (input == "vocab_mask") return whole_row(Holds::any_bits);
+  if (tensor.dtype == DType::u8 && (input.ends_with("cache") || input == "x"))
+    return fields_of_bytes(c, tensor);
+  if (!is_real(tensor.dtype)) return {};
+  if (input.ends_with("_probs")) return whole_row(Holds::probabilities);
+  const bool holds_factors = input.ends_with("scale") || input.ends_with("coins") ||
+                             contains({"alibi_slopes", "temperature", "top_p"}, input);
+  return whole_row(holds_factors ? Holds::factors : Holds::numbers);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,143 @@
+#include "harness/report/baseline.h"
+
+#include <algorithm>
+#include <map>
+#include <span>
+
+#include "core/error.h"
+#include "harness/run/shared_features.h"
+
+namespace attncheck {
+namespace {
+
+using Records = std::vector<const BaselineRecord*>;
+
+template <class Test>
+Records stored_cases_that(const BaselineReport& baseline, Test test) {
+  Records found;
+  for (const BaselineRecord& stored : baseline.cases) {
+    if (std::invoke(test, stored)) found.push_back(&stored);
+  }
+  return found;
+}
+
+Records with_outcome(const BaselineReport& baseline, Outcome outcome) {
+  return stored_cases_that(
+      baseline, [&](const BaselineRecord& c) { return c.record.result.verdict.outcome == outcome; });
+}
+
+// Which cases they are, and what they share.
+void add_list(Lines& lines, const char* label, const Records& these, const BaselineReport& baseline) {
+  if (these.empty()) return;
+  std::vector<int64_t> indices;
+  std::vector<Params> theirs;
+  std::vector<Params> others;
+  auto next = these.begin();
+  for (const BaselineRecord& stored : baseline.cases) {
+    const bool is_one = next != these.end() && *next == &stored;
+    if (is_one) indices.push_back((*next++)->record.index);
+    if (is_one || stored.record.result.verdict.outcome != Outcome::skip)
+      (is_one ? theirs : others).push_back(stored.settings);
+  }
+  lines.emplace_back(label, case_list(indices));
+  if (const std::string shared = shared_features(theirs, others); !shared.empty())
+    lines.emplace_back("", "all have " + shared);
+}
+
+void add_bits(Lines& lines, const BaselineReport& baseline) {
+  if (!baseline.other_device.empty()) {
+    lines.emplace_back("bits", "not compared, since they were stored on " + baseline.other_device);
+    return;
+  }
+  const Records changed = stored_cases_that(baseline, &BaselineRecord::changed);
+  std::map<std::string, int64_t> cases_by_output;
+  for (const BaselineRecord* stored : changed) {
+    for (const baseline::OutputChange& change : stored->drift->changes) ++cases_by_output[change.output];
+  }
+  lines.emplace_back("bits", changed_bits_text(std::ssize(changed), cases_by_output));
+  for (const BaselineRecord* stored :
+       std::span(changed).first(std::min<size_t>(kShownChanges, changed.size()))) {
+    lines.emplace_back("", fmt::format("case {}: {}", stored->record.index, stored->drift->changes[0].text));
+    lines.emplace_back("", "  " + stored->record.result.summary);
+  }
+  add_list(lines, "changed", changed, baseline);
+}
+
+void add_error(Lines& lines, const Records& compared, const BaselineReport& baseline) {
+  double before = 0;
+  double after = 0;
+  Records moved;
+  for (const BaselineRecord* stored : compared) {
+    before = std::max(before, stored->drift->old_share);
+    after = std::max(after, stored->record.result.verdict.share);
+    if (stored->drift->error.rows > 0) moved.push_back(stored);
+  }
+  if (before > 0 || after > 0)
+    lines.emplace_back("error", fmt::format("at most {:.3g} of the bound, and was {:.3g}", after, before));
+  if (moved.empty()) return;
+  std::ranges::stable_sort(moved, {}, [](const BaselineRecord* stored) { return stored->drift->growth(); });
+  const Records grew = stored_cases_that(baseline, &BaselineRecord::grew);
+  lines.emplace_back(
+      "",
+      fmt::format("it is {:.2f} times as large in the median case that changed, and {:.2f} times in case {}",
+                  moved[moved.size() / 2]->drift->growth(), moved.back()->drift->growth(),
+                  moved.back()->record.index));
+  lines.emplace_back("", fmt::format("it grew by more than a tenth in {}, and shrank as much in {}",
+                                     count_of(std::ssize(grew), "case"),
+                                     std::ranges::count_if(baseline.cases, &BaselineRecord::shrank)));
+  add_list(lines, "grew", grew, baseline);
+}
+
+}  // namespace
+
+std::string baseline_title(const RunReport& report, const OperationReport& operation) {
+  const BaselineReport& baseline = *operation.baseline;
+  const int64_t compared =
+      std::ranges::count_if(baseline.cases, [](const BaselineRecord& c) { return c.drift.has_value(); });
+  const std::string file = report.options.baseline.string();
+  if (!baseline.is_update)
+    return fmt::format("{} against {}: {} compared", operation.op, file, count_of(compared, "case"));
+  return fmt::format("{} for {}: {}{}", operation.op, file, count_of(std::ssize(baseline.cases), "case"),
+                     compared == 0 ? "" : fmt::format(", of which it had {}", compared));
+}
+
+Lines baseline_lines(const RunReport& report, const BaselineReport& baseline) {
+  Lines lines;
+  const Records compared =
+      stored_cases_that(baseline, [](const BaselineRecord& c) { return c.drift.has_value(); });
+  if (!compared.empty()) {
+    add_bits(lines, baseline);
+    add_error(lines, compared, baseline);
+  }
+  add_list(lines, "varies",
+           stored_cases_that(baseline, [](const BaselineRecord& c) { return !c.repeatable; }), baseline);
+  add_list(lines, "broken", with_outcome(baseline, Outcome::fail), baseline);
+  const Records skipped = with_outcome(baseline, Outcome::skip);
+  add_list(lines, "skipped", skipped, baseline);
+  if (!skipped.empty())
+    lines.emplace_back(
+        "", fmt::format("case {}: {}", skipped[0]->record.index, skipped[0]->record.result.verdict.detail));
+  const Records saved =
+      stored_cases_that(baseline, [](const BaselineRecord& c) { return c.drift && !c.record.saved.empty(); });
+  if (!saved.empty()) lines.emplace_back("replay", replay_command(report, saved[0]->record));
+  return lines;
+}
+
+std::string baseline_text(const RunReport& report, const OperationReport& operation) {
+  if (!operation.baseline || operation.baseline->is_missing) return "";
+  const BaselineReport& baseline = *operation.baseline;
+  std::string text;
+  const Records failed = with_outcome(baseline, Outcome::fail);
+  if (operation.count(Outcome::fail) == operation.known()) {  // else the shrunk failures say more
+    for (size_t i = 0; i < std::min<size_t>(kShownChanges, failed.size()); ++i)
+      text += failure_text(report, operation.op, failed[i]->record);
+  }
+  text += printable(baseline_title(report, operation)) + "\n" + text_of(baseline_lines(report, baseline));
+  const std::string failure = baseline.failure();
+  if (failure.empty()) return text;
+  const bool may_be_meant = failed.empty() && !baseline.is_update;
+  return text + fmt::format("{}  {}: {}{}\n", may_be_meant ? "CHANGED" : "FAIL", operation.op, failure,
+                            may_be_meant ? "; if you meant that, update the baseline" : "");
+}
+
+}  // namespace attncheck

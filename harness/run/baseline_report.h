@@ -1,0 +1,48 @@
+// How a kernel did on one operation's stored cases, and whether that fails the run.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/baseline/outputs.h"
+#include "harness/run/case_record.h"
+
+namespace attncheck {
+
+enum class Gate : uint8_t { bits, error };
+inline const Names kGateNames{"bits", "error"};
+
+// A kernel's outputs beside the stored ones.
+struct Drift {
+  std::vector<baseline::OutputChange> changes;
+  double old_share = 0;
+  double old_error = 0;
+  baseline::RowError error;
+
+  double growth() const;  // the new error over the old; 1 if either is not known
+};
+
+struct BaselineRecord {
+  CaseRecord record;
+  Params settings;             // see largest_values
+  std::optional<Drift> drift;  // if there are both old outputs and new
+  bool repeatable = true;      // only an update tests this
+
+  bool changed() const { return drift && !drift->changes.empty(); }
+  bool grew() const;  // by more than retuning explains
+  bool shrank() const;
+};
+
+struct BaselineReport {
+  Gate gate = Gate::bits;
+  bool is_update = false;
+  bool is_missing = false;            // the file has no cases of the operation
+  std::string other_device;           // where they were stored, if not here. Their bits are then not compared
+  std::vector<BaselineRecord> cases;  // by index
+
+  std::string failure() const;    // why the run fails, or empty
+  std::string undecided() const;  // why it cannot pass although it does not fail, or empty
+};
+
+}  // namespace attncheck
