@@ -91,8 +91,11 @@ SupportsAdvice advise_supports(const CaseSource& source, const OperationReport& 
   }
   if (unchecked.empty()) return {};
   std::string text = join(unchecked, "; ");
-  if (!found.is_widest) text += ". The kernel may take some of these: the search ran out of --shrink-time";
-  if (leaves_errors) text += ". Some errors remain: leaving their cases out could hide a bug";
+  if (!found.is_finished) {
+    text += ". The search ran out of --shrink-time, so errors may remain and sizes may be too narrow";
+  } else if (leaves_errors) {
+    text += ". Some errors remain: leaving their cases out could hide a bug";
+  }
   return {entry_text(supports), text};
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <map>
 #include <numeric>
 #include <set>
@@ -182,6 +183,11 @@ Codes integers_to_ask(const SettingLimit& limit, const std::vector<TriedCase>& c
   std::ranges::stable_sort(codes, [&](SettingCode a, SettingCode b) { return counts[a] > counts[b]; });
   codes.resize(std::min(codes.size(), kCommonIntegers));
   if (!limit.only.empty()) return codes;
+  for (const auto& [code, count] : counts) {  // one that only the step excludes
+    if (code < limit.least || code > limit.most || limit.allows(code)) continue;
+    codes.push_back(code);
+    break;
+  }
   if (limit.most < highest) {
     const auto above = refused.upper_bound(limit.most);
     if (const auto code =
@@ -194,6 +200,61 @@ Codes integers_to_ask(const SettingLimit& limit, const std::vector<TriedCase>& c
     if (const auto code = roundest_between(below, limit.least, limit.step)) codes.push_back(*code);
   }
   return codes;
+}
+
+// By setting: the values that questions have shown to be refused for their own sake. That is not so if
+// another limit excludes the case too, or if the same check also refuses cases inside the limits.
+std::map<size_t, std::set<SettingCode>> refused_values(const SettingLimits& limits,
+                                                       const std::vector<TriedCase>& cases) {
+  std::set<size_t> unexplained;
+  bool has_faults = false;
+  for (const TriedCase& c : cases) {
+    has_faults = has_faults || c.answer == KernelAnswer::faulty;
+    if (c.answer == KernelAnswer::refused && !excludes(limits, c)) unexplained.insert(c.check);
+  }
+  std::map<SettingQuestion, std::pair<int, int>> answers;  // refusals, and cases that the kernel took
+  for (const TriedCase& c : cases) {
+    const auto is_other_cause = [&](const SettingLimit& limit) {
+      return limit.setting != c.question->setting && limit.excludes(c);
+    };
+    if (!c.question || std::ranges::any_of(limits, is_other_cause)) continue;
+    if (c.answer == KernelAnswer::took) ++answers[*c.question].second;
+    if (c.answer == KernelAnswer::refused && !unexplained.contains(c.check)) ++answers[*c.question].first;
+  }
+  // A value may be refused only together with another. The more cases it gets, the likelier a fault in the
+  // rest is to show.
+  std::map<size_t, std::set<SettingCode>> refused;
+  for (const auto& [question, counts] : answers) {
+    const auto [refusals, taken] = counts;
+    const int enough = has_faults || taken > 0 || !unexplained.empty() ? kMostAnswersNeeded : 2;
+    if (refusals > 0 && refusals + taken >= enough) refused[question.setting].insert(question.code);
+  }
+  return refused;
+}
+
+// `refused` has at least one value that the limit excludes.
+SettingLimit widened(const Setting& setting, SettingLimit limit, const std::set<SettingCode>& refused,
+                     const std::set<SettingCode>& doubtful) {
+  if (!limit.only.empty()) {
+    if (is_integer(setting) && limit.only == Codes{off_code(setting).value_or(INT64_MIN)}) return limit;
+    Codes both;
+    std::ranges::set_union(limit.only, doubtful, std::back_inserter(both));
+    return {limit.setting, both};
+  }
+  const auto above = refused.upper_bound(limit.most);
+  if (above == refused.end()) {
+    limit.most = INT64_MAX;
+  } else if (doubtful.upper_bound(limit.most) != doubtful.lower_bound(*above)) {
+    limit.most = *above - 1;
+  }
+  const auto inside = refused.lower_bound(limit.least);
+  if (inside == refused.begin()) {
+    limit.least = INT64_MIN;
+  } else if (doubtful.upper_bound(*std::prev(inside)) != doubtful.lower_bound(limit.least)) {
+    limit.least = *std::prev(inside) + 1;
+  }
+  if (std::none_of(inside, above, [&](SettingCode code) { return code % limit.step != 0; })) limit.step = 1;
+  return limit;
 }
 
 Json range_entry(const Setting& setting, const SettingLimit& limit, const Json& present) {
@@ -290,18 +351,7 @@ SettingLimits fit_limits(const Settings& settings, const std::vector<TriedCase>&
 
 std::vector<SettingQuestion> open_questions(const Settings& settings, const SettingLimits& limits,
                                             const std::vector<TriedCase>& cases) {
-  // Where the kernel refuses cases inside the limits too, one refusal proves little.
-  const int enough = allow_a_refusal(limits, cases) ? 3 : 1;
-  std::map<SettingQuestion, int> refusals;  // that no other limit explains
-  std::map<size_t, std::set<SettingCode>> refused;
-  for (const TriedCase& c : cases) {
-    if (!c.question || c.answer != KernelAnswer::refused) continue;
-    const bool has_other_cause = std::ranges::any_of(limits, [&](const SettingLimit& limit) {
-      return limit.setting != c.question->setting && limit.excludes(c);
-    });
-    if (!has_other_cause && ++refusals[*c.question] == enough)
-      refused[c.question->setting].insert(c.question->code);
-  }
+  std::map<size_t, std::set<SettingCode>> refused = refused_values(limits, cases);
   std::vector<SettingQuestion> questions;
   for (const SettingLimit& limit : limits) {
     const Setting& setting = settings[limit.setting];
@@ -312,6 +362,23 @@ std::vector<SettingQuestion> open_questions(const Settings& settings, const Sett
     }
   }
   return questions;
+}
+
+SettingLimits confirmed_limits(const Settings& settings, const SettingLimits& limits,
+                               const std::vector<TriedCase>& cases,
+                               const std::vector<SettingQuestion>& doubtful) {
+  std::map<size_t, std::set<SettingCode>> refused = refused_values(limits, cases);
+  SettingLimits confirmed;
+  for (const SettingLimit& limit : limits) {
+    const std::set<SettingCode>& own = refused[limit.setting];
+    if (std::ranges::all_of(own, [&](SettingCode code) { return limit.allows(code); })) continue;
+    std::set<SettingCode> codes;
+    for (const SettingQuestion& question : doubtful) {
+      if (question.setting == limit.setting) codes.insert(question.code);
+    }
+    confirmed.push_back(widened(settings[limit.setting], limit, own, codes));
+  }
+  return confirmed;
 }
 
 Json supports_entry(const Setting& setting, const SettingLimit& limit, const AllowedSettings& present) {

@@ -24,6 +24,8 @@ struct SettingQuestion {
   auto operator<=>(const SettingQuestion&) const = default;
 };
 
+inline constexpr int kMostAnswersNeeded = 8;  // to settle one
+
 struct TriedCase {
   std::vector<std::vector<SettingCode>> codes;  // by setting, which a case may lack or have for each request
   KernelAnswer answer = KernelAnswer::took;
@@ -60,6 +62,12 @@ SettingLimits fit_limits(const Settings& settings, const std::vector<TriedCase>&
 // Values that the limits exclude, although no case has shown that the kernel refuses them for their own sake.
 std::vector<SettingQuestion> open_questions(const Settings& settings, const SettingLimits& limits,
                                             const std::vector<TriedCase>& cases);
+
+// The limits as far as questions have confirmed them, and widened to allow the `doubtful` values. A limit
+// that only seems to explain some refusals could hide a wrong answer.
+SettingLimits confirmed_limits(const Settings& settings, const SettingLimits& limits,
+                               const std::vector<TriedCase>& cases,
+                               const std::vector<SettingQuestion>& doubtful);
 
 // The entry of `supports` that allows what both `limit` and `present` do.
 Json supports_entry(const Setting& setting, const SettingLimit& limit, const AllowedSettings& present);

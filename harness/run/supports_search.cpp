@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kCasesToCount = 100;   // as they are usually drawn, to learn which values are common
 constexpr int kMostGuesses = 1500;      // at a first case that the kernel takes
 constexpr int64_t kEnoughTaken = 20;    // cases, for their values to say what the kernel takes
-constexpr int kMostAskings = 4;         // of one question
+constexpr int kMostRounds = 3;          // of asking one question, each of up to kMostAnswersNeeded cases
 constexpr int kTakenBeforeAsking = 3;   // in a row, or a refusal would too often have another cause
 constexpr int64_t kLeastVerifying = 5;  // fresh cases that the kernel must take, however slow it is
 
@@ -62,17 +62,17 @@ class LimitSearch {
     if (!find_taken_case()) return {};
     vary_taken_cases();
     if (!refit()) return {};
-    bool is_widest = false;
+    bool is_finished = false;
     while (has_time(1)) {
       const std::optional<SettingQuestion> question = next_question();
-      is_widest = !question;
-      if (!question && in_a_row_ >= run_length_) break;
+      is_finished = !question;
       const bool asks = question && taken_in_a_row_ >= kTakenBeforeAsking && has_time(kAskingShare);
       if (!asks && in_a_row_ >= run_length_) break;
       if (!(asks ? ask(*question) : verify())) return {};
     }
     if (verified_ < kLeastVerifying) return {};
-    return {limits_, is_widest, allow_a_refusal(limits_, cases_)};
+    const SettingLimits confirmed = confirmed_limits(settings_, limits_, cases_, doubtful_questions());
+    return {confirmed, is_finished, allow_a_refusal(confirmed, cases_)};
   }
 
  private:
@@ -120,16 +120,6 @@ class LimitSearch {
     const Verdict& verdict = check->run(kernel_);
     const auto answer = answer_in(verdict, check->is_empty());
     if (answer) cases_.push_back({codes_of(settings_, values), *answer, question, check_of(verdict.detail)});
-    if (getenv("ADVICE_TRACE")) {
-      std::string t;
-      for (auto& l : limits_)
-        t += " " + settings_[l.setting].name + "=" +
-             supports_entry(settings_[l.setting], l, source_.allowed).dump();
-      fmt::print(stderr, "{:.2f} {} {} {} |{}\n", Seconds(std::chrono::steady_clock::now() - start_).count(),
-                 answer ? int(*answer) : -1,
-                 question ? settings_[question->setting].name + "?" + std::to_string(question->code) : "",
-                 verdict.detail.substr(0, 50), t);
-    }  // TRACE
     return answer;
   }
 
@@ -248,19 +238,36 @@ class LimitSearch {
   }
 
   std::optional<SettingQuestion> next_question() {
+    const auto rounds = [&](const SettingQuestion& question) {
+      return askings_[question] / kMostAnswersNeeded;
+    };
     std::optional<SettingQuestion> next;
     for (const SettingQuestion& question : open_questions(settings_, limits_, cases_)) {
-      if (askings_[question] < (next ? askings_[*next] : kMostAskings)) next = question;
+      if (rounds(question) < (next ? rounds(*next) : kMostRounds)) next = question;
     }
     return next;
   }
 
+  // The open ones, except those that no case can answer, since the contract or the other limits rule them
+  // out.
+  std::vector<SettingQuestion> doubtful_questions() {
+    std::vector<SettingQuestion> questions = open_questions(settings_, limits_, cases_);
+    std::erase_if(questions, [&](const SettingQuestion& question) {
+      const Setting& setting = settings_[question.setting];
+      const Value value = value_of(setting, question.code);
+      if (value != Value(true) && !source_.allowed.allows(setting.name, value)) return true;
+      return askings_[question] > 0 &&
+             std::ranges::none_of(cases_, [&](const TriedCase& c) { return c.question == question; });
+    });
+    return questions;
+  }
+
   // These two try one case, and return false if no limit helps any more.
   bool ask(const SettingQuestion& question) {
-    ++askings_[question];
     SettingLimits others = limits_;
     std::erase_if(others, [&](const SettingLimit& limit) { return limit.setting == question.setting; });
     const auto answer = try_new(others, question);
+    askings_[question] += answer ? 1 : kMostAnswersNeeded;
     return !answer || (*answer == KernelAnswer::refused && excludes(limits_, cases_.back())) || refit();
   }
 

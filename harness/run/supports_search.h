@@ -11,7 +11,7 @@ struct OperationReport;
 
 struct FoundLimits {
   SettingLimits limits;          // empty if none were found and verified
-  bool is_widest = false;        // there was time to ask whether the kernel takes what they exclude
+  bool is_finished = false;      // there was time to ask every question
   bool leaves_refusals = false;  // that no limit excludes without a faulty case, or without most of the rest
 };
 

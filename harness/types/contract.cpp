@@ -189,6 +189,16 @@ Contract::Arithmetic with_fields_of(std::string_view type, const Contract::Field
   return arithmetic;
 }
 
+// The fields of `arithmetic` in a JSON object, as we would write them.
+std::string checked_fields(const std::string& text) {
+  const Contract::Arithmetic arithmetic = with_fields_of("", {{"", text}}, {});
+  Writer writer;
+  visit_arithmetic(arithmetic, writer);
+  Json fields = Json::parse(text);
+  for (const std::string& name : keys_of(fields)) fields[name] = writer.json["arithmetic"][name];
+  return to_text(fields);
+}
+
 // Empty if the case has no such setting.
 std::string choice_of(const SettingValues& values, std::string_view name) {
   const auto found = std::ranges::find(values, name, &SettingValues::value_type::first);
@@ -232,9 +242,9 @@ Contract Contract::parse(std::string_view text, const Schema& schema) {
   for (const auto& [name, table] :
        {std::pair{"by_dtype", &contract.by_dtype}, {"by_kv_dtype", &contract.by_kv_dtype}}) {
     *table = take_fields_by_type(json, name, keys_of(defaults["arithmetic"]), schema.fields);
-    for (const auto& entry : *table) {
-      in_context(fmt::format("contract: {}.{}", name, entry.first),
-                 [&, fields = table] { with_fields_of(entry.first, *fields, {}); });
+    for (auto& entry : *table) {
+      entry.second = in_context(fmt::format("contract: {}.{}", name, entry.first),
+                                [&] { return checked_fields(entry.second); });
     }
     arithmetic_fields.emplace_back(name);
   }
