@@ -26,6 +26,7 @@ function(install_tree prefix home)
   install(TARGETS ${emulation} DESTINATION ${home}/lib/emulation ${ARGN})
   install(DIRECTORY golden/cases/ DESTINATION ${home}/share/golden ${ARGN})
   install(DIRECTORY contracts DESTINATION ${home}/share ${ARGN})
+  install(DIRECTORY examples DESTINATION ${home}/share ${ARGN} PATTERN __pycache__ EXCLUDE)
   install(DIRECTORY include DESTINATION ${prefix} ${ARGN})
   install(FILES cmake/attncheck-config.cmake ${PROJECT_BINARY_DIR}/attncheck-config-version.cmake
           DESTINATION ${prefix}/lib/cmake/attncheck ${ARGN})
