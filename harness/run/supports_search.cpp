@@ -15,15 +15,16 @@ namespace attncheck {
 namespace {
 
 constexpr size_t kCasesToCount = 100;   // as they are usually drawn, to learn which values are common
-constexpr int kMostGuesses = 1500;      // at a first case that the kernel takes
 constexpr int64_t kEnoughTaken = 20;    // cases, for their values to say what the kernel takes
 constexpr int kMostRounds = 3;          // of asking one question, each of up to kMostAnswersNeeded cases
 constexpr int kTakenBeforeAsking = 3;   // in a row, or a refusal would too often have another cause
 constexpr int64_t kLeastVerifying = 5;  // fresh cases that the kernel must take, however slow it is
 
-// Shares of the time after which the search stops guessing, and stops asking. The rest is for verifying.
+// Shares of the time after which the search stops guessing, starts to hurry, and stops asking. The rest is
+// for verifying.
 constexpr double kGuessingShare = 0.5;
-constexpr double kAskingShare = 0.75;
+constexpr double kUnhurriedShare = 0.4;
+constexpr double kAskingShare = 0.85;
 
 // Refusals whose messages differ only in their numbers most likely come from one check. A Python kernel's
 // message ends with a line's number, which is kept.
@@ -59,24 +60,31 @@ class LimitSearch {
   }
 
   FoundLimits run() {
+    const auto recorded = std::ssize(cases_);
     if (!find_taken_case()) return {};
     vary_taken_cases();
     if (!refit()) return {};
     bool is_finished = false;
     while (has_time(1)) {
       const std::optional<SettingQuestion> question = next_question();
-      is_finished = !question;
-      const bool asks = question && taken_in_a_row_ >= kTakenBeforeAsking && has_time(kAskingShare);
+      is_finished = !question && verified_ >= kLeastVerifying;
+      const bool asks =
+          question && has_time(kAskingShare) && (has_sound_limits() || !has_time(kUnhurriedShare));
       if (!asks && in_a_row_ >= run_length_) break;
       if (!(asks ? ask(*question) : verify())) return {};
     }
-    if (verified_ < kLeastVerifying) return {};
     const SettingLimits confirmed = confirmed_limits(settings_, limits_, cases_, doubtful_questions());
+    const auto verifies = [&](const TriedCase& c) {
+      return c.answer != KernelAnswer::refused && !excludes(confirmed, c);
+    };
+    if (std::count_if(cases_.begin() + recorded, cases_.end(), verifies) < kLeastVerifying) return {};
     return {confirmed, is_finished, allow_a_refusal(confirmed, cases_)};
   }
 
  private:
   bool has_time(double share) const { return std::chrono::steady_clock::now() - start_ < time_ * share; }
+
+  bool has_sound_limits() const { return taken_in_a_row_ >= kTakenBeforeAsking; }
 
   CaseSource within(const SettingLimits& limits) const {
     CaseSource narrow = source_;
@@ -172,7 +180,8 @@ class LimitSearch {
       try_new({});
     if (has_taken_case() || cases_.empty()) return has_taken_case();
     const SettingLimits plain = plain_limits();
-    for (int guess = 0; guess < kMostGuesses && has_time(kGuessingShare); ++guess) {
+    const int64_t guesses = std::ssize(settings_) * std::ssize(settings_) / 3;  // about 750 for attention
+    for (int64_t guess = 0; guess < guesses && has_time(kGuessingShare); ++guess) {
       const KeyedRandom random = KeyedRandom(source_.seed)("guess")[guess];
       SettingLimits limits = plain;
       if (guess % 3 == 2) {
@@ -190,7 +199,7 @@ class LimitSearch {
     return false;
   }
 
-  // One limit for each setting, to the values that the kernel is known to take.
+  // Limits to the values that the kernel is known to take.
   SettingLimits known_values() const {
     SettingLimits limits;
     for (size_t index = 0; index < settings_.size(); ++index) {
@@ -198,7 +207,7 @@ class LimitSearch {
       for (const TriedCase& c : cases_) {
         if (c.answer != KernelAnswer::refused) codes.insert(c.codes[index].begin(), c.codes[index].end());
       }
-      limits.push_back({index, {codes.begin(), codes.end()}});
+      if (!codes.empty()) limits.push_back({index, {codes.begin(), codes.end()}});
     }
     return limits;
   }
@@ -212,14 +221,13 @@ class LimitSearch {
             earlier, [](const TriedCase& c) { return c.answer != KernelAnswer::refused; }) >= kEnoughTaken)
       return;
     std::set<size_t> freed;
-    for (size_t index = 0; index < settings_.size() && has_time(kAskingShare); ++index) {
+    for (size_t index = 0; index < settings_.size() && has_time(kUnhurriedShare); ++index) {
       SettingLimits limits = known_values();
-      const auto differs = [&](const TriedCase& c) { return limits[index].excludes(c); };
+      const auto own = std::ranges::find(limits, index, &SettingLimit::setting);
+      const auto differs = [&](const TriedCase& c) { return own != limits.end() && own->excludes(c); };
       if (4 * std::ranges::count_if(earlier, differs) < std::ssize(earlier)) continue;
       freed.insert(index);
-      std::erase_if(limits, [&](const SettingLimit& limit) {
-        return limit.only.empty() || freed.contains(limit.setting);
-      });
+      std::erase_if(limits, [&](const SettingLimit& limit) { return freed.contains(limit.setting); });
       for (int attempt = 0; attempt < 2; ++attempt) {
         if (try_new(limits) == KernelAnswer::refused) freed.erase(index);
       }
@@ -264,9 +272,12 @@ class LimitSearch {
 
   // These two try one case, and return false if no limit helps any more.
   bool ask(const SettingQuestion& question) {
-    SettingLimits others = limits_;
-    std::erase_if(others, [&](const SettingLimit& limit) { return limit.setting == question.setting; });
-    const auto answer = try_new(others, question);
+    const auto ask_within = [&](SettingLimits others) {
+      std::erase_if(others, [&](const SettingLimit& limit) { return limit.setting == question.setting; });
+      return try_new(others, question);
+    };
+    std::optional<KernelAnswer> answer = has_sound_limits() ? std::nullopt : ask_within(known_values());
+    if (!answer) answer = ask_within(limits_);
     askings_[question] += answer ? 1 : kMostAnswersNeeded;
     return !answer || (*answer == KernelAnswer::refused && excludes(limits_, cases_.back())) || refit();
   }
