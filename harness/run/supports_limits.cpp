@@ -212,22 +212,34 @@ std::map<size_t, std::set<SettingCode>> refused_values(const SettingLimits& limi
     has_faults = has_faults || c.answer == KernelAnswer::faulty;
     if (c.answer == KernelAnswer::refused && !excludes(limits, c)) unexplained.insert(c.check);
   }
-  std::map<SettingQuestion, std::pair<int, int>> answers;  // refusals, and cases that the kernel took
+  struct Answers {
+    int taken = 0;
+    int refused = 0;
+    int discounted = 0;  // refusals that may have another cause
+  };
+  std::map<SettingQuestion, Answers> by_question;
   for (const TriedCase& c : cases) {
+    if (!c.question) continue;
     const auto is_other_cause = [&](const SettingLimit& limit) {
       return limit.setting != c.question->setting && limit.excludes(c);
     };
-    if (!c.question || std::ranges::any_of(limits, is_other_cause)) continue;
-    if (c.answer == KernelAnswer::took) ++answers[*c.question].second;
-    if (c.answer == KernelAnswer::refused && !unexplained.contains(c.check)) ++answers[*c.question].first;
+    Answers& answers = by_question[*c.question];
+    if (c.answer != KernelAnswer::refused) {
+      ++answers.taken;
+    } else if (unexplained.contains(c.check) || std::ranges::any_of(limits, is_other_cause)) {
+      ++answers.discounted;
+    } else {
+      ++answers.refused;
+    }
   }
   // A value may be refused only together with another. The more cases it gets, the likelier a fault in the
   // rest is to show.
   std::map<size_t, std::set<SettingCode>> refused;
-  for (const auto& [question, counts] : answers) {
-    const auto [refusals, taken] = counts;
-    const int enough = has_faults || taken > 0 || !unexplained.empty() ? kMostAnswersNeeded : 2;
-    if (refusals > 0 && refusals + taken >= enough) refused[question.setting].insert(question.code);
+  for (const auto& [question, answers] : by_question) {
+    const int enough = has_faults || answers.taken > 0 || !unexplained.empty() ? kMostAnswersNeeded : 2;
+    if (answers.refused > answers.discounted &&
+        answers.taken + answers.refused + answers.discounted >= enough)
+      refused[question.setting].insert(question.code);
   }
   return refused;
 }

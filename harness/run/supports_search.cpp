@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/keyed_random.h"
+#include "harness/generate/draw.h"
 #include "harness/run/run_report.h"
 
 namespace attncheck {
@@ -40,6 +41,18 @@ std::optional<KernelAnswer> answer_in(const Verdict& verdict, bool is_empty) {
   if (verdict.failed()) return verdict.refusal ? KernelAnswer::refused : KernelAnswer::faulty;
   if (verdict.outcome == Outcome::skip || is_empty) return std::nullopt;
   return KernelAnswer::took;
+}
+
+// CaseSource::draw goes on for much longer before it gives up, which can take seconds.
+bool has_cases(const CaseSource& source, int64_t index) {
+  constexpr int kAttempts = 100;
+  const DrawContext context{source.contract, source.size, index, source.most_trials};
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    Draw choices(rc::Random(KeyedRandom(index)[attempt].bits()), source.allowed);
+    source.operation->generator(choices, context);
+    if (choices.conflict().empty()) return true;
+  }
+  return false;
 }
 
 class LimitSearch {
@@ -106,6 +119,7 @@ class LimitSearch {
       if (question) {
         const Setting& setting = settings_[question->setting];
         narrow.allowed.pin(setting.name + "=" + to_string(value_of(setting, question->code)));
+        narrow.contract.supports = narrow.allowed;
       }
       return narrow;
     });
@@ -118,6 +132,7 @@ class LimitSearch {
     SettingValues values;
     try {
       const CaseSource narrow = make_source();
+      if (!has_cases(narrow, index)) return std::nullopt;
       const AnySpec spec = narrow.draw(index).value();
       values = spec.setting_values;
       check.emplace(narrow.build(spec), narrow.contract);
@@ -276,7 +291,11 @@ class LimitSearch {
       std::erase_if(others, [&](const SettingLimit& limit) { return limit.setting == question.setting; });
       return try_new(others, question);
     };
-    std::optional<KernelAnswer> answer = has_sound_limits() ? std::nullopt : ask_within(known_values());
+    std::optional<KernelAnswer> answer;
+    if (!has_sound_limits() && !needs_new_values_.contains(question.setting)) {
+      answer = ask_within(known_values());
+      if (!answer) needs_new_values_.insert(question.setting);
+    }
     if (!answer) answer = ask_within(limits_);
     askings_[question] += answer ? 1 : kMostAnswersNeeded;
     return !answer || (*answer == KernelAnswer::refused && excludes(limits_, cases_.back())) || refit();
@@ -309,6 +328,7 @@ class LimitSearch {
   int64_t new_cases_ = 0;
   std::map<size_t, int> varied_;  // by check
   std::map<SettingQuestion, int> askings_;
+  std::set<size_t> needs_new_values_;  // settings that cannot change while the others keep to known values
 
   SettingLimits limits_;
   int64_t next_index_ = 0;
