@@ -17,50 +17,58 @@ namespace {
 constexpr size_t kShortText = 1024;        // a tensor that takes no more letters is stored as it is
 constexpr size_t kRecipeText = 48 * 1024;  // a typical recipe takes 2 KB
 
-// Some of the numbers in one field of the rows, as bits. Poison is left out, since it may outnumber the data.
-std::vector<int64_t> sample_of(const Tensor& tensor, int64_t offset, const RowField& field) {
-  constexpr int64_t kDraws = 4096;
+// Some of the numbers in one field of the rows. Poison is left out, since it may outnumber the data.
+std::vector<double> sample_of(const Tensor& tensor, int64_t offset, const RowField& field) {
+  constexpr int64_t kDraws = 2048;
   const int64_t row_bytes = tensor.shape.back() * size_of(tensor.dtype);
-  const auto is_data = [&](double value) {
-    return value != 0 && !std::isnan(value) && value != poison_value(field.dtype, Poison::huge) &&
-           value != poison_value(field.dtype, Poison::stale);
-  };
-  std::vector<int64_t> sample;
+  const int64_t rows = tensor.bytes() / row_bytes;
+  const Tensor numbers{field.dtype};
+  const double huge = poison_value(field.dtype, Poison::huge);
+  const double stale = poison_value(field.dtype, Poison::stale);
+  std::vector<double> sample;
   for (int64_t i = 0; i < kDraws && field.count > 0; ++i) {
-    const int64_t row = mix(0, i) % (tensor.bytes() / row_bytes);
-    const Tensor numbers{field.dtype, {field.count}, {1}, tensor.data + row * row_bytes + offset, {}, {}};
-    const int64_t bits = bits_at(numbers, mix(1, i) % field.count);
-    if (is_data(value_of(field.dtype, bits))) sample.push_back(bits);
+    const std::byte* first = tensor.data + mix(0, i) % rows * row_bytes + offset;
+    const double value = numbers.read_real(first + mix(1, i) % field.count * size_of(field.dtype));
+    if (value != 0 && value != huge && value != stale && value < kInfinity) sample.push_back(value);
   }
   return sample;
 }
 
-// Scales and coins may have to be positive, powers of two or below 1, so they are drawn from their own
-// values. Other numbers keep only their size.
-Json filling_like(const Tensor& tensor, int64_t offset, const RowField& field) {
+// Scales and coins may have to be positive, powers of two or below 1, so they keep some of their own values.
+Json factors_like(const std::vector<double>& sample, DType dtype) {
   constexpr size_t kChoices = 16;
-  Json json = {{"dtype", name_of(field.dtype)}, {"count", field.count}};
-  if (field.holds == RowField::Holds::probabilities || field.holds == RowField::Holds::any_bits) {
-    json["kind"] = field.holds == RowField::Holds::any_bits ? "bytes" : "distribution";
-    return json;
+  std::vector<int64_t> choices;
+  for (const double value : sample) {
+    if (value > 0 && choices.size() < kChoices) choices.push_back(encode(format_of(dtype), value));
   }
-  std::vector<int64_t> finite = sample_of(tensor, offset, field);
-  const auto value = [&](int64_t bits) { return value_of(field.dtype, bits); };
-  const int64_t hidden = std::ranges::count(finite, -kInfinity, value);
-  std::erase_if(finite, [&](int64_t bits) { return std::isinf(value(bits)); });
-  if (field.holds == RowField::Holds::factors) {
-    std::erase_if(finite, [&](int64_t bits) { return value(bits) < 0; });
-    if (finite.empty()) finite = {encode(format_of(field.dtype), 0.5)};
-    finite.resize(std::min(finite.size(), kChoices));
-    json.update({{"kind", "choice"}, {"choices", finite}});
-    return json;
-  }
-  json["kind"] = "normal";
-  if (finite.empty()) return json;
-  std::ranges::sort(finite, {}, [&](int64_t bits) { return std::abs(value(bits)); });
+  if (choices.empty()) choices.push_back(encode(format_of(dtype), 0.5));
+  return {{"kind", "choice"}, {"choices", choices}};
+}
+
+// Other numbers keep only their size, and their share of -inf.
+Json numbers_like(std::vector<double> sample) {
   constexpr double kFillersMedian = 0.8;  // of its magnitudes, at exponent 0
-  json["exponent"] = std::lround(std::log2(std::abs(value(finite[finite.size() / 2])) / kFillersMedian));
-  if (hidden > 0) json["hidden"] = ceil_div(256 * hidden, hidden + std::ssize(finite));
+  const int64_t all = std::ssize(sample);
+  const auto hidden = static_cast<int64_t>(std::erase(sample, -kInfinity));
+  Json json = {{"kind", "normal"}};
+  if (sample.empty()) return json;
+  const auto middle = sample.begin() + std::ssize(sample) / 2;
+  std::ranges::nth_element(sample, middle, {}, [](double value) { return std::abs(value); });
+  json["exponent"] = std::lround(std::log2(std::abs(*middle) / kFillersMedian));
+  if (hidden > 0) json["hidden"] = ceil_div(256 * hidden, all);
+  return json;
+}
+
+Json filling_like(const Tensor& tensor, int64_t offset, const RowField& field) {
+  Json json = {{"dtype", name_of(field.dtype)}, {"count", field.count}};
+  switch (field.holds) {
+    case RowField::Holds::numbers: json.update(numbers_like(sample_of(tensor, offset, field))); break;
+    case RowField::Holds::factors:
+      json.update(factors_like(sample_of(tensor, offset, field), field.dtype));
+      break;
+    case RowField::Holds::probabilities: json["kind"] = "distribution"; break;
+    case RowField::Holds::any_bits: json["kind"] = "bytes"; break;
+  }
   return json;
 }
 
