@@ -30,6 +30,7 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
                {"case", result.summary},        {"detail", result.verdict.detail},
                {"share", result.verdict.share}, {"features", result.features},
                {"seconds", record.time.count()}};
+  for (const auto& [name, value] : record.settings) json["settings"][name] = to_json(value);
   if (result.is_empty) json["empty"] = true;
   if (result.verdict.cannot_emulate) json["cannot_emulate"] = true;
   if (result.verdict.method == Method::by_distribution) json["power"] = result.verdict.typical_bound;
@@ -62,8 +63,6 @@ Json counters_json(const CountsByKernel& counts) {
 
 Json stored_case_json(const RunReport& report, const BaselineRecord& stored) {
   Json json = case_json(report, stored.record);
-  json["settings"] = Json::object();
-  for (const auto& [name, value] : stored.settings) json["settings"][name] = to_json(value);
   if (!stored.repeatable) json["varies"] = true;
   if (!stored.drift) return json;
   const Drift& drift = *stored.drift;
@@ -101,7 +100,7 @@ Json operation_json(const RunReport& report, const OperationReport& operation) {
   for (const CaseRecord& record : operation.cases) json["cases"].push_back(case_json(report, record));
   if (report.options.emulation.counters) json["counters"] = counters_json(operation.emulated);
   if (operation.unlaunched > 0) json["unlaunched"] = operation.unlaunched;
-  if (!operation.shared.empty()) json["shared"] = operation.shared;
+  if (const std::string shared = operation.shared(); !shared.empty()) json["shared"] = shared;
   if (const SupportsAdvice& advice = operation.advice; !advice.supports.empty())
     json["advice"] = {{"supports", Json::parse(advice.supports)}, {"unchecked", advice.unchecked}};
   if (operation.baseline) json["baseline"] = baseline_json(report, *operation.baseline);

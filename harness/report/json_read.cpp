@@ -96,6 +96,10 @@ CaseRecord case_from(const Fields& f) {
                     {verdict_from(f), f.text("case"), {}, f.names("features"), f.flag("empty")},
                     {},
                     f.seconds("seconds")};
+  if (f.has("settings")) {
+    for (const auto& item : f.at("settings").items())
+      record.settings[item.key()] = json_value(item.value(), item.key());
+  }
   Verdict& verdict = record.result.verdict;
   verdict.cannot_emulate = f.flag("cannot_emulate");
   if (f.has("power")) {
@@ -108,10 +112,8 @@ CaseRecord case_from(const Fields& f) {
 }
 
 BaselineRecord stored_case_from(const Fields& f) {
-  BaselineRecord stored{case_from(f), {}, {}, !f.flag("varies")};
+  BaselineRecord stored{case_from(f), {}, !f.flag("varies")};
   stored.record.is_stored = true;
-  for (const auto& item : f.at("settings").items())
-    stored.settings[item.key()] = json_value(item.value(), item.key());
   if (!f.has("drift")) return stored;
   const Fields drift = f.object("drift");
   stored.drift = {
@@ -145,7 +147,6 @@ OperationReport operation_from(const Fields& f) {
   }
   if (f.has("counters")) operation.emulated = counters_from(f.at("counters"));
   operation.unlaunched = f.has("unlaunched") ? f.count("unlaunched") : 0;
-  operation.shared = f.text_or_empty("shared");
   if (f.has("advice"))
     operation.advice = {to_text(f.object("advice").at("supports")), f.object("advice").text("unchecked")};
   if (f.has("baseline")) {

@@ -121,12 +121,7 @@ void move_all(std::vector<Item>& from, std::vector<Item>& to) {
   to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
 }
 
-// What a shard says its failures share holds for the run only if every shard that failed says the same.
 void add_operation(OperationReport& part, OperationReport& whole) {
-  const auto has_failures = [](const OperationReport& op) { return op.count(Outcome::fail) > op.known(); };
-  const auto limits = [](const OperationReport& op) { return op.shared.substr(0, op.shared.find(';')); };
-  if (has_failures(part))
-    whole.shared = !has_failures(whole) || limits(whole) == limits(part) ? limits(part) : "";
   if (whole.advice.supports.empty()) whole.advice = part.advice;
   move_all(part.cases, whole.cases);
   whole.time += part.time;

@@ -195,7 +195,8 @@ std::string selection_text(const RunReport& report) {
 
 Lines all_failures_lines(const OperationReport& operation) {
   Lines lines;
-  if (!operation.shared.empty()) lines.emplace_back("failing", "all have " + operation.shared);
+  if (const std::string shared = operation.shared(); !shared.empty())
+    lines.emplace_back("failing", "all have " + shared);
   if (const SupportsAdvice& advice = operation.advice; !advice.supports.empty()) {
     lines.emplace_back("takes", "\"supports\": " + advice.supports);
     lines.emplace_back("", "with that contract, these are NOT CHECKED: " + advice.unchecked);

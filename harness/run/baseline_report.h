@@ -25,7 +25,6 @@ struct Drift {
 
 struct BaselineRecord {
   CaseRecord record;
-  Params settings;             // see largest_values
   std::optional<Drift> drift;  // if there are both old outputs and new
   bool repeatable = true;      // only an update tests this
 

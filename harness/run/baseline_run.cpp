@@ -91,7 +91,8 @@ void BaselineRun::keep_failure(const CaseCheck& check, CaseRecord& record, const
 }
 
 BaselineRecord BaselineRun::record_of(const CaseCheck& check, const StoredCase* old, int64_t index) const {
-  BaselineRecord stored{{.index = index, .is_stored = true}, largest_values(check.setting_values()), {}};
+  BaselineRecord stored{
+      {.index = index, .is_stored = true, .settings = largest_values(check.setting_values())}, {}};
   CaseResult& result = stored.record.result;
   result.verdict = check.verdict();
   if (result.verdict.map) result.verdict.map = result.verdict.map->coarse();
@@ -118,7 +119,6 @@ BaselineRecord BaselineRun::check_stored(const CaseSource& source, const StoredC
     return {{.index = stored.index,
              .result = {Verdict::skipped(misfit.what()), stored.summary},
              .is_stored = true},
-            {},
             {}};
   }
   check->run(kernel);

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/number_text.h"
+#include "harness/run/shared_features.h"
 
 namespace attncheck {
 
@@ -32,6 +33,19 @@ std::map<std::string, int64_t> OperationReport::coverage() const {
     for (const std::string& feature : record.result.features) ++passes[feature];
   }
   return passes;
+}
+
+std::string OperationReport::shared() const {
+  if (count(Outcome::fail) == known()) return "";
+  std::vector<Params> failing;
+  std::vector<Params> passing;
+  for (const CaseRecord& record : cases) {
+    const Outcome outcome = record.result.verdict.outcome;
+    if (outcome == Outcome::fail && record.known.empty()) failing.push_back(record.settings);
+    if (outcome == Outcome::pass && !record.result.is_empty && !record.settings.empty())
+      passing.push_back(record.settings);
+  }
+  return shared_features(failing, passing);
 }
 
 bool OperationReport::failed() const {

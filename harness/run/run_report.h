@@ -42,13 +42,13 @@ struct OperationReport {
   Seconds time{};
   CountsByKernel emulated;  // if the run is: what the cases did as they were generated
   int64_t unlaunched = 0;   // emulated passes that had work to do, but launched no kernel
-  std::string shared;       // what sets the new failures apart from the passes
   SupportsAdvice advice;
   std::optional<BaselineReport> baseline;
 
   int64_t count(Outcome outcome) const;
   int64_t known() const;                            // of the failures
   std::map<std::string, int64_t> coverage() const;  // passes that are not empty, for each feature
+  std::string shared() const;                       // what sets the new failures apart from the passes
   bool failed() const;                              // it has a new failure, or its baseline's gate failed
   std::string undecided() const;                    // why; empty if it is not, or if it failed
 };

@@ -25,6 +25,8 @@ constexpr Seconds kFullSizeTimeout{600};
 // would decide how a short run ends.
 constexpr int64_t kLeastCasesIfUndecided = 20;
 
+constexpr int64_t kCasesWithSettings = 1000;  // enough passes to tell what sets the failures apart
+
 class OperationRun {
  public:
   OperationRun(const CaseSource& source, const Kernels& kernels, LiveReport& live, RunObserver& observer,
@@ -59,8 +61,6 @@ class OperationRun {
     }
     start_ = Clock::now();
   }
-
-  std::string shared_by_failures() const { return shared_features(failing_, passing_); }
 
  private:
   Seconds elapsed() const { return Clock::now() - start_; }
@@ -98,6 +98,8 @@ class OperationRun {
     const auto record_of = [&](const CaseResult& result) {
       CaseRecord record{index, result, {}, Clock::now() - start};
       if (result.verdict.failed()) record.saved = options_.out / source_.file_name(index);
+      if (result.verdict.failed() || index < kCasesWithSettings)
+        record.settings = largest_values(result.setting_values);
       if (const KnownFailure* known = excuse_for(result)) record.known = known->reason;
       return record;
     };
@@ -118,7 +120,6 @@ class OperationRun {
     CaseRecord record = record_of(result);
 
     const std::lock_guard lock(mutex_);
-    remember_settings(record);
     record = live_.add(std::move(record));
     live_.change([&](RunReport& report) {
       report.operations.back().time = elapsed();
@@ -131,16 +132,6 @@ class OperationRun {
       count_for_known_failures(result, work);
     });
     observer_.case_done(live_.report(), record);
-  }
-
-  // All new failures count, or the summary could say of them what is not true.
-  void remember_settings(const CaseRecord& record) {
-    constexpr size_t kMostPasses = 2000;
-    const CaseResult& result = record.result;
-    if (result.verdict.failed() && record.known.empty())
-      failing_.push_back(largest_values(result.setting_values));
-    if (result.verdict.outcome == Outcome::pass && !result.is_empty && passing_.size() < kMostPasses)
-      passing_.push_back(largest_values(result.setting_values));
   }
 
   void count_for_known_failures(const CaseResult& result, const std::vector<EmulatedWork>& work) {
@@ -164,8 +155,6 @@ class OperationRun {
   std::span<KnownFailure> known_;
   Clock::time_point start_;
   int64_t taken_ = 0;
-  std::vector<Params> failing_;  // the settings of the new failures
-  std::vector<Params> passing_;
   std::atomic<int> failures_ = 0;
   std::atomic<bool> abandoned_ = false;
   std::mutex mutex_;  // for `taken_`, the observer, and the report's cases
@@ -223,7 +212,6 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
     } else {
       parallel_for(jobs, [&](int64_t job) { run.work(kernel_of_job[job]); }, jobs);
     }
-    live.change([&](RunReport& report) { report.operations.back().shared = run.shared_by_failures(); });
     if (!kernels.is_lost()) {
       const SupportsAdvice advice =
           advise_supports(source, live.report().operations.back(), kernel_of_job[0], options.shrink_time);
