@@ -61,6 +61,7 @@ BatchSpec BatchSpec::draw(Draw& d, const DrawContext& context) {
     return d.log_between(1, is_long(context) ? 3 : full ? 256 : 9);
   }));
   for (int64_t b = 0; b < s.size(); ++b) s.requests[b].id = b;
+  if (d.given().batch != nullptr) s.requests = given_requests(d);
   s.index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 3}, {"i64", 1}}));
   s.mixed_indices = d.allowed().has("mixed_indices") && d.flag("mixed_indices", 0.15);
   for (const char* type : {"i32", "i64"}) {
@@ -86,9 +87,11 @@ void BatchSpec::draw_lengths(Draw& d, const DrawContext& context, const Lengths&
   const int64_t long_one = is_long(context) ? d.between(0, size() - 1) : -1;
   expect_fits(d, lengths.per_request);
   for (int64_t b = 0; b < size() && d.conflict().empty(); ++b) {
-    requests[b].keys = d.integer(lengths.setting, [&] {
-      return b == long_one ? d.between(most / 2, most) : propose_length(d, most, lengths.page_size);
-    });
+    if (d.given().batch == nullptr) {
+      requests[b].keys = d.integer(lengths.setting, [&] {
+        return b == long_one ? d.between(most / 2, most) : propose_length(d, most, lengths.page_size);
+      });
+    }
     expect_fits(d, lengths.per_request + requests[b].keys * lengths.per_token);
   }
 }

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <vector>
 
+#include "harness/generate/given.h"
 #include "harness/types/operation.h"
 
 namespace rc {
@@ -15,6 +18,15 @@ class Shrinkable;
 
 namespace attncheck {
 
+class BatchOrder;
+
+// The cases of one kind of layer of a model. With shapes and no model, there is one kind that pins nothing.
+struct CaseKind {
+  Names pins;                           // NAME=VALUE
+  Given given;                          // but for its batch
+  std::shared_ptr<BatchOrder> batches;  // null without a file of shapes
+};
+
 // Case `index` depends on these fields and the index alone.
 struct CaseSource {
   const Operation* operation = nullptr;
@@ -23,6 +35,7 @@ struct CaseSource {
   Size size = Size::quick;
   uint64_t seed = 0;
   int64_t most_trials = INT64_MAX;  // that one call of a sampler can afford
+  std::vector<CaseKind> kinds;      // if there are any, cases take them in turn
 
   // The generator of specs inside `allowed`. It takes the index because rare kinds of case are scheduled by
   // it. A shrink may leave `allowed`, which shows only once it is built. If the settings conflict, the
@@ -35,6 +48,12 @@ struct CaseSource {
 
   std::string file_name(int64_t index) const;  // under which that case is saved
   void expect_cases() const;                   // rejects settings whose limits conflict
+
+  // Null without a file of shapes.
+  const GivenBatch* batch_of(int64_t index) const;
+
+  // The setting that keeps a case of that kind from having the batch, or empty. `batch` may be null.
+  std::string conflict(const CaseKind& kind, const GivenBatch* batch) const;
 };
 
 }  // namespace attncheck

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "harness/generate/given.h"
 #include "harness/types/settings.h"
 
 namespace attncheck {
@@ -17,7 +18,8 @@ class Draw {
  public:
   using Weighted = std::vector<std::pair<std::string, double>>;
 
-  Draw(const rc::Random& random, const AllowedSettings& allowed) : random_(random), allowed_(allowed) {}
+  Draw(const rc::Random& random, const AllowedSettings& allowed, const Given& given = {})
+      : random_(random), allowed_(allowed), given_(given) {}
 
   uint64_t bits() { return random_.next(); }
   double real(double least, double most);
@@ -41,6 +43,7 @@ class Draw {
   void rule_out(const std::string& name);
 
   const AllowedSettings& allowed() const { return allowed_; }
+  const Given& given() const { return given_; }
 
   // The setting that this draw could not satisfy, or empty.
   const std::string& conflict() const { return conflict_; }
@@ -50,6 +53,7 @@ class Draw {
 
   rc::Random random_;
   const AllowedSettings& allowed_;
+  Given given_;
   std::string conflict_;
 };
 

@@ -29,12 +29,24 @@ SettingRows<NoSpec, Requests> RequestSpec::settings() {
 }
 
 Requests draw_requests(Draw& d, int64_t batch, const ProposeKeys& keys, const ProposeQueries& queries) {
+  if (d.given().batch != nullptr) return given_requests(d);
   Requests requests;
   for (int64_t id = 0; id < batch; ++id) {
     const int64_t lk = d.integer("lk", [&] { return keys(id); });
     const int64_t lq = d.integer("lq", [&] { return queries(id, lk); });
     requests.push_back({id, lq, lk});
   }
+  return requests;
+}
+
+Requests given_requests(Draw& d) {
+  Requests requests;
+  for (const auto& [queries, keys] : d.given().batch->requests) {
+    requests.push_back({std::ssize(requests), queries, keys});
+    if (d.allowed().has("lq")) d.require("lq", queries);
+    d.require("lk", keys);
+  }
+  d.require("batch", std::ssize(requests));
   return requests;
 }
 

@@ -22,10 +22,12 @@ struct RequestSpec {
 
 using Requests = std::vector<RequestSpec>;
 
-// `batch` requests, whose lengths are the proposed ones wherever the settings lk and lq allow those.
+// `batch` requests, whose lengths are the proposed ones wherever the settings lk and lq allow those. If the
+// draw was given a batch, they are its requests instead.
 using ProposeKeys = std::function<int64_t(int64_t id)>;
 using ProposeQueries = std::function<int64_t(int64_t id, int64_t keys)>;
 Requests draw_requests(Draw& d, int64_t batch, const ProposeKeys& keys, const ProposeQueries& queries);
+Requests given_requests(Draw& d);
 
 // A length from `least` to `most`. Half the time it is moved to within one of a multiple of one of the units.
 int64_t near_edge(Draw& d, int64_t least, int64_t most, const std::vector<int64_t>& units);

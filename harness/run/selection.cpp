@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "harness/ops/registry.h"
+#include "harness/run/served.h"
 
 namespace attncheck {
 namespace {
@@ -29,10 +30,18 @@ CaseSource source_for(const Operation& operation, const std::string& contract_js
   return source;
 }
 
+// Rejects a source that the model or the shapes leave no case.
+void add_source(Selection& selection, CaseSource source, const Served& served) {
+  const Names notes = in_context(source.operation->name, [&] { return served.narrow(source); });
+  selection.notes.insert(selection.notes.end(), notes.begin(), notes.end());
+  selection.sources.push_back(std::move(source));
+}
+
 // Each operation must fit. A setting applies to those that have it, and one of them must.
-Selection select_named(const CaseOptions& options, const ContractOf& contract_of) {
+Selection select_named(const CaseOptions& options, const ContractOf& contract_of, const Served& served) {
   for (const std::string& op : options.ops) operation_named(op);
-  Selection selection;
+  served.expect_taken_by(options.ops);
+  Selection selection{.notes = served.notes()};
   for (const Operation& operation : operations()) {
     if (!contains(options.ops, operation.name)) continue;
     const std::optional<std::string> own = contract_of(operation.name);
@@ -43,24 +52,32 @@ Selection select_named(const CaseOptions& options, const ContractOf& contract_of
              std::any_of(options.ops.begin(), options.ops.end(),
                          [&](const std::string& op) { return has_setting(operation_named(op), setting); });
     });
-    selection.sources.push_back(
-        source_for(operation, options.contract.empty() ? *own : options.contract, settings, options));
+    add_source(selection,
+               source_for(operation, options.contract.empty() ? *own : options.contract, settings, options),
+               served);
   }
   return selection;
 }
 
 // A misfit is no error here, or adding an operation would break commands that ran before.
-Selection select_fitting(const CaseOptions& options, const ContractOf& contract_of) {
-  Selection selection;
+Selection select_fitting(const CaseOptions& options, const ContractOf& contract_of, const Served& served) {
+  Selection selection{.notes = served.notes()};
   std::optional<std::string> nearest_misfit;
   int64_t most_known = -1;
   for (const Operation& operation : operations()) {
     const std::optional<std::string> own = contract_of(operation.name);
     if (!own) continue;
     if (options.contract.empty()) source_for(operation, *own, {}, options);  // a broken backend is an error
+    if (const std::string reason = served.irrelevant_to(operation.name); !reason.empty()) {
+      selection.left_out.push_back({operation.name, reason});
+      if (!nearest_misfit) nearest_misfit = fmt::format("{}: {}", operation.name, reason);
+      continue;
+    }
     try {
-      selection.sources.push_back(source_for(operation, options.contract.empty() ? *own : options.contract,
-                                             options.settings, options));
+      add_source(selection,
+                 source_for(operation, options.contract.empty() ? *own : options.contract, options.settings,
+                            options),
+                 served);
     } catch (const BadInput& misfit) {
       const int64_t known =
           std::count_if(options.settings.begin(), options.settings.end(),
@@ -81,7 +98,9 @@ Selection select_fitting(const CaseOptions& options, const ContractOf& contract_
 }  // namespace
 
 Selection select_operations(const CaseOptions& options, const ContractOf& contract_of) {
-  return options.ops.empty() ? select_fitting(options, contract_of) : select_named(options, contract_of);
+  const Served served(options);
+  return options.ops.empty() ? select_fitting(options, contract_of, served)
+                             : select_named(options, contract_of, served);
 }
 
 }  // namespace attncheck

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "core/arguments.h"
 #include "harness/generate/draw.h"
@@ -41,9 +42,13 @@ class SpecDrawer {
     draw_features();
     draw_descales();
     draw_side_inputs();
-    draw_batch();
-    draw_windows();
-    fit_budget();
+    if (d_.given().batch == nullptr) {
+      draw_batch();
+      draw_windows();
+      fit_budget();
+    } else {
+      take_given_batch();
+    }
     draw_sharing();
     draw_values();
     require_consequences();
@@ -157,7 +162,11 @@ class SpecDrawer {
   void draw_features() {
     s_.causal = !plain_ || d_.flag("causal", 0.6);
     settings_of<AttentionSpec>().draw(s_, d_, context_);
-    if (d_.flag("custom_scale", 0.3)) s_.scale_factor = d_.chance(0.5) ? d_.real(0.3, 0.9) : d_.real(1.1, 4);
+    if (d_.given().scale > 0) {
+      s_.scale_factor = d_.given().scale * std::sqrt(static_cast<double>(s_.head_dim));
+    } else if (d_.flag("custom_scale", 0.3)) {
+      s_.scale_factor = d_.chance(0.5) ? d_.real(0.3, 0.9) : d_.real(1.1, 4);
+    }
     s_.negative_scale = d_.flag("negative_scale", 0.06);
     if (s_.negative_scale) d_.require("custom_scale", true);
     // Sinks and positions are where the paths go wrong, so they have more of both.
@@ -202,7 +211,25 @@ class SpecDrawer {
     return near_edge(d_, least, most, {s_.page_size, s_.page_size, 16, 32, 64, 64, 128, 256});
   }
 
+  static Length class_of(int64_t keys) {
+    return keys > kLongContext ? Length::long_context
+           : keys > kManyTiles ? Length::many_tiles
+                               : Length::brief;
+  }
+
+  // A model's window hides nothing in a shorter request, so a third of its cases reach its edge or go past
+  // it.
+  void reach_given_window() {
+    const int64_t window = d_.given().window;
+    if (window == 0 || is_long_sum() || !d_.chance(1.0 / 3)) return;
+    const int64_t keys = window + (d_.chance(0.3) ? d_.between(0, 2) : length(3, 600));
+    if (class_of(keys) < length_class_) return;
+    length_class_ = class_of(keys);
+    keys_past_window_ = keys;
+  }
+
   int64_t draw_keys(Length length_class) {
+    if (keys_past_window_ > 0 && length_class == length_class_) return std::exchange(keys_past_window_, 0);
     if (length_class == Length::long_context) {
       if (full_) return d_.chance(0.3) ? 131072 + d_.between(-1, 1) : length(kLongContext + 1, 131072);
       return length(kLongContext + 1, 9000);
@@ -228,6 +255,7 @@ class SpecDrawer {
     const bool is_tiled =
         is_long || d_.flag("many_tiles", is_due(context_, 6, 1) || (full_ && is_due(context_, 2, 0)) ? 1 : 0);
     length_class_ = is_long ? Length::long_context : is_tiled ? Length::many_tiles : Length::brief;
+    reach_given_window();
     const int64_t batch = d_.integer("batch", [&] {
       if (!is_tiled && has_no_requests(context_)) return int64_t{0};
       return d_.chance(full_ ? 0.3 : 0.06) ? d_.log_between(8, full_ ? 256 : 70)
@@ -286,6 +314,38 @@ class SpecDrawer {
       s_.requests.back() = {batch - 1, tokens, tokens};  // as a graph pads its batch
     }
     if (!s_.fits_path()) d_.rule_out(cascade ? "common_prefix_len" : "lq");
+  }
+
+  // The lengths stay as they are. To save time only the heads give way, and not so far that GQA goes
+  // untested.
+  void take_given_batch() {
+    s_.requests = given_requests(d_);
+    int64_t least_cached = INT64_MAX;
+    bool square = true;
+    for (const RequestSpec& request : s_.requests) {
+      if (request.queries > 0) length_class_ = std::max(length_class_, class_of(request.keys));
+      least_cached = std::min(least_cached, request.cached());
+      square = square && request.queries == request.keys;
+    }
+    if (s_.path == Path::cascade) {
+      const auto prefix = [&] { return s_.page_size * d_.between(1, least_cached / s_.page_size); };
+      s_.shared_pages = d_.integer("common_prefix_len", prefix) / s_.page_size;
+      d_.require("common_prefix_len", s_.shared_keys());
+    }
+    if (!s_.fits_path()) d_.rule_out(s_.path == Path::cascade ? "common_prefix_len" : "lq_above_lk");
+    draw_windows();
+    if (plain_ && !square && context_.contract.conventions.causal == CausalCorner::top_left &&
+        (may_depend_on_position() || s_.window_left >= 0 || s_.window_right >= 0))
+      d_.rule_out("causal");
+    const auto size = static_cast<size_t>(context_.size);
+    const auto thin_out = [&](const char* name, int64_t& heads, int64_t few) {
+      while (heads > few && d_.allowed().allows(name, (heads + 1) / 2) &&
+             exceeds(kMostWork[size], kMostNumbers[size]))
+        heads = (heads + 1) / 2;
+    };
+    thin_out("kv_heads", s_.kv_heads, 2);
+    thin_out("group", s_.group, 5);
+    if (exceeds(kInfinity, kMostPinnedNumbers)) d_.rule_out("at most 4e9 numbers in a case");
   }
 
   bool may_hide_keys() const { return s_.causal || s_.window_right >= 0 || s_.mask != Mask::none; }
@@ -433,6 +493,7 @@ class SpecDrawer {
   bool full_;
   bool plain_;
   Length length_class_ = Length::brief;
+  int64_t keys_past_window_ = 0;  // for the first request of that class to take
   AttentionSpec s_;
 };
 

@@ -96,6 +96,10 @@ SettingRows<IndexBatch, IndexBatchArgs> IndexBatch::settings() {
 }
 
 int64_t IndexBatch::propose_long_keys(Draw& d, const DrawContext& context) {
+  if (d.given().batch != nullptr) {
+    const int64_t keys = most_keys(given_requests(d));
+    return keys > kLongIndexContext ? keys : 0;
+  }
   const bool full = context.size == Size::full;
   const bool longest = is_due(context, 50, 19);
   if (!d.flag("long_context", longest || is_due(context, 10, 4) ? 1 : full ? 0.2 : 0)) return 0;
@@ -151,7 +155,13 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   s.requests = draw_requests(d, batch, keys_of, queries_of);
   d.require("lq_above_lk", has_more_queries_than_keys(s.requests));
   d.require("long_context", s.longest() > kLongIndexContext);
-  if (std::max(s.tokens(), 128 * batch) > kMostNumbers / (s.longest() + s.page_size)) d.rule_out("lk");
+  const bool given = d.given().batch != nullptr;
+  if (std::max(s.tokens(), 128 * std::ssize(s.requests)) > kMostNumbers / (s.longest() + s.page_size))
+    d.rule_out(given ? "at most 4e9 numbers in a case" : "lk");
+  if (given && s.shared_pages) {
+    const auto has_page = [&](const RequestSpec& request) { return request.cached() >= s.page_size; };
+    d.require("shared_pages", has_page(s.requests[0]) && std::ranges::count_if(s.requests, has_page) > 1);
+  }
   return s;
 }
 

@@ -50,11 +50,12 @@ AttentionDraw::AttentionDraw(Draw& outer)
 }
 
 void AttentionDraw::prefer(const std::string& name, const Json& allowed) {
+  if (outer_.given().batch != nullptr && (name == "batch" || name == "lq")) return;
   if (!contains(limited_, name)) limit(name, allowed);
 }
 
 AttentionSpec AttentionDraw::draw(const DrawContext& context) {
-  Draw inner(rc::Random(outer_.bits()), allowed_);
+  Draw inner(rc::Random(outer_.bits()), allowed_, outer_.given());
   AttentionSpec spec = AttentionSpec::draw(inner, context);
   if (!inner.conflict().empty()) outer_.rule_out(inner.conflict());
   if (spec.mask == Mask::none && outer_.allowed().has("mask_dtype")) outer_.leave_out("mask_dtype");

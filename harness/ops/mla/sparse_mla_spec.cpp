@@ -141,6 +141,9 @@ SparseMlaSpec SparseMlaSpec::draw(Draw& d, const DrawContext& context) {
   if (d.chance(0.25)) attention.prefer("sinks", true);
   AttentionSpec& a = s.dense.attention = attention.draw(context);
   a.requests.clear();
+  const bool of_model = d.given().scale > 0;
+  if (of_model)
+    a.scale_factor = d.given().scale * std::sqrt(static_cast<double>(s.dense.latent_dim + s.dense.rope_dim));
   if (s.packed && is_fp8(a.dtype)) d.rule_out("kv_dtype");
   if (s.packed) a.kv_dtype = a.dtype;
   a.group = d.integer("heads", [&] {
@@ -155,12 +158,11 @@ SparseMlaSpec SparseMlaSpec::draw(Draw& d, const DrawContext& context) {
   });
   const int64_t work =
       round_up(a.group, 16) * round_up(s.topk + 1, 32) * (2 * s.dense.latent_dim + s.dense.rope_dim + 64);
-  s.tokens = d.integer("tokens", [&] {
-    return has_no_requests(context)
-               ? 0
-               : d.log_between(1,
-                               std::clamp<int64_t>(kMostSparseWork[full ? 1 : 0] / work, 1, full ? 512 : 9));
-  });
+  // With a model's heads and top-k, the budget alone would never allow a second token.
+  const int64_t most_tokens =
+      std::clamp<int64_t>(kMostSparseWork[full ? 1 : 0] / work, of_model ? 3 : 1, full ? 512 : 9);
+  s.tokens =
+      d.integer("tokens", [&] { return has_no_requests(context) ? 0 : d.log_between(1, most_tokens); });
   if (static_cast<double>(s.tokens + 1024) * static_cast<double>(s.topk + a.group * 1024) > 4e9)
     d.rule_out("at most 4e9 numbers in a case");
 

@@ -1,0 +1,158 @@
+#include "harness/generate/shapes/batch_collector.h"
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+
+#include "core/error.h"
+#include "core/limits.h"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kMostFileRequests = int64_t{1} << 26;
+
+using CellLengths = std::vector<int64_t>;
+
+CellLengths between_offsets(const CellLengths& offsets, const std::string& name) {
+  if (offsets.empty() || offsets[0] != 0 || !std::ranges::is_sorted(offsets))
+    reject("'{}' must be a list of offsets that starts at 0 and never falls", name);
+  CellLengths lengths;
+  for (size_t b = 1; b < offsets.size(); ++b) lengths.push_back(offsets[b] - offsets[b - 1]);
+  return lengths;
+}
+
+std::vector<GivenBatch::Request> requests_in_row(const ShapeColumns& columns, const Names& cells) {
+  using enum ColumnRole;
+  const auto read = [&](ColumnRole role, ColumnRole offsets = other) -> std::optional<CellLengths> {
+    const bool by_offsets = columns.of(role) < 0 && offsets != other;
+    const int64_t column = columns.of(by_offsets ? offsets : role);
+    if (column < 0) return std::nullopt;
+    CellLengths lengths = lengths_in_cell(cells[column], columns.names[column]);
+    return by_offsets ? between_offsets(lengths, columns.names[column]) : lengths;
+  };
+  std::optional<CellLengths> lq = read(queries, query_offsets);
+  const std::optional<CellLengths> lk = read(keys, key_offsets);
+  const std::optional<CellLengths> before = read(cached);
+  const size_t size = lk ? lk->size() : before->size();
+  if (lq && lq->size() == 1 && columns.of(queries) >= 0 && cells[columns.of(queries)][0] != '[')
+    lq->resize(size, lq->front());
+  for (const size_t other_size : {lq ? lq->size() : size, before ? before->size() : size}) {
+    if (other_size != size) reject("one list has {} lengths, and another {}", other_size, size);
+  }
+  std::vector<GivenBatch::Request> requests;
+  for (size_t b = 0; b < size; ++b) {
+    const GivenBatch::Request request{lq ? (*lq)[b] : (*lk)[b] - (*before)[b],
+                                      lk ? (*lk)[b] : (*lq)[b] + (*before)[b]};
+    if (before && (request.queries < 0 || request.queries + (*before)[b] > request.keys)) {
+      reject("'{}' is {}, which leaves no room for the queries among {} keys",
+             columns.names[columns.of(cached)], (*before)[b], request.keys);
+    }
+    requests.push_back(request);
+  }
+  // Beside a label, a row is one request, and the batch's size only repeats what the rows show.
+  if (columns.of(count) >= 0 && columns.labels.empty() && size == 1) {
+    const CellLengths copies = *read(count);
+    if (copies.size() != 1 || copies[0] > limits::kRequests)
+      reject("'{}' must be one number from 0 to {}", columns.names[columns.of(count)], limits::kRequests);
+    requests.resize(copies[0], requests[0]);
+  }
+  return requests;
+}
+
+}  // namespace
+
+const ShapeColumns& BatchCollector::unnamed_columns(bool with_label) {
+  static const ShapeColumns two(Names{"queries", "keys"});
+  static const ShapeColumns three(Names{"batch", "queries", "keys"});
+  return with_label ? three : two;
+}
+
+void BatchCollector::open_batch(int64_t line) {
+  file_.batches.push_back({line, {}});
+  is_open_ = true;
+}
+
+GivenBatch& BatchCollector::batch_for(int64_t line, const ShapeColumns& columns, const Names& cells) {
+  if (is_open_) return file_.batches.back();
+  std::string label;
+  for (const int64_t column : columns.labels) {
+    std::string_view cell = cells[column];
+    if (cell.empty()) reject("'{}' is empty, so the row's batch is unknown", columns.names[column]);
+    if (cell.ends_with(".0")) cell.remove_suffix(2);
+    label.append(cell).push_back('\0');
+    if (columns.of(ColumnRole::label) >= 0 || columns.of(ColumnRole::count) >= 0) continue;
+    doubtful_labels_.emplace(cell);
+    ++doubtful_rows_;
+  }
+  const size_t next = file_.batches.size();
+  const size_t place = label.empty() ? next : by_label_.try_emplace(label, next).first->second;
+  if (place == next) file_.batches.push_back({line, {}});
+  return file_.batches[place];
+}
+
+void BatchCollector::add_row(int64_t line, const ShapeColumns& columns, const Names& cells) {
+  const std::vector<GivenBatch::Request> requests = requests_in_row(columns, cells);
+  const bool is_unnamed = &columns == &unnamed_columns(false) || &columns == &unnamed_columns(true);
+  if (file_.reading.empty())
+    file_.reading =
+        is_unnamed ? "its columns have no names, and are read as " + join(columns.names) : columns.reading();
+  if (is_unnamed)
+    reversed_ += std::ranges::count_if(requests, [](const auto& r) { return r.queries > r.keys; });
+  if (requests.size() != 1 && columns.of(ColumnRole::label) < 0 && !is_open_) {
+    file_.batches.push_back({line, requests});  // a row of lists is a batch, whatever its 'batch' means
+  } else {
+    std::vector<GivenBatch::Request>& all = batch_for(line, columns, cells).requests;
+    all.insert(all.end(), requests.begin(), requests.end());
+  }
+  requests_ += std::ssize(requests);
+  if (requests_ > kMostFileRequests)
+    reject("the file has more than {} requests; take a sample of its batches", kMostFileRequests);
+}
+
+// Benchmarks call the batch's size 'batch', and logs its number. Numbers count up, from 0 or by ones.
+void BatchCollector::expect_labels_are_no_sizes() const {
+  std::set<int64_t> numbers;
+  for (const std::string& label : doubtful_labels_) {
+    int64_t number = 0;
+    if (std::from_chars(label.data(), label.data() + label.size(), number).ec != std::errc() || number <= 0)
+      return;
+    numbers.insert(number);
+  }
+  if (numbers.empty() || *numbers.rbegin() == 1) return;
+  if (numbers.size() > 1 && *numbers.rbegin() - *numbers.begin() + 1 == std::ssize(numbers)) return;
+  const bool are_round = std::ranges::all_of(numbers, [](int64_t n) { return n % 8 == 0 || 8 % n == 0; });
+  if (are_round || doubtful_rows_ == std::ssize(numbers)) {
+    reject(
+        "line {}: 'batch', with values up to {}, may be a batch's number or its size; name the column "
+        "batch_id or batch_size",
+        file_.batches[0].line, *numbers.rbegin());
+  }
+}
+
+ShapesFile BatchCollector::finish() {
+  std::erase_if(file_.batches, [](const GivenBatch& batch) { return batch.requests.empty(); });
+  if (file_.batches.empty()) reject("has no requests");
+  expect_labels_are_no_sizes();
+  if (2 * reversed_ > requests_) {
+    reject(
+        "most requests would have more queries than keys, so the keys may come first; name the lengths "
+        "q_len and kv_len");
+  }
+  for (const GivenBatch& batch : file_.batches) {
+    int64_t queries = 0;
+    int64_t longest = 0;
+    for (const GivenBatch::Request& request : batch.requests) {
+      queries += request.queries;
+      longest = std::max(longest, request.keys);
+    }
+    if (std::ssize(batch.requests) > limits::kRequests || std::max(queries, longest) > limits::kTokens) {
+      reject(
+          "line {}: the batch is past the limits of {} requests, {} queries, and as many keys in a request",
+          batch.line, limits::kRequests, limits::kTokens);
+    }
+  }
+  return std::move(file_);
+}
+
+}  // namespace attncheck

@@ -1,0 +1,215 @@
+// From a config.json to the kinds of layer that one rank computes.
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "core/error.h"
+#include "core/files.h"
+#include "core/limits.h"
+#include "harness/generate/python_json.h"
+#include "harness/ops/model/layer_types.h"
+#include "harness/ops/model/model.h"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kWidestHidden = int64_t{1} << 24;
+constexpr double kLeastFactor = 1e-9;  // for a scale, and for what one is computed from
+constexpr double kMostFactor = 1e9;
+
+// Fields that change attention in a way that no case has.
+constexpr std::pair<const char*, const char*> kUnexpressedFields[] = {
+    {"dual_chunk_attention_config", "dual chunk attention"},
+    {"block_configs", "the sizes that it gives for each layer"},
+    {"blocksparse_block_size", "block-sparse attention"},
+    {"sparse_config", "block-sparse attention"},
+    {"sparse_attention_config", "block-sparse attention"},
+    {"prefix_lm", "a prefix whose tokens all see each other"}};
+
+int64_t hidden_size_of(const ModelConfig& c) {
+  return c.required({"hidden_size", "n_embd", "d_model", "n_embed", "dim"}, 1, kWidestHidden);
+}
+
+std::optional<int64_t> stated_kv_heads(const ModelConfig& c) {
+  if (c.flag({"multi_query_attention"})) return c.required({"multi_query_group_num"}, 1, limits::kHeads);
+  if (c.flag({"multi_query"}) && !c.flag({"new_decoder_architecture"})) return 1;
+  if (c.text({"attn_type"}) == "multiquery_attention") return 1;
+  return c.integer({"kv_n_heads", "num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads"}, 1,
+                   limits::kHeads);
+}
+
+void read_sizes(const ModelConfig& c, AttentionLayer& layer) {
+  layer.heads = c.required({"num_attention_heads", "decoder_attention_heads", "n_head", "n_heads",
+                            "num_heads", "attention_heads", "num_decoder_attention_heads"},
+                           1, limits::kHeads);
+  if (const auto rank = c.integer({"kv_lora_rank"}, 1, limits::kHeadDim / 2)) {
+    layer.latent = {*rank, c.required({"qk_rope_head_dim"}, 0, limits::kHeadDim / 2)};
+    layer.kv_heads = layer.heads;
+    layer.head_dim = c.required({"qk_nope_head_dim"}, 1, limits::kHeadDim / 2) + layer.latent->rope_dim;
+    layer.head_dim_v = c.required({"v_head_dim"}, 1, limits::kHeadDim);
+    return;
+  }
+  layer.kv_heads = stated_kv_heads(c).value_or(layer.heads);
+  const auto stated = c.integer(
+      {"head_dim", "attention_head_dim", "d_kv", "kv_channels", "d_head", "dim_head"}, 1, limits::kHeadDim);
+  layer.head_dim = stated ? *stated : hidden_size_of(c) / layer.heads;
+  if (layer.head_dim < 1 || layer.head_dim > limits::kHeadDim) {
+    reject("a hidden size of {} and {} give heads of {}, but the limit is 1 to {}", hidden_size_of(c),
+           count_of(layer.heads, "head"), layer.head_dim, limits::kHeadDim);
+  }
+  layer.head_dim_v = c.integer({"v_head_dim"}, 1, limits::kHeadDim).value_or(layer.head_dim);
+}
+
+// MLA multiplies its scale by the square of YaRN's factor. Other models put that into their rotary tables.
+double yarn_gain(const ModelConfig& c) {
+  const ModelConfig rope = c.part({"rope_scaling", "rope_parameters"});
+  if (contains({"", "default"}, rope.text({"rope_type", "type"}))) return 1;
+  const double weight = rope.real({"mscale_all_dim"}, 0, 100).value_or(0);
+  const double stretch = weight == 0 ? 1 : rope.real({"factor"}, 0, kMostFactor).value_or(1);
+  return std::pow(1 + 0.1 * weight * std::log(std::max(stretch, 1.0)), 2);
+}
+
+double scale_of(const ModelConfig& c, const AttentionLayer& layer) {
+  const auto size = static_cast<double>(layer.head_dim);
+  if (c.is(ModelTrait::unit_scale) || !c.flag({"scale_attn_weights"}, true)) return 1;
+  if (c.is(ModelTrait::half_head_scale)) return 1 / std::sqrt(size / 2);
+  if (const auto own = c.real({"attention_multiplier", "softmax_scale"}, kLeastFactor, kMostFactor))
+    return *own;
+  const double usual =
+      1 / std::sqrt(c.real({"query_pre_attn_scalar"}, kLeastFactor, kMostFactor).value_or(size));
+  return layer.latent ? usual * yarn_gain(c) : usual;
+}
+
+bool is_causal_model(const ModelConfig& c) {
+  const Json* both_ways = c.find({"use_bidirectional_attention"});
+  if (both_ways != nullptr && (*both_ways == true || *both_ways == "all")) return false;
+  return c.is(ModelTrait::encoder) ? c.flag({"is_decoder"}) : c.flag({"is_causal", "causal"}, true);
+}
+
+void read_window(const ModelConfig& c, AttentionLayer& layer) {
+  const int64_t window = window_of(c);
+  if (window == 0) return;
+  if (layer.causal) {
+    const bool is_halved = c.find({"sliding_window"}) == nullptr && c.find({"local_attention"}) != nullptr;
+    layer.window_left = std::max<int64_t>(is_halved ? window / 2 : window, 1) - 1;
+  } else {
+    layer.window_left = layer.window_right =
+        c.integer({"local_attention"}, 1, window * 2 + 1).value_or(window) / 2;
+  }
+}
+
+AttentionLayer read_layer(const ModelConfig& general, int64_t number, LayerType::Form form) {
+  const bool windowed = form == LayerType::Form::windowed;
+  const ModelConfig c = general.for_layer(number, windowed);
+  AttentionLayer layer;
+  read_sizes(c, layer);
+  layer.causal = is_causal_model(c);
+  if (windowed) read_window(c, layer);
+  layer.scale = scale_of(c, layer);
+  if (c.flag({"scale_attn_by_inverse_layer_idx"})) layer.scale /= static_cast<double>(number + 1);
+  layer.softcap = c.real({"attn_logit_softcapping"}, 0, 1 << 20).value_or(0);
+  layer.alibi = c.is(ModelTrait::alibi) || c.flag({"alibi", "use_alibi"}) ||
+                c.text({"position_embedding_type"}) == "alibi";
+  const bool is_wide = windowed && c.is(ModelTrait::wide_local_layers);
+  if (is_wide && c.find({"swa_num_key_value_heads"}) == nullptr) layer.kv_heads *= 2;
+  layer.sinks = c.flag({windowed ? "add_swa_attention_sink_bias" : "add_full_attention_sink_bias"},
+                       is_wide || c.is(ModelTrait::sinks));
+  if (form == LayerType::Form::indexed) {
+    layer.indexer = {c.required({"index_n_heads"}, 1, limits::kHeads),
+                     c.required({"index_head_dim"}, 1, limits::kHeadDim),
+                     c.required({"index_topk"}, 1, limits::kRequests), hidden_size_of(c),
+                     c.required({"q_lora_rank"}, 1, kWidestHidden)};
+  }
+  return layer;
+}
+
+// With more ranks than KV heads, engines give each rank a copy of one.
+AttentionLayer share_of_rank(AttentionLayer layer, int64_t tp) {
+  if (layer.heads % layer.kv_heads != 0)
+    reject("{} cannot share {} evenly", count_of(layer.heads, "head"), count_of(layer.kv_heads, "KV head"));
+  if (layer.heads % tp != 0) reject("--tp {} does not divide its {}", tp, count_of(layer.heads, "head"));
+  if (layer.kv_heads % tp != 0 && tp % layer.kv_heads != 0)
+    reject("--tp {} neither divides its {} KV heads nor is a multiple of them", tp, layer.kv_heads);
+  layer.heads /= tp;
+  layer.kv_heads = std::max<int64_t>(layer.kv_heads / tp, 1);
+  return layer;
+}
+
+void add_layers(const ModelConfig& config, int64_t tp, ServedModel& model) {
+  std::map<std::string, std::vector<int64_t>> unexpressed;
+  const std::vector<LayerType> types = layer_types_of(config);
+  for (int64_t number = 0; number < std::ssize(types); ++number) {
+    const auto& [form, what] = types[number];
+    if (!what.empty()) unexpressed[what].push_back(number);
+    if (form == LayerType::Form::unexpressed || form == LayerType::Form::feed_forward) continue;
+    const AttentionLayer layer = share_of_rank(read_layer(config, number, form), tp);
+    auto kind = std::ranges::find(model.kinds, layer, &LayerKind::layer);
+    if (kind == model.kinds.end()) kind = model.kinds.insert(kind, {layer, {}});
+    kind->numbers.push_back(number);
+  }
+  for (const auto& [what, numbers] : unexpressed)
+    model.unexpressed.push_back(fmt::format("{}, in {}", what, layer_numbers(numbers)));
+  if (model.kinds.empty())
+    reject("has no attention that attncheck can express{}{}", unexpressed.empty() ? "" : ", only ",
+           join(model.unexpressed, "; "));
+}
+
+// Cross-attention has the decoder's heads, and sees every key.
+void add_encoder(const ModelConfig& config, ServedModel& model) {
+  AttentionLayer layer = model.kinds.back().layer;
+  layer.causal = false;
+  layer.window_left = -1;
+  model.kinds.push_back({layer, {}});
+  if (config.integer({"encoder_attention_heads"}, 1, limits::kHeads) !=
+      config.integer({"decoder_attention_heads"}, 1, limits::kHeads))
+    model.unexpressed.emplace_back("the encoder's own number of heads; it is checked with the decoder's");
+}
+
+void add_caveats(const ModelConfig& config, ServedModel& model) {
+  if (const std::string what = unexpressed_in_type(config.type()); !what.empty())
+    model.unexpressed.push_back(what);
+  for (const auto& [name, what] : kUnexpressedFields) {
+    if (const Json* value = config.find({name}); value != nullptr && *value != false)
+      model.unexpressed.push_back(fmt::format("'{}': {}", name, what));
+  }
+  if (config.text({"use_bidirectional_attention"}) == "vision" ||
+      (config.type() == "gemma3_text" && !config.other_parts().empty()))
+    model.unexpressed.emplace_back("the tokens of an image, which all see each other");
+  if (const std::string positions = config.text({"position_embedding_type"});
+      positions.starts_with("relative_key"))
+    model.unexpressed.emplace_back(
+        "the learned bias for relative positions; its layers are checked without it");
+  for (const std::string& part : config.other_parts())
+    model.unexpressed.push_back(fmt::format("'{}', which is no part of the language model", part));
+  if (!config.is(ModelTrait::known)) {
+    model.assumed.push_back(fmt::format(
+        "{}, so its fields are read in the usual way. Its code may add a scale, sinks or a window that they "
+        "do "
+        "not show",
+        config.type().empty() ? "the file has no model_type"
+                              : fmt::format("attncheck does not know the model type '{}'", config.type())));
+  }
+  if (config.is_nested() && !model.kinds[0].layer.latent && config.find({"num_key_value_heads"}) == nullptr &&
+      config.find({"num_attention_heads"}) != nullptr)
+    model.assumed.emplace_back("each head has its own KV head, since the file lacks 'num_key_value_heads'");
+}
+
+}  // namespace
+
+ServedModel read_model(const std::filesystem::path& path, int64_t tp) {
+  std::error_code ignored;
+  const std::filesystem::path file =
+      std::filesystem::is_directory(path, ignored) ? path / "config.json" : path;
+  const Json json = parse_json_object(with_non_finite_quoted(read_text_file(file)), file.string());
+  return in_context(file.string(), [&] {
+    const ModelConfig config(json);
+    ServedModel model{config.type()};
+    add_layers(config, tp, model);
+    if (config.flag({"is_encoder_decoder"})) add_encoder(config, model);
+    model.vocab = config.integer({"vocab_size", "padded_vocab_size"}, 1, INT32_MAX).value_or(0);
+    add_caveats(config, model);
+    return model;
+  });
+}
+
+}  // namespace attncheck

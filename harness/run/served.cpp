@@ -1,0 +1,225 @@
+#include "harness/run/served.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "harness/generate/shapes/shapes_file.h"
+
+namespace attncheck {
+namespace {
+
+// The widest window whose edge drawn lengths are taken to, by Size. Each is about its longest request.
+constexpr int64_t kWidestReachedWindow[] = {8192, 131072};
+
+Names model_notes(const ServedModel& model, const CaseOptions& options) {
+  Names notes{fmt::format("model {}{}{}", options.model.string(), model.type.empty() ? "" : ": " + model.type,
+                          options.tp > 1 ? fmt::format(", on one of {} ranks", options.tp) : "")};
+  for (const LayerKind& kind : model.kinds)
+    notes.push_back(fmt::format("  {}: {}", kind.name(), kind.description()));
+  for (const std::string& what : model.assumed) notes.push_back("  assumed: " + what);
+  for (const std::string& what : model.unexpressed) notes.push_back("  NOT checked: " + what);
+  return notes;
+}
+
+std::string shapes_note(const ShapesFile& file, const std::filesystem::path& path) {
+  int64_t requests = 0;
+  GivenBatch::Request sum;
+  int64_t longest = 0;
+  for (const GivenBatch& batch : file.batches) {
+    requests += std::ssize(batch.requests);
+    for (const auto& [queries, keys] : batch.requests) {
+      sum = {sum.queries + queries, sum.keys + keys};
+      longest = std::max(longest, keys);
+    }
+  }
+  return fmt::format("shapes {}: {} with {}, {} and {}, the longest with {}; {}", path.string(),
+                     count_of(std::ssize(file.batches), "batch", "batches"), count_of(requests, "request"),
+                     count_of(sum.queries, "query", "queries"), count_of(sum.keys, "key"), longest,
+                     file.reading);
+}
+
+bool is_off(const Value& value) {
+  return value == Value(false) || value == Value(int64_t{-1}) || value == Value(0.0) ||
+         value == Value(std::string("none"));
+}
+
+std::string assignment_of(const std::string& name, const Value& value) {
+  return name + "=" + (std::holds_alternative<double>(value) ? to_text(to_json(value)) : to_string(value));
+}
+
+std::string ruled_out(const std::string& name) {
+  return name.find(' ') != std::string::npos ? "the limit is " + name
+                                             : fmt::format("'{}' conflicts with the rest of the case", name);
+}
+
+std::string evident_misfit(const AllowedSettings& allowed, const GivenBatch& batch) {
+  if (!allowed.allows("batch", std::ssize(batch.requests))) return "the contract or --set limits 'batch'";
+  const bool has_queries = allowed.has("lq");
+  for (const auto& [queries, keys] : batch.requests) {
+    if (has_queries && !allowed.allows("lq", queries)) return "the contract or --set limits 'lq'";
+    if (!allowed.allows("lk", keys)) return "the contract or --set limits 'lk'";
+  }
+  return "";
+}
+
+// Coverage should not ask for a feature that no layer has.
+void limit_to_kinds(CaseSource& source, const std::vector<LayerPins>& layers) {
+  std::map<std::string, Json> values;
+  std::map<std::string, size_t> pinned_in;
+  for (const LayerPins& layer : layers) {
+    for (const auto& [name, value] : layer.values) {
+      if (!source.allowed.has(name) || source.allowed.is_pinned(name)) continue;
+      Json& list = values[name];
+      if (std::find(list.begin(), list.end(), to_json(value)) == list.end()) list.push_back(to_json(value));
+      ++pinned_in[name];
+    }
+  }
+  for (const auto& [name, list] : values) {
+    if (pinned_in[name] == layers.size()) source.allowed.restrict(name, list);
+  }
+}
+
+}  // namespace
+
+Served::Served(const CaseOptions& options) : cases_(options.cases) {
+  if (!options.model.empty()) {
+    model_ = read_model(options.model, options.tp);
+    notes_ = model_notes(*model_, options);
+  }
+  if (!options.shapes.empty()) {
+    ShapesFile file = read_shapes(options.shapes);
+    notes_.push_back(shapes_note(file, options.shapes));
+    batches_ = std::make_shared<const std::vector<GivenBatch>>(std::move(file.batches));
+  }
+}
+
+std::string Served::irrelevant_to(const std::string& op) const {
+  if (batches_ && !takes_shapes(op)) return "--shapes does not apply";
+  if (model_ && takes_model(op) && pins_of(*model_, op).empty()) return "the model has no such layer";
+  return model_ && !batches_ && !takes_model(op) ? "--model does not apply" : "";
+}
+
+void Served::expect_taken_by(const Names& ops) const {
+  if (model_ && std::ranges::none_of(ops, takes_model)) reject("--model pins nothing in {}", join(ops));
+  if (batches_ && std::ranges::none_of(ops, takes_shapes))
+    reject("--shapes does not apply to {}: it needs requests with keys", join(ops));
+}
+
+CaseKind Served::kind_for(const CaseSource& source, const LayerPins& layer, Names& notes) const {
+  const AllowedSettings& allowed = source.allowed;
+  const auto is_set = [&](const std::string& name) { return allowed.has(name) && allowed.is_pinned(name); };
+  CaseKind kind;
+  Names shown;
+  Names replaced;
+  for (const auto& [name, value] : layer.values) {
+    if (!allowed.has(name)) {
+      if (!is_off(value) || name == "causal") reject("the operation has no {}", name);
+      continue;
+    }
+    const std::string pin = assignment_of(name, value);
+    if (is_set(name) && !(allowed.allows(name, value) && allowed.listed(name).size() <= 1)) {
+      replaced.push_back(pin);
+    } else if (!allowed.allows(name, value)) {
+      reject("the contract rules out {}", pin);
+    } else {
+      if (!is_set(name)) kind.pins.push_back(pin);
+      if (!is_off(value) || name == "causal") shown.push_back(pin);
+    }
+  }
+  const bool has_scale =
+      layer.scale > 0 && (!allowed.has("custom_scale") || allowed.allows("custom_scale", true));
+  if (has_scale) {
+    kind.given.scale = layer.scale;
+    shown.push_back(fmt::format("and the scale {:g}", layer.scale));
+  }
+  const bool has_window = layer.window > 0 && allowed.allows("window_left", layer.window - 1);
+  const bool reaches_window = layer.window <= kWidestReachedWindow[static_cast<size_t>(source.size)];
+  if (has_window && reaches_window) kind.given.window = layer.window;
+  if (const std::string conflict = source.conflict(kind, nullptr); !conflict.empty())
+    reject("{}", ruled_out(conflict));
+  if (batches_ && takes_shapes(source.operation->name)) add_batches(source, kind);
+
+  if (layer.values.empty()) return kind;
+  const std::string where = fmt::format("{}, for {}", source.operation->name, layer.layers);
+  if (!shown.empty()) notes.push_back(fmt::format("pinned in {}: {}", where, join(shown, " ")));
+  if (!replaced.empty()) notes.push_back(fmt::format("  --set replaces the model's {}", join(replaced, " ")));
+  if (has_window && !reaches_window && !kind.batches)
+    notes.push_back(fmt::format(
+        "  NOT checked: the window's edge, since drawn requests have fewer than {} keys", layer.window));
+  return kind;
+}
+
+void Served::add_batches(const CaseSource& source, CaseKind& kind) const {
+  CaseSource alone = source;
+  alone.kinds.clear();
+  kind.batches = std::make_shared<BatchOrder>(
+      batches_, source.seed, [&](const GivenBatch& batch) { return evident_misfit(source.allowed, batch); },
+      [alone, kind](const GivenBatch& batch) {
+        const std::string conflict = alone.conflict(kind, &batch);
+        return conflict.empty() ? conflict : ruled_out(conflict);
+      });
+  if (kind.batches->for_case(0) != nullptr) return;
+  Names reasons;
+  for (const auto& [reason, left_out] : kind.batches->left_out()) reasons.push_back(reason);
+  reject("no batch of --shapes fits: {}", join(reasons, "; "));
+}
+
+Names Served::coverage_notes(const CaseSource& source, const Names& layers) const {
+  constexpr int64_t kRounds = 4;  // each takes every batch that fits
+  const int64_t total = std::ssize(*batches_);
+  std::set<const GivenBatch*> taken;
+  for (int64_t index = 0; index < std::min(cases_, kRounds * total * std::ssize(layers)); ++index)
+    taken.insert(source.batch_of(index));
+  Names notes{fmt::format("{}: {} cover{} {} of {}{}", source.operation->name, count_of(cases_, "case"),
+                          cases_ == 1 ? "s" : "", taken.size(), count_of(total, "batch", "batches"),
+                          std::ssize(taken) == cases_ && cases_ < total ? ", drawn at random" : "")};
+  for (size_t k = 0; k < layers.size(); ++k) {
+    for (const auto& [reason, left_out] : source.kinds[k].batches->left_out()) {
+      notes.push_back(fmt::format(
+          "  NOT checked{}: {}, the first on line {}: {}", layers.size() > 1 ? " for " + layers[k] : "",
+          count_of(left_out.batches, "batch", "batches"), left_out.first_line, reason));
+    }
+  }
+  return notes;
+}
+
+Names Served::narrow(CaseSource& source) const {
+  const std::string& op = source.operation->name;
+  const bool has_layers = model_ && takes_model(op);
+  const bool has_batches = batches_ && takes_shapes(op);
+  Names notes;
+  if (model_ && !has_layers) notes.push_back(op + ": --model does not apply");
+  if (batches_ && !has_batches) notes.push_back(op + ": --shapes does not apply");
+  if (!has_layers && !has_batches) return notes;
+
+  const std::vector<LayerPins> wanted = has_layers ? pins_of(*model_, op) : std::vector<LayerPins>(1);
+  if (wanted.empty()) reject("the model has no layer that this operation serves");
+  std::vector<LayerPins> kept;
+  Names names;
+  Names misfits;
+  for (const LayerPins& layer : wanted) {
+    try {
+      source.kinds.push_back(kind_for(source, layer, notes));
+      kept.push_back(layer);
+      names.push_back(layer.layers);
+    } catch (const BadInput& misfit) {
+      misfits.push_back(has_layers ? fmt::format("for {}, {}", layer.layers, misfit.what()) : misfit.what());
+    }
+  }
+  if (kept.empty()) reject("{}", join(misfits, "; "));
+  limit_to_kinds(source, kept);
+  for (const std::string& misfit : misfits) notes.push_back(fmt::format("NOT checked in {}: {}", op, misfit));
+  if (cases_ < std::ssize(kept)) {
+    notes.push_back(fmt::format("NOT checked in {}: the last {} of its {} kinds of layer, for lack of cases",
+                                op, std::ssize(kept) - cases_, kept.size()));
+  }
+  if (has_batches) {
+    const Names coverage = coverage_notes(source, names);
+    notes.insert(notes.end(), coverage.begin(), coverage.end());
+  }
+  return notes;
+}
+
+}  // namespace attncheck
