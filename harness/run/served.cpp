@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "harness/generate/shapes/shapes_file.h"
+#include "harness/ops/attention/attention_spec.h"
 
 namespace attncheck {
 namespace {
@@ -23,21 +24,24 @@ Names model_notes(const ServedModel& model, const CaseOptions& options) {
   return notes;
 }
 
+int64_t longest_request(const ShapesFile& file) {
+  int64_t longest = 0;
+  for (const GivenBatch& batch : file.batches)
+    longest = std::max(longest, std::ranges::max(batch.requests, {}, &GivenBatch::Request::keys).keys);
+  return longest;
+}
+
 std::string shapes_note(const ShapesFile& file, const std::filesystem::path& path) {
   int64_t requests = 0;
   GivenBatch::Request sum;
-  int64_t longest = 0;
   for (const GivenBatch& batch : file.batches) {
     requests += std::ssize(batch.requests);
-    for (const auto& [queries, keys] : batch.requests) {
-      sum = {sum.queries + queries, sum.keys + keys};
-      longest = std::max(longest, keys);
-    }
+    for (const auto& [queries, keys] : batch.requests) sum = {sum.queries + queries, sum.keys + keys};
   }
   return fmt::format("shapes {}: {} with {}, {} and {}, the longest with {}; {}", path.string(),
                      count_of(std::ssize(file.batches), "batch", "batches"), count_of(requests, "request"),
-                     count_of(sum.queries, "query", "queries"), count_of(sum.keys, "key"), longest,
-                     file.reading);
+                     count_of(sum.queries, "query", "queries"), count_of(sum.keys, "key"),
+                     longest_request(file), file.reading);
 }
 
 bool is_off(const Value& value) {
@@ -62,6 +66,16 @@ std::string evident_misfit(const AllowedSettings& allowed, const GivenBatch& bat
     if (!allowed.allows("lk", keys)) return "the contract or --set limits 'lk'";
   }
   return "";
+}
+
+bool can_pass_window(const CaseSource& source, int64_t window) {
+  const AllowedSettings& allowed = source.allowed;
+  const std::vector<Value> lengths = allowed.listed("lk");
+  if (!lengths.empty()) return std::ranges::max(lengths) > Value(window);
+  return window <= kWidestReachedWindow[static_cast<size_t>(source.size)] &&
+         allowed.nearest("lk", 2 * window) > window &&
+         (window < kLongContext || allowed.allows("long_context", true)) &&
+         (window < kManyTiles || allowed.allows("many_tiles", true));
 }
 
 // Coverage should not ask for a feature that no layer has.
@@ -91,6 +105,7 @@ Served::Served(const CaseOptions& options) : cases_(options.cases) {
   if (!options.shapes.empty()) {
     ShapesFile file = read_shapes(options.shapes);
     notes_.push_back(shapes_note(file, options.shapes));
+    longest_ = longest_request(file);
     batches_ = std::make_shared<const std::vector<GivenBatch>>(std::move(file.batches));
   }
 }
@@ -110,16 +125,17 @@ void Served::expect_taken_by(const Names& ops) const {
 CaseKind Served::kind_for(const CaseSource& source, const LayerPins& layer, Names& notes) const {
   const AllowedSettings& allowed = source.allowed;
   const auto is_set = [&](const std::string& name) { return allowed.has(name) && allowed.is_pinned(name); };
+  const Json limits = allowed.to_json();
   CaseKind kind;
   Names shown;
   Names replaced;
   for (const auto& [name, value] : layer.values) {
     if (!allowed.has(name)) {
-      if (!is_off(value) || name == "causal") reject("the operation has no {}", name);
+      if (!is_off(value)) reject("the operation has no {}", name);
       continue;
     }
     const std::string pin = assignment_of(name, value);
-    if (is_set(name) && !(allowed.allows(name, value) && allowed.listed(name).size() <= 1)) {
+    if (is_set(name) && limits.at(name) != Json::array({to_json(value)})) {
       replaced.push_back(pin);
     } else if (!allowed.allows(name, value)) {
       reject("the contract rules out {}", pin);
@@ -135,8 +151,9 @@ CaseKind Served::kind_for(const CaseSource& source, const LayerPins& layer, Name
     shown.push_back(fmt::format("and the scale {:g}", layer.scale));
   }
   const bool has_window = layer.window > 0 && allowed.allows("window_left", layer.window - 1);
-  const bool reaches_window = layer.window <= kWidestReachedWindow[static_cast<size_t>(source.size)];
-  if (has_window && reaches_window) kind.given.window = layer.window;
+  const bool reaches_window =
+      has_window && (batches_ ? longest_ > layer.window : can_pass_window(source, layer.window));
+  if (reaches_window) kind.given.window = layer.window;
   if (const std::string conflict = source.conflict(kind, nullptr); !conflict.empty())
     reject("{}", ruled_out(conflict));
   if (batches_ && takes_shapes(source.operation->name)) add_batches(source, kind);
@@ -145,9 +162,9 @@ CaseKind Served::kind_for(const CaseSource& source, const LayerPins& layer, Name
   const std::string where = fmt::format("{}, for {}", source.operation->name, layer.layers);
   if (!shown.empty()) notes.push_back(fmt::format("pinned in {}: {}", where, join(shown, " ")));
   if (!replaced.empty()) notes.push_back(fmt::format("  --set replaces the model's {}", join(replaced, " ")));
-  if (has_window && !reaches_window && !kind.batches)
+  if (has_window && !reaches_window)
     notes.push_back(fmt::format(
-        "  NOT checked: the window's edge, since drawn requests have fewer than {} keys", layer.window));
+        "  NOT checked: the window's edge, since no request is made longer than {} keys", layer.window));
   return kind;
 }
 
@@ -172,8 +189,9 @@ Names Served::coverage_notes(const CaseSource& source, const Names& layers) cons
   std::set<const GivenBatch*> taken;
   for (int64_t index = 0; index < std::min(cases_, kRounds * total * std::ssize(layers)); ++index)
     taken.insert(source.batch_of(index));
-  Names notes{fmt::format("{}: {} cover{} {} of {}{}", source.operation->name, count_of(cases_, "case"),
-                          cases_ == 1 ? "s" : "", taken.size(), count_of(total, "batch", "batches"),
+  Names notes{fmt::format("{}: {} {} of {}{}", source.operation->name,
+                          cases_ == 1 ? "case 0 covers" : fmt::format("cases 0 to {} cover", cases_ - 1),
+                          taken.size(), count_of(total, "batch", "batches"),
                           std::ssize(taken) == cases_ && cases_ < total ? ", drawn at random" : "")};
   for (size_t k = 0; k < layers.size(); ++k) {
     for (const auto& [reason, left_out] : source.kinds[k].batches->left_out()) {
@@ -194,12 +212,14 @@ Names Served::narrow(CaseSource& source) const {
   if (batches_ && !has_batches) notes.push_back(op + ": --shapes does not apply");
   if (!has_layers && !has_batches) return notes;
 
-  const std::vector<LayerPins> wanted = has_layers ? pins_of(*model_, op) : std::vector<LayerPins>(1);
+  std::vector<LayerPins> wanted = has_layers ? pins_of(*model_, op) : std::vector<LayerPins>(1);
   if (wanted.empty()) reject("the model has no layer that this operation serves");
   std::vector<LayerPins> kept;
   Names names;
   Names misfits;
-  for (const LayerPins& layer : wanted) {
+  for (LayerPins& layer : wanted) {
+    if (source.allowed.has("head_dim_v") && source.allowed.is_pinned("head_dim_v"))  // that follows from it
+      std::erase_if(layer.values, [](const auto& value) { return value.first == "unequal_head_dims"; });
     try {
       source.kinds.push_back(kind_for(source, layer, notes));
       kept.push_back(layer);

@@ -32,6 +32,7 @@ class Served {
   int64_t cases_;
   std::optional<ServedModel> model_;
   BatchOrder::Batches batches_;
+  int64_t longest_ = 0;  // the most keys that one of their requests has
   Names notes_;
 };
 

@@ -16,7 +16,7 @@ class CsvRows {
  public:
   CsvRows(std::string_view text, char delimiter) : text_(text), delimiter_(delimiter) {}
 
-  // Goes to the next row that has a letter or a digit. Its empty cells at the end are dropped.
+  // Goes to the next row that is neither empty nor a rule. Its empty cells at the end are dropped.
   bool next() {
     while (!text_.empty()) {
       line = next_line_;
@@ -29,13 +29,26 @@ class CsvRows {
       take('\n');
       ++next_line_;
       while (!cells.empty() && cells.back().empty()) cells.pop_back();
-      if (std::ranges::any_of(cells, [](const std::string& cell) { return !letters_of(cell).empty(); }))
-        return true;
+      if (delimiter_ == ' ' && cells.size() > 1 && cells[0] == "#") {  // as NumPy writes a header
+        cells.erase(cells.begin());
+        cells[0].insert(0, "# ");
+      }
+      const auto has_content = [](const std::string& cell) {
+        return cell.find_first_not_of("-=:+|`~ ") != std::string::npos;
+      };
+      if (std::ranges::any_of(cells, has_content)) return true;
     }
     return false;
   }
 
-  bool is_comment() const { return cells[0].starts_with('#'); }
+  // Neither a column named #, a label such as #1, nor a spreadsheet's error such as #REF! starts one.
+  bool is_comment() const {
+    const std::string& first = cells[0];
+    const bool is_value =
+        first.find(' ') == std::string::npos && (first.find_first_of("0123456789!?") != std::string::npos ||
+                                                 first == "#N/A" || (first == "#" && cells.size() > 1));
+    return first.starts_with('#') && !is_value;
+  }
 
   Names cells;
   int64_t line = 0;
@@ -103,13 +116,17 @@ struct CsvStart {
 CsvStart start_with(std::string_view text, char delimiter) {
   CsvRows rows(text, delimiter);
   CsvStart start{rows};
+  std::optional<CsvRows> damaged;  // the first row that has a number, and so may be no title
   for (int64_t row = 0; row < kMostTitleRows && rows.next(); ++row) {
     const int64_t numbers = rows.is_comment() ? 0 : std::ranges::count_if(rows.cells, is_numeric);
     const int64_t known = numbers > 0 ? 0 : known_names(rows.cells);
     const bool is_data = numbers >= 2 && start.has_header && rows.cells.size() <= start.rows.cells.size();
     if (is_data) return {start.rows, start.score + kMostColumns, true};
-    if (numbers >= 2 && numbers == std::ssize(rows.cells))
-      return start.has_header && start.score > 1 ? start : CsvStart{rows, 1, false};
+    if (numbers >= 2 && numbers == std::ssize(rows.cells)) {
+      if (start.has_header && start.score > 1) return start;
+      return {damaged && damaged->cells.size() <= rows.cells.size() ? *damaged : rows, 1, false};
+    }
+    if (numbers > 0 && !damaged) damaged = rows;
     // A prose comment is no header, though it may well speak of queries and keys.
     if (rows.is_comment() && 2 * known <= std::ssize(rows.cells)) continue;
     if (numbers == 0 && (known > 0 || rows.cells.size() > 1) && known >= start.score)
@@ -149,9 +166,9 @@ void collect_csv(std::string_view text, BatchCollector& batches) {
   CsvRows& rows = start.rows;
   const Names first = rows.cells;
   const int64_t start_line = rows.line;
-  if (!start.has_header && first.size() > 3)
-    reject("line {}: has {} columns and no header; add one that names q_len and kv_len", rows.line,
-           first.size());
+  if (!start.has_header && (first.size() < 2 || first.size() > 3))
+    reject("line {}: has {} and no header; add one that names q_len and kv_len", rows.line,
+           count_of(std::ssize(first), "column"));
   std::optional<ShapeColumns> named;
   if (start.has_header) in_context(fmt::format("line {}", rows.line), [&] { named.emplace(first); });
   const ShapeColumns& columns = named ? *named : BatchCollector::unnamed_columns(first.size() == 3);

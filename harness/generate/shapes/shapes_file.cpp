@@ -21,7 +21,9 @@ ShapesFile read_shapes(const std::filesystem::path& path) {
     if (text.find('\0') != std::string_view::npos)
       reject("is not text; expected CSV or JSON lines, in UTF-8 and not compressed");
     if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-    const size_t first = text.find_first_not_of(" \t\r\n");
+    size_t first = text.find_first_not_of(" \t\r\n");
+    while (first != std::string_view::npos && starts_remark(text.substr(first)))
+      first = text.find_first_not_of(" \t\r\n", text.find('\n', first));
     BatchCollector batches;
     if (first != std::string_view::npos)
       (text[first] == '{' || text[first] == '[' ? collect_json : collect_csv)(text, batches);

@@ -19,6 +19,11 @@ struct ShapesFile {
 
 ShapesFile read_shapes(const std::filesystem::path& path);
 
+// A line that holds no JSON: a comment, or the fence around text that was copied from Markdown.
+inline bool starts_remark(std::string_view text) {
+  return text.starts_with('#') || text.starts_with("//") || text.starts_with("```");
+}
+
 // One for each format.
 void collect_csv(std::string_view text, BatchCollector& batches);
 void collect_json(std::string_view text, BatchCollector& batches);

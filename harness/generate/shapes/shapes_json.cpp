@@ -40,6 +40,8 @@ std::vector<JsonPiece> json_pieces(const JsonPiece& whole) {
         start = at;
       }
       if (depth > limits::kJsonDepth) break;
+    } else if (depth == 0 && starts_remark(text.substr(at))) {
+      at = std::min(text.find('\n', at), text.size()) - 1;
     } else if (depth == 0) {
       if (kBetweenValues.find(c) == std::string_view::npos)
         reject("line {}: expected a JSON object or list, but found '{}'", line, text.substr(at, 1));
@@ -54,7 +56,12 @@ std::vector<JsonPiece> json_pieces(const JsonPiece& whole) {
   return pieces;
 }
 
-std::string cell_of(const Json& value) {
+std::string cell_of(Json value) {
+  for (size_t i = 0; value.is_array() && i < value.size(); ++i) {  // some loggers write numbers as text
+    if (!value[i].is_string()) continue;
+    Json number = Json::parse(value[i].get_ref<const std::string&>(), nullptr, false);
+    if (number.is_number_integer()) value[i] = std::move(number);
+  }
   return value.is_string() ? std::string(without_blanks(value.get_ref<const std::string&>()))
                            : to_text(value);
 }

@@ -77,10 +77,14 @@ std::optional<double> ModelConfig::real(Spellings names, double least, double mo
 
 int64_t ModelConfig::required(Spellings names, int64_t least, int64_t most) const {
   if (const auto value = integer(names, least, most)) return *value;
+  reject_missing(*names.begin());
+}
+
+void ModelConfig::reject_missing(const char* name) const {
+  if (type_.empty()) reject("lacks 'model_type' and '{}'; expected a Hugging Face model's config.json", name);
   reject(
-      "lacks '{}'. If the model's class has a default for it, load the configuration with Transformers and "
-      "write it with save_pretrained",
-      *names.begin());
+      "lacks '{}'. If its class has a default, load it with Transformers and write it with save_pretrained",
+      name);
 }
 
 ModelConfig ModelConfig::part(Spellings names) const {

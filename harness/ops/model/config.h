@@ -29,6 +29,7 @@ class ModelConfig {
   std::optional<int64_t> integer(Spellings names, int64_t least, int64_t most) const;
   std::optional<double> real(Spellings names, double least, double most) const;
   int64_t required(Spellings names, int64_t least, int64_t most) const;
+  [[noreturn]] void reject_missing(const char* name) const;
 
   // A field of that name that is an object, with the same ways to read it. It may be empty.
   ModelConfig part(Spellings names) const;

@@ -103,6 +103,7 @@ bool layer_has_window(const ModelConfig& config, int64_t number) {
 
 LayerType unlisted_type(const ModelConfig& config, int64_t number) {
   if (const std::optional<LayerType> type = hybrid_type(config, number)) return *type;
+  if (config.is(ModelTrait::lists_layers)) config.reject_missing("layer_types");
   if (layer_has_window(config, number)) return {Form::windowed};
   return {config.find({"index_topk"}) != nullptr ? Form::indexed : Form::full};
 }

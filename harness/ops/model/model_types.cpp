@@ -44,7 +44,12 @@ constexpr std::pair<ModelTrait, const char*> kTraits[] = {
     {ModelTrait::global_first, "cwm modernbert modernbert-decoder"},
     {ModelTrait::window_below_max, "qwen2_moe"},
     {ModelTrait::window_from_max, "dots1 qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_vl qwen2_vl_text qwen3"},
-    {ModelTrait::compressed_keys, "deepseek_v4"}};
+    {ModelTrait::compressed_keys, "deepseek_v4"},
+    {ModelTrait::lists_layers,
+     "beam dory dots3_note_text flint granite_swa granitemoe_swa granitemoehybrid kimi_linear kolibri1 "
+     "kolibri1_1 "
+     "laguna lara_mini lfm3 mellum mimo_v2_flash minimax olmo_hybrid qwen4_exp_text qwen4_moe_text "
+     "qwen4_text"}};
 
 constexpr std::pair<const char*, const char*> kDefaults[] = {
     {"gpt_oss param2moe sarvam_moe", R"({"head_dim": 64})"},
@@ -64,7 +69,8 @@ constexpr std::pair<const char*, const char*> kDefaults[] = {
     {"gemma2 gpt_oss vaultgemma", R"({"sliding_window_pattern": 2})"},
     {"cohere2 cwm exaone4 olmo3", R"({"sliding_window_pattern": 4})"},
     {"gemma3n_text", R"({"sliding_window_pattern": 5})"},
-    {"gemma3_text gemma4_text", R"({"sliding_window_pattern": 6})"},
+    {"modernbert modernbert-decoder", R"({"global_attn_every_n_layers": 3})"},
+    {"gemma3_text gemma4_text gemma4_unified_text", R"({"sliding_window_pattern": 6})"},
     {"qwen2 qwen2_moe qwen3 qwen3_moe smollm3", R"({"use_sliding_window": false})"},
     {"qwen3_5_moe_text qwen3_5_text qwen3_next", R"({"full_attention_interval": 4})"},
     {"llama4_text", R"({"attention_chunk_size": 8192})"},

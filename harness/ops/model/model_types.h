@@ -20,6 +20,7 @@ enum class ModelTrait : uint8_t {
   window_below_max,  // max_window_layers is where the windows end, and every second layer has one
   window_from_max,   // it is where they start
   compressed_keys,
+  lists_layers,  // nothing but layer_types says what its layers are
 };
 
 bool has_trait(const std::string& model_type, ModelTrait trait);
