@@ -27,7 +27,8 @@ def lines_of(batches: list[Batch]) -> Path:
 
 EXPORTS = {
     "clean": CLEAN,
-    "excel": '\ufeffsep=;\r\nLoad test;;\r\n"Step";"Query length";"KV length";Note\r\n0;1;1024;"a;""b""\nc"\r\n'
+    "excel": '\ufeffsep=;\r\nLoad test;;\r\n"Step";"Query length";"KV length";Note\r\n'
+    '0;1;1024;"a;""b""\nc"\r\n'
     ";;;\r\n0;1;77;\r\n1;17;300;\r\nTotal;19;1401;\r\n",
     "pandas": ",batch,kv_len,q_len,ms\n0,0.0,1024.0,1.0,.5\n1,0.0,77.0,1.0,\n2,1.0,300.0,17.0,NaN",
     "tabs, sorted by length": "iteration\tlq\tlk\n5\t1\t1024\n9\t17\t300\n\n5\t1\t77\n",
@@ -63,6 +64,11 @@ def test_a_row_without_a_label_is_a_batch_of_one_request_or_of_its_size() -> Non
     assert lengths_of(cases[0]) == ((1, 9),) * 3
 
 
+def test_rows_of_lists_are_batches_even_if_batch_is_their_size() -> None:
+    cases, _ = generate("split_plan", 2, "--shapes", shapes_file("batch,q,k\n1,[1],[9]\n1,[2],[8]\n"))
+    assert sorted(map(lengths_of, cases)) == [((1, 9),), ((2, 8),)]
+
+
 UNCLEAR = {
     "line 1: 'context_len' may or may not count the queries": "q_len,context_len\n1,5\n",
     "line 3: 'k' is '1,024', which may be one number or a list": 'q,k\n1,5\n1,"1,024"\n',
@@ -70,6 +76,7 @@ UNCLEAR = {
     "line 2: 'k' is 1.024, where the point": "q;k\n1;1.024\n",
     "line 2: 'k' is '512,0', which may be": "q;k\n1;512,0\n",
     "may be a batch's number or its size": "batch,q,k\n1,1,9\n8,1,9\n32,1,9\n",
+    "line 2: the batch's size is given as 32, but it has 1 request": "step,batch_size,q,k\n0,32,1,9\n",
     "the keys may come first": "512,1\n77,1\n",
     "line 1: none of these gives the keys: prompt, output": "prompt,output\n512,20\n",
     "line 1: none of these gives the queries": "step,seq_len\n0,5\n",

@@ -50,14 +50,23 @@ std::vector<GivenBatch::Request> requests_in_row(const ShapeColumns& columns, co
     }
     requests.push_back(request);
   }
-  // Beside a label, a row is one request, and the batch's size only repeats what the rows show.
-  if (columns.of(count) >= 0 && columns.labels.empty() && size == 1) {
-    const CellLengths copies = *read(count);
-    if (copies.size() != 1 || copies[0] > limits::kRequests)
-      reject("'{}' must be one number from 0 to {}", columns.names[columns.of(count)], limits::kRequests);
-    requests.resize(copies[0], requests[0]);
-  }
   return requests;
+}
+
+bool has_lists(const ShapeColumns& columns, const Names& cells) {
+  using enum ColumnRole;
+  return std::ranges::any_of(std::array{keys, key_offsets, cached}, [&](ColumnRole role) {
+    return columns.of(role) >= 0 && cells[columns.of(role)].find_first_of("[({") != std::string::npos;
+  });
+}
+
+std::optional<int64_t> stated_size(const ShapeColumns& columns, const Names& cells) {
+  const int64_t column = columns.of(ColumnRole::count);
+  if (column < 0) return std::nullopt;
+  const CellLengths size = lengths_in_cell(cells[column], columns.names[column]);
+  if (size.size() != 1 || size[0] > limits::kRequests)
+    reject("'{}' must be one number from 0 to {}", columns.names[column], limits::kRequests);
+  return size[0];
 }
 
 }  // namespace
@@ -92,19 +101,23 @@ GivenBatch& BatchCollector::batch_for(int64_t line, const ShapeColumns& columns,
 }
 
 void BatchCollector::add_row(int64_t line, const ShapeColumns& columns, const Names& cells) {
-  const std::vector<GivenBatch::Request> requests = requests_in_row(columns, cells);
+  std::vector<GivenBatch::Request> requests = requests_in_row(columns, cells);
+  const bool is_list = requests.size() != 1 || has_lists(columns, cells);
+  const std::optional<int64_t> size = stated_size(columns, cells);
+  const bool repeats = size && !is_list && columns.labels.empty();
+  if (repeats) requests.assign(*size, GivenBatch::Request(requests[0]));
   const bool is_unnamed = &columns == &unnamed_columns(false) || &columns == &unnamed_columns(true);
   if (file_.reading.empty())
     file_.reading =
         is_unnamed ? "its columns have no names, and are read as " + join(columns.names) : columns.reading();
   if (is_unnamed)
     reversed_ += std::ranges::count_if(requests, [](const auto& r) { return r.queries > r.keys; });
-  if (requests.size() != 1 && columns.of(ColumnRole::label) < 0 && !is_open_) {
-    file_.batches.push_back({line, requests});  // a row of lists is a batch, whatever its 'batch' means
-  } else {
-    std::vector<GivenBatch::Request>& all = batch_for(line, columns, cells).requests;
-    all.insert(all.end(), requests.begin(), requests.end());
-  }
+  // A row of lists is a batch, whatever its 'batch' means.
+  const bool is_whole = is_list && columns.of(ColumnRole::label) < 0 && !is_open_;
+  if (is_whole) file_.batches.push_back({line, {}});
+  GivenBatch& batch = is_whole ? file_.batches.back() : batch_for(line, columns, cells);
+  batch.requests.insert(batch.requests.end(), requests.begin(), requests.end());
+  if (size && !repeats) stated_sizes_[&batch - file_.batches.data()] = *size;
   requests_ += std::ssize(requests);
   if (requests_ > kMostFileRequests)
     reject("the file has more than {} requests; take a sample of its batches", kMostFileRequests);
@@ -131,6 +144,15 @@ void BatchCollector::expect_labels_are_no_sizes() const {
 }
 
 ShapesFile BatchCollector::finish() {
+  for (const auto& [place, size] : stated_sizes_) {
+    const GivenBatch& batch = file_.batches[place];
+    if (std::ssize(batch.requests) != size) {
+      reject(
+          "line {}: the batch's size is given as {}, but it has {}. To repeat a row's request, remove the "
+          "column that numbers the batches",
+          batch.line, size, count_of(std::ssize(batch.requests), "request"));
+    }
+  }
   std::erase_if(file_.batches, [](const GivenBatch& batch) { return batch.requests.empty(); });
   if (file_.batches.empty()) reject("has no requests");
   expect_labels_are_no_sizes();

@@ -1,6 +1,7 @@
 // Makes batches of the rows of a file of shapes, whatever its format.
 #pragma once
 
+#include <map>
 #include <set>
 #include <unordered_map>
 
@@ -29,7 +30,8 @@ class BatchCollector {
 
   ShapesFile file_;
   std::unordered_map<std::string, size_t> by_label_;
-  std::set<std::string> doubtful_labels_;  // of a column that may hold batch sizes
+  std::map<size_t, int64_t> stated_sizes_;  // by the batch's place
+  std::set<std::string> doubtful_labels_;   // of a column that may hold batch sizes
   int64_t doubtful_rows_ = 0;
   int64_t requests_ = 0;
   int64_t reversed_ = 0;  // requests in unnamed columns that have more queries than keys

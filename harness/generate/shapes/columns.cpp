@@ -146,6 +146,7 @@ std::string ShapeColumns::reading() const {
       fmt::format("queries are {}, keys are {}", source(queries, query_offsets, "the keys minus"),
                   source(keys, key_offsets, "the queries plus"));
   for (const int64_t column : labels) text += fmt::format(", grouped by '{}'", names[column]);
+  if (of(count) >= 0) text += fmt::format(", with '{}' requests in a batch", names[of(count)]);
   return text;
 }
 
