@@ -131,7 +131,7 @@ ShapeColumns::ShapeColumns(Names all) : names(std::move(all)) {
   }
   const std::string given = join(names).substr(0, 200);
   if (!has_keys && of(cached) < 0) reject("none of these gives the keys: {}. Name one kv_len", given);
-  if (!has_queries && !(has_keys && of(cached) >= 0))
+  if (!has_queries && (!has_keys || of(cached) < 0))
     reject("none of these gives the queries: {}. Name one q_len; in decoding it is 1", given);
 }
 

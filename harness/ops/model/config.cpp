@@ -24,7 +24,8 @@ ModelConfig::ModelConfig(const Json& file) {
   for (const Json* inner = language; inner != nullptr;) {
     language = std::exchange(inner, nullptr);
     for (const auto& item : language->items()) {
-      if (item.key() == "model_type" && item.value().is_string() && item.value() != "") type_ = item.value();
+      if (item.key() == "model_type" && item.value().is_string() && !item.value().get<std::string>().empty())
+        type_ = item.value();
       if (!item.value().is_object() || item.value().empty()) continue;
       if (contains(kLanguageParts, item.key())) inner = &item.value();
       if (is_other_tower(item.key())) other_parts_.push_back(item.key().substr(0, 60));
