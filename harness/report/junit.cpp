@@ -68,8 +68,10 @@ std::string junit_suites(const RunReport& report) {
     }
     if (baseline) text += baseline_case(suite, report, operation);
     if (errors > 0) text += error_case(suite, "undecided", undecided);
-    if (const std::string known = known_text(report, operation.op); !known.empty())
-      text += fmt::format("    <system-out>{}</system-out>\n", markup(known));
+    std::string notes;
+    for (const std::string& note : report.notes) notes += note + "\n";
+    notes += text_of(all_failures_lines(operation)) + known_text(report, operation.op);
+    if (!notes.empty()) text += fmt::format("    <system-out>{}</system-out>\n", markup(notes));
     text += "  </testsuite>\n";
   }
   for (const auto& [op, reason] : report.left_out) {

@@ -104,6 +104,7 @@ BaselineRecord BaselineRun::record_of(const CaseCheck& check, const StoredCase* 
       old->result.share,
       old->result.error,
       {old->result.error}};
+  if (drift.changes.empty()) drift.old_share = result.verdict.share;  // by today's bounds
   if (!drift.changes.empty()) drift.error = baseline::row_error(check);
   if (old_.device != fresh_.device) drift.changes.clear();
   stored.drift = drift;

@@ -10,8 +10,8 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "harness/backend/processor_name.h"
-#include "harness/baseline/filler.h"
 #include "harness/run/baseline_run.h"
+#include "harness/run/input_checksums.h"
 #include "harness/run/shared_features.h"
 
 namespace attncheck {
@@ -167,16 +167,6 @@ std::string processor_of(const Kernels& kernels, const Emulation& emulation) {
   return kernels.processor.empty() ? host_processor_name() : kernels.processor;
 }
 
-// What the shards of a run must agree on, besides its options.
-std::map<std::string, std::string> checksums_of(const RunOptions& options, const Selection& selection) {
-  std::map<std::string, std::string> texts;
-  for (const CaseSource& source : selection.sources) texts["contract"] += source.contract.to_json();
-  if (!options.known_failures_file.empty())
-    texts["known failures"] = read_text_file(options.known_failures_file);
-  for (auto& entry : texts) entry.second = fmt::format("{:016x}", baseline::hash_of(entry.second));
-  return texts;
-}
-
 }  // namespace
 
 void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) {
@@ -189,7 +179,7 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
     report.device = kernels.device;
     report.left_out = selection.left_out;
     report.notes = selection.notes;
-    report.inputs = checksums_of(options, selection);
+    report.inputs = input_checksums(options, selection);
   });
   std::optional<BaselineRun> baseline;
   if (!options.baseline.empty()) baseline.emplace(live, selection, processor_of(kernels, options.emulation));

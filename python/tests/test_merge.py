@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import merges
@@ -138,3 +141,38 @@ def test_a_shard_is_not_overwritten(command):
     run_shards()
     done = command("merge", *SHARDS, "--json", "./1.json")
     assert (done.returncode, "would overwrite a shard's report" in done.stdout) == (2, True)
+
+
+def test_shards_of_other_shapes_are_foreign(command):
+    for index, keys in enumerate((9, 10)):
+        Path("shapes.csv").write_text(f"q_len,kv_len\n1,{keys}\n")
+        run = ("run", "--backend", "emu-cuda", "--op", "attention", "--cases", 2, "--shapes", "shapes.csv")
+        command(*run, "--shard", f"{index}/2", "--json", SHARDS[index])
+    assert "1.json is of another run: its checksum of the shapes" in merged(command, *SHARDS[:2]).stdout
+
+
+SBATCH = """#!/usr/bin/env bash
+while [[ $1 == --* ]]; do
+  [[ $1 != --array=0-* ]] || last=${1#--array=0-}
+  shift
+done
+cat "$1" >job
+shift
+for id in $(seq 0 "$last"); do [[ $id == "$LOST" ]] || SLURM_ARRAY_TASK_ID=$id bash job "$@"; done
+"""
+
+
+@pytest.mark.parametrize(("lost", "status", "words"), [("", 0, "9 passed"), ("1", 2, "shard 1/3 is missing")])
+def test_the_slurm_example(lost, status, words):
+    programs = {"sbatch": SBATCH, "attncheck": f'#!/bin/sh\nexec {sys.executable} -m attncheck "$@"\n'}
+    for name, text in programs.items():
+        Path(name).write_text(text)
+        Path(name).chmod(0o755)
+    script = Path(__file__).parents[2] / "examples" / "ci" / "slurm.sh"
+    done = subprocess.run(
+        [script, "3", "--backend", "emu-cuda", "--op", "hadamard", "--cases", "9"],
+        env={**os.environ, "PATH": f"{Path.cwd()}:{os.environ['PATH']}", "LOST": lost},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, words in done.stdout + done.stderr) == (status, True), done
