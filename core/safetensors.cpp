@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "core/error.h"
+#include "core/foreign_safetensors.h"
 #include "core/json.h"
 #include "core/limits.h"
 
@@ -33,8 +34,16 @@ std::string_view header_of(const Bytes& bytes) {
   return text.substr(kLengthBytes, length);
 }
 
-Tensor parse_tensor(const Json& entry, const Bytes& bytes, int64_t data_start) {
-  const DType dtype = dtype_from_safetensors(json_text(field(entry, "dtype", "its entry"), "dtype"));
+using TypeReader = DType (*)(std::string_view name);
+
+DType foreign_dtype(std::string_view name) {
+  if (name == "I8") return DType::u8;
+  if (name == "U32") return DType::i32;
+  return name == "U64" ? DType::i64 : dtype_from_safetensors(name);
+}
+
+Tensor parse_tensor(const Json& entry, const Bytes& bytes, int64_t data_start, TypeReader read_type) {
+  const DType dtype = read_type(json_text(field(entry, "dtype", "its entry"), "dtype"));
   const Shape shape = json_sizes(field(entry, "shape", "its entry"), "shape");
   const Shape offsets = json_sizes(field(entry, "data_offsets", "its entry"), "data_offsets");
   const int64_t needed = checked_bytes(dtype, shape);
@@ -62,17 +71,16 @@ void expect_exact_cover(const Tensors& tensors, const std::byte* begin, const st
   if (begin != end) reject("{} after the last tensor", count_of(end - begin, "stray byte"));
 }
 
-}  // namespace
-
-Safetensors parse_safetensors(const Bytes& bytes) {
+Safetensors parse_container(const Bytes& bytes, TypeReader read_type) {
   const std::string_view text = header_of(bytes);
   const int64_t data_start = kLengthBytes + std::ssize(text);
   const Json header = parse_json_object(text, "the header");
   Safetensors file;
   for (const auto& item : header.items()) {
     if (item.key() != "__metadata__") {
-      file.tensors[item.key()] = in_context(fmt::format("tensor '{}'", item.key().substr(0, 80)),
-                                            [&] { return parse_tensor(item.value(), bytes, data_start); });
+      file.tensors[item.key()] = in_context(fmt::format("tensor '{}'", item.key().substr(0, 80)), [&] {
+        return parse_tensor(item.value(), bytes, data_start, read_type);
+      });
     } else if (!item.value().is_null()) {
       expect_object(item.value(), "__metadata__");
       for (const auto& entry : item.value().items()) {
@@ -84,6 +92,12 @@ Safetensors parse_safetensors(const Bytes& bytes) {
   expect_exact_cover(file.tensors, bytes.data.get() + data_start, bytes.data.get() + bytes.size);
   return file;
 }
+
+}  // namespace
+
+Safetensors parse_safetensors(const Bytes& bytes) { return parse_container(bytes, dtype_from_safetensors); }
+
+Safetensors parse_foreign_safetensors(const Bytes& bytes) { return parse_container(bytes, foreign_dtype); }
 
 void write_safetensors(const Safetensors& file, const ByteSink& sink) {
   // Widest types first, so that every tensor is aligned.

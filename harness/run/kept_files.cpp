@@ -21,7 +21,7 @@ bool is_written_by(const Case& c, std::string_view writer) {
 }
 
 const char* name_of(Writer writer) {
-  return std::array{"report", "gen", "eval", "save"}.at(static_cast<size_t>(writer));
+  return std::array{"report", "gen", "eval", "save", "import"}.at(static_cast<size_t>(writer));
 }
 
 template <class Parse>

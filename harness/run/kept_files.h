@@ -18,7 +18,7 @@ struct InputFile {
 };
 
 // Who writes a file. Each may replace what it wrote before.
-enum class Writer : uint8_t { report, gen, eval, save };
+enum class Writer : uint8_t { report, gen, eval, save, importer };
 
 // Rejects a path that cannot be written, or whose file must be kept. `who` starts the message.
 void expect_nothing_lost(const std::filesystem::path& path, Writer writer, std::string_view who,
