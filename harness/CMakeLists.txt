@@ -20,6 +20,10 @@ add_stage(diagnose attncheck_check)
 target_compile_options(attncheck_diagnose PRIVATE -fopenmp-simd ${optimize_under_sanitizers})
 add_stage(run attncheck_backend attncheck_ops)
 add_stage(report attncheck_run)
+add_stage(import attncheck_run)
+# The only part of it that loops over elements.
+set_source_files_properties(import/pages.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS -O2)
 
 file(GLOB_RECURSE operations CONFIGURE_DEPENDS ops/*.cpp)
 add_library(attncheck_ops STATIC ${operations})
@@ -31,7 +35,7 @@ target_link_libraries(attncheck-worker PRIVATE attncheck_worker)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(attncheck ${cli_sources})
-target_link_libraries(attncheck PRIVATE attncheck_report attncheck_faults CLI11::CLI11)
+target_link_libraries(attncheck PRIVATE attncheck_report attncheck_import attncheck_faults CLI11::CLI11)
 add_dependencies(attncheck attncheck-worker attncheck-models attncheck-processor attncheck_backends
   attncheck-cudart attncheck-emulated-gpu)
 unity_build(attncheck)
@@ -43,7 +47,7 @@ target_link_options(attncheck-python PRIVATE LINKER:--version-script=${CMAKE_CUR
 add_dependencies(attncheck-python attncheck)
 unity_build(attncheck-python)
 
-foreach(target attncheck_run attncheck_report attncheck attncheck-python)
+foreach(target attncheck_run attncheck_report attncheck_import attncheck attncheck-python)
   target_compile_options(${target} PRIVATE ${no_optimize})
   target_compile_definitions(${target} PRIVATE ATTNCHECK_VERSION="${PROJECT_VERSION}")
 endforeach()

@@ -35,6 +35,7 @@ MAY_INCLUDE = {
         "harness/types harness/generate harness/check harness/diagnose harness/backend harness/ops"
     ),
     "harness/report": "harness/types harness/run harness/ops/registry.h",
+    "harness/import": "harness/types harness/check harness/backend harness/run harness/ops/registry.h",
     "harness/cli": "harness faults",
     "harness/python": "harness reference/speculative/engine_rules.h",
     "faults": (
@@ -46,7 +47,7 @@ MAY_INCLUDE = {
 }
 
 # The rest of the harness holds for every operation.
-MAY_NAME_OPERATIONS = ("harness/ops", "harness/cli", "harness/python")
+MAY_NAME_OPERATIONS = ("harness/ops", "harness/import", "harness/cli", "harness/python")
 COMMENT_OR_LITERAL = r"""//.*|'(?:\\.|[^'\\\n])'|"((?:\\.|[^"\\\n])*)["]"""
 
 
