@@ -1,0 +1,270 @@
+"""Saves the calls that a live model makes to a kernel, as case files."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+import os
+import re
+import secrets
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from attncheck._cases import Params, Tensors, _Request, assert_correct, save
+from attncheck._contracts import ContractLike, contract_text
+from attncheck._kernel import Function, Kernel, describe, named_outputs
+from attncheck._native import Undecided, Unsupported, ask
+from attncheck._snapshot import Snapshot
+from attncheck._tensors import Tensor
+
+InputsOf = Callable[..., "tuple[Tensors, Params | None] | None"]
+OutputsOf = Callable[..., Any]
+
+# Not `warnings`, which a program may have turned into exceptions.
+_LOG = logging.getLogger("attncheck")
+_MOST_ERRORS = 10
+
+
+def _own_inputs(inputs: Tensors, params: Params | None = None, outputs: Any = None) -> tuple[Tensors, Any]:
+    return inputs, params
+
+
+def _own_outputs(result: Any, inputs: Tensors, params: Params | None = None, outputs: Any = None) -> Any:
+    if outputs is None:
+        return result
+    return {**outputs, **result} if isinstance(result, Mapping) else outputs
+
+
+def _returned(result: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return result
+
+
+def _is_compiling() -> bool:
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return bool(getattr(compiler, "is_compiling", bool)())
+
+
+def _is_capturing() -> bool:
+    """A copy to the host would ruin the CUDA graph."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda is not None and bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
+class _Busy(threading.local):
+    """A mapping may itself call the function that is wrapped."""
+
+    now = False
+
+
+class Recorder:
+    """A decorator that saves a function's first `limit` calls, or the first that fail, in the folder `out`.
+
+    `inputs(*args, **kwargs)` returns a call's `(inputs, params)`, or None to leave the call out.
+    `outputs(result, *args, **kwargs)` returns its outputs. A kernel of `(inputs, params)` needs neither.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        inputs: InputsOf | None = None,
+        outputs: OutputsOf | None = None,
+        *,
+        out: str | os.PathLike[str] = "recorded",
+        limit: int = 10,
+        only_failures: bool = False,
+        skip: int = 0,
+        every: int = 1,
+        contract: ContractLike | None = None,
+    ) -> None:
+        if not isinstance(op, str):
+            raise TypeError('name the operation, as in @attncheck.record("attention")')
+        for name, number, least in (("limit", limit, 0), ("skip", skip, 0), ("every", every, 1)):
+            if not isinstance(number, int) or number < least:
+                raise ValueError(f"{name} is {number!r}, but must be an integer of at least {least}")
+        for name, function in (("inputs", inputs), ("outputs", outputs)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function of the call's arguments")
+        self.paths: list[Path] = []
+        self.counts: Counter[str] = Counter()
+        self.errors: list[str] = []
+        self.done = limit == 0
+        self._op, self._folder = op, Path(out).absolute()
+        self._inputs_of: InputsOf = inputs or _own_inputs
+        self._outputs_of: OutputsOf = outputs or (_returned if inputs else _own_outputs)
+        self._limit, self._only_failures, self._skip, self._every = limit, only_failures, skip, every
+        self._contract = contract_text(contract) or None
+        self._calls = 0
+        self._claimed = 0  # files that are saved, or that some thread is about to save
+        self._lock = threading.Lock()
+        self._busy = _Busy()
+
+    def __call__(self, function: Function) -> Function:
+        """The result is a plain function, so it may be a method, and a model that holds it can be copied."""
+        if isinstance(function, Kernel):
+            marked = copy.copy(function)
+            marked.function = self._wrap(function.function, self._contract or function.contract)
+            return marked
+        if not callable(function):
+            raise TypeError(f"only a function can be recorded, but this is a {type(function).__name__}")
+        return self._wrap(function, self._contract)
+
+    def _wrap(self, function: Function, contract: ContractLike | None) -> Function:
+        name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))[:100] or self._op
+
+        @functools.wraps(function, updated=())
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            if self.done or _is_compiling() or self._busy.now:
+                return function(*args, **kwargs)
+            number = self._next_call()
+            if number is None:
+                return function(*args, **kwargs)
+            call = _RecordedCall(self, f"{name}-call{number:04d}", contract)
+            try:
+                self._guarded(call, lambda: call.begin(args, kwargs))
+                try:
+                    result = function(*args, **kwargs)
+                except Exception:
+                    self._guarded(call, call.end_by_exception)
+                    raise
+                self._guarded(call, lambda: call.end(result, args, kwargs))
+                return result
+            finally:
+                self._settle(call)
+
+        return recorded
+
+    def _next_call(self) -> int | None:
+        """The call's number, from 1, if it is to be looked at."""
+        with self._lock:
+            self._calls += 1
+            position = self._calls - 1 - self._skip
+            is_wanted = position >= 0 and position % self._every == 0 and self._claimed < self._limit
+            return self._calls if is_wanted else None
+
+    def _claim(self, call: _RecordedCall) -> bool:
+        """Whether the limit leaves a file for this call."""
+        with self._lock:
+            if not call.has_claim and self._claimed < self._limit:
+                self._claimed += 1
+                call.has_claim = True
+        return call.has_claim
+
+    def _count(self, outcome: str) -> int:
+        with self._lock:
+            self.counts[outcome] += 1
+            return self.counts[outcome]
+
+    def _settle(self, call: _RecordedCall) -> None:
+        with self._lock:
+            if call.path is not None:
+                self.paths.append(call.path)
+            elif call.has_claim:
+                self._claimed -= 1
+            self.done = self.done or len(self.paths) >= self._limit
+
+    def _guarded(self, call: _RecordedCall, step: Callable[[], None]) -> None:
+        """The model goes on whatever goes wrong here."""
+        self._busy.now = True
+        try:
+            step()
+        except Exception as error:
+            call.snapshot = None
+            message = f"{call.name} was not recorded: {describe(error, None)}"
+            with self._lock:
+                self.errors.append(message)
+                gives_up = len(self.errors) == _MOST_ERRORS
+                self.done = self.done or gives_up
+            _LOG.warning("attncheck: %s", message)
+            if gives_up:
+                _LOG.warning("attncheck: recording has stopped, after %d errors", _MOST_ERRORS)
+        finally:
+            self._busy.now = False
+
+
+class _RecordedCall:
+    def __init__(self, recorder: Recorder, name: str, contract: ContractLike | None) -> None:
+        self._recorder, self._contract = recorder, contract
+        self.name = name
+        self.snapshot: Snapshot | None = None  # None if the call is left out
+        self.has_claim = False
+        self.path: Path | None = None
+
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        recorder = self._recorder
+        if _is_capturing():
+            if recorder._count("captured") == 1:
+                _LOG.warning("attncheck: calls in a CUDA graph, such as %s, are not recorded", self.name)
+            return
+        mapped = recorder._inputs_of(*args, **kwargs)
+        if mapped is None:
+            return
+        if not (isinstance(mapped, tuple) and len(mapped) == 2 and isinstance(mapped[0], Mapping)):
+            raise TypeError(
+                "a call needs a dict of inputs and a dict of params; pass inputs= to map it to those"
+            )
+        if recorder._only_failures or recorder._claim(self):
+            self.snapshot = Snapshot(recorder._op, mapped[0], mapped[1] or {})
+
+    def end_by_exception(self) -> None:
+        if self.snapshot is not None:
+            self._recorder._count("raised")
+            self.snapshot.written_caches({})
+            if self._save(self.snapshot, None):
+                _LOG.warning("attncheck: %s raised an exception; its inputs are in %s", self.name, self.path)
+
+    def end(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.snapshot is None:
+            return
+        recorder, snapshot = self._recorder, self.snapshot
+        actual = self._named(snapshot, recorder._outputs_of(result, *args, **kwargs))
+        if not recorder._only_failures:
+            self._save(snapshot, actual)
+            return
+        try:
+            assert_correct(recorder._op, snapshot.inputs, snapshot.params, actual, contract=self._contract)
+            recorder._count("pass")
+        except (Undecided, Unsupported) as reason:
+            outcome = "weak" if isinstance(reason, Undecided) else "skip"
+            if recorder._count(outcome) == 1:
+                _LOG.warning(
+                    "attncheck: %s is undecided, and later such calls are only counted: %s", self.name, reason
+                )
+        except AssertionError as failure:
+            recorder._count("fail")
+            _LOG.warning("attncheck: %s failed\n%s", self.name, failure)
+            if self._save(snapshot, actual):
+                _LOG.warning("attncheck: it is saved as %s", self.path)
+
+    def _named(self, snapshot: Snapshot, returned: Any) -> dict[str, Tensor]:
+        """The outputs by name. One that has an input's name, and was not returned, is that input."""
+        if isinstance(returned, tuple | list) and len(returned) == 2:
+            returned = dict(zip(("out", "lse"), returned, strict=True))
+        if not isinstance(returned, Mapping) and returned is not None and len(snapshot.in_place) == 1:
+            returned = {snapshot.in_place[0]: returned}
+        caches = snapshot.written_caches(returned if isinstance(returned, Mapping) else {})
+        request = _Request(self._recorder._op, snapshot.inputs, snapshot.params, self._contract)
+        wanted = ask("outputs", **request.fields).result
+        in_place = {name: snapshot.live[name] for name in wanted if name in snapshot.live}
+        required = [name for name, output in wanted.items() if not output["optional"]]
+        actual = {**in_place, **named_outputs(returned, list(wanted), required, in_place), **caches}
+        request.add_actual(actual)  # a wrong shape is the mapping's mistake, and must not count as a failure
+        return actual
+
+    def _save(self, snapshot: Snapshot, actual: Tensors | None) -> bool:
+        if not self._recorder._claim(self):
+            return False
+        # Processes in different containers may share both the folder and their id.
+        unique = f"{time.strftime('%Y%m%d-%H%M%S')}-pid{os.getpid()}-{self.name}-{secrets.token_hex(4)}"
+        path = self._recorder._folder / f"{unique}{'-raised' if actual is None else ''}.safetensors"
+        save(path, self._recorder._op, snapshot.inputs, snapshot.params, actual, contract=self._contract)
+        self.path = path
+        return True
+
+
+record = Recorder  # reads better as a decorator
