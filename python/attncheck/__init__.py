@@ -6,6 +6,7 @@ from attncheck._check import Failure, Report, check, replay
 from attncheck._contracts import contract
 from attncheck._kernel import kernel
 from attncheck._native import Undecided, Unsupported
+from attncheck._recorder import record
 
 __all__ = [
     "Case",
@@ -20,6 +21,7 @@ __all__ = [
     "engine",
     "kernel",
     "load",
+    "record",
     "reference",
     "replay",
     "sampling_bias",
