@@ -80,7 +80,7 @@ def ragged_prefill() -> None:
 
 
 def mla() -> None:
-    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa2")
+    wrapper: Any = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa2")
     tables = [_ints(0, 2, 3), *_tables()[:2], _ints(10, 7)]
     sizes = {"num_heads": 16, "head_dim_ckv": 512, "head_dim_kpe": 64, "page_size": _PAGE}
     options = {"causal": True, "sm_scale": 192**-0.5, **_BF16, "kv_data_type": torch.bfloat16}
@@ -105,7 +105,7 @@ def unrecorded() -> None:
     )
     wrapper.run(q, cache)
 
-    ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(), backend="fa2")
+    ragged: Any = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(), backend="fa2")
     ragged.plan(_ints(0, 4, 7), _ints(0, 10, 17), _HEADS, _KV_HEADS, _DIM, **_BF16)
     ragged.forward(*_ragged_tensors(), causal=True)
 

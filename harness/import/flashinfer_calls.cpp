@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "core/limits.h"
 #include "harness/backend/backend.h"
 #include "harness/import/case_folder.h"
 #include "harness/import/pages.h"
@@ -55,6 +56,7 @@ Tensor reals(const std::vector<double>& values) {
 
 // Those of the ALiBi paper. FlashInfer raises a base that is rounded to fp32.
 Tensor alibi_slopes(int64_t heads) {
+  if (heads > limits::kHeads) reject("q has {} heads, and the limit is {}", heads, limits::kHeads);
   const auto usual = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(heads)));
   const auto base = [&](double exponent) { return double{static_cast<float>(std::exp2(exponent / usual))}; };
   std::vector<double> slopes;

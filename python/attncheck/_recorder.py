@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import logging
 import os
@@ -105,11 +104,12 @@ class Recorder:
         self._busy = _Busy()
 
     def __call__(self, function: Function) -> Function:
-        """The result is a plain function, so it may be a method, and a model that holds it can be copied."""
+        """A plain function stays one, so it may be a method, and a model that holds it can be copied."""
         if isinstance(function, Kernel):
-            marked = copy.copy(function)
-            marked.function = self._wrap(function.function, self._contract or function.contract)
-            return marked
+            wrapped = self._wrap(function.function, self._contract or function.contract)
+            return Kernel(
+                wrapped, function.op, function.contract, function.framework, function.device, function.address
+            )
         if not callable(function):
             raise TypeError(f"only a function can be recorded, but this is a {type(function).__name__}")
         return self._wrap(function, self._contract)
