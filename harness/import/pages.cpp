@@ -52,7 +52,7 @@ int64_t place_of(int64_t page, const Integers& kept) {
 
 }  // namespace
 
-const Tensor& expect_rank(const Tensor& tensor, int rank) {
+Tensor expect_rank(const Tensor& tensor, int rank) {
   if (tensor.rank() != rank) {
     decline("{} has shape {}, but must have {}", tensor.name, to_string(tensor.shape),
             count_of(rank, "axis", "axes"));

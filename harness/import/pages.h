@@ -11,7 +11,7 @@ namespace attncheck::importing {
 using Integers = std::vector<int64_t>;
 
 // Returns the tensor.
-const Tensor& expect_rank(const Tensor& tensor, int rank);
+Tensor expect_rank(const Tensor& tensor, int rank);
 
 // The entries of an index tensor with one axis.
 Integers integers_of(const Tensor& tensor);
