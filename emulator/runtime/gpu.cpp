@@ -142,8 +142,10 @@ void Gpu::run(const ptx::Module& module, const ptx::Kernel& kernel, ptx::LaunchO
         Reason::budget,
         fmt::format(
             "the call spent its budget of {} warp-instructions, in kernel {}. Make the cases smaller, or "
-            "raise the budget, as in {}:steps={}. If the kernel may hang, --timeout reports that",
-            emulation_.steps, demangled(kernel.name), emulation_.architecture, emulation_.steps * 10));
+            "raise the budget, as in {}:steps={}. If the kernel may hang, --timeout reports that{}",
+            emulation_.steps, demangled(kernel.name), emulation_.architecture, emulation_.steps * 10,
+            error.races.empty() ? ""
+                                : ". A race came first, and may be the cause: " + error.races[0].message));
   }
 }
 
