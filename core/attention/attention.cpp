@@ -40,6 +40,55 @@ void read_keys(const Arguments& in, int64_t batch, AttentionArgs& a) {
   a.paging = Paging::read(in, form, batch, a.k.shape[0], a.k.shape[1]);
 }
 
+void read_mask_and_bias(const Arguments& in, const Tensors& inputs, AttentionArgs& a) {
+  const Axis pairs{"sum of Lq*Lk"};
+  const bool by_head = in.has("custom_mask") && inputs.at("custom_mask").rank() > 1;
+  a.custom_mask =
+      in.optional_tensor("custom_mask", kMaskTypes, by_head ? Axes{{"H", a.heads()}, pairs} : Axes{pairs});
+  a.bias = in.optional_tensor("bias", kOutputTypes, {{"1 or H"}, pairs});
+  if (a.bias && a.bias->shape[0] != 1 && a.bias->shape[0] != a.heads()) {
+    reject("bias has {}, but must have 1, or one for each of q's {}", count_of(a.bias->shape[0], "row"),
+           count_of(a.heads(), "head"));
+  }
+}
+
+// These two are filled in only if they are given, so that a kernel which never asked for them meets neither.
+void read_dense_params(Arguments& in, const Params& params, AttentionArgs& a) {
+  a.top_left = params.contains("top_left") && in.flag("top_left", false);
+  if (a.top_left && a.positions) reject("top_left does not go with positions");
+  if (!params.contains("axes")) return;
+  const std::string text = to_string(params.at("axes"));
+  a.axes = DenseAxes(in.choice("axes", text, {text}), a.tokens() / std::max<int64_t>(a.batch(), 1));
+}
+
+void check_dense(const AttentionArgs& a, const std::vector<Request>& requests) {
+  for (const Request& request : requests) {
+    if (request.queries * a.batch() == a.tokens() && request.keys == requests[0].keys) continue;
+    reject("axes needs requests of equal lengths and no padding, but request {} has {} of {} queries, and {}",
+           request.index, request.queries, a.tokens(), count_of(request.keys, "key"));
+  }
+}
+
+// NaN and +inf may stand only where the masks hide the key from every head that the entry serves.
+void check_bias(const AttentionArgs& a, const Request& request) {
+  if (request.queries * request.keys == 0) return;
+  const int64_t heads = a.has_head_mask() && !a.has_head_bias() ? a.heads() : 1;
+  const Tensor one_query = a.bias->slice(1, 0, request.keys);
+  std::vector<double> entries(request.keys);
+  for (int64_t n = 0; n < a.bias->shape[0] * request.queries; ++n) {
+    const int64_t row = n / request.queries;
+    const int64_t i = n % request.queries;
+    one_query.read_row(a.bias->at(row, request.pair(i, 0)), entries.data());
+    for (int64_t j = 0; j < request.keys; ++j) {
+      for (int64_t head = row; !(entries[j] < kInfinity) && head < row + heads; ++head) {
+        if (!request.passes_masks(i, j, head)) continue;
+        reject("bias[{},{}] is {}, and query {} of request {} adds it to key {}", row, request.pair(i, j),
+               std::isnan(entries[j]) ? "NaN" : "+inf", i, request.index, j);
+      }
+    }
+  }
+}
+
 void check_positions(const AttentionArgs& a, const Tensor& positions, const Request& request) {
   if (request.queries > request.keys) {
     reject("positions needs Lq <= Lk, but request {} has {} queries and {} keys", request.index,
@@ -90,10 +139,15 @@ void check_cache(const AttentionArgs& a, const Tensor& cache, const std::vector<
   const int64_t page_size = a.paging.page_size;
   std::vector<int32_t> clean_slots = scan_full_pages(a, cache, requests);  // of each page, from its start
   const auto check_slot = [&](const Request& request, int64_t key, Slot slot) {
+    bool is_clean = true;
     for (int64_t head = 0; head < a.kv_heads(); ++head) {
       const int64_t channel = cache.first_non_finite(cache.at(slot.page, slot.offset, head));
       if (channel < 0) continue;
-      if (!request.is_seen(key)) return false;
+      is_clean = false;
+      if (!request.is_seen(key, head)) {
+        if (a.heads_see_alike()) break;
+        continue;
+      }
       Shape index{slot.page, slot.offset, head, channel};
       if (a.paging.form == KeyForm::ragged) {
         index.erase(index.begin() + 1);
@@ -104,7 +158,7 @@ void check_cache(const AttentionArgs& a, const Tensor& cache, const std::vector<
       }
       reject_non_finite(cache.name, index, cache.real(slot.page, slot.offset, head, channel));
     }
-    return true;
+    return is_clean;
   };
   for (const Request& request : requests) {
     for (int64_t index = first_key(request) / page_size; index * page_size < request.keys; ++index) {
@@ -131,7 +185,8 @@ void check_per_request(const Tensor& tensor, const std::vector<Request>& request
 }  // namespace
 
 AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
-  Names names{"scale", "causal", "window_left", "window_right", "layout", "out_dtype", "num_splits"};
+  Names names{"scale",     "causal",     "window_left", "window_right", "layout",
+              "out_dtype", "num_splits", "top_left",    "axes"};
   names.insert(names.end(), LogitParams::kNames.begin(), LogitParams::kNames.end());
   Arguments in(inputs, params, kAttentionInputs, names);
   AttentionArgs a;
@@ -150,7 +205,7 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   a.v_descale = in.per_head("v_descale", {DType::f32}, batch, {"Hk", a.kv_heads()}, true);
   a.alibi_slopes = in.per_head("alibi_slopes", kOutputTypes, batch, {"H", a.heads()}, false);
   a.sinks = in.optional_tensor("sinks", kOutputTypes, {{"H", a.heads()}});
-  a.custom_mask = in.optional_tensor("custom_mask", kMaskTypes, {{"sum of Lq*Lk"}});
+  read_mask_and_bias(in, inputs, a);
   a.positions = in.optional_tensor("positions", kIndexTypes, {{"T", a.tokens()}});
 
   a.scale = in.real("scale", 1 / std::sqrt(static_cast<double>(a.head_dim())));
@@ -161,6 +216,7 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   a.out_dtype =
       dtype_named(in.choice("out_dtype", name_of(default_out_dtype(a.q.dtype)), names_of(kOutputTypes)));
   a.num_splits = in.integer("num_splits", 0, 0);
+  read_dense_params(in, params, a);
   a.params = in.filled();
   return a;
 }
@@ -184,8 +240,14 @@ void AttentionArgs::check_values() const {
     pairs += request.queries * request.keys;
     if (positions) check_positions(*this, *positions, request);
   }
-  if (custom_mask && custom_mask->shape[0] != pairs) {
-    reject("custom_mask has {} entries, but the requests' Lq*Lk add up to {}", custom_mask->shape[0], pairs);
+  for (const auto& tensor : {custom_mask, bias}) {
+    if (!tensor || tensor->shape.back() == pairs) continue;
+    reject("{} has {} entries{}, but the requests' Lq*Lk add up to {}", tensor->name, tensor->shape.back(),
+           tensor->rank() > 1 ? " in a row" : "", pairs);
+  }
+  if (axes.is_dense()) check_dense(*this, requests);
+  for (const Request& request : requests) {
+    if (bias) check_bias(*this, request);
   }
   for (const auto& tensor : {q_descale, k_descale, v_descale, alibi_slopes}) {
     if (tensor) check_per_request(*tensor, requests);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/arguments.h"
+#include "core/attention/dense_axes.h"
 #include "core/attention/logit_params.h"
 #include "core/attention/paging.h"
 
@@ -13,7 +14,7 @@ namespace attncheck {
 inline const Names kAttentionInputs{
     "q",           "cu_seqlens_q", "k",         "v",           "cu_seqlens_k",     "k_cache",   "v_cache",
     "block_table", "seq_lens",     "kv_indptr", "kv_indices",  "kv_last_page_len", "q_descale", "k_descale",
-    "v_descale",   "alibi_slopes", "sinks",     "custom_mask", "positions"};
+    "v_descale",   "alibi_slopes", "sinks",     "custom_mask", "positions",        "bias"};
 
 inline DType default_out_dtype(DType q_dtype) { return is_fp8(q_dtype) ? DType::bf16 : q_dtype; }
 
@@ -36,17 +37,20 @@ struct AttentionArgs : LogitParams {
   std::optional<Tensor> v_descale;     // [B,Hk]
   std::optional<Tensor> alibi_slopes;  // [B,H]
   std::optional<Tensor> sinks;         // [H]
-  std::optional<Tensor> custom_mask;   // [sum of Lq*Lk]
+  std::optional<Tensor> custom_mask;   // [sum of Lq*Lk], or [H,sum of Lq*Lk]
+  std::optional<Tensor> bias;          // [1 or H,sum of Lq*Lk]
   std::optional<Tensor> positions;     // [T]
 
   double scale = 1;
   bool causal = false;
+  bool top_left = false;      // query i is at position i
   int64_t window_left = -1;   // -1, or at most limits::kPosition * 2, which no distance exceeds
   int64_t window_right = -1;  // likewise
   bool heads_first = false;   // the caches were given as HND
   bool headless = false;      // or with no axis of heads
   DType out_dtype = DType::f32;
   int64_t num_splits = 0;
+  DenseAxes axes;
   Params params;  // with defaults filled in
 
   // Checks names, types and shapes. Reads no elements.
@@ -68,6 +72,16 @@ struct AttentionArgs : LogitParams {
   int64_t group() const { return heads() / kv_heads(); }
   int64_t head_dim() const { return q.shape[2]; }
   int64_t head_dim_v() const { return v.shape[3]; }
+
+  bool has_head_mask() const { return custom_mask && custom_mask->rank() == 2; }
+  bool has_head_bias() const { return bias && bias->shape[0] > 1; }
+  bool heads_see_alike() const { return !has_head_mask() && !has_head_bias(); }
+
+  // Entry `pair` of the row that serves a query head.
+  bool mask_at(int64_t head, int64_t pair) const {
+    return (has_head_mask() ? custom_mask->integer(head, pair) : custom_mask->integer(pair)) != 0;
+  }
+  double bias_at(int64_t head, int64_t pair) const { return bias->real(has_head_bias() ? head : 0, pair); }
 };
 
 }  // namespace attncheck

@@ -21,28 +21,40 @@ struct Request {
   int64_t mask_offset;
 
   int64_t query_position(int64_t i) const {
-    return args->positions ? args->positions->integer(first_token + i) : i + keys - queries;
+    if (args->positions) return args->positions->integer(first_token + i);
+    return args->top_left ? i : i + keys - queries;
   }
 
   int64_t key_position(int64_t j) const {
-    return j < keys - queries ? j : query_position(j - (keys - queries));
+    return !args->positions || j < keys - queries ? j : query_position(j - (keys - queries));
   }
 
-  bool visible(int64_t i, int64_t j) const {
+  // Of query i and key j, in a row of the mask or the bias.
+  int64_t pair(int64_t i, int64_t j) const { return mask_offset + i * keys + j; }
+
+  // By the windows, and the mask or else `causal`.
+  bool passes_masks(int64_t i, int64_t j, int64_t head) const {
     const int64_t ahead = key_position(j) - query_position(i);
     if (args->window_left >= 0 && ahead < -args->window_left) return false;
     if (args->window_right >= 0 && ahead > args->window_right) return false;
-    if (args->custom_mask) return args->custom_mask->integer(mask_offset + i * keys + j) != 0;
+    if (args->custom_mask) return args->mask_at(head, pair(i, j));
     return ahead <= 0 || !args->causal;
   }
 
-  // Without a mask or positions, a query sees all of its range.
-  bool is_dense() const { return !args->custom_mask && !args->positions; }
+  // The query head matters only if the mask or the bias has a row for each.
+  bool visible(int64_t i, int64_t j, int64_t head = 0) const {
+    return passes_masks(i, j, head) && (!args->bias || args->bias_at(head, pair(i, j)) != -kInfinity);
+  }
+  bool visible_in_some_head(int64_t i, int64_t j) const;
+
+  // Without a mask, a bias or positions, a query sees all of its range.
+  bool is_dense() const { return !args->custom_mask && !args->bias && !args->positions; }
 
   // Query i sees no key outside this range.
   KeyRange range(int64_t i) const;
-  bool is_empty_row(int64_t i) const;
-  bool is_seen(int64_t j) const;  // by any query
+  bool is_empty_row(int64_t i) const;              // in some head
+  bool is_seen(int64_t j) const;                   // by any query
+  bool is_seen(int64_t j, int64_t kv_head) const;  // by any query, in a head that reads this one
 };
 
 std::vector<Request> requests_of(const AttentionArgs& args);

@@ -13,12 +13,13 @@ bool is_descale(const std::string& name) { return name.ends_with("descale") || n
 
 cause::Name cause_of_misreading(const std::string& name) {
   static const std::map<std::string, cause::Name> own{
-      {"sinks", cause::kSinkMissing},      {"alibi_slopes", cause::kAlibi},
-      {"custom_mask", cause::kMask},       {"softcap", cause::kSoftcap},
-      {"causal", cause::kCausalOffset},    {"window_left", cause::kWindow},
-      {"window_right", cause::kWindow},    {"scale", cause::kScale},
-      {"temperature", cause::kScale},      {"format", cause::kFp8Format},
-      {"pow2_scale", cause::kScaleRounded}};
+      {"sinks", cause::kSinkMissing},       {"alibi_slopes", cause::kAlibi},
+      {"custom_mask", cause::kMask},        {"softcap", cause::kSoftcap},
+      {"causal", cause::kCausalOffset},     {"window_left", cause::kWindow},
+      {"window_right", cause::kWindow},     {"scale", cause::kScale},
+      {"temperature", cause::kScale},       {"format", cause::kFp8Format},
+      {"pow2_scale", cause::kScaleRounded}, {"bias", cause::kMask},
+      {"top_left", cause::kTopLeft}};
   if (const auto found = own.find(name); found != own.end()) return found->second;
   return is_descale(name) ? cause::kDescale : cause::kIgnoredArgument;
 }
@@ -32,6 +33,7 @@ void ignored_arguments(HypothesisTester& tester) {
   }
   for (const auto& param : c.params) {
     const std::string& name = param.first;
+    if (name == "axes") continue;  // it changes only the report
     if (const bool* flag = std::get_if<bool>(&param.second)) {
       tester.as_if_param({cause_of_misreading(name), name + " is not heeded",
                           fmt::format("the output matches {} {}", name, !*flag)},

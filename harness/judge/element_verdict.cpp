@@ -77,7 +77,7 @@ FailureKind kind_of_wrong_number(double actual, bool unwritten, double expected)
 }
 
 Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& index, double expected,
-                      double allowed, std::string_view wanted) {
+                      double allowed, std::string_view wanted, const Shape& shown) {
   const std::byte* element =
       actual.data + size_of(actual.dtype) *
                         std::inner_product(index.begin(), index.end(), actual.strides.begin(), int64_t{0});
@@ -87,7 +87,7 @@ Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& 
   const int digits = allowed == 0 ? 10 : static_cast<int>(std::clamp(needed, 4.0, 9.0));
   Verdict failure =
       Verdict::failure(kind_of_wrong_number(value, unwritten, expected),
-                       fmt::format("{}{} {}, expected {}", name, to_string(index),
+                       fmt::format("{}{} {}, expected {}", name, to_string(shown.empty() ? index : shown),
                                    unwritten ? "was never written" : fmt::format("is {:.{}g}", value, digits),
                                    wanted.empty() ? fmt::format("{:.{}g} ± {:.2g}", expected, digits, allowed)
                                                   : std::string(wanted)));

@@ -44,7 +44,8 @@ Verdict located(const std::string& place, Verdict verdict);
 FailureKind kind_of_wrong_number(double actual, bool unwritten = false, double expected = 0);
 
 // The failure "out[1,2] is 3, expected 4 ± 0.1". `wanted`, if given, stands in place of "4 ± 0.1".
+// `shown` is the index that the message gives, if that is not `index`.
 Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& index, double expected,
-                      double allowed, std::string_view wanted = {});
+                      double allowed, std::string_view wanted = {}, const Shape& shown = {});
 
 }  // namespace attncheck

@@ -85,6 +85,7 @@ Json to_message(std::string_view title, const std::string& summary, const Verdic
           {"kind", name_of(verdict.kind)},
           {"case", summary},
           {"detail", verdict.detail},
+          {"only_hidden_rows", verdict.only_hidden_rows},
           {"diagnosis", to_json(diagnosis)},
           {"text", verdict_text(title, summary, verdict, diagnosis)}};
 }

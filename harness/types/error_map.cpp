@@ -46,7 +46,8 @@ std::shared_ptr<const ErrorMap> ErrorMap::coarse() const {
   constexpr int64_t kMostColumns = 32;
   const int64_t down = ceil_div(std::max<int64_t>(cell_rows(), 1), kMostRows);
   const int64_t across = ceil_div(std::max<int64_t>(cell_columns(), 1), kMostColumns);
-  ErrorMap map{output, row_name, column_name, rows, columns, row_step * down, column_step * across, {}};
+  ErrorMap map{output, row_name, column_name, rows, columns, row_step * down, column_step * across,
+               {},     where};
   map.cells.resize(map.cell_rows() * map.cell_columns());
   for (int64_t i = 0; i < std::ssize(cells); ++i) {
     float& cell = map.cells[i / cell_columns() / down * map.cell_columns() + i % cell_columns() / across];
@@ -56,6 +57,7 @@ std::shared_ptr<const ErrorMap> ErrorMap::coarse() const {
 }
 
 std::string ErrorMap::text() const {
+  if (!where.empty()) return where;
   std::set<int64_t> wrong_rows;
   std::set<int64_t> wrong_columns;
   for (int64_t i = 0; i < std::ssize(cells); ++i) {

@@ -20,6 +20,7 @@ struct ErrorMap {
   int64_t row_step = 1;  // how many rows and columns a cell stands for
   int64_t column_step = 1;
   std::vector<float> cells;  // row-major
+  std::string where;         // what text() says, if the caller indexes the output in another way
 
   // From a share for each element of `shape`.
   static std::shared_ptr<const ErrorMap> of(std::string output, const Shape& shape,

@@ -45,6 +45,7 @@ struct Verdict {
   double typical_bound = 0;  // a typical element's allowance: an error that small could have been missed
   double magnitude = 0;      // the RMS of the expected output
   double rms_error = 0;
+  bool only_hidden_rows = false;        // of a weak case: a finite bias hides each of its rows wholly
   std::shared_ptr<const ErrorMap> map;  // of a failure, where the judge can say which rows are wrong
   std::string output;                   // of a failure: the output that is wrong, if it is just one
   Method method = Method::by_value;

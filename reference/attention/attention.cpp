@@ -43,6 +43,7 @@ class AttentionHead : public Head {
         factor_(factor) {
     request = of.index;
     interleaves_passes = static_cast<bool>(find_key_);
+    has_bias = args_->bias.has_value();
     rows = of.queries * group_;
     head_dim = args_->head_dim();
     head_dim_v = args_->head_dim_v();
@@ -68,10 +69,12 @@ class AttentionHead : public Head {
   void bias(int64_t row, int64_t first, std::span<double> biases) const override {
     const int64_t i = row / group_;
     const int64_t position = request_.query_position(i);
+    const int64_t head = head_of(row);
     const double slope = slope_of(row);
     for (int64_t j = first; j < first + std::ssize(biases); ++j) {
       const auto distance = static_cast<double>(std::abs(position - request_.key_position(j)));
-      biases[j - first] = request_.visible(i, j) ? -slope * distance : -kInfinity;
+      biases[j - first] =
+          request_.passes_masks(i, j, head) ? given_bias(head, i, j) - slope * distance : -kInfinity;
     }
   }
 
@@ -79,7 +82,8 @@ class AttentionHead : public Head {
     const int64_t p = request_.query_position(row / group_);
     const int64_t r = request_.key_position(j);
     const int64_t reach = factor_ == AlibiFactor::distance ? std::abs(p - r) : std::abs(p) + std::abs(r);
-    return std::abs(slope_of(row)) * static_cast<double>(reach);
+    return std::abs(slope_of(row)) * static_cast<double>(reach) +
+           std::abs(given_bias(head_of(row), row / group_, j));
   }
 
   double sink(int64_t row) const override {
@@ -91,6 +95,10 @@ class AttentionHead : public Head {
  private:
   int64_t token_of(int64_t row) const { return request_.first_token + row / group_; }
   int64_t head_of(int64_t row) const { return kv_head_ * group_ + row % group_; }
+
+  double given_bias(int64_t head, int64_t i, int64_t j) const {
+    return has_bias ? args_->bias_at(head, request_.pair(i, j)) : 0;
+  }
 
   double slope_of(int64_t row) const {
     return args_->alibi_slopes ? args_->alibi_slopes->real(request_.index, head_of(row)) : 0;
@@ -138,6 +146,7 @@ class AttentionHead : public Head {
 Problem attention_problem(const AttentionArgs& args, AlibiFactor factor, const KeyFinder& find_key) {
   const auto shared = std::make_shared<const AttentionArgs>(args);
   Problem problem{args.tokens(), args.heads(), args.head_dim_v(), {}};
+  problem.axes = args.axes;
   for (const Request& request : requests_of(*shared)) {
     for (int64_t kv_head = 0; request.queries > 0 && kv_head < args.kv_heads(); ++kv_head) {
       problem.parts.push_back(std::make_shared<AttentionHead>(shared, request, kv_head, factor, find_key));

@@ -22,6 +22,27 @@ double widening(const Arithmetic& a, double keys) {
          growth(a);
 }
 
+// With errors this large in every logit, the weights can be anything, and only the values limit the output.
+constexpr double kLostLogits = 20;
+
+// What numerator_errors() gives for such a row, at a small part of its cost.
+std::vector<ChannelError> ranges_alone(const Head& head, const RowLogits& logits,
+                                       std::span<const int64_t> channels) {
+  Eigen::ArrayXd value(head.head_dim_v);
+  Eigen::ArrayXd lowest = Eigen::ArrayXd::Zero(head.head_dim_v);
+  Eigen::ArrayXd highest = lowest;
+  for (const Logit& logit : logits.keys) {
+    if (logit.key < 0) continue;
+    head.value(logit.key, value.data());
+    lowest = lowest.min(head.value_scale * value);
+    highest = highest.max(head.value_scale * value);
+  }
+  std::vector<ChannelError> errors;
+  for (const int64_t c : channels) errors.push_back({kInfinity, ErrorSource::logits, lowest[c], highest[c]});
+  errors.push_back({kInfinity, ErrorSource::logits, 0, 1});
+  return errors;
+}
+
 }  // namespace
 
 // A rounding error is uniform within +-g, so sub-Gaussian with variance g^2/3. Then a sum of independent
@@ -47,10 +68,13 @@ RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, dou
 
   const RowWeights weights(logits, lse, a);
   const std::vector<ChannelError> errors =
-      numerator_errors({head, a, logits, weights, out, lambda_}, channels);
+      head.has_bias && logits.run_error > kLostLogits
+          ? ranges_alone(head, logits, channels)
+          : numerator_errors({head, a, logits, weights, out, lambda_}, channels);
   const double unit = std::max(1.0, std::abs(head.value_scale));
   const double underflow = unit * (static_cast<double>(a.merges) * a.partials.absolute +
-                                   static_cast<double>(a.pass_stores) * a.states.absolute + n * kTiniest);
+                                   static_cast<double>(a.pass_stores) * a.states.absolute +
+                                   (n + static_cast<double>(logits.weightless)) * kTiniest);
   const double underflow_of_values = a.kv.absolute + unit * 2 * n * a.value_accumulator.absolute;
   const double grown = growth(a);
   const double widened = widening(a, n);

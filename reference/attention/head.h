@@ -13,6 +13,10 @@
 
 namespace attncheck::reference {
 
+// Models hide a key with a finite bias of -10^4 or less. No bias that is meant to weigh a key comes near
+// this.
+inline constexpr double kHidingBias = -1000;
+
 class Head : public LogitParams {
  public:
   int64_t request = 0;  // a verdict must be able to fail each request
@@ -26,6 +30,7 @@ class Head : public LogitParams {
   int64_t channels_per_error =
       1;  // neighbouring channels of such a key that can err alike, by sharing a scale
   bool interleaves_passes = false;  // a kernel's passes take keys in turns, as pass_of() says
+  bool has_bias = false;            // bias() includes the input of that name
 
   virtual ~Head() = default;
 
@@ -75,6 +80,7 @@ struct Problem {
   int64_t head_dim_v = 0;
   std::vector<std::shared_ptr<const Head>> parts;  // a row that none of them writes is padding
   const char* unit = "request";                    // what Head::request counts
+  DenseAxes axes;
 };
 
 }  // namespace attncheck::reference

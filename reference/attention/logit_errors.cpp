@@ -16,6 +16,9 @@ constexpr double kMergeSteps = 4 * kEps;
 
 constexpr double kTanhCurvature = 0.77;  // the largest |tanh''| is 4 / (3 sqrt 3)
 
+// A weight of e^-200 is 0 in fp32, and even times the largest value it is below 2^-126.
+constexpr double kWeightless = 200;
+
 constexpr int64_t kRun = 16;  // keys read at a time
 
 // The errors of scale * q.k for one query, key after key.
@@ -118,6 +121,17 @@ void apply_softcap(Logit& logit, double cap, double tanh_error) {
   logit.arithmetic += tanh_error * (std::abs(logit.x) + logit.delta()) + kScalarSteps * cap;
 }
 
+// Adding a weight of 0 is exact, so such a key costs as little as a masked one. `biases` starts at key
+// `first`.
+void drop_weightless(RowLogits& logits, const std::vector<double>& biases, int64_t first) {
+  double least_top = -kInfinity;
+  for (const Logit& logit : logits.keys) least_top = std::max(least_top, logit.x - logit.delta());
+  logits.weightless = static_cast<int64_t>(std::erase_if(logits.keys, [&](const Logit& logit) {
+    return logit.key >= 0 && biases[logit.key - first] <= kHidingBias &&
+           logit.x + logit.delta() < least_top - kWeightless;
+  }));
+}
+
 }  // namespace
 
 RowLogits logits_with_errors(const Head& head, int64_t row, const Arithmetic& arithmetic) {
@@ -143,6 +157,10 @@ RowLogits logits_with_errors(const Head& head, int64_t row, const Arithmetic& ar
     const double magnitude = std::abs(logit.x) + (head.is_plain() ? 0 : head.bias_magnitude(row, j));
     logit.x += biases[j - begin];
     logit.arithmetic += kScalarSteps * std::max(0.0, magnitude - std::abs(logit.x));
+    // Code that keeps its logits in 16 bits, and so declares both of these, also rounds their sum with the
+    // bias.
+    if (head.has_bias && biases[j - begin] != 0 && arithmetic.kv.rounds())
+      logit.arithmetic += arithmetic.query.relative * (std::abs(logit.x) + logit.delta());
     if (head.interleaves_passes) logit.pass = head.pass_of(j);
     found.top = std::max(found.top, logit.x);
     found.keys.push_back(logit);
@@ -155,6 +173,7 @@ RowLogits logits_with_errors(const Head& head, int64_t row, const Arithmetic& ar
   };
   for (Logit& logit : found.keys) logit.arithmetic += scalar_error(logit.x);
   found.run_error = scalar_error(found.top);
+  if (head.has_bias) drop_weightless(found, biases, begin);
   if (head.interleaves_passes) std::ranges::stable_sort(found.keys, {}, &Logit::pass);
   return found;
 }

@@ -36,6 +36,7 @@ struct RowLogits {
   int64_t extent = 0;           // from the first key that may be visible to the last
   double top = 0;               // the largest logit
   double run_error = 0;         // the part of `arithmetic` that a tile's or a split's keys can share
+  int64_t weightless = 0;  // keys that are left out, since their bias gives them a weight of 0 in any kernel
 };
 
 RowLogits logits_with_errors(const Head& head, int64_t row, const Arithmetic& arithmetic);

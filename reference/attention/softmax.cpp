@@ -126,9 +126,10 @@ class RowBlock {
       return;
     }
     bias_.resize(rows_, count);
+    const double hiding = head_.has_bias ? kHidingBias : -kInfinity;
     for (int64_t r = 0; r < rows_; ++r) {
       head_.bias(state_.first_row + r, block.begin, {bias_.row(r).data(), static_cast<size_t>(count)});
-      state_.keys[r] += static_cast<double>((bias_.row(r).array() > -kInfinity).count());
+      state_.keys[r] += static_cast<double>((bias_.row(r).array() > hiding).count());
     }
     seen_.clear();
     for (int64_t j = block.begin; j < block.end; ++j) {

@@ -15,7 +15,7 @@ struct SolvedRows {
   Matrix out;  // sum of p v
   Eigen::ArrayXd lse;
   Eigen::ArrayXd top;   // the largest logit, the sink included
-  Eigen::ArrayXd keys;  // how many the row sees
+  Eigen::ArrayXd keys;  // how many the row sees, without those that have a hiding bias
 
   // Only with Sums::for_bounds:
   Matrix magnitudes;              // sum of p |v|

@@ -33,7 +33,9 @@ Expectation expect(const Problem& problem, const Arithmetic& arithmetic) {
   Expectation expectation{.exact = State::empty(problem.tokens, problem.heads, problem.head_dim_v),
                           .least = State::empty(problem.tokens, problem.heads, problem.head_dim_v),
                           .requests = std::vector<int64_t>(problem.tokens * problem.heads),
-                          .unit = problem.unit};
+                          .unit = problem.unit,
+                          .axes = problem.axes,
+                          .hidden = std::vector<uint8_t>(problem.tokens * problem.heads)};
   expectation.least.lse.fill(0);
   for (const auto& head : problem.parts) expectation.rows += head->rows;
   const ErrorModel model(arithmetic, expectation.rows * (problem.head_dim_v + 1));
@@ -46,6 +48,8 @@ Expectation expect(const Problem& problem, const Arithmetic& arithmetic) {
       const int64_t row = solved.head->output_row(solved.first_row + r);
       model.least(solved, r, expectation.least, row);
       expectation.requests[row] = solved.head->request;
+      expectation.hidden[row] =
+          solved.head->has_bias && solved.keys[r] == 0 && solved.lse[r] > -kInfinity ? 1 : 0;
       (*origins)[row] = {solved.head, solved.first_row + r};
     }
   });

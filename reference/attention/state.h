@@ -57,8 +57,10 @@ struct Expectation {
   State exact;
   State least;       // a cheap allowance, never above the bound: what is within it needs no second look
   int64_t rows = 0;  // the leading rows that are judged; the rest are padding
-  std::vector<int64_t> requests;                                                  // of each row
-  const char* unit = "";                                                          // what those count
+  std::vector<int64_t> requests;  // of each row
+  const char* unit = "";          // what those count
+  DenseAxes axes;
+  std::vector<uint8_t> hidden;  // of each row: it has keys, but each has a hiding bias
   std::function<RowBound(int64_t row, std::span<const int64_t> channels)> bound;  // costly; safe in threads
 };
 

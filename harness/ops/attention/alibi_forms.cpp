@@ -46,7 +46,7 @@ std::string alibi_form_differs(const AttentionArgs& args, AlibiLse form) {
           args.positions ? std::min(position + 1, request.keys - request.queries) : position + 1;
       const auto [begin, end] = request.range(i);
       for (int64_t j = std::max(begin, first); j < end; ++j) {
-        if (!request.visible(i, j) || (j <= position && request.key_position(j) == j)) continue;
+        if (!request.visible_in_some_head(i, j) || (j <= position && request.key_position(j) == j)) continue;
         return fmt::format(
             "the contract's ALiBi is slope * (j - i), which differs from -slope * |p - r| where query {} of "
             "request {} sees key {}",

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "harness/ops/attention/alibi_forms.h"
 #include "harness/ops/attention/attention_spec.h"
+#include "harness/ops/attention/dense_draw.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
 #include "harness/ops/attention/unseen_keys.h"
@@ -15,12 +16,12 @@
 namespace attncheck {
 namespace {
 
-std::string summary_of_requests(const std::vector<Request>& requests) {
+std::string summary_of_requests(const std::vector<Request>& requests, bool is_dense) {
   constexpr size_t kShown = 5;
   if (requests.empty()) return "no requests";
-  if (requests.size() == 1) {
-    return fmt::format("1 request: {}, {}", count_of(requests[0].queries, "query", "queries"),
-                       count_of(requests[0].keys, "key"));
+  if (requests.size() == 1 || is_dense) {
+    return fmt::format("{}: {}, {}", is_dense ? fmt::format("a batch of {}", requests.size()) : "1 request",
+                       count_of(requests[0].queries, "query", "queries"), count_of(requests[0].keys, "key"));
   }
   Names sizes;
   for (size_t b = 0; b < std::min(kShown, requests.size()); ++b)
@@ -40,10 +41,11 @@ CaseInfo describe_attention(const AttentionArgs& args) { return describe_attenti
 CaseInfo describe_attention(const AttentionArgs& args, const std::vector<Request>& requests) {
   const AttentionArgs& a = args;
   const bool paged = a.paging.form != KeyForm::ragged;
-  Names parts{summary_of_requests(requests)};
+  Names parts{summary_of_requests(requests, a.axes.is_dense())};
   parts.push_back(paged ? fmt::format("{}page {}{}", a.paging.form == KeyForm::csr ? "CSR, " : "",
                                       a.paging.page_size, a.heads_first ? ", HND" : "")
-                        : "ragged");
+                  : a.axes.is_dense() ? "dense"
+                                      : "ragged");
   parts.push_back(fmt::format("{} of {}{}{}", count_of(a.heads(), "head"), a.head_dim(),
                               a.head_dim() == a.head_dim_v() ? "" : fmt::format("/{}", a.head_dim_v()),
                               a.group() == 1 ? "" : " on " + count_of(a.kv_heads(), "KV head")));
@@ -124,7 +126,9 @@ Case vary_scale(Case c, double scale) {
 // Where lengths decide which keys are seen, others could bring unused ones into sight.
 Case vary_lengths(Case c, const AttentionArgs& args) {
   const Paging& paging = args.paging;
-  if (paging.form == KeyForm::ragged || args.custom_mask || args.positions || args.window_left >= 0) return c;
+  if (paging.form == KeyForm::ragged || args.custom_mask || args.bias || args.positions ||
+      args.window_left >= 0 || args.top_left)
+    return c;
   const Tensor lengths = c.inputs[paging.form == KeyForm::csr ? "kv_last_page_len" : "seq_lens"] =
       paging.lengths.clone();
   for (const Request& request : requests_of(args)) {
@@ -143,10 +147,16 @@ std::optional<SingleRequest> single_request_of(const Case& c, const AttentionArg
   return SingleRequest{select_requests(c, args, {request.index}), request.first_token};
 }
 
+struct PlainSpec : AttentionSpec {
+  static PlainSpec draw(Draw& d, const DrawContext& context) {
+    return {with_dense_forms(AttentionSpec::draw(d, context), d)};
+  }
+};
+
 struct AttentionOp {
   static constexpr auto kName = "attention";
   using Args = AttentionArgs;
-  using Spec = AttentionSpec;
+  using Spec = PlainSpec;
 
   static Contract::Schema schema() {
     return {.inputs = kAttentionInputs,
@@ -185,7 +195,7 @@ struct AttentionOp {
       return reason;
     const bool uses_positions = (args.causal && !args.custom_mask) || args.window_left >= 0 ||
                                 args.window_right >= 0 || args.alibi_slopes;
-    if (contract.conventions.causal != CausalCorner::top_left || !uses_positions) return "";
+    if (contract.conventions.causal != CausalCorner::top_left || !uses_positions || args.top_left) return "";
     for (const Request& request : requests_of(args)) {
       if (request.queries > 0 && request.queries != request.keys) {
         return fmt::format(

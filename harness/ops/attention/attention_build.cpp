@@ -27,6 +27,7 @@ class CaseBuilder {
     add_descales();
     add_slopes_and_sinks();
     if (s_.mask != Mask::none) add_mask();
+    if (s_.bias != BiasType::none) add_bias();
     if (s_.positions) add_positions();
 
     const AttentionArgs args = AttentionArgs::read(case_.inputs, case_.params);
@@ -62,6 +63,8 @@ class CaseBuilder {
                     {"layout", s_.heads_first ? "HND" : "NHD"},
                     {"out_dtype", name_of(s_.out_dtype)}};
     settings_of<AttentionSpec>().add_params(s_, case_.params);
+    if (s_.top_left) case_.params["top_left"] = true;
+    if (s_.dense) case_.params["axes"] = "b,h,i";
   }
 
   void add_queries() {
@@ -151,36 +154,85 @@ class CaseBuilder {
                [&](KeyedRandom /*random*/, int64_t head) { return values_.sink(head); });
   }
 
-  void fill_mask_row(const RequestSpec& request, int64_t i, std::byte* row) const {
-    const KeyedRandom random = random_("mask")[request.id][request.queries - i];
+  // `head` is -1 for a row that serves all heads.
+  KeyedRandom pattern_random(const char* label, const RequestSpec& request, int64_t head) const {
+    const KeyedRandom random = random_(label)[s_.shared_pattern ? 0 : request.id];
+    return head < 0 ? random : random("head")[head];
+  }
+
+  void fill_mask_row(Mask mask, KeyedRandom of_request, const RequestSpec& request, int64_t i,
+                     std::byte* row) const {
+    const KeyedRandom random = of_request[request.queries - i];
+    const KeyedRandom columns = pattern_random("column", request, -1);
     const int64_t prefix = request.keys - request.queries;
     const auto on = static_cast<std::byte>(
         s_.mask_dtype == DType::boolean || random("code").chance(0.9) ? 1 : 1 + random("value").below(255));
-    const int64_t block = int64_t{16} << random_("block").below(3);
-    const bool blank = s_.mask != Mask::tree && random("blank").chance(0.05);
+    const int64_t block = int64_t{16} << random("block").below(3);
+    const bool is_padded = mask == Mask::padded || mask == Mask::padded_causal;
+    const bool blank = mask != Mask::tree && !is_padded && random("blank").chance(0.05);
+    const auto padding =
+        static_cast<int64_t>(of_request("padding").uniform(0, 0.8) * static_cast<double>(request.keys));
+    const int64_t first = of_request("left").chance(0.5) ? padding : 0;
     for (int64_t j = 0; j < request.keys; ++j) {
       bool visible = j < prefix;
-      if (s_.mask == Mask::random)
-        visible = random[j].chance(0.6) && !random_("column")[request.id][j].chance(0.1);
-      if (s_.mask == Mask::blocks) visible = random[j / block].chance(0.5);
+      if (mask == Mask::random) visible = random[j].chance(0.6) && !columns[j].chance(0.1);
+      if (mask == Mask::blocks) visible = random[j / block].chance(0.5);
+      if (is_padded)
+        visible =
+            j >= first && j < first + request.keys - padding && (mask == Mask::padded || j <= prefix + i);
       row[j] = visible && !blank ? on : std::byte{0};
     }
-    for (int64_t node = i; s_.mask == Mask::tree && node >= 0 && prefix + node >= 0;
+    for (int64_t node = i; mask == Mask::tree && node >= 0 && prefix + node >= 0;
          node = values_.parent(request, node)) {
       row[prefix + node] = on;
     }
     if (s_.keep_own_key && prefix + i >= 0) row[prefix + i] = on;
   }
 
-  void add_mask() {
-    std::vector<int64_t> starts{0};
-    for (const RequestSpec& request : s_.requests)
-      starts.push_back(starts.back() + request.queries * request.keys);
-    const Tensor mask = case_.inputs["custom_mask"] = Tensor::zeros(s_.mask_dtype, {starts.back()});
-    for (int64_t b = 0; b < batch_; ++b) {
-      for (int64_t i = 0; i < s_.requests[b].queries; ++i)
-        fill_mask_row(s_.requests[b], i, mask.at(starts[b] + i * s_.requests[b].keys));
+  int64_t pairs() const {
+    int64_t count = 0;
+    for (const RequestSpec& request : s_.requests) count += request.queries * request.keys;
+    return count;
+  }
+
+  // Calls visit(request, head, i, first) for each query's entries in each row of a mask or a bias.
+  template <class Visit>
+  void for_queries(const Tensor& rows, bool by_head, Visit visit) const {
+    for (int64_t row = 0; row < rows.shape[0]; ++row) {
+      int64_t pair = 0;
+      for (const RequestSpec& request : s_.requests) {
+        for (int64_t i = 0; i < request.queries; ++i, pair += request.keys)
+          visit(request, by_head ? row : -1, i, rows.at(row, pair));
+      }
     }
+  }
+
+  void add_mask() {
+    const Tensor mask = Tensor::zeros(s_.mask_dtype, {s_.head_mask ? s_.heads() : 1, pairs()});
+    for_queries(mask, s_.head_mask,
+                [&](const RequestSpec& request, int64_t head, int64_t i, std::byte* first) {
+                  fill_mask_row(s_.mask, pattern_random("mask", request, head), request, i, first);
+                });
+    case_.inputs["custom_mask"] = s_.head_mask ? mask : mask.reshaped({pairs()});
+  }
+
+  void add_bias() {
+    const DType dtype = dtype_named(kBiasTypeNames[static_cast<size_t>(s_.bias)]);
+    const double hiding =
+        std::isinf(s_.hiding_bias) ? s_.hiding_bias : std::max(s_.hiding_bias, -largest(format_of(dtype)));
+    const Tensor bias = case_.inputs["bias"] = Tensor::zeros(dtype, {s_.head_bias ? s_.heads() : 1, pairs()});
+    std::vector<std::byte> kept;
+    for_queries(
+        bias, s_.head_bias, [&](const RequestSpec& request, int64_t head, int64_t i, std::byte* first) {
+          kept.assign(request.keys, std::byte{1});
+          if (s_.bias_mask != Mask::none)
+            fill_mask_row(s_.bias_mask, pattern_random("hidden", request, head), request, i, kept.data());
+          const KeyedRandom random = pattern_random("bias", request, head)[request.queries - i];
+          for (int64_t j = 0; j < request.keys; ++j) {
+            const double weighing = s_.bias_spread > 0 ? s_.bias_spread * random[j].normal() : 0;
+            bias.write(first + j * size_of(dtype), kept[j] == std::byte{0} ? hiding : weighing);
+          }
+        });
   }
 
   // A node's position is the length of the prefix plus its depth in the tree.
@@ -217,9 +269,11 @@ class CaseBuilder {
       std::vector<double> row(cache.shape.back());
       const int64_t begin = first + task * kKeysPerTask;
       for (int64_t j = begin; j < std::min(request.keys, begin + kKeysPerTask); ++j) {
-        if (request.is_seen(j) != seen) continue;
+        const bool alike = request.args->heads_see_alike();
+        if (alike && request.is_seen(j) != seen) continue;
         const Slot slot = request.args->paging.locate(request.index, j);
         for (int64_t head = 0; head < s_.kv_heads; ++head) {
+          if (!alike && request.is_seen(j, head) != seen) continue;
           (values_.*make)(s_.requests[request.index], j, head, row);
           for (double& value : row) value /= descale;
           cache.write_row(cache.at(slot.page, slot.offset, head), row.data());

@@ -135,6 +135,20 @@ void add_optional_inputs(AttentionRows& rows) {
       .shown();
 }
 
+void add_dense_forms(AttentionRows& rows) {
+  const auto add_flag = [&](const char* name, bool AttentionSpec::* in_spec, auto in_args) {
+    return rows.add(Setting::opt_in(Setting::flag(name), false)).member(in_spec).read(in_args);
+  };
+  add_flag("dense", &AttentionSpec::dense, [](const AttentionArgs& a) { return a.axes.is_dense(); });
+  add_flag("top_left", &AttentionSpec::top_left, &AttentionArgs::top_left).shown();
+  add_flag("head_mask", &AttentionSpec::head_mask, &AttentionArgs::has_head_mask).shown();
+  rows.add(Setting::opt_in(Setting::choice("bias", kBiasTypeNames, "none"), "none"))
+      .member(&AttentionSpec::bias)
+      .read([](const AttentionArgs& a) { return a.bias ? name_of(a.bias->dtype) : std::string("none"); })
+      .shown(" in ");
+  add_flag("head_bias", &AttentionSpec::head_bias, &AttentionArgs::has_head_bias).shown();
+}
+
 // What follows from the lengths and the types.
 void add_consequences(AttentionRows& rows) {
   rows.add(Setting::flag("unequal_head_dims")).read([](const AttentionArgs& a) {
@@ -188,6 +202,7 @@ SettingRows<AttentionSpec, AttentionArgs> AttentionSpec::settings() {
   add_shapes(rows);
   add_params(rows);
   add_optional_inputs(rows);
+  add_dense_forms(rows);
   add_consequences(rows);
   add_small_types(rows);
   return rows;

@@ -14,6 +14,9 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
   for (const auto count : {&S::shared_pages, &S::padding, &S::spare}) shrinks.set(count, 0);
   shrinks.set(&S::alibi, Scope::none);
   shrinks.set(&S::mask, Mask::none);
+  shrinks.set(&S::bias_mask, Mask::none);
+  shrinks.set(&S::bias_spread, 0);
+  shrinks.set(&S::hiding_bias, -kInfinity);
   shrinks.set(&S::scale_factor, 1);
   if (spec.descale == Scope::none) shrinks.set(&S::kv_dtype, spec.dtype);
   shrinks.change([](S& s) { s.dtype = is_fp8(s.dtype) ? DType::bf16 : s.dtype; });
@@ -25,6 +28,17 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
     s.heads_first = s.shuffled = false;
   });
   shrinks.part(&S::placement);
+}
+
+// In a dense batch, all requests shrink together.
+std::vector<Requests> shorter_batches(const AttentionSpec& spec) {
+  if (!spec.dense || spec.requests.empty()) return shorter_requests(spec.requests, spec.positions);
+  std::vector<Requests> batches;
+  for (const Requests& one : shorter_requests({spec.requests[0]}, spec.positions)) {
+    for (RequestSpec& request : batches.emplace_back(spec.requests))
+      request = {request.id, one[0].queries, one[0].keys};
+  }
+  return batches;
 }
 
 }  // namespace
@@ -49,7 +63,7 @@ std::vector<AttentionSpec> AttentionSpec::shrinks() const {
   }
   shrinks.lower(&S::ranks, 1);
   shrinks.lower(&S::interleave, 1);
-  shrinks.set_each(&S::requests, shorter_requests(requests, /*keys_cover_queries=*/positions));
+  shrinks.set_each(&S::requests, shorter_batches(*this));
   shrink_features(*this, shrinks);
   shrinks.lower(&S::window_left, 0);
   shrinks.lower(&S::window_right, 0);

@@ -21,7 +21,12 @@ inline const Names kFamilyNames{"normal", "needle", "comb", "sharp", "shifted", 
 enum class Scope : uint8_t { none, tensor, head, request };
 inline const Names kScopeNames{"none", "tensor", "head", "request"};
 
-enum class Mask : uint8_t { none, random, tree, blocks };
+// The last two are those of a padded batch: keys at one end are hidden, and then also each query's later
+// keys.
+enum class Mask : uint8_t { none, random, tree, blocks, padded, padded_causal };
+
+enum class BiasType : uint8_t { none, f32, f16, bf16 };
+inline const Names kBiasTypeNames{"none", "f32", "f16", "bf16"};
 
 // The operation that the case is for. Each but the first equals causal attention over a block table.
 enum class Path : uint8_t { plain, cascade, dcp };
@@ -67,6 +72,17 @@ struct AttentionSpec : LogitParams {
   Mask mask = Mask::none;
   bool positions = false;
   bool keep_own_key = false;  // whatever the mask, so that no row is empty
+
+  // dense_draw.cpp draws these.
+  bool dense = false;  // the requests have equal lengths
+  bool top_left = false;
+  bool head_mask = false;
+  bool head_bias = false;
+  bool shared_pattern = false;  // the mask and the bias are the same in every request of the same lengths
+  BiasType bias = BiasType::none;
+  double bias_spread = 0;           // the standard deviation of the bias of a key that it does not hide
+  Mask bias_mask = Mask::none;      // which keys it hides
+  double hiding_bias = -kInfinity;  // and with what, or with the lowest number of its type
 
   Family family = Family::normal;
   double shift = 0;              // of all logits, in the shifted family

@@ -47,7 +47,7 @@ AttentionValues::AttentionValues(const AttentionSpec& spec) : spec_(spec), rando
 std::vector<int64_t> AttentionValues::find_needles(const RequestSpec& request) const {
   const KeyedRandom random = random_("needles")[request.id];
   const int64_t keys = request.keys;
-  const int64_t prefix = keys - request.queries;
+  const int64_t prefix = spec_.top_left ? 0 : keys - request.queries;
   std::vector<int64_t> edges{0, keys};  // each lies between two keys
   int64_t first_seen = 0;
   for (const int64_t i : {request.queries - 1, random("query").below(request.queries + 1), int64_t{0}}) {

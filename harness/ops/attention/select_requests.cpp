@@ -12,16 +12,17 @@ std::vector<int64_t> offsets_of(const Ranges& ranges) {
   return offsets;
 }
 
-// Replaces an input, if there is one, by these ranges of its axis 0.
-void gather(Tensors& inputs, const std::string& name, const Ranges& ranges) {
+// Replaces an input, if there is one, by these ranges of one axis.
+void gather(Tensors& inputs, const std::string& name, const Ranges& ranges, int axis = 0) {
   if (!inputs.contains(name)) return;
   const Tensor whole = inputs.at(name);
   const std::vector<int64_t> offsets = offsets_of(ranges);
   Shape shape = whole.shape;
-  shape[0] = offsets.back();
+  shape[axis] = offsets.back();
   const Tensor gathered = inputs[name] = Tensor::zeros(whole.dtype, shape);
   for (size_t i = 0; i < ranges.size(); ++i) {
-    gathered.slice(0, offsets[i], offsets[i + 1]).copy_from(whole.slice(0, ranges[i].begin, ranges[i].end));
+    gathered.slice(axis, offsets[i], offsets[i + 1])
+        .copy_from(whole.slice(axis, ranges[i].begin, ranges[i].end));
   }
 }
 
@@ -52,7 +53,8 @@ Case select_requests(const Case& c, const AttentionArgs& args, const std::vector
   for (const char* name : {"q_descale", "k_descale", "v_descale", "alibi_slopes"}) {
     if (inputs.contains(name) && inputs.at(name).rank() == 2) gather(inputs, name, rows);
   }
-  gather(inputs, "custom_mask", masks);
+  gather(inputs, "custom_mask", masks, args.has_head_mask() ? 1 : 0);
+  gather(inputs, "bias", masks, 1);
   inputs["cu_seqlens_q"] = Tensor::of(args.cu_seqlens_q.dtype, offsets_of(tokens));
   if (has_offsets)
     inputs[args.paging.offsets.name] = Tensor::of(args.paging.offsets.dtype, offsets_of(entries));

@@ -52,6 +52,13 @@ class PowerMeter {
       for (int64_t c = 0; c < width_; ++c) promise_[row] = std::max(promise_[row], promise_of(row, c));
       if (promise_[row] > 0) nonzero_.push_back(row);
     }
+    // A row that a finite bias hides wholly is padding to a model. It is measured only if there is no other.
+    const auto is_hidden = [&](int64_t row) { return e_.hidden[row] != 0; };
+    if (std::ranges::all_of(nonzero_, is_hidden)) return;
+    if (const auto first = std::ranges::find_if(nonzero_, is_hidden); first != nonzero_.end())
+      hidden_ = *first;
+    for (const int64_t row : nonzero_) promise_[row] = is_hidden(row) ? 0 : promise_[row];
+    std::erase_if(nonzero_, is_hidden);
   }
 
   void measure(Verdict& verdict, int64_t doubtful) const {
@@ -68,12 +75,13 @@ class PowerMeter {
     }
     if (const std::optional<Trial> passed = first_undecided(open)) {
       verdict.outcome = Outcome::weak;
-      verdict.detail = fmt::format("zeros would pass for {} {}, whose bound comes mostly from {}", e_.unit,
-                                   e_.requests[passed->row], explanation(passed->largest));
+      verdict.only_hidden_rows = e_.hidden[passed->row] != 0;
+      verdict.detail = fmt::format("zeros would pass for {}, whose bound comes mostly from {}",
+                                   request_name(passed->row), explanation(passed->largest));
     } else if (const auto blunt = std::ranges::find(trials, false, &Trial::rejected); blunt != trials.end()) {
-      const int64_t heads = e_.exact.out.shape[1];
-      verdict.detail = fmt::format("zeros would pass in some rows, such as out[{},{}]", blunt->row / heads,
-                                   blunt->row % heads);
+      verdict.detail = "zeros would pass in some rows, such as " + row_name(blunt->row);
+    } else if (hidden_ >= 0 && !try_zeros(hidden_, /*typical=*/false).rejected) {
+      verdict.detail = "zeros would pass in rows that the bias hides wholly, such as " + row_name(hidden_);
     }
   }
 
@@ -84,6 +92,19 @@ class PowerMeter {
     ErrorSource largest = ErrorSource::weights;
     std::vector<double> allowances;  // of some typical channels
   };
+
+  int64_t heads() const { return e_.exact.out.shape[1]; }
+  std::string row_name(int64_t row) const { return e_.axes.row_name(row / heads(), row % heads()); }
+
+  // Of the request that this row belongs to.
+  std::string request_name(int64_t row) const {
+    if (!e_.axes.is_dense()) return fmt::format("{} {}", e_.unit, e_.requests[row]);
+    std::vector<int64_t> rows;
+    for (int64_t other = 0; other < e_.rows; ++other) {
+      if (e_.requests[other] == e_.requests[row]) rows.push_back(other);
+    }
+    return e_.axes.slice_name(rows, heads());
+  }
 
   // The share of the cheap allowance that a 0 would take. It is 0 where that is the right answer.
   double promise_of(int64_t row, int64_t c) const {
@@ -158,6 +179,7 @@ class PowerMeter {
   int64_t width_;
   std::vector<double> promise_;   // the largest promise_of() in each row
   std::vector<int64_t> nonzero_;  // the rows whose right answer is not zeros
+  int64_t hidden_ = -1;           // the first row that was left out of those
 };
 
 }  // namespace

@@ -95,7 +95,7 @@ class StateJudge {
     verdict.share = worst.wrong > 0 ? worst.share : std::max(worst.share, unexamined);
     verdict.rms_error = root_mean(std::accumulate(squared_errors.begin(), squared_errors.end(), 0.0));
     if (verdict.failed()) {
-      verdict.map = ErrorMap::of("out", {e_.rows / heads_, heads_, 1}, shares);
+      verdict.map = map_of(shares);
       return verdict;
     }
     const double* exact = e_.exact.out_row(0);
@@ -105,6 +105,18 @@ class StateJudge {
   }
 
  private:
+  std::shared_ptr<const ErrorMap> map_of(const std::vector<double>& shares) const {
+    auto map = ErrorMap::of("out", {e_.rows / heads_, heads_, 1}, shares);
+    if (!e_.axes.is_dense()) return map;
+    std::vector<int64_t> wrong;
+    for (int64_t row = 0; row < e_.rows; ++row) {
+      if (shares[row] > 1) wrong.push_back(row);
+    }
+    const auto dense = std::make_shared<ErrorMap>(*map);
+    dense->where = "wrong within " + e_.axes.slice_name(wrong, heads_);
+    return dense;
+  }
+
   void for_rows(const std::function<void(int64_t)>& visit) const {
     constexpr int64_t kRows = 1024;
     parallel_for(ceil_div(e_.rows, kRows), [&](int64_t block) {
@@ -139,15 +151,18 @@ class StateJudge {
     if (lse_ == nullptr) return 0;
     const double actual = lse_->real(row / heads_, row % heads_);
     const double expected = e_.exact.lse_row(row);
-    if (expected > -kInfinity)
-      return std::isfinite(actual) ? std::abs(actual * lse_unit() - expected) / bound : kInfinity;
+    const double share = std::isfinite(actual) && expected > -kInfinity
+                             ? std::abs(actual * lse_unit() - expected) / bound
+                             : kInfinity;
+    // Logits below this overflow fp32 when a kernel changes their base, which leaves the row empty.
+    if (expected > -std::numbers::ln2 * largest(kF32)) return share;
     const EmptyLse empty = conventions_.empty_lse;
     const bool right = (empty == EmptyLse::any && !std::isnan(actual)) ||
                        (empty == EmptyLse::minus_infinity && actual == -kInfinity) ||
                        (empty == EmptyLse::plus_infinity && actual == kInfinity) ||
                        (empty == EmptyLse::zero && actual == 0) ||
                        (empty == EmptyLse::very_negative && actual <= -1e4);
-    return right ? 0 : kInfinity;
+    return right ? 0 : share;
   }
 
   // Bounds the channels that exceed the cheap allowance or come close, and the next worst few.
@@ -180,7 +195,11 @@ class StateJudge {
     const bool is_lse = worst.channel == width_;
     const Tensor& tensor = is_lse ? *lse_ : out_;
     Shape index{worst.row / heads_, worst.row % heads_};
-    if (!is_lse) index.push_back(worst.channel);
+    Shape shown = is_lse ? e_.axes.lse_index(index[0], index[1]) : e_.axes.out_index(index[0], index[1]);
+    if (!is_lse) {
+      index.push_back(worst.channel);
+      shown.push_back(worst.channel);
+    }
     const double unit = is_lse ? lse_unit() : 1;
     const double expected =
         (is_lse ? e_.exact.lse_row(worst.row) : e_.exact.out_row(worst.row)[worst.channel]) / unit;
@@ -190,7 +209,7 @@ class StateJudge {
             ? fmt::format("{} for an empty row (the contract's empty_lse)", name_of(conventions_.empty_lse))
             : "";
     Verdict verdict =
-        wrong_element(is_lse ? "lse" : "out", tensor, index, expected, worst.allowed / unit, wanted);
+        wrong_element(is_lse ? "lse" : "out", tensor, index, expected, worst.allowed / unit, wanted, shown);
     verdict.detail += fmt::format("; {}{} of {}", incomplete ? "at least " : "", worst.wrong,
                                   count_of(e_.rows * (width_ + (lse_ != nullptr ? 1 : 0)), "element"));
     return verdict;

@@ -52,13 +52,16 @@ std::vector<ExcessPoison> poisoned_live_keys(const AttentionArgs& args, const Co
   const Tensor zeros = Tensor::zeros(args.k.dtype, {args.k.shape.back()});
   std::vector<ExcessPoison> rows;
   for (const Request& request : requests_of(args)) {
-    int64_t seen = -1;  // the first such key, once it is needed
+    // For each KV head, the first key that it sees, once that is needed.
+    std::vector<int64_t> first_seen(args.heads_see_alike() ? 1 : args.kv_heads(), -1);
     for (int64_t j = poisonable_keys(request, page_keys, contract); j < request.keys; ++j) {
-      if (request.is_seen(j)) continue;
+      if (args.heads_see_alike() && request.is_seen(j)) continue;
       const KeyPlace place = find_key(request.index, j);
       for (int64_t head = 0; head < place.k->shape[2]; ++head) {
+        if (!args.heads_see_alike() && request.is_seen(j, head)) continue;
         if (holds_poison(*place.k, place.slot, head)) {
-          while (seen < request.keys && (seen < 0 || !request.is_seen(seen))) ++seen;
+          int64_t& seen = first_seen[args.heads_see_alike() ? 0 : head];
+          while (seen < request.keys && (seen < 0 || !request.is_seen(seen, head))) ++seen;
           const KeyPlace like = seen < request.keys ? find_key(request.index, seen) : place;
           rows.push_back({cache_row(*place.k, place.slot, head),
                           seen < request.keys ? cache_row(*like.k, like.slot, head) : zeros});

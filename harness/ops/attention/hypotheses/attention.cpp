@@ -20,7 +20,32 @@ struct Pair {
   int64_t i;
   int64_t j;
   int64_t ahead;  // the key's position less the query's
+  int64_t head;
+
+  int64_t entry() const { return request.pair(i, j); }
 };
+
+// Where a kernel may look for a pair's entry in a mask or a bias.
+struct Misreading {
+  std::string claim;
+  int64_t (*entry)(const Pair&) = [](const Pair& p) { return p.entry(); };
+  int64_t (*head)(const Pair&) = [](const Pair& p) { return p.head; };
+};
+
+std::vector<Misreading> misreadings(const std::string& name, bool by_head) {
+  std::vector<Misreading> all{
+      {"every query gets the first row of " + name, [](const Pair& p) { return p.request.pair(0, p.j); }},
+      {"every request reads " + name + " from its start",
+       [](const Pair& p) { return p.entry() - p.request.mask_offset; }},
+      {name + " is transposed",
+       [](const Pair& p) { return p.request.mask_offset + p.j * p.request.queries + p.i; }}};
+  if (!by_head) return all;
+  all.push_back({.claim = "every head gets the first head's part of " + name,
+                 .head = [](const Pair& /*p*/) { return int64_t{0}; }});
+  all.push_back({.claim = name + " is indexed by the KV head, not by the query head",
+                 .head = [](const Pair& p) { return p.head / p.request.args->group(); }});
+  return all;
+}
 
 // The mask as a kernel may have it.
 struct Rule {
@@ -28,21 +53,28 @@ struct Rule {
   std::optional<int64_t> left;
   std::optional<int64_t> right;
   std::function<bool(const Pair&)> mask;
+  std::function<double(const Pair&)> bias;
   int64_t causal_shift = 0;
   int64_t query_shift = 0;
-  bool top_left = false;
+  bool other_corner = false;
 
   static Rule of(const AttentionArgs& args) {
     Rule rule{args.causal && !args.custom_mask};
     if (args.window_left >= 0) rule.left = args.window_left;
     if (args.window_right >= 0) rule.right = args.window_right;
-    if (args.custom_mask)
-      rule.mask = [](const Pair& p) { return entry(p.request, p.request.mask_offset, p.i, p.j); };
+    if (args.custom_mask) rule.mask = [](const Pair& p) { return mask_entry(p.head, p.entry(), p); };
+    if (args.bias) rule.bias = [](const Pair& p) { return bias_entry(p.head, p.entry(), p); };
     return rule;
   }
 
-  static bool entry(const Request& request, int64_t offset, int64_t i, int64_t j) {
-    return request.args->custom_mask->integer(offset + i * request.keys + j) != 0;
+  static bool mask_entry(int64_t head, int64_t entry, const Pair& p) {
+    return p.request.args->mask_at(head, entry);
+  }
+
+  // An entry that the case does not use may be NaN. It then hides its key.
+  static double bias_entry(int64_t head, int64_t entry, const Pair& p) {
+    const double given = p.request.args->bias_at(head, entry);
+    return given < kInfinity ? given : -kInfinity;
   }
 
   bool sees(const Pair& p) const {
@@ -65,6 +97,7 @@ class Attention {
     causality();
     windows();
     custom_masks();
+    biases();
     kv_heads();
     unshifted_sinks();
     softmax_hypotheses(rows_, args_.paging.page_size);
@@ -106,6 +139,7 @@ class Attention {
     args.causal = false;
     args.window_left = args.window_right = -1;
     args.custom_mask.reset();
+    args.bias.reset();
     return args;
   }
 
@@ -120,21 +154,26 @@ class Attention {
     rows_.consider(hypothesis, [&](const Row& row) {
       const Request& request = request_of(row);
       const int64_t i = row.token - request.first_token;
+      const int64_t head = row.head_index;
       const double slope = args_.alibi_slopes ? args_.alibi_slopes->real(request.index, row.head_index) : 0;
-      return std::optional(
-          Alteration{.unmasked = true, .shift = [=, &rule, &request](int64_t j) {
-                       const int64_t right = request.key_position(j) - request.query_position(i);
-                       const int64_t ahead = (rule.top_left ? j - i : right) - rule.query_shift;
-                       return rule.sees({request, i, j, ahead})
-                                  ? slope * static_cast<double>(std::abs(right) - std::abs(ahead))
-                                  : -kInfinity;
-                     }});
+      return std::optional(Alteration{
+          .unmasked = true, .shift = [=, &rule, &request](int64_t j) {
+            const int64_t right = request.key_position(j) - request.query_position(i);
+            const int64_t other = j - i - (request.args->top_left ? request.keys - request.queries : 0);
+            const Pair pair{request, i, j, (rule.other_corner ? other : right) - rule.query_shift, head};
+            if (!rule.sees(pair)) return -kInfinity;
+            return slope * static_cast<double>(std::abs(right) - std::abs(pair.ahead)) +
+                   (rule.bias ? rule.bias(pair) : 0);
+          }});
     });
   }
 
   void causality() const {
-    consider({cause::kTopLeft, "queries are aligned top-left, not bottom-right", "query i is at position i"},
-             [](Rule& rule) { rule.top_left = true; });
+    consider(args_.top_left ? Hypothesis{cause::kTopLeft, "queries are aligned bottom-right, not top-left",
+                                         "the last query sees the last key"}
+                            : Hypothesis{cause::kTopLeft, "queries are aligned top-left, not bottom-right",
+                                         "query i is at position i"},
+             [](Rule& rule) { rule.other_corner = true; });
     if (!Rule::of(args_).causal) return;
     consider({cause::kCausalOffset, "the causal mask is off by one", "each query sees the next key too"},
              [](Rule& rule) { rule.causal_shift = 1; });
@@ -173,18 +212,31 @@ class Attention {
     consider({cause::kMask, "custom_mask is ignored"}, [](Rule& rule) { rule.mask = nullptr; });
     consider({cause::kMask, "a causal mask is applied on top of custom_mask"},
              [](Rule& rule) { rule.causal = true; });
-    const auto misread = [&](const char* claim, const std::function<bool(const Pair&)>& mask) {
-      consider({cause::kMask, claim}, [&](Rule& rule) { rule.mask = mask; });
-    };
-    misread("custom_mask is inverted",
-            [](const Pair& p) { return !Rule::entry(p.request, p.request.mask_offset, p.i, p.j); });
-    misread("every query gets the first row of custom_mask",
-            [](const Pair& p) { return Rule::entry(p.request, p.request.mask_offset, 0, p.j); });
-    misread("every request reads custom_mask from its start",
-            [](const Pair& p) { return Rule::entry(p.request, 0, p.i, p.j); });
-    misread("custom_mask is transposed", [](const Pair& p) {
-      return Rule::entry(p.request, p.request.mask_offset + p.j * p.request.queries, 0, p.i);
+    consider({cause::kMask, "custom_mask is inverted"}, [](Rule& rule) {
+      rule.mask = [](const Pair& p) { return !Rule::mask_entry(p.head, p.entry(), p); };
     });
+    for (const Misreading& way : misreadings("custom_mask", args_.has_head_mask())) {
+      consider({cause::kMask, way.claim}, [&](Rule& rule) {
+        rule.mask = [&](const Pair& p) { return Rule::mask_entry(way.head(p), way.entry(p), p); };
+      });
+    }
+  }
+
+  void biases() const {
+    if (!args_.bias) return;
+    for (const auto& [claim, factor] :
+         {std::pair{"the bias is added before the scale, and so is scaled too", args_.scale},
+          {"the bias is added to logits in base 2, without the factor log2(e)", std::numbers::ln2}}) {
+      if (factor <= 0) continue;
+      consider({cause::kMask, claim}, [&, by = factor](Rule& rule) {
+        rule.bias = [by](const Pair& p) { return by * Rule::bias_entry(p.head, p.entry(), p); };
+      });
+    }
+    for (const Misreading& way : misreadings("the bias", args_.has_head_bias())) {
+      consider({cause::kMask, way.claim}, [&](Rule& rule) {
+        rule.bias = [&](const Pair& p) { return Rule::bias_entry(way.head(p), way.entry(p), p); };
+      });
+    }
   }
 
   // Under a causal mask, ALiBi may count from any origin that a row's keys share. Its sink must move with
@@ -215,9 +267,11 @@ class Attention {
       for (int64_t kv_head = 0; kv_head < std::min(args_.kv_heads(), kMostTried); ++kv_head) {
         const reference::Head* other = rows_.row_at(row.token, kv_head * args_.group()).head;
         if (kv_head == row.head_index / args_.group()) continue;
+        const int64_t first = rows_.axes().first_head();
         Alteration alteration{.source = other,
-                              .particulars = fmt::format("head {} matches KV head {}, not {}", row.head_index,
-                                                         kv_head, row.head_index / args_.group())};
+                              .particulars = fmt::format(
+                                  "head {} matches KV head {}, not {}", first + row.head_index,
+                                  first / args_.group() + kv_head, (first + row.head_index) / args_.group())};
         if (!rows_.judge(row, alteration).failed()) return alteration;
         if (other->scale == row.head->scale && other->value_scale == row.head->value_scale) continue;
         alteration.scale = other->scale / row.head->scale;  // with that head's descales

@@ -115,7 +115,7 @@ std::optional<Alteration> best_run(const SoftmaxRows& rows, const Row& row, int6
                                : fmt::format("keys {} to {}", best.begin, best.end - 1);
   return Alteration{
       .shift = [=](int64_t j) { return j >= best.begin && j < best.end ? std::log(times) : 0; },
-      .particulars = fmt::format("out[{},{}] matches {} {} of its {}", row.token, row.head_index,
+      .particulars = fmt::format("{} matches {} {} of its {}", rows.name_of(row),
                                  times == 0 ? "without" : "a second count of", keys, row.keys())};
 }
 
@@ -141,12 +141,11 @@ std::optional<Alteration> best_move(const SoftmaxRows& rows, const Row& row) {
   const bool swapped = std::get<1>(best);
   const int64_t a = std::get<2>(best);
   const int64_t b = std::get<3>(best);
-  return Alteration{
-      .value_from = [=](int64_t j) { return j == a              ? b
-                                            : j == b && swapped ? a
-                                                                : j; },
-      .particulars = fmt::format("out[{},{}] matches key {} with the value of key {}{}", row.token,
-                                 row.head_index, a, b, swapped ? ", and the reverse" : "")};
+  return Alteration{.value_from = [=](int64_t j) { return j == a              ? b
+                                                          : j == b && swapped ? a
+                                                                              : j; },
+                    .particulars = fmt::format("{} matches key {} with the value of key {}{}",
+                                               rows.name_of(row), a, b, swapped ? ", and the reverse" : "")};
 }
 
 void dropped_and_repeated(const SoftmaxRows& rows, int64_t page_size) {

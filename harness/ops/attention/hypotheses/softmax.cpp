@@ -82,8 +82,7 @@ SoftmaxRows::Alter each_with_factor(const SoftmaxRows& rows, double Alteration::
     const double best = best_factor({rows.numbers(row, /*with_values=*/true)}, factor);
     Alteration alteration;
     alteration.*factor = whole ? std::round(best) : best;
-    alteration.particulars =
-        fmt::format("out[{},{}] matches {:.4g} times it", row.token, row.head_index, alteration.*factor);
+    alteration.particulars = fmt::format("{} matches {:.4g} times it", rows.name_of(row), alteration.*factor);
     return alteration;
   };
 }
@@ -209,8 +208,8 @@ void misplaced_rows(const SoftmaxRows& rows) {
     while (match < all && !(distance(match) < 1e-4 * std::min(size, 25 * own))) ++match;
     if (match == all) return;
     if (particulars.empty()) {
-      particulars = fmt::format("out[{},{}] holds what belongs in out[{},{}]", row.token, row.head_index,
-                                match / expected.shape[1], match % expected.shape[1]);
+      particulars = fmt::format("{} holds what belongs in {}", rows.name_of(row),
+                                rows.axes().row_name(match / expected.shape[1], match % expected.shape[1]));
     }
   }
   if (particulars.empty()) return;

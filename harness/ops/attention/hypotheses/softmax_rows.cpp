@@ -31,6 +31,7 @@ class AlteredRow : public Head {
     value_scale = own_.value_scale * a_.value_scale;
     LogitParams::operator=(own_);
     softcap *= a_.softcap;
+    has_bias = row.head->has_bias;
     inexact = own_.inexact;
     channels_per_error = own_.channels_per_error;
     interleaves_passes = own_.interleaves_passes;

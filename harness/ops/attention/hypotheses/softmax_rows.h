@@ -73,6 +73,8 @@ class SoftmaxRows {
   Row row_at(int64_t token, int64_t head) const;
   const reference::Arithmetic& arithmetic() const { return arithmetic_; }
   const Tensors& actual() const { return actual_; }
+  const DenseAxes& axes() const { return problem_.axes; }
+  std::string name_of(const Row& row) const { return axes().row_name(row.token, row.head_index); }
 
   // Up to `count` rows with as many keys as the worst one, which a kernel splits alike. The worst come first.
   std::vector<Row> like_the_worst(size_t count) const;
