@@ -91,6 +91,18 @@ def _same_memory(a: Tensor, b: Tensor) -> bool:
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
 
 
+def verdict_on(
+    op: str, inputs: Tensors, params: Params | None, outputs: Tensors | Tensor, contract: ContractLike | None
+) -> dict[str, Any]:
+    """The library's verdict and diagnosis, as `harness/python/message.cpp` writes them."""
+    request = _Request(op, inputs, params, contract)
+    for name, tensor in inputs.items():
+        if _same_memory(tensor, outputs.get(name) if isinstance(outputs, Mapping) else outputs):
+            raise ValueError(f"{name} is updated in place, so `inputs` needs a copy from before the call")
+    request.add_actual(outputs)
+    return dict(ask("judge", **request.fields).result)
+
+
 def assert_correct(
     op: str,
     inputs: Tensors,
@@ -105,12 +117,7 @@ def assert_correct(
     conventions give the case another meaning, and ValueError if the case is not valid.
     """
     __tracebackhide__ = True  # for pytest
-    request = _Request(op, inputs, params, contract)
-    for name, tensor in inputs.items():
-        if _same_memory(tensor, outputs.get(name) if isinstance(outputs, Mapping) else outputs):
-            raise ValueError(f"{name} is updated in place, so `inputs` needs a copy from before the call")
-    request.add_actual(outputs)
-    verdict = ask("judge", **request.fields).result
+    verdict = verdict_on(op, inputs, params, outputs, contract)
     if verdict["outcome"] == "fail":
         raise AssertionError(verdict["text"].rstrip())
     if verdict["outcome"] == "skip":

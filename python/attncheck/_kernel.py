@@ -13,7 +13,8 @@ from typing import Any
 
 from attncheck._contracts import ContractLike
 from attncheck._emulation import Card
-from attncheck._native import Reply, Unsupported, ask_with_callback
+from attncheck._native import Reply, Unsupported, ask, ask_with_callback
+from attncheck._sdpa import SDPA, SdpaCaller, looks_like_sdpa, may_be_sdpa, sdpa_contract
 from attncheck._tensors import Bits, Framework, Tensor, View, bits_in, framework_named, memory_of
 
 Function = Callable[..., Any]
@@ -36,8 +37,10 @@ class Kernel:
             raise TypeError(f"a kernel must be a function, but this is a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self.takes_outputs = self._takes_outputs()
-        self.op = op
+        self.is_sdpa = op == SDPA or (op is None and looks_like_sdpa(function))
+        self.run: Function = SdpaCaller(function) if self.is_sdpa else function  # on a case's tensors
+        self.takes_outputs = not self.is_sdpa and self._takes_outputs()
+        self.op = "attention" if self.is_sdpa else op
         self.contract = contract
         self.framework = framework
         self.device = device
@@ -49,6 +52,11 @@ class Kernel:
     @property
     def name(self) -> str:
         return str(getattr(self.function, "__name__", type(self.function).__name__))
+
+    def whole_contract(self, given: ContractLike | None = None) -> ContractLike | None:
+        """`given`, or else its own. For an SDPA kernel, those say only where it differs from PyTorch's."""
+        given = self.contract if given is None else given
+        return sdpa_contract(self.function, given) if self.is_sdpa else given
 
     def _takes_outputs(self) -> bool:
         try:
@@ -78,7 +86,10 @@ class Kernel:
 def kernel(
     op: str, *, contract: ContractLike | None = None, framework: str | None = None, device: Any = None
 ) -> Callable[[Function], Kernel]:
-    """Marks a function with its operation and its defaults, for `check` and for `--backend FILE.py:NAME`."""
+    """Marks a function with its operation and its defaults, for `check` and for `--backend FILE.py:NAME`.
+
+    The operation "sdpa" marks a function with the signature of PyTorch's `scaled_dot_product_attention`.
+    """
     if not isinstance(op, str):
         raise TypeError('name the operation, as in @attncheck.kernel("attention")')
     return lambda function: Kernel(function, op, contract, framework, device)
@@ -86,6 +97,36 @@ def kernel(
 
 def as_kernel(function: Function) -> Kernel:
     return function if isinstance(function, Kernel) else Kernel(function)
+
+
+def resolve_check(
+    op: str, function: Function, contract: ContractLike | None
+) -> tuple[str, Kernel, ContractLike | None]:
+    """The operation, kernel and contract to run. They differ from those given only for an SDPA kernel."""
+    if op == SDPA and not isinstance(function, Kernel):
+        marked = Kernel(function, SDPA)
+        if marked.address is not None and not looks_like_sdpa(function):
+            marked.address += f",signature={SDPA}"
+    else:
+        marked = as_kernel(function)
+    if not marked.is_sdpa:
+        return op, marked, contract
+    return "attention" if op == SDPA else op, marked, marked.whole_contract(contract)
+
+
+def resolve_replay(
+    path: str, function: Function, contract: ContractLike | None
+) -> tuple[Kernel, ContractLike | None]:
+    """Likewise for a saved case. If that is dense, any function of three tensors is an SDPA kernel."""
+    is_sdpa = (
+        not isinstance(function, Kernel)
+        and may_be_sdpa(function)
+        and "axes" in ask("load", path=path).result["params"]
+    )
+    marked = Kernel(function, SDPA) if is_sdpa else as_kernel(function)
+    if not marked.is_sdpa or (contract is None and marked.contract is None):
+        return marked, contract
+    return marked, marked.whole_contract(contract)
 
 
 def _address_of(function: Function) -> str | None:
@@ -139,7 +180,7 @@ class _Call:
         arguments = [dict(self._inputs), self._params, dict(self._outputs)]
         self._framework.synchronize()
         start = time.perf_counter()
-        returned = kernel.function(*arguments[: 3 if kernel.takes_outputs else 2])
+        returned = kernel.run(*arguments[: 3 if kernel.takes_outputs else 2])
         self._framework.synchronize()
         seconds = time.perf_counter() - start
         for placed in self._placed.values():

@@ -60,13 +60,20 @@ def _is_torch(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Bits:
-    """A user's tensor on the host: compact integers that are as wide as its elements."""
+    """A user's tensor on the host: integers that are as wide as its elements."""
 
     dtype: str
     array: NDArray[Any]
 
     @staticmethod
     def of(name: str, tensor: Tensor) -> Bits:
+        """Compact, as the library needs them."""
+        bits = tensor if isinstance(tensor, Bits) else Bits.strided(name, tensor)
+        return Bits(bits.dtype, np.asarray(bits.array, order="C"))
+
+    @staticmethod
+    def strided(name: str, tensor: Tensor) -> Bits:
+        """With no copy on the host. Of a tensor on a device, an expanded axis is copied only once."""
         if not _is_torch(tensor):
             typed = hasattr(tensor, "dtype")
             tensor = np.asarray(tensor)
@@ -76,9 +83,11 @@ class Bits:
         if dtype is None:
             raise ValueError(f"{name} has type {tensor.dtype}, but must be one of {', '.join(_OUR_NAMES)}")
         integer = _INTEGER_NAMES[_TYPES[dtype][1]]
-        if _is_torch(tensor):
-            tensor = tensor.detach().view(getattr(sys.modules["torch"], integer)).cpu().numpy()
-        return Bits(dtype, np.asarray(tensor.view(integer), order="C"))
+        if not _is_torch(tensor):
+            return Bits(dtype, tensor.view(integer))
+        stored = tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        array = stored.view(getattr(sys.modules["torch"], integer)).cpu().numpy()
+        return Bits(dtype, array if stored.shape == tensor.shape else np.broadcast_to(array, tensor.shape))
 
     def as_output(self, name: str, dtype: str, shape: Iterable[int]) -> Bits:
         """Checks an output. Indices may be int64 and flags bool, as torch makes them."""

@@ -16,8 +16,9 @@ from types import ModuleType
 
 from attncheck._contracts import contract_text
 from attncheck._emulation import Card, emulated
-from attncheck._kernel import Kernel, as_kernel, describe, run_kernel
+from attncheck._kernel import Kernel, as_kernel, describe, resolve_check, run_kernel
 from attncheck._native import Unsupported, ask
+from attncheck._sdpa import SDPA
 from attncheck._tensors import Framework
 
 _SOCKET = 3
@@ -47,12 +48,17 @@ def _open(source: str, text: str, card: Card | None) -> tuple[Kernel, Framework]
     if not name:
         raise _BadName(f"name the function, as in {source}:my_kernel")
     options = dict(pair.partition("=")[::2] for pair in pairs)
-    for unknown in options.keys() - {"framework", "device"}:
-        raise _BadName(f"unknown option '{unknown}'; expected framework=NAME or device=NAME")
+    for unknown in options.keys() - {"framework", "device", "signature"}:
+        raise _BadName(
+            f"unknown option '{unknown}'; expected framework=NAME, device=NAME or signature={SDPA}"
+        )
+    if options.get("signature", SDPA) != SDPA:
+        raise _BadName(f"signature is '{options['signature']}', but can only be {SDPA}")
     module = _import(source)
     if not hasattr(module, name):
         raise _BadName(f"{source} has no '{name}'")
-    kernel = as_kernel(getattr(module, name))
+    function = getattr(module, name)
+    kernel = resolve_check(SDPA, function, None)[1] if "signature" in options else as_kernel(function)
     return kernel, kernel.open_framework(options.get("framework"), options.get("device"), card)
 
 
@@ -68,7 +74,7 @@ def _serve(source: str, text: str, emulation: str, stack: contextlib.ExitStack) 
     try:
         card = stack.enter_context(emulated(emulation or None))  # a module may ask about it as it is imported
         kernel, framework = _open(source, text, card)
-        contract = contract_text(kernel.contract) or "{}"
+        contract = contract_text(kernel.whole_contract()) or "{}"
     except Unsupported as error:
         ask("refuse", no_device=True, message=str(error))
     except _BadName as error:
