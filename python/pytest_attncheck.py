@@ -69,7 +69,7 @@ def _run(
         options["known_failures"] = config.invocation_params.dir / path
     if path := config.getoption("attncheck_replay"):
         path = config.invocation_params.dir / path
-        if (saved := ask("load", path=str(path)).result["op"]) != op:
+        if (saved := ask("load", path=str(path)).result["op"]) != ("attention" if op == "sdpa" else op):
             pytest.skip(f"the saved case is of {saved}")
         names = ("contract", "framework", "device", "emulate", "known_failures")
         kept = {name: options[name] for name in names if name in options}

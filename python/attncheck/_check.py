@@ -15,7 +15,7 @@ from typing import Any
 
 from attncheck._contracts import ContractLike, contract_text
 from attncheck._emulation import Card, emulated
-from attncheck._kernel import Function, Kernel, as_kernel, run_kernel
+from attncheck._kernel import Function, Kernel, resolve_check, resolve_replay, run_kernel
 from attncheck._tensors import Framework, plain_value
 
 PathLike = str | os.PathLike[str]
@@ -142,7 +142,7 @@ def check(
     `cases`, or starts new ones for `time` seconds. Failures are shrunk, and saved in `out`: by default
     `failures/` and the function's name. Bad usage raises ValueError.
     """
-    marked = as_kernel(kernel)
+    op, marked, contract = resolve_check(op, kernel, contract)
     if marked.op not in (None, op):
         raise ValueError(f"the kernel computes {marked.op}, not {op}")
     if not 0 <= operator.index(seed) < 2**64:
@@ -208,7 +208,7 @@ def replay(
 
     Of `known_failures`, only the races count.
     """
-    marked = as_kernel(kernel)
+    marked, contract = resolve_replay(os.fspath(path), kernel, contract)
     text = contract_text(marked.contract if contract is None else contract)
     with emulated(emulate) as card:
         arrays = marked.open_framework(framework, device, card)
