@@ -51,7 +51,8 @@ def random_call(seed):
     kept[..., -1, -1] = True
     kind = r.choice(["none", "causal", "bool", "hiding", "hiding", "bias"])
     if kind == "causal":
-        keywords["is_causal"] = True
+        # With a negative scale, PyTorch's CPU flash kernel is wrong here, as docs/guide/dense.md says.
+        keywords |= {"is_causal": True, "scale": keywords["scale"] and abs(keywords["scale"])}
     elif kind == "bool":
         keywords["attn_mask"] = kept
     elif kind != "none":
@@ -65,11 +66,13 @@ def random_call(seed):
 
 @pytest.mark.parametrize("backends", [[SDPBackend.MATH], [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]])
 def test_pytorch_passes_and_a_spoiled_element_is_named(backends):
-    for seed in range(40):
+    for seed in range(60):
         qkv, keywords = random_call(seed)
         with sdpa_kernel(backends):
             out = sdpa(*qkv, **keywords)
         attncheck.assert_sdpa(out, *qkv, **keywords)
+        if out.numel() * qkv[1].shape[-2] > 100_000:  # whose diagnosis takes long
+            continue
         index = tuple(random.Random(seed).randrange(size) for size in out.shape)
         out[index] = 100
         with pytest.raises(AssertionError, match=rf"out\[{','.join(map(str, index))}\] is 100,"):

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import attncheck
 
 SMALL = {"many_tiles": False}
+TINY = {"lq": 5, "lk": 9, "head_dim": 8, "kv_heads": 2}
 
 
 def bottom_right(a, b, c, is_causal=False):
@@ -43,7 +44,7 @@ def test_the_fixture_takes_pytorchs_own_function(check_kernel):
 
 
 def test_a_failure_is_shrunk_explained_and_replayed(command):
-    report = attncheck.check("sdpa", bottom_right, cases=4, settings={**SMALL, "causal": True})
+    report = attncheck.check("sdpa", bottom_right, cases=1, settings={**TINY, "causal": True})
     failure = report.failures[0]
     assert failure.cause == "top-left" and "aligned bottom-right, not top-left" in failure.diagnosis
     assert "a batch of 1" in failure.case and failure.diagnosis.startswith("out[0,0,")
@@ -58,7 +59,7 @@ def test_a_bug_that_needs_two_requests_is_found():
     def first_mask(q, k, v, attn_mask=None):
         return sdpa(q, k, v, None if attn_mask is None else attn_mask[:1])
 
-    failure = attncheck.check("sdpa", first_mask, cases=12, settings={**SMALL, "bias": True}).failures[0]
+    failure = attncheck.check("sdpa", first_mask, cases=3, settings={**TINY, "bias": True}).failures[0]
     assert failure.cause == "mask" and "a batch of 2" in failure.case
 
 

@@ -167,7 +167,7 @@ class CaseBuilder {
     const int64_t prefix = request.keys - request.queries;
     const auto on = static_cast<std::byte>(
         s_.mask_dtype == DType::boolean || random("code").chance(0.9) ? 1 : 1 + random("value").below(255));
-    const int64_t block = int64_t{16} << random("block").below(3);
+    const int64_t block = int64_t{16} << random_("block").below(3);
     const bool is_padded = mask == Mask::padded || mask == Mask::padded_causal;
     const bool blank = mask != Mask::tree && !is_padded && random("blank").chance(0.05);
     const auto padding =

@@ -224,6 +224,8 @@ class Attention {
 
   void biases() const {
     if (!args_.bias) return;
+    consider({cause::kMask, "bias is ignored", "the output is right without it"},
+             [](Rule& rule) { rule.bias = nullptr; });
     for (const auto& [claim, factor] :
          {std::pair{"the bias is added before the scale, and so is scaled too", args_.scale},
           {"the bias is added to logits in base 2, without the factor log2(e)", std::numbers::ln2}}) {
