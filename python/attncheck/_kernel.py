@@ -37,7 +37,7 @@ class Kernel:
             raise TypeError(f"a kernel must be a function, but this is a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self.is_sdpa = op == SDPA or (op is None and looks_like_sdpa(function))
+        self.is_sdpa = op == SDPA
         self.run: Function = SdpaCaller(function) if self.is_sdpa else function  # on a case's tensors
         self.takes_outputs = not self.is_sdpa and self._takes_outputs()
         self.op = "attention" if self.is_sdpa else op
@@ -103,7 +103,7 @@ def resolve_check(
     op: str, function: Function, contract: ContractLike | None
 ) -> tuple[str, Kernel, ContractLike | None]:
     """The operation, kernel and contract to run. They differ from those given only for an SDPA kernel."""
-    if op == SDPA and not isinstance(function, Kernel):
+    if not isinstance(function, Kernel) and (op == SDPA or (op == "attention" and looks_like_sdpa(function))):
         marked = Kernel(function, SDPA)
         if marked.address is not None and not looks_like_sdpa(function):
             marked.address += f",signature={SDPA}"

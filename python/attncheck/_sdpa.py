@@ -58,14 +58,14 @@ def looks_like_sdpa(function: Callable[..., Any]) -> bool:
 
 
 def may_be_sdpa(function: Callable[..., Any]) -> bool:
-    """Whether it takes three tensors, and does not call the first one `inputs`."""
+    """Whether it takes three tensors, and has none of the names of `(inputs, params, outputs)`."""
     if (signature := _signature(function)) is None:
         return True
     try:
         signature.bind(*range(3))
     except TypeError:
         return False
-    return next(iter(signature.parameters)) != "inputs"
+    return not {"inputs", "params", "outputs"} & set(signature.parameters)
 
 
 def _keywords_lacked(function: Callable[..., Any]) -> list[str]:

@@ -16,7 +16,7 @@ from types import ModuleType
 
 from attncheck._contracts import contract_text
 from attncheck._emulation import Card, emulated
-from attncheck._kernel import Kernel, as_kernel, describe, resolve_check, run_kernel
+from attncheck._kernel import Kernel, describe, resolve_check, run_kernel
 from attncheck._native import Unsupported, ask
 from attncheck._sdpa import SDPA
 from attncheck._tensors import Framework
@@ -58,7 +58,7 @@ def _open(source: str, text: str, card: Card | None) -> tuple[Kernel, Framework]
     if not hasattr(module, name):
         raise _BadName(f"{source} has no '{name}'")
     function = getattr(module, name)
-    kernel = resolve_check(SDPA, function, None)[1] if "signature" in options else as_kernel(function)
+    _, kernel, _ = resolve_check(options.get("signature", "attention"), function, None)
     return kernel, kernel.open_framework(options.get("framework"), options.get("device"), card)
 
 

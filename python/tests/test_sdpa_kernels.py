@@ -55,6 +55,27 @@ def test_a_failure_is_shrunk_explained_and_replayed(command):
     assert ran.returncode == 1 and "bottom-right" in ran.stdout, ran.stdout
 
 
+def test_the_fixture_replays_an_sdpa_case(pytester, pytestconfig):
+    path = (
+        attncheck.check("sdpa", bottom_right, cases=1, settings={**TINY, "causal": True}, shrink_time=0)
+        .failures[0]
+        .path.absolute()
+    )
+    test = pytester.makepyfile(
+        f"""
+        from {__name__} import bottom_right
+
+        def test_mine(check_kernel):
+            check_kernel("sdpa", bottom_right)
+        """
+    )
+    installed = pytestconfig.pluginmanager.has_plugin("attncheck")
+    plugin = [] if installed else ["-p", "pytest_attncheck"]
+    result = pytester.runpytest(test, *plugin, f"--attncheck-replay={path}")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*aligned bottom-right, not top-left*"])
+
+
 def test_a_bug_that_needs_two_requests_is_found():
     def first_mask(q, k, v, attn_mask=None):
         return sdpa(q, k, v, None if attn_mask is None else attn_mask[:1])
