@@ -150,11 +150,27 @@ def assert_sdpa(
     `query`, `key` and `value` are PyTorch's names for `q`, `k` and `v`.
     """
     __tracebackhide__ = True  # for pytest
-    _refuse_dropout(dropout_p)
     pairs = ((q, query), (k, key), (v, value))
     if any(short is not None and long is not None for short, long in pairs):
         raise TypeError("give each of q, k and v once: query, key and value are other names for them")
-    tensors = _read_operands(out, *(long if short is None else short for short, long in pairs))
+    q, k, v = (long if short is None else short for short, long in pairs)
+    _assert_correct(*sdpa_call(out, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa), contract)
+
+
+def sdpa_call(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[DenseCall, dict[str, Bits]]:
+    """The call, and its tensors as they were given."""
+    _refuse_dropout(dropout_p)
+    tensors = _read_operands(out, query, key, value)
     leading = _sdpa_leading_axes(tensors, bool(enable_gqa))
     lq, (lk, head_dim_v) = tensors["q"].array.shape[-2], tensors["v"].array.shape[-2:]
     _expect_output("out", tensors["out"], (*leading, lq, head_dim_v), "[...,Lq,Dv]")
@@ -202,7 +218,7 @@ def assert_sdpa(
         params={**params, "scale": scale},
         mask=mask,
     )
-    _assert_correct(call, tensors, contract)
+    return call, tensors
 
 
 def _check_flash_shapes(tensors: Mapping[str, Bits]) -> None:

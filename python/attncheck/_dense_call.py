@@ -110,7 +110,7 @@ class DenseCall:
                 inputs["custom_mask"] = Bits("bool", rows if self._has_head_mask else rows[0])
         return inputs
 
-    def _verdict(self, part: _Part, terms: Mapping[str, Any]) -> dict[str, Any]:
+    def _case(self, part: _Part) -> tuple[dict[str, Any], dict[str, Any], dict[str, Bits]]:
         axes = {"b": f"b+{part.requests[0]}", "h": f"h+{part.heads[0]}", "i": "i"}
         params = {
             **self.params,
@@ -120,7 +120,16 @@ class DenseCall:
         outputs = {"out": self._packed(self.out, part)}
         if self.lse is not None:
             outputs["lse"] = self._packed(self.lse, part)
-        return verdict_on("attention", self._inputs(part), params, outputs, terms)
+        return self._inputs(part), params, outputs
+
+    def cases(self) -> Iterator[tuple[dict[str, Any], dict[str, Any], dict[str, Bits]]]:
+        """The inputs, parameters and outputs of each part."""
+        return map(self._case, self._parts() if self.out.array.size else ())
+
+    @staticmethod
+    def terms(given: ContractLike | None) -> dict[str, Any]:
+        """The call itself says where its LSE's axes and its causal mask lie."""
+        return contract(given, conventions={"lse_layout": "TH", "causal": "bottom_right"})
 
     def _text(self, heading: str, label: str, verdict: Mapping[str, Any], part: _Part) -> str:
         lines = {"call": self.summary, label: verdict["detail"]}
@@ -137,11 +146,11 @@ class DenseCall:
         __tracebackhide__ = True  # for pytest
         if self.out.array.size == 0:
             return
-        terms = contract(given, conventions={"lse_layout": "TH", "causal": "bottom_right"})  # the call says
+        terms = self.terms(given)
         decided = set()
         weak = []
         for part in self._parts():
-            verdict = self._verdict(part, terms)
+            verdict = verdict_on("attention", *self._case(part), terms)
             if verdict["outcome"] == "fail":
                 raise AssertionError(self._text("FAIL", "wrong", verdict, part))
             if verdict["outcome"] == "skip":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import logging
 import os
@@ -11,15 +12,17 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from attncheck._cases import Params, Tensors, _Request, assert_correct, save
 from attncheck._contracts import ContractLike, contract_text
+from attncheck._dense import sdpa_call
 from attncheck._kernel import Function, Kernel, describe, named_outputs
 from attncheck._native import Undecided, Unsupported, ask
-from attncheck._snapshot import Snapshot
+from attncheck._sdpa import SDPA
+from attncheck._snapshot import Snapshot, host_copy
 from attncheck._tensors import Tensor
 
 InputsOf = Callable[..., "tuple[Tensors, Params | None] | None"]
@@ -65,7 +68,8 @@ class Recorder:
     """A decorator that saves a function's first `limit` calls, or the first that fail, in the folder `out`.
 
     `inputs(*args, **kwargs)` returns a call's `(inputs, params)`, or None to leave the call out.
-    `outputs(result, *args, **kwargs)` returns its outputs. A kernel of `(inputs, params)` needs neither.
+    `outputs(result, *args, **kwargs)` returns its outputs. A kernel of `(inputs, params)` needs neither, nor
+    does the operation "sdpa", which is a function with the signature of `scaled_dot_product_attention`.
     """
 
     def __init__(
@@ -89,6 +93,8 @@ class Recorder:
         for name, function in (("inputs", inputs), ("outputs", outputs)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function of the call's arguments")
+        if op == SDPA and (inputs or outputs):
+            raise TypeError(f'the operation "{SDPA}" takes no mapping')
         self.paths: list[Path] = []
         self.counts: Counter[str] = Counter()
         self.errors: list[str] = []
@@ -99,7 +105,8 @@ class Recorder:
         self._limit, self._only_failures, self._skip, self._every = limit, only_failures, skip, every
         self._contract = contract_text(contract) or None
         self._calls = 0
-        self._claimed = 0  # files that are saved, or that some thread is about to save
+        self._saved = 0
+        self._claimed = 0  # calls that are saved, or that some thread is about to save
         self._lock = threading.Lock()
         self._busy = _Busy()
 
@@ -107,8 +114,9 @@ class Recorder:
         """A plain function stays one, so it may be a method, and a model that holds it can be copied."""
         if isinstance(function, Kernel):
             wrapped = self._wrap(function.function, self._contract or function.contract)
+            op = SDPA if function.is_sdpa else function.op
             return Kernel(
-                wrapped, function.op, function.contract, function.framework, function.device, function.address
+                wrapped, op, function.contract, function.framework, function.device, function.address
             )
         if not callable(function):
             raise TypeError(f"only a function can be recorded, but this is a {type(function).__name__}")
@@ -124,7 +132,9 @@ class Recorder:
             number = self._next_call()
             if number is None:
                 return function(*args, **kwargs)
-            call = _RecordedCall(self, f"{name}-call{number:04d}", contract)
+            call = (_SdpaCall if self._op == SDPA else _MappedCall)(
+                self, f"{name}-call{number:04d}", contract
+            )
             try:
                 self._guarded(call, lambda: call.begin(args, kwargs))
                 try:
@@ -148,7 +158,7 @@ class Recorder:
             return self._calls if is_wanted else None
 
     def _claim(self, call: _RecordedCall) -> bool:
-        """Whether the limit leaves a file for this call."""
+        """Whether the limit leaves room for this call."""
         with self._lock:
             if not call.has_claim and self._claimed < self._limit:
                 self._claimed += 1
@@ -162,11 +172,12 @@ class Recorder:
 
     def _settle(self, call: _RecordedCall) -> None:
         with self._lock:
-            if call.path is not None:
-                self.paths.append(call.path)
+            if call.paths:
+                self.paths += call.paths
+                self._saved += 1
             elif call.has_claim:
                 self._claimed -= 1
-            self.done = self.done or len(self.paths) >= self._limit
+            self.done = self.done or self._saved >= self._limit
 
     def _guarded(self, call: _RecordedCall, step: Callable[[], None]) -> None:
         """The model goes on whatever goes wrong here."""
@@ -174,7 +185,7 @@ class Recorder:
         try:
             step()
         except Exception as error:
-            call.snapshot = None
+            call.is_taken = False
             message = f"{call.name} was not recorded: {describe(error, None)}"
             with self._lock:
                 self.errors.append(message)
@@ -187,59 +198,100 @@ class Recorder:
             self._busy.now = False
 
 
-class _RecordedCall:
+class _RecordedCall(abc.ABC):
     def __init__(self, recorder: Recorder, name: str, contract: ContractLike | None) -> None:
         self._recorder, self._contract = recorder, contract
         self.name = name
-        self.snapshot: Snapshot | None = None  # None if the call is left out
+        self.is_taken = False  # its inputs have been copied
         self.has_claim = False
-        self.path: Path | None = None
+        self.paths: list[Path] = []
+
+    @abc.abstractmethod
+    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Copies the inputs, unless the call is left out."""
+
+    @abc.abstractmethod
+    def _finish(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def _save_inputs(self) -> None: ...
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        recorder = self._recorder
-        if _is_capturing():
-            if recorder._count("captured") == 1:
-                _LOG.warning("attncheck: calls in a CUDA graph, such as %s, are not recorded", self.name)
-            return
-        mapped = recorder._inputs_of(*args, **kwargs)
-        if mapped is None:
-            return
-        if not (isinstance(mapped, tuple) and len(mapped) == 2 and isinstance(mapped[0], Mapping)):
-            raise TypeError(
-                "a call needs a dict of inputs and a dict of params; pass inputs= to map it to those"
-            )
-        if recorder._only_failures or recorder._claim(self):
-            self.snapshot = Snapshot(recorder._op, mapped[0], mapped[1] or {})
-
-    def end_by_exception(self) -> None:
-        if self.snapshot is not None:
-            self._recorder._count("raised")
-            self.snapshot.written_caches({})
-            if self._save(self.snapshot, None):
-                _LOG.warning("attncheck: %s raised an exception; its inputs are in %s", self.name, self.path)
+        if not _is_capturing():
+            self.is_taken = self._take(args, kwargs)
+        elif self._recorder._count("captured") == 1:
+            _LOG.warning("attncheck: calls in a CUDA graph, such as %s, are not recorded", self.name)
 
     def end(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.snapshot is None:
-            return
-        recorder, snapshot = self._recorder, self.snapshot
-        actual = self._named(snapshot, recorder._outputs_of(result, *args, **kwargs))
+        if self.is_taken:
+            self._finish(result, args, kwargs)
+
+    def end_by_exception(self) -> None:
+        if self.is_taken:
+            self._recorder._count("raised")
+            _LOG.warning("attncheck: %s raised an exception", self.name)
+            self._save_inputs()
+
+    def _has_room(self) -> bool:
+        return self._recorder._only_failures or self._recorder._claim(self)
+
+    def _is_to_be_saved(self, assertion: Callable[[], None]) -> bool:
+        recorder = self._recorder
         if not recorder._only_failures:
-            self._save(snapshot, actual)
-            return
+            return True
         try:
-            assert_correct(recorder._op, snapshot.inputs, snapshot.params, actual, contract=self._contract)
+            assertion()
             recorder._count("pass")
         except (Undecided, Unsupported) as reason:
-            outcome = "weak" if isinstance(reason, Undecided) else "skip"
-            if recorder._count(outcome) == 1:
+            if recorder._count("weak" if isinstance(reason, Undecided) else "skip") == 1:
                 _LOG.warning(
                     "attncheck: %s is undecided, and later such calls are only counted: %s", self.name, reason
                 )
         except AssertionError as failure:
             recorder._count("fail")
             _LOG.warning("attncheck: %s failed\n%s", self.name, failure)
-            if self._save(snapshot, actual):
-                _LOG.warning("attncheck: it is saved as %s", self.path)
+            return True
+        return False
+
+    def _save(
+        self, op: str, cases: Iterable[tuple[Tensors, Params, Tensors | None]], contract: ContractLike | None
+    ) -> None:
+        if not self._recorder._claim(self):
+            return
+        for inputs, params, actual in cases:
+            # Processes in different containers may share both the folder and their id.
+            unique = f"{time.strftime('%Y%m%d-%H%M%S')}-pid{os.getpid()}-{self.name}-{secrets.token_hex(4)}"
+            path = self._recorder._folder / f"{unique}{'-raised' if actual is None else ''}.safetensors"
+            save(path, op, inputs, params, actual, contract=contract)
+            self.paths.append(path)
+            if self._recorder._only_failures or actual is None:
+                _LOG.warning("attncheck: it is saved as %s", path)
+
+
+class _MappedCall(_RecordedCall):
+    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        mapped = self._recorder._inputs_of(*args, **kwargs)
+        if mapped is None:
+            return False
+        if not (isinstance(mapped, tuple) and len(mapped) == 2 and isinstance(mapped[0], Mapping)):
+            raise TypeError(
+                "a call needs a dict of inputs and a dict of params; pass inputs= to map it to those"
+            )
+        if not self._has_room():
+            return False
+        self._snapshot = Snapshot(self._recorder._op, mapped[0], mapped[1] or {})
+        return True
+
+    def _save_inputs(self) -> None:
+        self._snapshot.written_caches({})
+        self._save(self._recorder._op, [(self._snapshot.inputs, self._snapshot.params, None)], self._contract)
+
+    def _finish(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        op, snapshot = self._recorder._op, self._snapshot
+        actual = self._named(snapshot, self._recorder._outputs_of(result, *args, **kwargs))
+        case = snapshot.inputs, snapshot.params, actual
+        if self._is_to_be_saved(lambda: assert_correct(op, *case, contract=self._contract)):
+            self._save(op, [case], self._contract)
 
     def _named(self, snapshot: Snapshot, returned: Any) -> dict[str, Tensor]:
         """The outputs by name. One that has an input's name, and was not returned, is that input."""
@@ -256,15 +308,26 @@ class _RecordedCall:
         request.add_actual(actual)  # a wrong shape is the mapping's mistake, and must not count as a failure
         return actual
 
-    def _save(self, snapshot: Snapshot, actual: Tensors | None) -> bool:
-        if not self._recorder._claim(self):
+
+class _SdpaCall(_RecordedCall):
+    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        def kept(argument: Any) -> Any:  # a CausalBias has no entries
+            return argument if type(argument).__name__ == "CausalBias" else host_copy(argument)
+
+        if not self._has_room():
             return False
-        # Processes in different containers may share both the folder and their id.
-        unique = f"{time.strftime('%Y%m%d-%H%M%S')}-pid{os.getpid()}-{self.name}-{secrets.token_hex(4)}"
-        path = self._recorder._folder / f"{unique}{'-raised' if actual is None else ''}.safetensors"
-        save(path, self._recorder._op, snapshot.inputs, snapshot.params, actual, contract=self._contract)
-        self.path = path
+        long_names = {"q": "query", "k": "key", "v": "value"}
+        self._args = [kept(argument) for argument in args]
+        self._kwargs = {long_names.get(name, name): kept(argument) for name, argument in kwargs.items()}
         return True
+
+    def _save_inputs(self) -> None:
+        """A dense call is packed together with its output, so there is no case without one."""
+
+    def _finish(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call, _ = sdpa_call(result, *self._args, **self._kwargs)
+        if self._is_to_be_saved(lambda: call.assert_correct(self._contract)):
+            self._save("attention", call.cases(), call.terms(self._contract))
 
 
 record = Recorder  # reads better as a decorator

@@ -34,7 +34,7 @@ def _as_integers(tensor: Tensor) -> Tensor:
     return tensor.detach().view(getattr(sys.modules["torch"], _INTEGER_NAMES[tensor.element_size()]))
 
 
-def _host_copy(tensor: Tensor) -> Tensor:
+def host_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True) if _is_torch(tensor) else copy.deepcopy(tensor)
 
 
@@ -54,12 +54,12 @@ def _changed_pages(before: Tensor, after: Tensor) -> Indices:
 class Snapshot:
     def __init__(self, op: str, inputs: Mapping[str, Tensor], params: Mapping[str, Any]) -> None:
         self._op = op
-        self.params = {name: _host_copy(value) for name, value in params.items()}
+        self.params = {name: host_copy(value) for name, value in params.items()}
         self.live = {name: tensor for name, tensor in inputs.items() if tensor is not None}
         is_paged = op in (*_READ_BY_TABLE, *_CACHE_WRITES, "sparse_mla")
         self._caches = [name for name in _CACHES if is_paged and name in self.live]
         self.in_place = self._caches if op in _CACHE_WRITES else []
-        self.inputs = {name: _host_copy(x) for name, x in self.live.items() if name not in self._caches}
+        self.inputs = {name: host_copy(x) for name, x in self.live.items() if name not in self._caches}
         if not self._caches:
             return
         if op in _CACHE_WRITES:  # a stray write may land in any page

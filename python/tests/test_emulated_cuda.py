@@ -163,6 +163,11 @@ def test_one_unsupported_instruction_leaves_the_run_undecided(run):
     assert counts["fail"] == 0 and 0 < counts["skip"] < counts["pass"]
 
 
+def test_a_spent_budget_names_a_race_that_came_first(run):
+    ran = run("spin-after-race", *FEW, emulate="sm_80:steps=1e5")
+    assert ran.returncode == 3 and "A race came first" in ran.stdout, ran.stdout
+
+
 def test_a_spent_budget_is_undecided_and_a_timeout_is_a_hang(command, nvcc, run):
     ran = run("spin", *FEW, emulate="sm_80:steps=1e5")
     assert ran.returncode == 3 and "sm_80:steps=1000000" in ran.stdout, ran.stdout

@@ -62,6 +62,20 @@ def test_it_saves_only_the_calls_that_fail(command, caplog):
     assert judged.returncode == 1 and "FAIL" in judged.stdout
 
 
+@pytest.mark.parametrize("only_failures", [False, True])
+def test_a_function_with_sdpas_signature_needs_no_mapping(command, only_failures):
+    def attend(query, key, value, **options):
+        return query.copy_(SDPA(query, key, value, **options) * (1.1 if options.get("scale") else 1))
+
+    recorder = attncheck.record("sdpa", only_failures=only_failures)
+    for options in ({"is_causal": True}, {"attn_mask": torch.randn(3, 1, 5, 7)}, {"scale": 0.3}):
+        k, v = torch.randn(2, 3, 2, 7, 8)
+        recorder(attend)(torch.randn(3, 4, 5, 8), k, value=v, enable_gqa=True, **options)
+    assert not recorder.errors and len(recorder.paths) == (1 if only_failures else 3)
+    judged = command("judge", "recorded").stdout
+    assert judged.count("FAIL") == 1 and (only_failures or "2 passed" in judged)
+
+
 def test_inputs_are_copied_before_the_call_overwrites_them():
     recorder = record_sdpa()
     q, k, v = qkv()

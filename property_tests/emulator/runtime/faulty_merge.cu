@@ -37,6 +37,14 @@ __global__ void spin(const volatile float* address) {
   }
 }
 
+__global__ void race_then_spin(float* unused, const volatile float* address) {
+  __shared__ volatile int word;
+  if (threadIdx.x == 0) word = 1;
+  if (threadIdx.x == 32) *unused = word;
+  while (*address != 12345.678F) {
+  }
+}
+
 __global__ void unsupported(unsigned long long texture, float* out) { *out = tex1Dfetch<float>(texture, 0); }
 
 attncheck_status status_of(cudaError_t error, char* message) {
@@ -63,6 +71,7 @@ attncheck_status run(const attncheck_call* call, char* message) {
   if (fault.find("race") == 0) race<false><<<1, 64>>>(own);
   if (fault == "races") race<true><<<1, 64>>>(own);
   if (fault == "spin") spin<<<1, 1>>>(lses);
+  if (fault == "spin-after-race") race_then_spin<<<1, 64>>>(own, lses);
   if (fault == "unsupported" && rows % 4 == 1) unsupported<<<1, 1>>>(0, own);
   touch<<<1, 1>>>(static_cast<float*>(call->workspace) + 3);
   touch<<<1, 1>>>(own + 1);
