@@ -26,7 +26,7 @@ TEST(BaselineFormat, FirstFormatGivesTheSameCases) {
       }
     }
   }
-  EXPECT_EQ(hash, 0x0U);
+  EXPECT_EQ(hash, 772662251151875477U);
 }
 
 TEST(BaselineFormat, ElementsKeepTheirBits) {
