@@ -12,6 +12,7 @@ endfunction()
 
 add_stage(types attncheck_core)
 add_stage(generate attncheck_types rapidcheck)
+add_stage(generate/shapes attncheck_core)
 add_stage(judge attncheck_types attncheck_reference)
 add_stage(backend attncheck_types ${CMAKE_DL_LIBS})
 add_stage(backend/worker attncheck_backend)
@@ -19,9 +20,13 @@ add_stage(check attncheck_types)
 add_stage(diagnose attncheck_check)
 target_compile_options(attncheck_diagnose PRIVATE -fopenmp-simd ${optimize_under_sanitizers})
 add_stage(baseline attncheck_ops)
-add_stage(run attncheck_backend attncheck_baseline)
 set_source_files_properties(run/supports_limits.cpp PROPERTIES COMPILE_OPTIONS -O1) # it runs after every case
+add_stage(run attncheck_backend attncheck_baseline attncheck_shapes)
 add_stage(report attncheck_run)
+add_stage(import attncheck_run)
+# The only part of it that loops over elements.
+set_source_files_properties(import/pages.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS -O2)
 
 file(GLOB_RECURSE operations CONFIGURE_DEPENDS ops/*.cpp)
 add_library(attncheck_ops STATIC ${operations})
@@ -33,7 +38,7 @@ target_link_libraries(attncheck-worker PRIVATE attncheck_worker)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(attncheck ${cli_sources})
-target_link_libraries(attncheck PRIVATE attncheck_report attncheck_faults CLI11::CLI11)
+target_link_libraries(attncheck PRIVATE attncheck_report attncheck_import attncheck_faults CLI11::CLI11)
 add_dependencies(attncheck attncheck-worker attncheck-models attncheck-processor attncheck_backends
   attncheck-cudart attncheck-emulated-gpu)
 unity_build(attncheck)
@@ -45,7 +50,7 @@ target_link_options(attncheck-python PRIVATE LINKER:--version-script=${CMAKE_CUR
 add_dependencies(attncheck-python attncheck)
 unity_build(attncheck-python)
 
-foreach(target attncheck_run attncheck_report attncheck attncheck-python)
+foreach(target attncheck_run attncheck_report attncheck_import attncheck attncheck-python)
   target_compile_options(${target} PRIVATE ${no_optimize})
   target_compile_definitions(${target} PRIVATE ATTNCHECK_VERSION="${PROJECT_VERSION}")
 endforeach()

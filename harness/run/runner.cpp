@@ -10,8 +10,8 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "harness/backend/processor_name.h"
-#include "harness/baseline/filler.h"
 #include "harness/run/baseline_run.h"
+#include "harness/run/input_checksums.h"
 #include "harness/run/shared_features.h"
 
 namespace attncheck {
@@ -24,6 +24,8 @@ constexpr Seconds kFullSizeTimeout{600};
 // An operation that is undecided when its time is up goes on to this many cases. Otherwise one weak case
 // would decide how a short run ends.
 constexpr int64_t kLeastCasesIfUndecided = 20;
+
+constexpr int64_t kCasesWithSettings = 1000;  // enough passes to tell what sets the failures apart
 
 class OperationRun {
  public:
@@ -59,8 +61,6 @@ class OperationRun {
     }
     start_ = Clock::now();
   }
-
-  std::string shared_by_failures() const { return shared_features(failing_, passing_); }
 
  private:
   Seconds elapsed() const { return Clock::now() - start_; }
@@ -98,6 +98,8 @@ class OperationRun {
     const auto record_of = [&](const CaseResult& result) {
       CaseRecord record{index, result, {}, Clock::now() - start};
       if (result.verdict.failed()) record.saved = options_.out / source_.file_name(index);
+      if (result.verdict.failed() || index < kCasesWithSettings)
+        record.settings = largest_values(result.setting_values);
       if (const KnownFailure* known = excuse_for(result)) record.known = known->reason;
       return record;
     };
@@ -118,7 +120,6 @@ class OperationRun {
     CaseRecord record = record_of(result);
 
     const std::lock_guard lock(mutex_);
-    remember_settings(record);
     record = live_.add(std::move(record));
     live_.change([&](RunReport& report) {
       report.operations.back().time = elapsed();
@@ -131,16 +132,6 @@ class OperationRun {
       count_for_known_failures(result, work);
     });
     observer_.case_done(live_.report(), record);
-  }
-
-  // All new failures count, or the summary could say of them what is not true.
-  void remember_settings(const CaseRecord& record) {
-    constexpr size_t kMostPasses = 2000;
-    const CaseResult& result = record.result;
-    if (result.verdict.failed() && record.known.empty())
-      failing_.push_back(largest_values(result.setting_values));
-    if (result.verdict.outcome == Outcome::pass && !result.is_empty && passing_.size() < kMostPasses)
-      passing_.push_back(largest_values(result.setting_values));
   }
 
   void count_for_known_failures(const CaseResult& result, const std::vector<EmulatedWork>& work) {
@@ -164,8 +155,6 @@ class OperationRun {
   std::span<KnownFailure> known_;
   Clock::time_point start_;
   int64_t taken_ = 0;
-  std::vector<Params> failing_;  // the settings of the new failures
-  std::vector<Params> passing_;
   std::atomic<int> failures_ = 0;
   std::atomic<bool> abandoned_ = false;
   std::mutex mutex_;  // for `taken_`, the observer, and the report's cases
@@ -176,16 +165,6 @@ std::string processor_of(const Kernels& kernels, const Emulation& emulation) {
     return fmt::format("{} with {}", emulation.device(),
                        count_of(emulation.multiprocessors, "multiprocessor"));
   return kernels.processor.empty() ? host_processor_name() : kernels.processor;
-}
-
-// What the shards of a run must agree on, besides its options.
-std::map<std::string, std::string> checksums_of(const RunOptions& options, const Selection& selection) {
-  std::map<std::string, std::string> texts;
-  for (const CaseSource& source : selection.sources) texts["contract"] += source.contract.to_json();
-  if (!options.known_failures_file.empty())
-    texts["known failures"] = read_text_file(options.known_failures_file);
-  for (auto& entry : texts) entry.second = fmt::format("{:016x}", baseline::hash_of(entry.second));
-  return texts;
 }
 
 }  // namespace
@@ -200,7 +179,7 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
     report.device = kernels.device;
     report.left_out = selection.left_out;
     report.notes = selection.notes;
-    report.inputs = checksums_of(options, selection);
+    report.inputs = input_checksums(options, selection);
   });
   std::optional<BaselineRun> baseline;
   if (!options.baseline.empty()) baseline.emplace(live, selection, processor_of(kernels, options.emulation));
@@ -223,7 +202,6 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
     } else {
       parallel_for(jobs, [&](int64_t job) { run.work(kernel_of_job[job]); }, jobs);
     }
-    live.change([&](RunReport& report) { report.operations.back().shared = run.shared_by_failures(); });
     if (!kernels.is_lost()) {
       const SupportsAdvice advice =
           advise_supports(source, live.report().operations.back(), kernel_of_job[0], options.shrink_time);
