@@ -1,7 +1,6 @@
 #include "core/spellings.h"
 
 #include <cctype>
-#include <initializer_list>
 
 #include "core/error.h"
 
@@ -12,7 +11,7 @@ namespace {
 struct Spellings {
   std::string_view ours;
   std::string_view theirs;
-  std::string_view difference{};
+  std::string_view difference;
 };
 
 // As PyTorch, NumPy, Triton, CUDA and the engines write them. A spelling in several rows is ambiguous.

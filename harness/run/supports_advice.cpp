@@ -1,5 +1,7 @@
 #include "harness/run/supports_advice.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "harness/run/run_report.h"
