@@ -31,7 +31,7 @@ Limit one_of(const std::string& setting, const std::set<Value>& values) {
   for (const Value& value : values) each.push_back(to_string(value));
   const bool* flag = std::get_if<bool>(&*values.begin());
   const std::string text =
-      flag == nullptr ? setting + " " + join(each, " or ") : (*flag ? "" : "no ") + setting;
+      flag == nullptr ? setting + " " + join(each, " or ") : setting + (*flag ? "" : " off");
   return {setting, text, [values](const Value& value) { return values.contains(value); }, std::ssize(values)};
 }
 
