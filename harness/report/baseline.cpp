@@ -37,7 +37,7 @@ void add_list(Lines& lines, const char* label, const Records& these, const Basel
     const bool is_one = next != these.end() && *next == &stored;
     if (is_one) indices.push_back((*next++)->record.index);
     if (is_one || stored.record.result.verdict.outcome != Outcome::skip)
-      (is_one ? theirs : others).push_back(stored.record.settings);
+      (is_one ? theirs : others).push_back(largest_values(stored.record.result.setting_values));
   }
   lines.emplace_back(label, case_list(indices));
   if (const std::string shared = shared_features(theirs, others); !shared.empty())

@@ -4,6 +4,7 @@
 #include "core/json.h"
 #include "harness/report/heat.h"
 #include "harness/report/text.h"
+#include "harness/run/shared_features.h"
 #include "harness/types/error_map.h"
 
 namespace attncheck {
@@ -30,7 +31,8 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
                {"case", result.summary},        {"detail", result.verdict.detail},
                {"share", result.verdict.share}, {"features", result.features},
                {"seconds", record.time.count()}};
-  for (const auto& [name, value] : record.settings) json["settings"][name] = to_json(value);
+  for (const auto& [name, value] : largest_values(result.setting_values))
+    json["settings"][name] = to_json(value);
   if (result.is_empty) json["empty"] = true;
   if (result.verdict.cannot_emulate) json["cannot_emulate"] = true;
   if (result.verdict.method == Method::by_distribution) json["power"] = result.verdict.typical_bound;

@@ -98,7 +98,7 @@ CaseRecord case_from(const Fields& f) {
                     f.seconds("seconds")};
   if (f.has("settings")) {
     for (const auto& item : f.at("settings").items())
-      record.settings[item.key()] = json_value(item.value(), item.key());
+      record.result.setting_values.emplace_back(item.key(), json_value(item.value(), item.key()));
   }
   Verdict& verdict = record.result.verdict;
   verdict.cannot_emulate = f.flag("cannot_emulate");

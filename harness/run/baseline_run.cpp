@@ -7,7 +7,6 @@
 #include "harness/baseline/recipe.h"
 #include "harness/diagnose/diagnose.h"
 #include "harness/run/kept_files.h"
-#include "harness/run/shared_features.h"
 #include "harness/types/error_map.h"
 
 namespace attncheck {
@@ -91,10 +90,10 @@ void BaselineRun::keep_failure(const CaseCheck& check, CaseRecord& record, const
 }
 
 BaselineRecord BaselineRun::record_of(const CaseCheck& check, const StoredCase* old, int64_t index) const {
-  BaselineRecord stored{
-      {.index = index, .is_stored = true, .settings = largest_values(check.setting_values())}, {}};
+  BaselineRecord stored{{.index = index, .is_stored = true}, {}};
   CaseResult& result = stored.record.result;
   result.verdict = check.verdict();
+  result.setting_values = check.setting_values();
   if (result.verdict.map) result.verdict.map = result.verdict.map->coarse();
   result.smallest_verdict = result.verdict;
   result.summary = result.smallest_summary = check.summary();

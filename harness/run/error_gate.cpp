@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/error.h"
+#include "harness/run/shared_features.h"
 
 namespace attncheck {
 namespace {
@@ -50,7 +51,8 @@ bool is_typical_of_a_kind(const StoredCases& cases) {
     if (!stored.drift || stored.drift->error.rows == 0) continue;
     const Tally one{1, stored.grew() ? 1 : 0};
     all.add(one);
-    for (const auto& [name, value] : stored.record.settings) by_setting[name][value].add(one);
+    for (const auto& [name, value] : largest_values(stored.record.result.setting_values))
+      by_setting[name][value].add(one);
   }
   const auto is_typical = [&](const Tally& kind) {
     return 2 * kind.grew > all.grew && 3 * kind.grew >= 2 * kind.changed;

@@ -11,7 +11,7 @@
 namespace attncheck {
 namespace {
 
-// Failures keep their settings' values, and so do this many other cases. Advice on `supports` rests on them.
+// Failures keep their settings' values, and so do this many other cases. They tell what sets failures apart.
 constexpr int64_t kCasesWithSettings = 2000;
 
 // Without the parts that take much memory.

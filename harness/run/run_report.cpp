@@ -41,9 +41,10 @@ std::string OperationReport::shared() const {
   std::vector<Params> passing;
   for (const CaseRecord& record : cases) {
     const Outcome outcome = record.result.verdict.outcome;
-    if (outcome == Outcome::fail && record.known.empty()) failing.push_back(record.settings);
-    if (outcome == Outcome::pass && !record.result.is_empty && !record.settings.empty())
-      passing.push_back(record.settings);
+    const SettingValues& values = record.result.setting_values;
+    if (outcome == Outcome::fail && record.known.empty()) failing.push_back(largest_values(values));
+    if (outcome == Outcome::pass && !record.result.is_empty && !values.empty())
+      passing.push_back(largest_values(values));
   }
   return shared_features(failing, passing);
 }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <span>
 #include <utility>
 
@@ -12,7 +13,6 @@
 #include "harness/backend/processor_name.h"
 #include "harness/run/baseline_run.h"
 #include "harness/run/input_checksums.h"
-#include "harness/run/shared_features.h"
 
 namespace attncheck {
 namespace {
@@ -24,8 +24,6 @@ constexpr Seconds kFullSizeTimeout{600};
 // An operation that is undecided when its time is up goes on to this many cases. Otherwise one weak case
 // would decide how a short run ends.
 constexpr int64_t kLeastCasesIfUndecided = 20;
-
-constexpr int64_t kCasesWithSettings = 1000;  // enough passes to tell what sets the failures apart
 
 class OperationRun {
  public:
@@ -86,10 +84,15 @@ class OperationRun {
     return found == known_.end() ? nullptr : &*found;
   }
 
-  // A known failure is not shrunk, and so leaves that time to new ones.
+  bool was_refused_before(const Verdict& verdict) {
+    const std::lock_guard lock(mutex_);
+    return verdict.refusal && !refusals_.insert(verdict.detail).second;
+  }
+
+  // A known failure or a repeated refusal is not shrunk, and so leaves that time to new ones.
   Seconds shrink_time_for(const CaseResult& failed) {
-    const bool is_shrunk =
-        excuse_for(failed) == nullptr && !kernels_.is_lost() && failures_++ < kShrunkFailures;
+    const bool is_shrunk = excuse_for(failed) == nullptr && !kernels_.is_lost() &&
+                           !was_refused_before(failed.verdict) && failures_++ < kShrunkFailures;
     return is_shrunk ? options_.shrink_time : Seconds(0);
   }
 
@@ -98,8 +101,6 @@ class OperationRun {
     const auto record_of = [&](const CaseResult& result) {
       CaseRecord record{index, result, {}, Clock::now() - start};
       if (result.verdict.failed()) record.saved = options_.out / source_.file_name(index);
-      if (result.verdict.failed() || index < kCasesWithSettings)
-        record.settings = largest_values(result.setting_values);
       if (const KnownFailure* known = excuse_for(result)) record.known = known->reason;
       return record;
     };
@@ -155,9 +156,10 @@ class OperationRun {
   std::span<KnownFailure> known_;
   Clock::time_point start_;
   int64_t taken_ = 0;
+  std::set<std::string> refusals_;
   std::atomic<int> failures_ = 0;
   std::atomic<bool> abandoned_ = false;
-  std::mutex mutex_;  // for `taken_`, the observer, and the report's cases
+  std::mutex mutex_;  // for `taken_`, `refusals_`, the observer, and the report's cases
 };
 
 std::string processor_of(const Kernels& kernels, const Emulation& emulation) {
