@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <sstream>
+#include <utility>
 
 #include "core/c_call.h"
 #include "core/text.h"
@@ -31,6 +32,7 @@ struct Backend {
 #ifdef GPU_EMULATED
   emulator::Recorder recorder;
   bool prints_counters = false;
+  attncheck_status last_run = ATTNCHECK_OK;
 #endif
 };
 
@@ -114,7 +116,7 @@ attncheck_status workspace_size(const attncheck_call* call, size_t* bytes, char*
 }
 
 attncheck_status run(const attncheck_call* call, char* message) {
-  return guarded(message, [&] {
+  const attncheck_status status = guarded(message, [&] {
 #ifdef GPU_EMULATED
     emulator::source::settings.seed = call->schedule_seed;
 #endif
@@ -128,12 +130,21 @@ attncheck_status run(const attncheck_call* call, char* message) {
     if (backend.prints_counters) fmt::print(stderr, "{}", to_string(backend.recorder.take_counters()));
 #endif
   });
+#ifdef GPU_EMULATED
+  backend.last_run = status;
+#endif
+  return status;
 }
 
 attncheck_backend describe() {
   attncheck_backend api{sizeof api, ATTNCHECK_ABI_VERSION, ATTNCHECK_CPU, open, contract, workspace_size,
                         run};
-#ifndef GPU_EMULATED
+#ifdef GPU_EMULATED
+  // It reports a fault as a card does. The harness would otherwise take a race for a refusal of the case.
+  api.synchronize = [](char* /*message*/) {
+    return std::exchange(backend.last_run, ATTNCHECK_OK) == ATTNCHECK_ERROR ? ATTNCHECK_ERROR : ATTNCHECK_OK;
+  };
+#else
 #ifdef GPU_AMD
   api.device = ATTNCHECK_ROCM;
 #else

@@ -68,6 +68,7 @@ TEST_P(InTheAttentionKernel, IsReportedShrunkAndReplayed) {
   const Json failure = expected_failure(run(library("planted"), "attention", 20, {}, plant));
   EXPECT_TRUE(failure["case"].get<std::string>().starts_with("1 request")) << failure;
   EXPECT_EQ(failure["diagnosis"]["cause"] == "overrun", GetParam().fault == "overrun") << failure;
+  EXPECT_FALSE(Json::parse(read_text_file(folder_ / "run.json"))["operations"][0].contains("advice"));
   EXPECT_LT(load_case(failure["path"].get<std::string>()).inputs.at("q").numel(), 1024) << failure;
   EXPECT_EQ(attncheck({"replay", failure["path"], "--backend", library("planted")}, plant).status, 1);
   EXPECT_EQ(attncheck({"replay", failure["path"], "--backend", library("planted")}).status, 0);
