@@ -249,13 +249,17 @@ class BenchReader {
     if (name.find("indexer") != std::string::npos)
       decline("no one operation is the indexer's logits and top-k");
     const Json& given = field(trace, "workload", "the line");
+    const std::string case_name = name + "-" + text_field(given, "uuid", "the workload");
+    if (written_.contains(case_name)) decline("an earlier workload of its definition has the same uuid");
     Workload workload(source_, definition, given);
-    cases_.write(name + "-" + text_field(given, "uuid", "the workload"), case_of(workload, name, op_type));
+    cases_.write(case_name, case_of(workload, name, op_type));
+    written_.insert(case_name);
   }
 
   const SourceFolder& source_;
   CaseFolder& cases_;
   std::map<std::string, Json> definitions_;
+  std::set<std::string> written_;
 };
 
 }  // namespace

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cctype>
 
+#include "core/files.h"
 #include "harness/check/case_check.h"
 #include "harness/ops/registry.h"
 #include "harness/run/kept_files.h"
 
 namespace attncheck::importing {
+namespace fs = std::filesystem;
 namespace {
 
 // The name comes from a file, and must not lead to another folder.
@@ -31,9 +33,36 @@ CaseCheck validated(const Case& c) {
   }
 }
 
+bool is_imported_case(const fs::path& path) {
+  std::error_code absent;
+  if (!fs::is_regular_file(path, absent)) return false;
+  try {
+    parse_case(map_file(path));
+    expect_nothing_lost(path, Writer::importer, "import");
+    return true;
+  } catch (const BadInput&) {
+    return false;
+  }
+}
+
+void expect_replaceable(const fs::path& path) {
+  expect_nothing_lost(path, Writer::importer, "import");
+  if (std::error_code absent; fs::exists(path, absent) && !is_imported_case(path))
+    reject("import would overwrite {}, which is not a case; give another path, or remove that file",
+           path.string());
+}
+
+// `judge FOLDER` would otherwise pass a call by the outputs that an earlier import saved for it.
+void remove_if_imported(const fs::path& path) {
+  if (!is_imported_case(path)) return;
+  std::error_code error;
+  fs::remove(path, error);
+  if (error) reject("cannot remove {}, which is out of date: {}", path.string(), error.message());
+}
+
 }  // namespace
 
-CaseFolder::CaseFolder(std::filesystem::path folder, Listener listener)
+CaseFolder::CaseFolder(fs::path folder, Listener listener)
     : folder_(std::move(folder)), listener_(std::move(listener)) {
   expect_writable(folder_ / "CASE.safetensors");
 }
@@ -60,9 +89,13 @@ void CaseFolder::write(const std::string& name, Case c, const std::string& doubt
   mark_as_result_of(Writer::importer, c);
 
   const bool unsure = !doubt.empty() && check.judge(c.actual).failed();
-  const std::filesystem::path path = folder_ / (as_file_name(name) + (unsure ? ".unsure" : ".safetensors"));
-  expect_nothing_lost(path, Writer::importer, "import");
+  const auto path_if = [&](bool is_unsure) {
+    return folder_ / (as_file_name(name) + (is_unsure ? ".unsure" : ".safetensors"));
+  };
+  const fs::path path = path_if(unsure);
+  expect_replaceable(path);
   save_case(c, path);
+  remove_if_imported(path_if(!unsure));
   if (unsure) {
     decline(
         "its output is wrong for the arguments in the dump, but {}. To judge it anyway: attncheck judge {}",

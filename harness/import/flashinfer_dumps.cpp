@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <fstream>
 #include <set>
 
+#include "core/limits.h"
 #include "harness/import/flashinfer_calls.h"
 
 namespace attncheck::importing {
@@ -60,13 +62,42 @@ std::optional<size_t> first_key_hash(const Case& c) {
   return std::hash<std::string_view>{}(std::string_view(key, cache.shape.back() * size_of(cache.dtype)));
 }
 
+// The plans that session.jsonl lists, but whose folders are gone. That file is only an index, so it may be
+// absent or damaged.
+std::set<std::string> removed_plans(const SourceFolder& source, const Names& sorted_folders) {
+  constexpr std::string_view kField = R"("dump_dir": ")";
+  std::ifstream lines;
+  try {
+    lines.open(source.file("session.jsonl"), std::ios::binary);
+  } catch (const BadInput&) {
+    return {};
+  }
+  std::set<std::string> removed;
+  const auto buffer = std::make_unique_for_overwrite<char[]>(limits::kHeaderBytes);
+  while (lines.getline(buffer.get(), limits::kHeaderBytes)) {
+    std::string_view text(buffer.get());
+    const size_t start = text.rfind(kField);
+    if (start == std::string_view::npos) continue;
+    text.remove_prefix(start + kField.size());
+    text = text.substr(0, text.find('"'));
+    std::string folder(text.substr(text.rfind('/') + 1));
+    const std::optional<CallName> name = CallName::parse(folder);
+    if (name && name->method == "plan" && !std::ranges::binary_search(sorted_folders, folder))
+      removed.insert(std::move(folder));
+  }
+  return removed;
+}
+
 class DumpReader {
  public:
   DumpReader(const SourceFolder& source, CaseFolder& cases) : source_(source), cases_(cases) {}
 
   void read(const Names& folders) {
     find_gaps(folders);
+    std::set<std::string> removed = removed_plans(source_, folders);
     for (const std::string& folder : folders) {
+      for (; !removed.empty() && *removed.begin() < folder; removed.erase(removed.begin()))
+        ++lost_plans_[CallName::parse(*removed.begin())->wrapper_class()];
       const CallName name = *CallName::parse(folder);
       const bool prepares = name.method == "__init__" || name.method == "plan";
       const std::optional<WrapperKind> kind = wrapper_named(name.owner);

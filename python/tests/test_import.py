@@ -235,6 +235,13 @@ def _run_after_lost_plan(dump, **kwargs):
     return call
 
 
+def _run_after_removed_last_plan(dump, **kwargs):
+    plan = dump.plan_decode()
+    (dump.folder / "session.jsonl").write_text(f'{{"cut\n{json.dumps({"dump_dir": str(plan)})}\n')
+    shutil.rmtree(plan)
+    return dump.run_decode(**kwargs)
+
+
 def _run_on_wrapper(**init):
     def make(dump, **kwargs):
         if init:
@@ -251,6 +258,7 @@ DOUBTS = {
     ),
     "run twice under one plan": _run_again,
     "a later plan() may be missing": _run_after_lost_plan,
+    "plan() may be missing from the dump": _run_after_removed_last_plan,
     "wrapper for CUDA graphs": _run_on_wrapper(use_cuda_graph=True),
     "the backend 'cudnn'": _run_on_wrapper(backend="cudnn"),
     "lacks the wrapper's __init__": _run_on_wrapper(),
@@ -350,6 +358,36 @@ def test_importing_again_replaces_only_what_import_wrote(planned):
     mine = first.read_bytes()
     assert "would overwrite" in imported(2)
     assert first.read_bytes() == mine and second.read_bytes() == before
+
+
+def test_import_keeps_a_file_that_is_not_a_case(planned):
+    path = case_of(planned.run_decode())
+    path.parent.mkdir()
+    path.write_text("notes")
+    assert "which is not a case" in imported(2) and path.read_text() == "notes"
+
+
+def test_importing_again_leaves_no_outdated_case_of_a_call(planned):
+    call = DOUBTS["as forward() calls it"](planned)
+    outputs = call / "outputs.safetensors"
+    right = outputs.read_bytes()
+    imported(0)
+    outputs.write_bytes(right[:-2] + np.float16(9).tobytes())
+    imported(3)
+    assert list(Path("cases").iterdir()) == [case_of(call, ".unsure")]
+    outputs.write_bytes(right)
+    imported(0)
+    assert list(Path("cases").iterdir()) == [case_of(call)]
+    case_of(call, ".unsure").write_text("notes")
+    imported(0)
+    assert case_of(call, ".unsure").read_text() == "notes"
+
+
+def test_a_huge_index_is_not_read(planned):
+    planned.run_decode()
+    with open(planned.folder / "session.jsonl", "wb") as index:
+        index.truncate(1 << 36)
+    expect_all_to_pass(1)
 
 
 def test_a_cache_is_not_read_beyond_the_pages_in_use(planned):

@@ -92,6 +92,16 @@ def test_what_cannot_be_converted_is_listed(command):
         assert reason in done.stdout
 
 
+def test_a_repeated_uuid_does_not_replace_a_case(command):
+    add("a", "gqa_paged", PAGED, CSR)
+    workloads = Path("trace/workloads/gqa_paged/a.jsonl")
+    line = workloads.read_text()
+    workloads.write_text(f"{line}\n{line.replace('0.3', '0.4')}")
+    done = command("import", "trace", "-o", "cases")
+    assert done.returncode == 3 and "same uuid\nwrote 1 case" in done.stdout, done.stdout
+    assert load("a").params["scale"] == 0.3
+
+
 def _write(path, text):
     return lambda: Path("trace", path).write_text(text)
 
