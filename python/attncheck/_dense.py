@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ _FP8 = ("e4m3fn", "e4m3fnuz", "e5m2")
 
 # The bits of +inf. A NaN has more, whatever its sign.
 _INFINITY = {"f32": 0x7F800000, "f16": 0x7C00, "bf16": 0x7F80}
+
+# The judge's message about a NaN or an infinity, which it names by its index in the packed tensor.
+_READS_NON_FINITE = re.compile(r"\] is (NaN|\+?inf\w*), and")
 
 # FlashAttention 2 gives an empty row the LSE +inf, and 3 gives it -inf. Only 2 has ALiBi.
 _FLASH_CONTRACT = {"conventions": {"empty_lse": "any", "alibi_lse": "key_position"}}
@@ -53,12 +57,15 @@ def _read_narrowed(name: str, tensor: Tensor, dtypes: Sequence[str]) -> Bits:
 def _read_operands(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Bits]:
     given = {"q": _read("q", q, _FLOATS + _FP8)}
     dtype = given["q"].dtype
-    given |= {"k": _read("k", k, [dtype]), "v": _read("v", v, [dtype]), "out": _read("out", out, _FLOATS)}
-    if dtype not in _FP8 and given["out"].dtype not in (dtype, "f32"):
-        raise ValueError(
-            f"out is {given['out'].dtype}, but q is {dtype}. If autocast changed the inputs' type, "
-            "give them in the type that the kernel got"
-        )
+    given |= {name: _read(name, x, _FLOATS + _FP8) for name, x in (("k", k), ("v", v))}
+    given["out"] = _read("out", out, _FLOATS)
+    out_dtypes = _FLOATS if dtype in _FP8 else (dtype, "f32")
+    for name, bits in given.items():
+        if bits.dtype not in (out_dtypes if name == "out" else (dtype,)):
+            raise ValueError(
+                f"{name} is {bits.dtype}, but q is {dtype}. If autocast changed the inputs' type, "
+                "give them, and a float mask, in the type that the kernel got"
+            )
     return given
 
 
@@ -105,7 +112,7 @@ def _assert_correct(call: DenseCall, tensors: Mapping[str, Bits], contract: Cont
     try:
         call.assert_correct(contract)
     except ValueError as error:
-        if (reason := _not_finite(tensors)) is None:
+        if not _READS_NON_FINITE.search(str(error)) or (reason := _not_finite(tensors)) is None:
             raise
         raise ValueError(reason) from error
 

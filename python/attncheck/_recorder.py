@@ -124,6 +124,9 @@ class Recorder:
 
     def _wrap(self, function: Function, contract: ContractLike | None) -> Function:
         name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))[:100] or self._op
+        kind: type[_RecordedCall] = _MappedCall
+        if self._op == SDPA:
+            kind = _TorchSdpaCall if getattr(function, "__module__", "") == "torch._C._nn" else _SdpaCall
 
         @functools.wraps(function, updated=())
         def recorded(*args: Any, **kwargs: Any) -> Any:
@@ -132,9 +135,7 @@ class Recorder:
             number = self._next_call()
             if number is None:
                 return function(*args, **kwargs)
-            call = (_SdpaCall if self._op == SDPA else _MappedCall)(
-                self, f"{name}-call{number:04d}", contract
-            )
+            call = kind(self, f"{name}-call{number:04d}", contract)
             try:
                 self._guarded(call, lambda: call.begin(args, kwargs))
                 try:
@@ -310,9 +311,12 @@ class _MappedCall(_RecordedCall):
 
 
 class _SdpaCall(_RecordedCall):
+    def _copy(self, argument: Any) -> Any:
+        return host_copy(argument)
+
     def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         def kept(argument: Any) -> Any:  # a CausalBias has no entries
-            return argument if type(argument).__name__ == "CausalBias" else host_copy(argument)
+            return argument if type(argument).__name__ == "CausalBias" else self._copy(argument)
 
         if not self._has_room():
             return False
@@ -328,6 +332,24 @@ class _SdpaCall(_RecordedCall):
         call, _ = sdpa_call(result, *self._args, **self._kwargs)
         if self._is_to_be_saved(lambda: call.assert_correct(self._contract)):
             self._save("attention", call.cases(), call.terms(self._contract))
+
+
+class _TorchSdpaCall(_SdpaCall):
+    """PyTorch's own function. Autocast converts its float tensors, the mask too, for its kernels."""
+
+    def _copy(self, argument: Any) -> Any:
+        torch, copied = sys.modules["torch"], host_copy(argument)
+        is_eligible = (
+            torch.is_tensor(argument) and argument.is_floating_point() and argument.element_size() < 8
+        )
+        # Before torch 2.4, these functions took no device.
+        if (
+            is_eligible
+            and hasattr(torch, "get_autocast_dtype")
+            and torch.is_autocast_enabled(argument.device.type)
+        ):
+            return copied.to(torch.get_autocast_dtype(argument.device.type))
+        return copied
 
 
 record = Recorder  # reads better as a decorator

@@ -38,6 +38,8 @@ _FIXED = (
     *("window_left", "window_right", "softcap", "alibi", "sinks", "positions", "num_splits"),
 )
 
+_MASK_PADDING = 16  # entries, which leaves a row's alignment to 16 bytes as it was
+
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
@@ -110,6 +112,13 @@ def _mask_of(rows: Tensor, batch: int, lq: int, lk: int) -> Tensor:
     return _compact(mask)
 
 
+def _strided_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """As models make it: a slice of a mask for more keys, expanded to `shape` with strides of 0."""
+    lk = mask.shape[-1]
+    wider = _compact(mask[..., [j % lk for j in range(lk + _MASK_PADDING)]])[..., :lk]
+    return np.broadcast_to(wider, shape) if isinstance(wider, np.ndarray) else wider.expand(shape)
+
+
 class SdpaCaller:
     """Takes `(inputs, params)`, and passes the function only the keywords that are not at their defaults."""
 
@@ -153,12 +162,14 @@ class SdpaCaller:
             inputs[name][: batch * length].reshape(batch, length, *inputs[name].shape[1:]).swapaxes(1, 2)
             for name, length in (("q", lq), ("k", lk), ("v", lk))
         )
-        if all(_is_compact(inputs[name]) for name in "qkv"):  # a case that is not `strided`
+        is_strided = not all(_is_compact(inputs[name]) for name in "qkv")
+        if not is_strided:
             q, k, v = map(_compact, (q, k, v))
 
         keywords = dict(self._required)
         if rule is not None:
-            keywords["attn_mask"] = _mask_of(rule, batch, lq, lk)
+            mask = _mask_of(rule, batch, lq, lk)
+            keywords["attn_mask"] = _strided_mask(mask, (*q.shape[:3], lk)) if is_strided else mask
         if params["causal"] and "custom_mask" not in inputs:
             keywords["is_causal"] = True
         if "scale" in keywords or not math.isclose(params["scale"], q.shape[-1] ** -0.5, rel_tol=1e-12):

@@ -144,6 +144,7 @@ def test_eager_attention_with_a_bias_passes_under_its_contract(dtype):
         ("bias", lambda m: m[:, :1], "first head's part of the bias"),
         ("bias", lambda m: m[:1], "reads the bias from its start"),
         ("bool", lambda m: ~m, "attn_mask is inverted"),
+        ("bool", lambda m: m.float(), "attn_mask is added to the logits as 0 and 1"),
         ("bool", lambda m: m[:, :1], "first head's part of attn_mask"),
         ("bool", lambda m: m[:, [0, 0, 1, 1]], "indexed by the KV head"),
     ],
@@ -191,7 +192,7 @@ def test_bad_arguments_are_named():
     for change, error, message in [
         ({"dropout_p": 0.1}, ValueError, "dropout_p is 0.1, but must be 0"),
         ({"q": q.double()}, ValueError, "q is f64"),
-        ({"k": k.half()}, ValueError, "k is f16, but must be bf16"),
+        ({"k": k.half()}, ValueError, "k is f16, but q is bf16. If autocast"),
         ({"out": q.half()}, ValueError, "autocast"),
         ({"v": None}, TypeError, "v is missing"),
         ({"query": q}, TypeError, "once"),
@@ -202,7 +203,9 @@ def test_bad_arguments_are_named():
         ({"attn_mask": torch.ones(9, 13).long()}, ValueError, "attn_mask is i64"),
         ({"attn_mask": np.full((9, 13), 0.1)}, ValueError, "fp32 lacks"),
         ({"attn_mask": nan_mask}, ValueError, r"attn_mask\[1,0,0,4\] is NaN, so"),
+        ({"attn_mask": torch.full((13,), torch.inf)}, ValueError, r"attn_mask\[0\] is infinite"),
         ({"k": spoiled}, ValueError, r"k\[1,0,5,3\] is NaN"),
+        ({"k": spoiled, "attn_mask": torch.arange(13) != 5, "scale": np.nan}, ValueError, "scale is nan"),
     ]:
         with pytest.raises(error, match=message):
             attncheck.assert_sdpa(**{"out": q, "q": q, "k": k, "v": v, "enable_gqa": True, **change})

@@ -76,6 +76,15 @@ def test_a_function_with_sdpas_signature_needs_no_mapping(command, only_failures
     assert judged.count("FAIL") == 1 and (only_failures or "2 passed" in judged)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pytorchs_function_is_judged_on_what_autocast_gave_it(dtype):
+    recorder = attncheck.record("sdpa", only_failures=True)
+    q, k, v = torch.randn(3, 2, 4, 30, 16).to(dtype)
+    with torch.autocast("cpu", torch.bfloat16):
+        recorder(SDPA)(q, k, v.bfloat16(), attn_mask=50 + torch.randn(30, 30), scale=0.3)
+    assert not recorder.errors and recorder.counts == {"pass": 1}
+
+
 def test_inputs_are_copied_before_the_call_overwrites_them():
     recorder = record_sdpa()
     q, k, v = qkv()

@@ -84,6 +84,19 @@ def test_a_bug_that_needs_two_requests_is_found():
     assert failure.cause == "mask" and "a batch of 2" in failure.case
 
 
+@pytest.mark.parametrize("kind", ["custom_mask", "bias"])
+def test_a_kernel_that_ignores_its_masks_row_stride_fails_on_strided_cases(kind):
+    def packed_rows(q, k, v, attn_mask):
+        *outer, row, last = attn_mask.stride()
+        return sdpa(q, k, v, attn_mask.as_strided(attn_mask.shape, (*outer, min(row, k.shape[2]), last)))
+
+    def run(strided):
+        settings = {**TINY, kind: True, "strided": strided}
+        return attncheck.check("sdpa", packed_rows, cases=8, settings=settings, shrink_time=0)
+
+    assert run(strided=False).passed and run(strided=True).failures
+
+
 def test_what_a_kernel_lacks_is_left_out():
     @attncheck.kernel("sdpa", framework="numpy", contract={"supports": {"dtype": "f32", "strided": False}})
     def plain(q, k, v, scale):

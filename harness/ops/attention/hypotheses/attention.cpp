@@ -215,6 +215,13 @@ class Attention {
     consider({cause::kMask, "custom_mask is inverted"}, [](Rule& rule) {
       rule.mask = [](const Pair& p) { return !Rule::mask_entry(p.head, p.entry(), p); };
     });
+    if (!args_.bias) {
+      consider({cause::kMask, "custom_mask is added to the logits as 0 and 1, and so hides nothing"},
+               [](Rule& rule) {
+                 rule.mask = nullptr;
+                 rule.bias = [](const Pair& p) { return Rule::mask_entry(p.head, p.entry(), p) ? 1.0 : 0.0; };
+               });
+    }
     for (const Misreading& way : misreadings("custom_mask", args_.has_head_mask())) {
       consider({cause::kMask, way.claim}, [&](Rule& rule) {
         rule.mask = [&](const Pair& p) { return Rule::mask_entry(way.head(p), way.entry(p), p); };
