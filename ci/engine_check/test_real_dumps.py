@@ -62,4 +62,4 @@ def test_settings_that_are_not_dumped_raise_no_alarm(tmp_path: Path) -> None:
     imported = _attncheck("import", _record(tmp_path / "dump", "unrecorded"), "-o", tmp_path / "cases")
     assert imported.returncode == 3 and "wrote 1 case" in imported.stdout, imported.stdout
     assert imported.stdout.count("as forward() calls it") == 2 and "fast_decode_plan" in imported.stdout
-    assert _attncheck("judge", tmp_path / "cases").returncode == 0
+    assert _attncheck("judge", tmp_path / "cases").returncode == 3

@@ -92,6 +92,20 @@ Outcome show(const Path& path, const std::string& summary, const Verdict& verdic
   return verdict.outcome;
 }
 
+// `import` sets a call aside if it fails, but may have had other arguments than its dump shows.
+int64_t name_unsure_cases(const std::vector<Path>& given) {
+  int64_t count = 0;
+  for (const Path& folder : given) {
+    if (!is_directory(folder)) continue;
+    for (const Path& path : files_under(folder, ".unsure")) {
+      fmt::print("unsure  {} fails, but its dump may misdescribe it; judge it by name to see how\n",
+                 printable(path.string()));
+      ++count;
+    }
+  }
+  return count;
+}
+
 // Under --contract, or else the file's own.
 Contract contract_for(const Case& c, const FileOptions& options) {
   return operation_named(c.op).contract(options.contract.empty() ? c.contract : options.contract);
@@ -230,7 +244,10 @@ int judge(const FileOptions& options) {
     const Verdict verdict = check.judge(c.actual);
     return show(path, check.summary(), verdict, diagnose(check, verdict));
   });
-  return tally.status_of_each();
+  const int64_t unsure = name_unsure_cases(options.files);
+  const int status = tally.status_of_each();
+  if (status != kRight || unsure == 0) return status;
+  return exit_status(0, count_of(unsure, "imported call is", "imported calls are") + " not judged");
 }
 
 int replay(const FileOptions& options) {

@@ -137,6 +137,7 @@ void convention_hypotheses(HypothesisTester& tester) {
   }
   convention(cause::kSinkMissing, "the sink is left out of the LSE", R"("sink_in_lse": false)");
   convention(cause::kSinkRepeated, "the sink is in the LSE", R"("sink_in_lse": true)");
+  convention(cause::kAlibi, "the LSE holds ALiBi by distance", R"("alibi_lse": "distance")");
   convention(cause::kAlibi, "the LSE holds ALiBi by position", R"("alibi_lse": "key_position")");
   convention(cause::kAlibi, "the LSE holds ALiBi by index", R"("alibi_lse": "index_difference")");
   convention(cause::kEmptyRow, "a call with no keys at all gets an LSE of +inf", R"("no_keys_lse": "+inf")");

@@ -39,15 +39,20 @@ std::string difference(const Tensor& stored, const Tensor& fresh) {
 
 }  // namespace
 
+std::vector<fs::path> files_under(const fs::path& folder, std::string_view extension) {
+  std::vector<fs::path> files;
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    if (!entry.is_directory() && entry.path().extension() == extension) files.push_back(entry.path());
+  }
+  std::sort(files.begin(), files.end());
+  return files;
+}
+
 std::vector<fs::path> find_cases(const fs::path& path) {
   if (!fs::exists(path)) reject("{} does not exist", path.string());
   if (!fs::is_directory(path)) return {path};
-  std::vector<fs::path> files;
-  for (const auto& entry : fs::recursive_directory_iterator(path)) {
-    if (!entry.is_directory() && entry.path().extension() == ".safetensors") files.push_back(entry.path());
-  }
+  std::vector<fs::path> files = files_under(path, ".safetensors");
   if (files.empty()) reject("{} holds no .safetensors files", path.string());
-  std::sort(files.begin(), files.end());
   return files;
 }
 

@@ -9,6 +9,10 @@
 
 namespace attncheck {
 
+// At any depth, in the order of their paths.
+std::vector<std::filesystem::path> files_under(const std::filesystem::path& folder,
+                                               std::string_view extension);
+
 inline constexpr double kGoldenTolerance = 1e-9;  // absolute up to 1, relative above
 
 // The case files under a folder, in order; or the one file. None is bad input.

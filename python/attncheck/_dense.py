@@ -295,7 +295,7 @@ def assert_flash_attn(
         "window_size": window,
         "softcap": softcap,
     }
-    params = {"scale": softmax_scale, "causal": bool(causal), "softcap": max(softcap, 0.0)}
+    params = {"scale": softmax_scale, "causal": bool(causal), "softcap": max(softcap or 0.0, 0.0)}
     call = DenseCall(
         "flash_attn_func",
         _summary(tensors, options),

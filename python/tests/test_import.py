@@ -270,7 +270,8 @@ def test_a_call_that_may_have_had_other_arguments_raises_no_alarm(planned, doubt
     planned.run_decode()
     call = DOUBTS[doubt](planned, lengths=(11, 8))
     assert doubt in imported(3)
-    assert run("judge", "cases").returncode == 0
+    judged = run("judge", "cases")
+    assert judged.returncode == 3 and f"unsure  {case_of(call, '.unsure')}" in judged.stdout
     assert run("judge", case_of(call, ".unsure")).returncode == 1
 
 
