@@ -94,6 +94,35 @@ MODELS: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]] = {
         LLAMA | {"model_type": "modernbert", "local_attention": 128},
         [GQA | {"causal": False}, GQA | {"causal": False, "window_left": 64, "window_right": 64}],
     ),
+    "interleaved windows": (
+        LLAMA | {"model_type": "mistral", "sliding_window": 9, "interleaved_sliding_window": [None, 9]},
+        [GQA, GQA | {"window_left": 8}],
+    ),
+    "groups, and more heads in a window": (
+        WINDOWED
+        | {"num_key_value_heads": None, "num_attention_groups": 2, "head_dim": 8}
+        | {"attention_other_setting": {"attention_type": "sliding_attention", "num_attention_heads": 12}},
+        [GQA | {"heads": 12, "window_left": 299}, GQA],
+    ),
+    "blocks": (
+        LLAMA
+        | {"num_hidden_layers": 3, "num_key_value_heads": None}
+        | {"block_configs": [{"attention": {"n_heads_in_group": n, "no_op": not n}} for n in (4, None, 8)]},
+        [GQA, GQA | {"kv_heads": 1}],
+    ),
+    "alibi by size": (OLD | {"model_type": "baichuan"}, [MHA | {"alibi_slopes": True}]),
+    "latent by default": (
+        {"language_config": OLD | {"model_type": "deepseek_v2"}},
+        [MHA | {"head_dim": 192, "head_dim_v": 128}],
+    ),
+    "latent sizes of 0": (
+        OLD | {"model_type": "deepseek_v2", "qk_nope_head_dim": 0, "qk_rope_head_dim": 0, "v_head_dim": 0},
+        [MHA],
+    ),
+    "values by default": (
+        OLD | {"model_type": "minicpm3", "kv_lora_rank": 48, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8},
+        [MHA | {"head_dim": 32, "head_dim_v": 16}],
+    ),
     "latent": (
         LATENT,
         [{"heads": 4, "kv_heads": 4, "head_dim": 32, "head_dim_v": 16, "scale": round(YARN_SCALE, 9)}],
@@ -138,6 +167,11 @@ def test_every_rank_has_the_whole_indexer() -> None:
     for case in cases:
         assert sorted(case.inputs["wq"].shape) == [24, 3 * 32]
         assert (case.inputs["hidden"].shape[1], case.params["k"]) == (72, 20)
+
+
+def test_without_a_latent_query_the_indexer_reads_the_hidden_state() -> None:
+    _, text = generate("index_project", 1, "--model", config_file(LATENT | {"q_lora_rank": None}))
+    assert "hidden_dim=72 latent_dim=72" in text
 
 
 def test_a_run_covers_the_operations_that_the_model_uses() -> None:
@@ -206,6 +240,8 @@ def test_a_layer_that_the_contract_rules_out_is_named() -> None:
         (LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1}, "recurrence, in layers 0, 2"),
         (LLAMA | {"layer_types": ["full_attention", "novel"]}, "NOT checked: the layer type 'novel'"),
         ({"text_config": LLAMA, "vision_config": {"depth": 2}}, "NOT checked: 'vision_config'"),
+        ({"model_type": "paligemma", "text_config": LLAMA}, "NOT checked: a prefix or an image"),
+        (LLAMA | {"block_configs": [{"sliding_window": 9}]}, "NOT checked: 'block_configs'"),
         (LLAMA | {"model_type": "t5"}, "NOT checked: the learned bias"),
         (LLAMA | {"model_type": "novel\x1b"}, r"assumed: attncheck does not know the model type 'novel\x1b'"),
     ],
@@ -218,6 +254,10 @@ def test_a_folder_with_a_file_as_python_and_windows_write_it() -> None:
     fields = LLAMA | {"time_step_limit": [-math.inf, math.inf, math.nan], "note": 'NaN " Infinity'}
     Path("config.json").write_text(json.dumps(fields, indent=2), encoding="utf-8-sig", newline="\r\n")
     assert layer_of(generate("attention", 1, "--model", ".", *RAGGED)[0][0]) == GQA
+
+
+def test_a_name_on_the_hub_is_not_taken_for_a_file() -> None:
+    assert "download its config.json" in refusal("attention", "--model", "meta-llama/Llama-3.1-8B")
 
 
 DAMAGED = {

@@ -30,6 +30,7 @@ ModelConfig::ModelConfig(const Json& file) {
       if (contains(kLanguageParts, item.key())) inner = &item.value();
       if (is_other_tower(item.key())) other_parts_.push_back(item.key().substr(0, 60));
     }
+    if (language == &file) outer_type_ = type_;
   }
   is_nested_ = language != &file;
   type_ = type_.substr(0, 60);
@@ -97,6 +98,15 @@ ModelConfig ModelConfig::part(Spellings names) const {
   return inner;
 }
 
+ModelConfig ModelConfig::attention_block(int64_t number) const {
+  ModelConfig block;
+  const Json* blocks = find({"block_configs"});
+  if (blocks != nullptr && blocks->is_array() && number < std::ssize(*blocks) &&
+      (*blocks)[number].is_object())
+    block.fields_ = (*blocks)[number];
+  return block.part({"attention"});
+}
+
 ModelConfig ModelConfig::for_layer(int64_t number, bool has_window) const {
   ModelConfig layer;
   layer.general_ = this;
@@ -105,7 +115,10 @@ ModelConfig ModelConfig::for_layer(int64_t number, bool has_window) const {
     if (value != nullptr) layer.fields_[name] = *value;
   };
   if (has_window) {
-    take("num_attention_heads", find({"swa_num_attention_heads"}));
+    if (const ModelConfig other = part({"attention_other_setting"});
+        other.text({"attention_type"}) == "sliding_attention")
+      take("num_attention_heads", other.find({"num_attention_heads"}));
+    take("num_attention_heads", find({"swa_num_attention_heads", "num_sliding_attention_heads"}));
     take("num_key_value_heads", find({"swa_num_key_value_heads"}));
     take("head_dim", find({"swa_head_dim"}));
     take("v_head_dim", find({"swa_v_head_dim"}));
@@ -118,7 +131,11 @@ ModelConfig ModelConfig::for_layer(int64_t number, bool has_window) const {
   };
   take_entry("num_attention_heads", find({"num_attention_heads_per_layer", "num_attention_heads"}));
   take_entry("num_key_value_heads", find({"num_key_value_heads_per_layer", "num_key_value_heads"}));
-  take_entry("sliding_window", find({"sliding_window"}));
+  take("sliding_window", find({"interleaved_sliding_window"}));
+  take_entry("sliding_window", find({"interleaved_sliding_window", "sliding_window"}));
+  const ModelConfig block = attention_block(number);
+  take("n_heads_in_group", block.find({"n_heads_in_group"}));
+  take("sliding_window", block.find({"window_length"}));
   if (const Json* by_number = find({"per_layer_config"})) {
     expect_object(*by_number, "per_layer_config");
     for (int digits = 1; digits <= 4; ++digits) {

@@ -18,6 +18,7 @@ class ModelConfig {
   explicit ModelConfig(const Json& file);
 
   const std::string& type() const { return type_; }
+  const std::string& outer_type() const { return outer_type_; }  // of the whole file
   bool is(ModelTrait trait) const { return has_trait(type_, trait); }
   bool is_nested() const { return is_nested_; }
   const Names& other_parts() const { return other_parts_; }  // such as vision_config
@@ -34,6 +35,9 @@ class ModelConfig {
   // A field of that name that is an object, with the same ways to read it. It may be empty.
   ModelConfig part(Spellings names) const;
 
+  // What block_configs says of a layer's attention, as in Llama Nemotron. It may be empty.
+  ModelConfig attention_block(int64_t number) const;
+
   // With the fields that hold for one layer in place of the general ones.
   ModelConfig for_layer(int64_t number, bool has_window) const;
 
@@ -44,6 +48,7 @@ class ModelConfig {
   Json fields_ = Json::object();
   const ModelConfig* general_ = nullptr;  // for what a layer's own fields lack
   std::string type_;
+  std::string outer_type_;
   Names other_parts_;
   bool is_nested_ = false;
 };

@@ -102,6 +102,9 @@ bool layer_has_window(const ModelConfig& config, int64_t number) {
 }
 
 LayerType unlisted_type(const ModelConfig& config, int64_t number) {
+  if (const ModelConfig block = config.attention_block(number);
+      block.flag({"no_op"}) || block.flag({"replace_with_linear"}))
+    return {Form::feed_forward};
   if (const std::optional<LayerType> type = hybrid_type(config, number)) return *type;
   if (config.is(ModelTrait::lists_layers)) config.reject_missing("layer_types");
   if (layer_has_window(config, number)) return {Form::windowed};

@@ -24,7 +24,7 @@ struct AttentionLayer {
     int64_t head_dim = 0;
     int64_t topk = 0;
     int64_t hidden_dim = 0;
-    int64_t latent_dim = 0;  // of the query
+    int64_t latent_dim = 0;  // of the query; the hidden size if the query has no latent
     bool operator==(const Indexer&) const = default;
   };
 

@@ -9,7 +9,7 @@ namespace {
 
 // Each list has model types, with spaces between them.
 constexpr const char* kKnownTypes =
-    "afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba bart beam bert "
+    "afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 baichuan bailing_hybrid bamba bart beam bert "
     "bert-generation biogpt bitnet blenderbot blenderbot-small bloom camembert codegen cohere cohere2 "
     "cohere2_moe ctrl cwm data2vec-text dbrx deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 diffllama "
     "doge dory dots1 dots3_note_text electra emu3_text_model ergo ernie ernie4_5 ernie4_5_moe exaone "
@@ -75,6 +75,8 @@ constexpr std::pair<const char*, const char*> kDefaults[] = {
     {"qwen3_5_moe_text qwen3_5_text qwen3_next", R"({"full_attention_interval": 4})"},
     {"llama4_text", R"({"attention_chunk_size": 8192})"},
     {"falcon gpt_bigcode", R"({"multi_query": true})"},
+    {"deepseek_v2 deepseek_v3 kimi_k2",
+     R"({"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128})"},
     {"bamba", R"({"attn_layer_indices": null})"},
     {"mpt", R"({"alibi": true})"}};
 
@@ -83,6 +85,7 @@ constexpr std::pair<const char*, const char*> kUnexpressed[] = {
      "the learned bias for relative positions; its layers are checked without it"},
     {"big_bird bigbird_pegasus", "block-sparse attention; its layers are checked as dense ones"},
     {"doge", "the mask and bias that it computes from the values; its layers are checked without them"},
+    {"bagel molmo2 moondream3 paligemma", "a prefix or an image whose tokens all see each other"},
     {"falcon_h1", "the Mamba mixer beside the attention of each layer"}};
 
 bool lists_type(const char* types, const std::string& type) {

@@ -20,7 +20,7 @@ constexpr double kMostFactor = 1e9;
 // Fields that change attention in a way that no case has.
 constexpr std::pair<const char*, const char*> kUnexpressedFields[] = {
     {"dual_chunk_attention_config", "dual chunk attention"},
-    {"block_configs", "the sizes that it gives for each layer"},
+    {"rswa_window", "a window that also keeps the prompt's keys"},
     {"blocksparse_block_size", "block-sparse attention"},
     {"sparse_config", "block-sparse attention"},
     {"sparse_attention_config", "block-sparse attention"},
@@ -30,26 +30,36 @@ int64_t hidden_size_of(const ModelConfig& c) {
   return c.required({"hidden_size", "n_embd", "d_model", "n_embed", "dim"}, 1, kWidestHidden);
 }
 
-std::optional<int64_t> stated_kv_heads(const ModelConfig& c) {
+std::optional<int64_t> stated_kv_heads(const ModelConfig& c, int64_t heads) {
+  if (const auto group = c.integer({"n_heads_in_group"}, 1, heads)) {
+    if (heads % *group != 0) reject("n_heads_in_group is {}, which does not divide {} heads", *group, heads);
+    return heads / *group;
+  }
   if (c.flag({"multi_query_attention"})) return c.required({"multi_query_group_num"}, 1, limits::kHeads);
   if (c.flag({"multi_query"}) && !c.flag({"new_decoder_architecture"})) return 1;
   if (c.text({"attn_type"}) == "multiquery_attention") return 1;
-  return c.integer({"kv_n_heads", "num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads"}, 1,
-                   limits::kHeads);
+  return c.integer({"kv_n_heads", "num_attention_groups", "num_key_value_heads", "num_kv_heads", "n_head_kv",
+                    "n_kv_heads"},
+                   1, limits::kHeads);
 }
 
 void read_sizes(const ModelConfig& c, AttentionLayer& layer) {
   layer.heads = c.required({"num_attention_heads", "decoder_attention_heads", "n_head", "n_heads",
                             "num_heads", "attention_heads", "num_decoder_attention_heads"},
                            1, limits::kHeads);
-  if (const auto rank = c.integer({"kv_lora_rank"}, 1, limits::kHeadDim / 2)) {
+  // DeepSeek's models without MLA, such as DeepSeek-OCR, give its sizes as 0.
+  const bool lacks_latent = c.integer({"qk_nope_head_dim"}, 0, limits::kHeadDim / 2) == 0 &&
+                            c.integer({"qk_rope_head_dim"}, 0, limits::kHeadDim / 2) == 0;
+  if (const auto rank = lacks_latent ? std::nullopt : c.integer({"kv_lora_rank"}, 1, limits::kHeadDim / 2)) {
     layer.latent = {*rank, c.required({"qk_rope_head_dim"}, 0, limits::kHeadDim / 2)};
     layer.kv_heads = layer.heads;
     layer.head_dim = c.required({"qk_nope_head_dim"}, 1, limits::kHeadDim / 2) + layer.latent->rope_dim;
-    layer.head_dim_v = c.required({"v_head_dim"}, 1, limits::kHeadDim);
+    layer.head_dim_v = c.type() == "minicpm3" && c.find({"v_head_dim"}) == nullptr
+                           ? std::clamp<int64_t>(hidden_size_of(c) / layer.heads, 1, limits::kHeadDim)
+                           : c.required({"v_head_dim"}, 1, limits::kHeadDim);
     return;
   }
-  layer.kv_heads = stated_kv_heads(c).value_or(layer.heads);
+  layer.kv_heads = stated_kv_heads(c, layer.heads).value_or(layer.heads);
   const auto stated = c.integer(
       {"head_dim", "attention_head_dim", "d_kv", "kv_channels", "d_head", "dim_head"}, 1, limits::kHeadDim);
   layer.head_dim = stated ? *stated : hidden_size_of(c) / layer.heads;
@@ -57,7 +67,8 @@ void read_sizes(const ModelConfig& c, AttentionLayer& layer) {
     reject("a hidden size of {} and {} give heads of {}, but the limit is 1 to {}", hidden_size_of(c),
            count_of(layer.heads, "head"), layer.head_dim, limits::kHeadDim);
   }
-  layer.head_dim_v = c.integer({"v_head_dim"}, 1, limits::kHeadDim).value_or(layer.head_dim);
+  layer.head_dim_v =
+      lacks_latent ? layer.head_dim : c.integer({"v_head_dim"}, 1, limits::kHeadDim).value_or(layer.head_dim);
 }
 
 // MLA multiplies its scale by the square of YaRN's factor. Other models put that into their rotary tables.
@@ -86,6 +97,13 @@ bool is_causal_model(const ModelConfig& c) {
   return c.is(ModelTrait::encoder) ? c.flag({"is_decoder"}) : c.flag({"is_causal", "causal"}, true);
 }
 
+bool has_alibi(const ModelConfig& c) {
+  constexpr int64_t kHiddenOfBaichuan7B = 4096;  // it has RoPE, and the 13B of the same type has ALiBi
+  if (c.type() == "baichuan") return hidden_size_of(c) != kHiddenOfBaichuan7B;
+  return c.is(ModelTrait::alibi) || c.flag({"alibi", "use_alibi"}) ||
+         c.text({"position_embedding_type"}) == "alibi";
+}
+
 void read_window(const ModelConfig& c, AttentionLayer& layer) {
   const int64_t window = window_of(c);
   if (window == 0) return;
@@ -108,8 +126,7 @@ AttentionLayer read_layer(const ModelConfig& general, int64_t number, LayerType:
   layer.scale = scale_of(c, layer);
   if (c.flag({"scale_attn_by_inverse_layer_idx"})) layer.scale /= static_cast<double>(number + 1);
   layer.softcap = c.real({"attn_logit_softcapping"}, 0, 1 << 20).value_or(0);
-  layer.alibi = c.is(ModelTrait::alibi) || c.flag({"alibi", "use_alibi"}) ||
-                c.text({"position_embedding_type"}) == "alibi";
+  layer.alibi = has_alibi(c);
   const bool is_wide = windowed && c.is(ModelTrait::wide_local_layers);
   if (is_wide && c.find({"swa_num_key_value_heads"}) == nullptr) layer.kv_heads *= 2;
   layer.sinks = c.flag({windowed ? "add_swa_attention_sink_bias" : "add_full_attention_sink_bias"},
@@ -118,7 +135,7 @@ AttentionLayer read_layer(const ModelConfig& general, int64_t number, LayerType:
     layer.indexer = {c.required({"index_n_heads"}, 1, limits::kHeads),
                      c.required({"index_head_dim"}, 1, limits::kHeadDim),
                      c.required({"index_topk"}, 1, limits::kRequests), hidden_size_of(c),
-                     c.required({"q_lora_rank"}, 1, kWidestHidden)};
+                     c.integer({"q_lora_rank"}, 1, kWidestHidden).value_or(hidden_size_of(c))};
   }
   return layer;
 }
@@ -166,8 +183,13 @@ void add_encoder(const ModelConfig& config, ServedModel& model) {
 }
 
 void add_caveats(const ModelConfig& config, ServedModel& model) {
-  if (const std::string what = unexpressed_in_type(config.type()); !what.empty())
-    model.unexpressed.push_back(what);
+  for (const std::string& type : {config.type(), config.outer_type()}) {
+    if (const std::string what = unexpressed_in_type(type);
+        !what.empty() && !contains(model.unexpressed, what))
+      model.unexpressed.push_back(what);
+  }
+  if (config.find({"block_configs"}) != nullptr && !config.attention_block(0).mentions("n_heads_in_group"))
+    model.unexpressed.emplace_back("'block_configs': the sizes that it gives for each layer");
   for (const auto& [name, what] : kUnexpressedFields) {
     if (const Json* value = config.find({name}); value != nullptr && *value != false)
       model.unexpressed.push_back(fmt::format("'{}': {}", name, what));
@@ -183,14 +205,14 @@ void add_caveats(const ModelConfig& config, ServedModel& model) {
     model.unexpressed.push_back(fmt::format("'{}', which is no part of the language model", part));
   if (!config.is(ModelTrait::known)) {
     model.assumed.push_back(fmt::format(
-        "{}, so its fields are read in the usual way. Its code may add a scale, sinks or a window that they "
-        "do "
-        "not show",
+        "{}, so its fields are read in the usual way. Its code may add a scale, sinks, ALiBi or a window "
+        "that they do not show",
         config.type().empty() ? "the file has no model_type"
                               : fmt::format("attncheck does not know the model type '{}'", config.type())));
   }
-  if (config.is_nested() && !model.kinds[0].layer.latent && config.find({"num_key_value_heads"}) == nullptr &&
-      config.find({"num_attention_heads"}) != nullptr)
+  if (config.is_nested() && !model.kinds[0].layer.latent &&
+      model.kinds[0].layer.kv_heads == model.kinds[0].layer.heads &&
+      config.find({"num_key_value_heads"}) == nullptr && config.find({"num_attention_heads"}) != nullptr)
     model.assumed.emplace_back("each head has its own KV head, since the file lacks 'num_key_value_heads'");
 }
 
@@ -200,6 +222,9 @@ ServedModel read_model(const std::filesystem::path& path, int64_t tp) {
   std::error_code ignored;
   const std::filesystem::path file =
       std::filesystem::is_directory(path, ignored) ? path / "config.json" : path;
+  if (!path.has_root_path() && path.extension() != ".json" && !std::filesystem::exists(path, ignored))
+    reject("there is no file or folder {}; if that names a model on the hub, download its config.json",
+           path.string());
   const Json json = parse_json_object(with_non_finite_quoted(read_text_file(file)), file.string());
   return in_context(file.string(), [&] {
     const ModelConfig config(json);
