@@ -44,6 +44,21 @@ std::string shapes_note(const ShapesFile& file, const std::filesystem::path& pat
                      longest_request(file), file.reading);
 }
 
+// Such requests are legal, but more often the columns are swapped, or the keys leave out the queries' own.
+void note_excess_queries(const ShapesFile& file, Names& notes) {
+  int64_t count = 0;
+  int64_t first_line = 0;
+  for (const GivenBatch& batch : file.batches) {
+    if (count == 0) first_line = batch.line;
+    count += std::ranges::count_if(batch.requests, [](const auto& r) { return r.queries > r.keys; });
+  }
+  if (count == 0) return;
+  notes.push_back(
+      fmt::format("  more queries than keys in {}, the first in the batch of line {}. Do the keys include "
+                  "the queries' own?",
+                  count_of(count, "request"), first_line));
+}
+
 bool is_off(const Value& value) {
   return value == Value(false) || value == Value(int64_t{-1}) || value == Value(0.0) ||
          value == Value(std::string("none"));
@@ -105,6 +120,7 @@ Served::Served(const CaseOptions& options) : cases_(options.cases) {
   if (!options.shapes.empty()) {
     ShapesFile file = read_shapes(options.shapes);
     notes_.push_back(shapes_note(file, options.shapes));
+    note_excess_queries(file, notes_);
     longest_ = longest_request(file);
     batches_ = std::make_shared<const std::vector<GivenBatch>>(std::move(file.batches));
   }

@@ -42,6 +42,10 @@ EXPORTS = {
     "lists": 'query_lens,seq_lens\n"[1, 1]","[1024, 77]"\n[17],[300]\n',
     "printed tensors": "query_start_loc,seq_lens\ntensor([0, 1, 2]),tensor([1024, 77], device='cuda:0')\n"
     "tensor([0, 17]),tensor([300])\n",
+    "subtotals": "step,q,k\n0,1,1024\n0,1,77\n0 Total,2,1101\n1,17,300\nGrand Total,19,1401\n",
+    "ranks": "rank,step,q,k\n0,5,1,1024\n1,5,17,300\n0,5,1,77\n",
+    "numbered columns": ",0,1\n0,1,1024\n0,1,77\n1,17,300\n",
+    "json columns": '{"step": [0, 0, 1], "q_len": [1, 1, 17], "kv_len": [1024, 77, 300], "tags": []}',
     "json lists": '{"q_lens": 1, "kv_lens": [1024, "77"], "ms": NaN}\n\n{"kv_lens": [300.0], "q_lens": [17]}',
     "json rows": '# a log\n{"step":0,"q":1,"k":1024}\r\n{"step":0,"q":1,"k":77}\r\n{"step":1,"q":17,"k":300}',
     "json pairs": "[[1, 1024], [1, 77]]\n[]\n[[17, 300]]\n",
@@ -69,6 +73,12 @@ def test_rows_of_lists_are_batches_even_if_batch_is_their_size() -> None:
     assert sorted(map(lengths_of, cases)) == [((1, 9),), ((2, 8),)]
 
 
+def test_the_run_names_what_may_have_been_misread() -> None:
+    _, text = generate("split_plan", 1, "--shapes", shapes_file("B,q,k\n8,1,9\n8,9,1\n"))
+    assert "ignored: 'B'" in text
+    assert "more queries than keys in 1 request, the first in the batch of line 3" in text
+
+
 UNCLEAR = {
     "line 1: 'context_len' may or may not count the queries": "q_len,context_len\n1,5\n",
     "line 3: 'k' is '1,024', which may be one number or a list": 'q,k\n1,5\n1,"1,024"\n',
@@ -92,6 +102,10 @@ UNCLEAR = {
     "line 1: one list has 3 lengths, and another 2": '{"q": [1, 1, 1], "k": [5, 6]}',
     "line 2: the JSON that starts here is cut short": '{"q": 1, "k": 5}\n{"q": 1, "k',
     "line 1: nests deeper": "[" * 100_000,
+    "line 3: 'step' is 'Summe', but earlier batches have numbers": "step;q;k\n0;1;5\nSumme;1;5\n",
+    "for each of the 2 requests or their sum": '{"num_scheduled_tokens": 18, "seq_lens": [30, 40]}',
+    "write orient='records'": '{"q": {"0": 1}, "k": {"0": 5}}',
+    "'k' has 1 entries, but the list of batches has 2": '{"step": [0, 1], "q": 1, "k": [5]}',
     "has no requests": "q,k\n",
     "is not text": "PK\3\4\0\0",
     "at most 4e9 numbers": "batch_size,q,k\n1000,1,60000000\n",

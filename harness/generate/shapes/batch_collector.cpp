@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <optional>
+#include <utility>
 
 #include "core/error.h"
 #include "core/limits.h"
@@ -35,8 +36,18 @@ std::vector<GivenBatch::Request> requests_in_row(const ShapeColumns& columns, co
   const std::optional<CellLengths> lk = read(keys, key_offsets);
   const std::optional<CellLengths> before = read(cached);
   const size_t size = lk ? lk->size() : before->size();
-  if (lq && lq->size() == 1 && columns.of(queries) >= 0 && cells[columns.of(queries)][0] != '[')
+  if (lq && lq->size() == 1 && columns.of(queries) >= 0 && cells[columns.of(queries)][0] != '[') {
+    // vLLM's num_scheduled_tokens is a list in some places, and the batch's sum in others.
+    const std::string& name = columns.names[columns.of(queries)];
+    if (size > 1 && std::cmp_greater_equal(lq->front(), size) &&
+        letters_of(name).find("token") != std::string::npos) {
+      reject(
+          "'{}' is {}, which may be for each of the {} requests or their sum; give a list, or rename it to "
+          "q_len",
+          name, lq->front(), size);
+    }
     lq->resize(size, lq->front());
+  }
   for (const size_t other_size : {lq ? lq->size() : size, before ? before->size() : size}) {
     if (other_size != size) reject("one list has {} lengths, and another {}", other_size, size);
   }
@@ -82,6 +93,15 @@ void BatchCollector::open_batch(int64_t line) {
   is_open_ = true;
 }
 
+// Among numbered batches, a word most likely heads a row of sums or means.
+void BatchCollector::expect_label_like_the_first(std::string_view label, const std::string& name) {
+  constexpr std::string_view kDigits = "0123456789";
+  if (by_label_.empty()) are_numbered_ = label.find_first_not_of(kDigits) == std::string_view::npos;
+  if (are_numbered_ && label.find_first_of(kDigits) == std::string_view::npos)
+    reject("'{}' is '{}', but earlier batches have numbers; remove the row if it is a summary", name,
+           label.substr(0, 40));
+}
+
 GivenBatch& BatchCollector::batch_for(int64_t line, const ShapeColumns& columns, const Names& cells) {
   if (is_open_) return file_.batches.back();
   std::string label;
@@ -89,11 +109,14 @@ GivenBatch& BatchCollector::batch_for(int64_t line, const ShapeColumns& columns,
     std::string_view cell = cells[column];
     if (cell.empty()) reject("'{}' is empty, so the row's batch is unknown", columns.names[column]);
     if (cell.ends_with(".0")) cell.remove_suffix(2);
+    if (cell.starts_with('[')) reject("'{}' is a list, but must name one batch", columns.names[column]);
+    if (column == columns.labels[0]) expect_label_like_the_first(cell, columns.names[column]);
     label.append(cell).push_back('\0');
     if (columns.of(ColumnRole::label) >= 0 || columns.of(ColumnRole::count) >= 0) continue;
     doubtful_labels_.emplace(cell);
     ++doubtful_rows_;
   }
+  for (const int64_t column : columns.parts) label.append(cells[column]).push_back('\0');
   const size_t next = file_.batches.size();
   const size_t place = label.empty() ? next : by_label_.try_emplace(label, next).first->second;
   if (place == next) file_.batches.push_back({line, {}});

@@ -26,6 +26,7 @@ class BatchCollector {
 
  private:
   GivenBatch& batch_for(int64_t line, const ShapeColumns& columns, const Names& cells);
+  void expect_label_like_the_first(std::string_view label, const std::string& name);
   void expect_labels_are_no_sizes() const;
 
   ShapesFile file_;
@@ -36,6 +37,7 @@ class BatchCollector {
   int64_t requests_ = 0;
   int64_t reversed_ = 0;  // requests in unnamed columns that have more queries than keys
   bool is_open_ = false;
+  bool are_numbered_ = false;  // the first label is a number
 };
 
 }  // namespace attncheck

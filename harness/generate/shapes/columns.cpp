@@ -46,7 +46,8 @@ std::map<std::string, ColumnRole, std::less<>> known_columns() {
        "batchid batchidx batchindex batchno batchnum batchnumber step stepid stepidx stepindex stepno "
        "stepnum "
        "stepnumber enginestep globalstep iter iteration iterid iterationid forwardid callid"},
-      {label_or_count, "batch"}};
+      {label_or_count, "batch"},
+      {part, "rank tprank dprank pprank localrank layer layerid layeridx layername worker workerid pid"}};
   std::map<std::string, ColumnRole, std::less<>> roles{{"seqlensq", queries}};
   for (const auto& [role, names] : rows) {
     for (const std::string_view name : pieces_of(names, " ")) roles.emplace(name, role);
@@ -115,7 +116,8 @@ ShapeColumns::ShapeColumns(Names all) : names(std::move(all)) {
   first_.fill(-1);
   for (int64_t column = 0; column < std::ssize(names); ++column) {
     const ColumnRole role = role_of_column(names[column]);
-    if (role == other) continue;
+    if (role == part) parts.push_back(column);
+    if (role == other || role == part) continue;
     if (role == label || role == label_or_count) labels.push_back(column);
     if (of(role) < 0) {
       first_[static_cast<size_t>(role)] = column;
@@ -123,6 +125,7 @@ ShapeColumns::ShapeColumns(Names all) : names(std::move(all)) {
       reject("'{}' and '{}' name the same lengths; remove or rename one", names[of(role)], names[column]);
     }
   }
+  if (labels.empty()) parts.clear();
   const bool has_queries = of(queries) >= 0 || of(query_offsets) >= 0;
   const bool has_keys = of(keys) >= 0 || of(key_offsets) >= 0;
   if (!has_keys && of(cached) < 0 && of(context) >= 0) {
@@ -146,7 +149,15 @@ std::string ShapeColumns::reading() const {
       fmt::format("queries are {}, keys are {}", source(queries, query_offsets, "the keys minus"),
                   source(keys, key_offsets, "the queries plus"));
   for (const int64_t column : labels) text += fmt::format(", grouped by '{}'", names[column]);
+  for (const int64_t column : parts) text += fmt::format(" and by '{}'", names[column]);
   if (of(count) >= 0) text += fmt::format(", with '{}' requests in a batch", names[of(count)]);
+  Names ignored;
+  for (const std::string& name : names) {
+    const ColumnRole role = role_of_column(name);
+    if (!name.empty() && (role == other || role == context || (role == part && parts.empty())))
+      ignored.push_back(fmt::format("'{}'", name));
+  }
+  if (!ignored.empty()) text += "; ignored: " + join(ignored).substr(0, 200);
   return text;
 }
 

@@ -21,6 +21,7 @@ enum class ColumnRole : uint8_t {
   count,    // of requests
   label,    // rows that have the same one are a batch
   label_or_count,
+  part,  // such as a rank or a layer: it divides the rows that have one label
   other
 };
 
@@ -38,6 +39,7 @@ struct ShapeColumns {
 
   Names names;
   std::vector<int64_t> labels;
+  std::vector<int64_t> parts;  // none without labels
 
  private:
   std::array<int64_t, static_cast<size_t>(ColumnRole::other)> first_{};

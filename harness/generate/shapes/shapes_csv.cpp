@@ -155,8 +155,14 @@ CsvStart find_start(std::string_view text) {
 bool is_total(const Names& cells) {
   const auto first = std::ranges::find_if(cells, [](const std::string& cell) { return !cell.empty(); });
   return !is_numeric(*first) &&
-         contains({"total", "totals", "subtotal", "grandtotal", "sum", "average", "mean"},
-                  letters_of(*first));
+         (first->ends_with(" Total") ||  // as Excel heads a subtotal
+          contains({"total", "totals", "subtotal", "grandtotal", "sum", "average", "mean"},
+                   letters_of(*first)));
+}
+
+// pandas numbers the columns of a table that has no names for them.
+bool numbers_two_columns(const Names& cells) {
+  return cells == Names{"0", "1"} || cells == Names{"", "0", "1"};
 }
 
 }  // namespace
@@ -172,7 +178,7 @@ void collect_csv(std::string_view text, BatchCollector& batches) {
   std::optional<ShapeColumns> named;
   if (start.has_header) in_context(fmt::format("line {}", rows.line), [&] { named.emplace(first); });
   const ShapeColumns& columns = named ? *named : BatchCollector::unnamed_columns(first.size() == 3);
-  for (bool more = !named || rows.next(); more; more = rows.next()) {
+  for (bool more = (!named && !numbers_two_columns(first)) || rows.next(); more; more = rows.next()) {
     if (rows.is_comment() || (named && rows.cells == first) || is_total(rows.cells)) continue;
     in_context(fmt::format("line {}", rows.line), [&] {
       if (rows.cells.size() > first.size()) {

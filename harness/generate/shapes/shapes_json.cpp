@@ -95,6 +95,28 @@ class JsonRows {
   }
 
  private:
+  // Such as {"step": [0, 0, 1], "q_len": [1, 1, 17], ...}. False if `table` has no list of labels.
+  bool add_table_by_columns(const Json& table) {
+    size_t rows = 0;
+    for (const auto& item : table.items()) {
+      if (!item.value().is_array()) continue;
+      const ColumnRole role = role_of_column(item.key());
+      if (role == ColumnRole::label || role == ColumnRole::label_or_count) rows = item.value().size();
+    }
+    for (size_t at = 0; at < rows; ++at) {
+      Json row = Json::object();
+      for (const auto& item : table.items()) {
+        const Json& column = item.value();
+        if (role_of_column(item.key()) == ColumnRole::other) continue;
+        if (column.is_array() && column.size() != rows)
+          reject("'{}' has {} entries, but the list of batches has {}", item.key(), column.size(), rows);
+        row[item.key()] = column.is_array() ? column[at] : column;
+      }
+      add_row(row);
+    }
+    return rows > 0;
+  }
+
   void add_row(const Json& row) {
     Names names;
     Names cells;
@@ -103,7 +125,11 @@ class JsonRows {
       return;
     }
     if (!row.is_object()) reject("{} is not a pair of queries and keys", to_text(row).substr(0, 60));
+    if (add_table_by_columns(row)) return;
     for (const auto& item : row.items()) {
+      if (item.value().is_object() && role_of_column(item.key()) < ColumnRole::context)
+        reject("'{}' is an object, but must be a length or a list. With pandas, write orient='records'",
+               item.key());
       names.push_back(item.key());
       cells.push_back(item.value().is_null() ? "" : cell_of(item.value()));
     }
