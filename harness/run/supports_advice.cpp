@@ -70,6 +70,15 @@ std::string left_out_text(const Setting& setting, const SettingLimit& limit, con
   return setting.name + " " + join(parts, " or ");
 }
 
+// It may be one among 200 refusals.
+std::string first_fault(const OperationReport& report) {
+  for (const CaseRecord& record : report.cases) {
+    if (record.result.verdict.failed() && !record.result.verdict.refusal)
+      return fmt::format(", such as case {}", record.index);
+  }
+  return "";
+}
+
 }  // namespace
 
 SupportsAdvice advise_supports(const CaseSource& source, const OperationReport& report,
@@ -83,6 +92,7 @@ SupportsAdvice advise_supports(const CaseSource& source, const OperationReport& 
   const AllowedSettings& present = source.contract.supports;
   Json supports = own_supports(source.contract);
   Names unchecked;
+  Names accidents;
   bool leaves_errors = found.leaves_refusals;
   for (const SettingLimit& limit : found.limits) {
     const Setting& setting = source.operation->schema.settings[limit.setting];
@@ -90,6 +100,8 @@ SupportsAdvice advise_supports(const CaseSource& source, const OperationReport& 
     if (contains(kNeverLimited, setting.name)) continue;
     const Json& entry = supports[setting.name] = supports_entry(setting, limit, present);
     unchecked.push_back(left_out_text(setting, limit, entry, present));
+    if (const auto error = found.accidents.find(limit.setting); error != found.accidents.end())
+      accidents.push_back(fmt::format("{} gave {}", unchecked.back(), error->second));
   }
   if (unchecked.empty()) return {};
   std::string text = join(unchecked, "; ");
@@ -98,6 +110,10 @@ SupportsAdvice advise_supports(const CaseSource& source, const OperationReport& 
   } else if (leaves_errors) {
     text += ". Some errors remain: leaving their cases out could hide a bug";
   }
+  if (!accidents.empty()) text += ". These may be BUGS, and not limits: " + join(accidents, "; ");
+  if (found.has_faults)
+    text += fmt::format(". The kernel also FAILS on cases that it takes{}; that contract keeps them",
+                        first_fault(report));
   return {entry_text(supports), text};
 }
 

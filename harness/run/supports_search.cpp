@@ -36,6 +36,15 @@ size_t check_of(std::string message) {
   return std::hash<std::string>()(message);
 }
 
+// Python code checks its arguments with these exceptions, and gets a KeyError for an input that a case lacks.
+// Any other, such as an IndexError, is more likely a bug. Only a Python kernel's message ends with a line.
+bool seems_accidental(const std::string& message) {
+  if (!message.ends_with(')') || message.find(", line ") == std::string::npos) return false;
+  const std::string type = message.substr(0, message.find_first_of(": "));
+  return !type.ends_with("AssertionFailure") &&
+         !contains({"AssertionError", "NotImplementedError", "ValueError", "TypeError", "KeyError"}, type);
+}
+
 // Nothing for a skip, and for the pass of an empty case, from which many kernels return before their checks.
 std::optional<KernelAnswer> answer_in(const Verdict& verdict, bool is_empty) {
   if (verdict.failed()) return verdict.refusal ? KernelAnswer::refused : KernelAnswer::faulty;
@@ -55,6 +64,22 @@ bool has_cases(const CaseSource& source, int64_t index) {
   return false;
 }
 
+// As a run under the narrower contract would, this drops the model's kinds of layer that it rules out.
+CaseSource with_allowed_kinds(CaseSource source) {
+  const auto is_ruled_out = [&](const CaseKind& kind) {
+    try {
+      AllowedSettings allowed = source.allowed;
+      for (const std::string& pin : kind.pins) allowed.pin(pin);
+      return false;
+    } catch (const BadInput&) {
+      return true;
+    }
+  };
+  if (std::erase_if(source.kinds, is_ruled_out) > 0 && source.kinds.empty())
+    reject("no kind of layer is left");
+  return source;
+}
+
 class LimitSearch {
  public:
   LimitSearch(const CaseSource& source, const OperationReport& report, const KernelFn& kernel, Seconds time)
@@ -67,8 +92,7 @@ class LimitSearch {
       const CaseResult& result = record.result;
       const auto answer = answer_in(result.verdict, result.is_empty);
       if (answer && !result.setting_values.empty())
-        cases_.push_back(
-            {codes_of(settings_, result.setting_values), *answer, {}, check_of(result.verdict.detail)});
+        add_case(result.setting_values, *answer, {}, result.verdict);
     }
   }
 
@@ -91,10 +115,29 @@ class LimitSearch {
       return c.answer != KernelAnswer::refused && !excludes(confirmed, c);
     };
     if (std::count_if(cases_.begin() + recorded, cases_.end(), verifies) < kLeastVerifying) return {};
-    return {confirmed, is_finished, allow_a_refusal(confirmed, cases_)};
+    const auto is_faulty = [](const TriedCase& c) { return c.answer == KernelAnswer::faulty; };
+    return {confirmed, is_finished, allow_a_refusal(confirmed, cases_),
+            std::ranges::any_of(cases_, is_faulty), accidents_behind(confirmed)};
   }
 
  private:
+  void add_case(const SettingValues& values, KernelAnswer answer, std::optional<SettingQuestion> question,
+                const Verdict& verdict) {
+    cases_.push_back({codes_of(settings_, values), answer, question, check_of(verdict.detail)});
+    if (answer == KernelAnswer::refused && seems_accidental(verdict.detail))
+      accidents_.try_emplace(cases_.back().check, verdict.detail);
+  }
+
+  std::map<size_t, std::string> accidents_behind(const SettingLimits& limits) const {
+    std::map<size_t, std::string> by_setting;
+    for (const TriedCase& c : cases_) {
+      const auto leaves_out = [&](const SettingLimit& limit) { return limit.excludes(c); };
+      if (accidents_.contains(c.check) && std::ranges::count_if(limits, leaves_out) == 1)
+        by_setting.try_emplace(std::ranges::find_if(limits, leaves_out)->setting, accidents_.at(c.check));
+    }
+    return by_setting;
+  }
+
   bool has_time(double share) const { return std::chrono::steady_clock::now() - start_ < time_ * share; }
 
   bool has_sound_limits() const { return taken_in_a_row_ >= kTakenBeforeAsking; }
@@ -106,6 +149,8 @@ class LimitSearch {
       narrow.allowed.restrict(setting.name, supports_entry(setting, limit, source_.allowed));
     }
     narrow.contract.supports = narrow.allowed;
+    // The lengths of --shapes could neither keep to a limit nor answer a question.
+    for (CaseKind& kind : narrow.kinds) kind.batches = nullptr;
     return narrow;
   }
 
@@ -131,7 +176,7 @@ class LimitSearch {
     std::optional<CaseCheck> check;
     SettingValues values;
     try {
-      const CaseSource narrow = make_source();
+      const CaseSource narrow = with_allowed_kinds(make_source());
       if (!has_cases(narrow, index)) return std::nullopt;
       const AnySpec spec = narrow.draw(index).value();
       values = spec.setting_values;
@@ -142,7 +187,7 @@ class LimitSearch {
     for (const auto& value : check->setting_values()) values.push_back(value);
     const Verdict& verdict = check->run(kernel_);
     const auto answer = answer_in(verdict, check->is_empty());
-    if (answer) cases_.push_back({codes_of(settings_, values), *answer, question, check_of(verdict.detail)});
+    if (answer) add_case(values, *answer, question, verdict);
     return answer;
   }
 
@@ -326,7 +371,8 @@ class LimitSearch {
 
   std::vector<TriedCase> cases_;
   int64_t new_cases_ = 0;
-  std::map<size_t, int> varied_;  // by check
+  std::map<size_t, std::string> accidents_;  // messages, by check
+  std::map<size_t, int> varied_;             // by check
   std::map<SettingQuestion, int> askings_;
   std::set<size_t> needs_new_values_;  // settings that cannot change while the others keep to known values
 

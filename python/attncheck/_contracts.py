@@ -45,7 +45,9 @@ def _by_type(name: str, table: Mapping[Any, Any]) -> dict[str, Any]:
 
 def setting_text(name: str, value: Any) -> str:
     """As `--set` takes it. The value may be a list, a tuple, a set or an array."""
-    plain = _plain(name, value)
+    if isinstance(value, list | tuple):
+        value = ["None" if item is None else item for item in value]
+    plain = _plain(name, "None" if value is None else value)
     items = plain if isinstance(plain, list) else [plain]
     if any(isinstance(item, list | dict) for item in items):
         raise ValueError(f"{name} is {value!r}, but must be a value or a list of values")

@@ -79,6 +79,10 @@ def test_a_number_is_not_taken_for_a_flag():
         "attention", kernel, cases=3, settings={"window_left": 1, "window_right": "0", "softcap": "None"}
     )
     assert windows == {(1, 0, 0)}
+    attncheck.check(
+        "attention", kernel, cases=3, settings={"window_left": None, "window_right": [None], "softcap": None}
+    )
+    assert windows == {(1, 0, 0), (-1, -1, 0)}
 
 
 @pytest.mark.parametrize(

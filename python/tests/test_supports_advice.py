@@ -7,6 +7,7 @@ from pathlib import Path
 import merges
 import pytest
 import torch
+from served import CONTRACT, WINDOWED, attend, config_file
 
 import attncheck
 
@@ -79,6 +80,41 @@ def test_a_kernel_that_refuses_every_case_of_the_run():
     assert check(narrow, supports, "attention", "torch", seed=2).passed
 
 
+def test_with_a_model_it_asks_from_the_layers_that_the_kernel_takes():
+    def global_only(inputs, params):
+        assert "k" in inputs
+        assert inputs["q"].dtype == inputs["k"].dtype == torch.float32 and params["out_dtype"] == "f32"
+        assert params["window_left"] < 0
+        assert "custom_mask" not in inputs and "positions" not in inputs
+        return attend(inputs, params)
+
+    small = {"batch": {"max": 2}, "lq": {"max": 2}, "lk": {"max": 20}, "far_offsets": False}
+    model = config_file(WINDOWED)
+    check(global_only, small, "attention", "torch", model=model)
+    supports = advice()["supports"]
+    assert supports["window_left"] is False and "remain" not in advice()["unchecked"]
+    assert check(global_only, supports, "attention", "torch", model=model, seed=2).passed
+
+
+def test_with_shapes_it_finds_a_limit_on_the_lengths():
+    def decode_only(inputs, params):
+        assert (inputs["cu_seqlens_q"][1:] - inputs["cu_seqlens_q"][:-1] == 1).all()
+        return attend(inputs, params)
+
+    Path("shapes.csv").write_text("q_len,kv_len\n1,9\n4,9\n1,5\n7,20\n")
+    small = CONTRACT["supports"] | {
+        "batch": {"max": 2},
+        "lk": {"max": 20},
+        "head_dim": 8,
+        "kv_heads": 1,
+        "group": 1,
+    }
+    check(decode_only, small, "attention", shapes="shapes.csv")
+    supports = advice()["supports"]
+    assert {name for name in supports if supports[name] != small.get(name)} == {"lq"}
+    assert check(decode_only, supports, "attention", shapes="shapes.csv").passed
+
+
 def spoiled_if(test):
     def kernel(inputs, params):
         outputs = merges.bare(inputs, params)
@@ -118,6 +154,21 @@ def test_errors_remain_if_leaving_them_out_would_hide_wrong_answers():
     check(with_few_heads)
     assert advice()["supports"] == {**WIDTHS, "heads": [1, 2]}
     assert "Some errors remain" in advice()["unchecked"]
+
+
+def test_an_error_that_no_check_raised_is_marked_as_a_possible_bug():
+    def two_tiles(inputs, params):
+        [0, 1][(inputs["outs"].shape[3] - 1) // 16]
+        return merges.bare(inputs, params)
+
+    check(refusing(lambda s, t, h, d: s != 2, two_tiles))
+    marked = advice()["unchecked"].partition("These may be BUGS, and not limits: ")[2]
+    assert marked.startswith("head_dim_v above 32 gave IndexError") and "states" not in marked
+
+
+def test_the_advice_says_that_wrong_answers_lie_among_the_refusals():
+    check(refusing(lambda s, t, h, d: s != 2, spoiled_if(lambda s, t, h, d: d > 8)))
+    assert "The kernel also FAILS on cases that it takes, such as case " in advice()["unchecked"]
 
 
 def test_an_error_that_depends_on_the_values_is_not_left_out():
@@ -200,7 +251,7 @@ def test_a_librarys_error_is_a_refusal_only_if_its_device_is_sound(command, stat
     subprocess.run(["cc", "-shared", "-fPIC", "-I", ROOT / "include", *defines, "mine.c", "-o", "mine.so"])
     ran = command("run", "--backend", "./mine.so", "--cases", 4, "--shrink-time", 60, "--json", "run.json")
     assert ran.returncode == 1, ran.stdout
-    assert (advice() or {}).get("unchecked") == ("heads other than 1" if is_refusal else None)
+    assert (advice() or {}).get("unchecked", "").split(".")[0] == ("heads other than 1" if is_refusal else "")
 
 
 def test_a_fault_in_an_emulated_kernel_is_not_a_refusal(command):
@@ -217,4 +268,4 @@ def test_a_fault_in_an_emulated_kernel_is_not_a_refusal(command):
     subprocess.run(["nvcc", *flags, "mine.cu", "-o", "mine.so"], check=True)
     options = ["--set", "lk=3,batch=1,group=1,2,far_offsets=0", "--cases", 6, "--shrink-time", 60]
     ran = command("run", "--backend", "./mine.so", "--emulate", "sm_80", *options, "--json", "run.json")
-    assert "trap" in ran.stdout and advice()["unchecked"] == "kv_heads other than 1", ran.stdout
+    assert "trap" in ran.stdout and advice()["unchecked"].startswith("kv_heads other than 1. "), ran.stdout
