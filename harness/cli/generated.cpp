@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <map>
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
@@ -24,8 +25,9 @@ class Printer : public RunObserver {
   void case_done(const RunReport& report, const CaseRecord& record) override {
     const OperationReport& operation = report.operations.back();
     if (record.result.verdict.failed() && record.known.empty()) {
-      // Every shrunk failure is shown, and a few of the others.
-      const bool shown = record.result.shrink_steps > 0 || ++unshrunk_ <= kShownUnshrunk;
+      // Every shrunk failure is shown, and a few others of each kind.
+      const bool shown =
+          record.result.shrink_steps > 0 || ++unshrunk_[record.result.verdict.kind] <= kShownUnshrunk;
       if (shown) show(failure_text(report, operation.op, record));
       hidden_ += shown ? 0 : 1;
     }
@@ -39,7 +41,8 @@ class Printer : public RunObserver {
 
   void operation_done(const RunReport& report) override {
     if (hidden_ > 0) show(more_failures_text(report, hidden_));
-    hidden_ = unshrunk_ = 0;
+    hidden_ = 0;
+    unshrunk_.clear();
     show(summary_text(report, report.operations.back()));
   }
 
@@ -54,7 +57,7 @@ class Printer : public RunObserver {
   static constexpr int64_t kShownUnshrunk = 3;
 
   bool terminal_ = isatty(STDERR_FILENO) != 0;
-  int64_t unshrunk_ = 0;
+  std::map<FailureKind, int64_t> unshrunk_;
   int64_t hidden_ = 0;
 };
 

@@ -253,12 +253,15 @@ std::string more_failures_text(const RunReport& report, int64_t count) {
 
 std::string first_failures_text(const RunReport& report, const OperationReport& operation) {
   std::string text;
-  int64_t failures = 0;
+  std::map<FailureKind, int64_t> failures;
+  int64_t hidden = 0;
   for (const CaseRecord& record : operation.cases) {
-    if (record.result.verdict.failed() && record.known.empty() && failures++ < kShrunkFailures)
-      text += failure_text(report, operation.op, record);
+    if (!record.result.verdict.failed() || !record.known.empty()) continue;
+    const bool is_shown = failures[record.result.verdict.kind]++ < kShrunkFailures;
+    text += is_shown ? failure_text(report, operation.op, record) : "";
+    hidden += is_shown ? 0 : 1;
   }
-  return failures > kShrunkFailures ? text + more_failures_text(report, failures - kShrunkFailures) : text;
+  return hidden > 0 ? text + more_failures_text(report, hidden) : text;
 }
 
 std::string summary_text(const RunReport& report, const OperationReport& operation) {

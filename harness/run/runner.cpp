@@ -25,6 +25,8 @@ constexpr Seconds kFullSizeTimeout{600};
 // would decide how a short run ends.
 constexpr int64_t kLeastCasesIfUndecided = 20;
 
+constexpr size_t kShrunkRefusals = 3;  // each with another message
+
 class OperationRun {
  public:
   OperationRun(const CaseSource& source, const Kernels& kernels, LiveReport& live, RunObserver& observer,
@@ -84,15 +86,14 @@ class OperationRun {
     return found == known_.end() ? nullptr : &*found;
   }
 
-  bool was_refused_before(const Verdict& verdict) {
-    const std::lock_guard lock(mutex_);
-    return verdict.refusal && !refusals_.insert(verdict.detail).second;
-  }
-
-  // A known failure or a repeated refusal is not shrunk, and so leaves that time to new ones.
+  // A known failure is not shrunk, and so leaves that time to new ones. Refusals are counted apart, so that a
+  // wrong answer among hundreds of them is shrunk too.
   Seconds shrink_time_for(const CaseResult& failed) {
-    const bool is_shrunk = excuse_for(failed) == nullptr && !kernels_.is_lost() &&
-                           !was_refused_before(failed.verdict) && failures_++ < kShrunkFailures;
+    if (excuse_for(failed) != nullptr || kernels_.is_lost()) return Seconds(0);
+    const std::lock_guard lock(mutex_);
+    const bool is_shrunk = failed.verdict.refusal ? refusals_.size() < kShrunkRefusals &&
+                                                        refusals_.insert(failed.verdict.detail).second
+                                                  : failures_++ < kShrunkFailures;
     return is_shrunk ? options_.shrink_time : Seconds(0);
   }
 
@@ -157,9 +158,9 @@ class OperationRun {
   Clock::time_point start_;
   int64_t taken_ = 0;
   std::set<std::string> refusals_;
-  std::atomic<int> failures_ = 0;
+  int64_t failures_ = 0;
   std::atomic<bool> abandoned_ = false;
-  std::mutex mutex_;  // for `taken_`, `refusals_`, the observer, and the report's cases
+  std::mutex mutex_;  // for the three counts, the observer, and the report's cases
 };
 
 std::string processor_of(const Kernels& kernels, const Emulation& emulation) {

@@ -281,3 +281,17 @@ def test_a_devices_error_code_names_an_illegal_address(mock_device, code, cause)
     settings = {"far_offsets": False}
     (failure,) = check(faults, framework="torch", size="quick", settings=settings).failures
     assert (failure.kind, failure.cause, len(calls)) == ("error", cause, 2)
+
+
+def test_a_wrong_answer_among_refusals_is_shrunk_and_shown():
+    def kernel(inputs, params, outputs):
+        if inputs["outs"].shape[0] != 3:
+            raise ValueError(f"cannot take {inputs['outs'].shape}")
+        merges.wrong(inputs, params, outputs)
+
+    options = {"contract": merges.CONTRACT, "framework": "numpy", "cases": 80, "shrink_time": 1}
+    report = attncheck.check("merge_states", kernel, **options)
+    kinds = [failure.kind for failure in report.failures]
+    assert kinds.count("error") > 5
+    assert "passes: " in report.failures[kinds.index("wrong")].diagnosis
+    assert "\n  wrong   out[" in str(report)
