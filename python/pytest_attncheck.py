@@ -5,7 +5,9 @@ pytest loads this in every project of the environment, so attncheck and NumPy ar
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import hashlib
 import os
 import re
 import shlex
@@ -95,6 +97,7 @@ def _run(
         if shard > 0:
             pytest.skip("the first shard runs a test that has a baseline, whose gate needs all of its cases")
         shards = 1
+        _claim_baseline(request, Path(options["baseline"]), op)
         if config.getoption("attncheck_update_baseline"):
             options["update_baseline"] = True
         if gate := config.getoption("attncheck_gate"):
@@ -112,6 +115,19 @@ def _run(
         whole = attncheck.check(op, kernel, **{**options, "json": None, "junit": None, "html": None})
         report = dataclasses.replace(whole, counts=report.counts, known_failures=report.known_failures)
     return report
+
+
+def _claim_baseline(request: pytest.FixtureRequest, file: Path, op: str) -> None:
+    """Two tests would store their cases over each other's, and one of them would go unguarded."""
+    folder = request.getfixturevalue("tmp_path_factory").getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        folder = folder.parent  # which the workers of one session share
+    claim = folder / hashlib.sha256(os.fsencode(file.resolve() / op)).hexdigest()
+    test = _whole_test(request)
+    with contextlib.suppress(FileExistsError):
+        claim.symlink_to(test)  # which is made with its text in one step
+    if (other := os.readlink(claim)) != test:
+        pytest.fail(f"{file} is the baseline of {other} too; give each test a file of its own", pytrace=False)
 
 
 def _whole_test(request: pytest.FixtureRequest) -> str:

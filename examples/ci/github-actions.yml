@@ -1,12 +1,12 @@
-# Checks a kernel in four shards, and merges them. Copy it to .github/workflows/, and edit the two variables.
+# Checks a kernel in four shards, and merges them. Copy it to .github/workflows/, and edit OPTIONS.
+# It expects a wheel of attncheck in wheels/.
 # With no GPU, it emulates one. On runners that have one, change `runs-on` and drop --emulate.
 name: Kernels
 on: [push, pull_request]
 permissions:
   contents: read
 env:
-  PACKAGES: ./wheels/attncheck-*.whl torch triton
-  OPTIONS: --backend decode.py:decode --emulate sm_80 --baseline base.json
+  OPTIONS: --backend decode.py:decode --emulate sm_80 --baseline triton.json
 jobs:
   shard:
     runs-on: ubuntu-latest
@@ -19,7 +19,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: eval "pip install $PACKAGES"
+      - run: pip install wheels/attncheck-*.whl torch triton
       # The merged run decides. A shard that stops early leaves an incomplete report or none, and merge says so.
       - run: eval "attncheck run $OPTIONS --shard $SHARD --json results/$REPORT --out results/failures" || true
         env:
@@ -40,7 +40,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: eval "pip install $PACKAGES"
+      - run: pip install wheels/attncheck-*.whl
       - uses: actions/download-artifact@v4
         with:
           pattern: shard-*

@@ -34,11 +34,11 @@ std::string checksum_text(const Json& json) { return fmt::format("{:016x}", chec
 double rounded(double value) { return Json::parse(fmt::format("{:.4g}", value)).get<double>(); }
 
 Json result_json(const StoredCase& stored) {
-  Json json = {{"error", rounded(stored.result.error)},
-               {"share", rounded(stored.result.share)},
-               {"repeatable", stored.repeatable}};
+  Json json = {{"share", rounded(stored.result.share)}, {"repeatable", stored.repeatable}};
+  for (size_t i = 0; i < kMeasures.size(); ++i)
+    json["errors"][kMeasureNames[i]] = rounded(stored.result.errors[i]);
   for (const auto& [name, output] : stored.result.outputs)
-    json["outputs"][name] = {{"hash", output.hash}, {"sample", output.sample}};
+    json["outputs"][name] = {{"hash", output.hash}, {"bands", output.bands}, {"sample", output.sample}};
   return json;
 }
 
@@ -75,12 +75,14 @@ StoredCase case_from(const Json& json) {
                     json_text(field(json, "case", "it"), "case"),
                     to_text(recipe),
                     json_flag(field(result, "repeatable", "result"), "repeatable"),
-                    {{},
-                     json_real(field(result, "share", "result"), "share", 0, kInfinity),
-                     json_real(field(result, "error", "result"), "error", 0, 1)}};
+                    {{}, json_real(field(result, "share", "result"), "share", 0, kInfinity)}};
+  for (size_t i = 0; i < kMeasures.size(); ++i)
+    stored.result.errors[i] =
+        json_real(field(field(result, "errors", "result"), kMeasureNames[i], "errors"), "an error", 0, 1);
   for (const auto& item : field(result, "outputs", "result").items()) {
     StoredOutput& output = stored.result.outputs[item.key()];
     output.hash = json_text(field(item.value(), "hash", "an output"), "hash");
+    output.bands = json_text(field(item.value(), "bands", "an output"), "bands");
     for (const Json& bits : field(item.value(), "sample", "an output"))
       output.sample.push_back(json_integer(bits, "a sample", INT64_MIN, INT64_MAX));
   }
@@ -100,7 +102,9 @@ Baseline baseline_from(std::string_view text) {
   if (text.starts_with("version https://git-lfs")) reject("it is a Git LFS pointer; fetch the file itself");
   if (text.find("\n<<<<<<< ") != std::string_view::npos)
     reject("it has a merge conflict; take either side whole, and update it");
-  const Json json = parse_json_object(text, "the baseline");
+  const bool may_be_one =
+      std::ssize(text) <= limits::kHeaderBytes || text.find("attncheck_baseline") != std::string_view::npos;
+  const Json json = may_be_one ? parse_json_object(text, "the baseline") : Json();  // parsing is slow
   if (!json.contains("attncheck_baseline")) reject("it is not a baseline: it lacks 'attncheck_baseline'");
   if (json_integer(json["attncheck_baseline"], "attncheck_baseline", 1, INT64_MAX) > kFormat)
     reject("its format is {}, which needs a newer attncheck", to_text(json["attncheck_baseline"]));

@@ -5,31 +5,27 @@
 #include <string>
 #include <vector>
 
+#include "harness/baseline/row_errors.h"
 #include "harness/check/case_check.h"
 
 namespace attncheck::baseline {
 
 struct StoredOutput {
   std::string hash;             // of its type, its shape, and the bits of the part that is specified
+  std::string bands;            // a short hash of each of a few parts of axis 0
   std::vector<int64_t> sample;  // the bits of a few elements, at places that depend only on its size
-};
-
-// The typical error of a row, relative to that row.
-struct RowError {
-  double size = 0;  // 0 if no output is a real number
-  int64_t rows = 0;
-  int64_t elements = 0;
 };
 
 struct StoredOutputs {
   std::map<std::string, StoredOutput> outputs;
   double share = 0;  // of the bound
-  double error = 0;  // RowError::size
+  ErrorSizes errors{};
 };
 
 struct OutputChange {
   std::string output;
   std::string text;  // "out[0,1,2] was 0.5 and is 0.25"
+  bool is_gone = false;
 };
 
 // The specified parts of the outputs that the check's kernel gave.
@@ -38,8 +34,5 @@ Tensors defined_outputs(const CaseCheck& check, const Tensors& actual);
 std::map<std::string, StoredOutput> stored_form(const Tensors& outputs);
 std::vector<OutputChange> changes_between(const std::map<std::string, StoredOutput>& stored,
                                           const Tensors& outputs);
-
-// Against the reference. It does not depend on the bounds, which a release may change.
-RowError row_error(const CaseCheck& check);
 
 }  // namespace attncheck::baseline

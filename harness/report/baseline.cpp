@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/error.h"
+#include "harness/run/error_gate.h"
 #include "harness/run/shared_features.h"
 
 namespace attncheck {
@@ -19,11 +20,6 @@ Records stored_cases_that(const BaselineReport& baseline, Test test) {
     if (std::invoke(test, stored)) found.push_back(&stored);
   }
   return found;
-}
-
-Records with_outcome(const BaselineReport& baseline, Outcome outcome) {
-  return stored_cases_that(
-      baseline, [&](const BaselineRecord& c) { return c.record.result.verdict.outcome == outcome; });
 }
 
 // Which cases they are, and what they share.
@@ -66,25 +62,28 @@ void add_bits(Lines& lines, const BaselineReport& baseline) {
 void add_error(Lines& lines, const Records& compared, const BaselineReport& baseline) {
   double before = 0;
   double after = 0;
-  Records moved;
   for (const BaselineRecord* stored : compared) {
     before = std::max(before, stored->drift->old_share);
     after = std::max(after, stored->record.result.verdict.share);
-    if (stored->drift->error.rows > 0) moved.push_back(stored);
   }
   if (before > 0 || after > 0)
     lines.emplace_back("error", fmt::format("at most {:.3g} of the bound, and was {:.3g}", after, before));
-  if (moved.empty()) return;
-  std::ranges::stable_sort(moved, {}, [](const BaselineRecord* stored) { return stored->drift->growth(); });
-  const Records grew = stored_cases_that(baseline, &BaselineRecord::grew);
+  ErrorGate gate = error_gate(baseline.cases);
+  std::vector<Growth>& growths = gate.growths;
+  if (growths.empty()) return;
+  Records grew;
+  for (const Growth& growth : growths) {
+    if (growth.grew()) grew.push_back(growth.stored);
+  }
+  std::ranges::stable_sort(growths, {}, &Growth::factor);
   lines.emplace_back(
       "",
-      fmt::format("it is {:.2f} times as large in the median case that changed, and {:.2f} times in case {}",
-                  moved[moved.size() / 2]->drift->growth(), moved.back()->drift->growth(),
-                  moved.back()->record.index));
-  lines.emplace_back("", fmt::format("it grew by more than a tenth in {}, and shrank as much in {}",
-                                     count_of(std::ssize(grew), "case"),
-                                     std::ranges::count_if(baseline.cases, &BaselineRecord::shrank)));
+      fmt::format("{} is {:.2f} times as large in the median case that changed, and {:.2f} times in case {}",
+                  gate.subject, growths[growths.size() / 2].factor, growths.back().factor,
+                  growths.back().stored->record.index));
+  lines.emplace_back(
+      "", fmt::format("it grew by more than a tenth in {}, and shrank as much in {}",
+                      count_of(std::ssize(grew), "case"), std::ranges::count_if(growths, &Growth::shrank)));
   add_list(lines, "grew", grew, baseline);
 }
 
@@ -97,11 +96,14 @@ std::string baseline_title(const RunReport& report, const OperationReport& opera
   const std::string file = report.options.baseline.string();
   if (!baseline.is_update)
     return fmt::format("{} against {}: {} compared", operation.op, file, count_of(compared, "case"));
-  return fmt::format("{} for {}: {}{}", operation.op, file, count_of(std::ssize(baseline.cases), "case"),
-                     compared == 0 ? "" : fmt::format(", of which it had {}", compared));
+  return fmt::format("{} for {}: {}{}{}", operation.op, file, count_of(std::ssize(baseline.cases), "case"),
+                     compared == 0 ? "" : fmt::format(", of which it had {}", compared),
+                     baseline.dropped == 0 ? ""
+                                           : fmt::format("; it loses {}, whose outputs are not compared",
+                                                         count_of(baseline.dropped, "other")));
 }
 
-Lines baseline_lines(const RunReport& report, const BaselineReport& baseline) {
+Lines baseline_lines(const BaselineReport& baseline) {
   Lines lines;
   const Records compared =
       stored_cases_that(baseline, [](const BaselineRecord& c) { return c.drift.has_value(); });
@@ -111,15 +113,21 @@ Lines baseline_lines(const RunReport& report, const BaselineReport& baseline) {
   }
   add_list(lines, "varies",
            stored_cases_that(baseline, [](const BaselineRecord& c) { return !c.repeatable; }), baseline);
-  add_list(lines, "broken", with_outcome(baseline, Outcome::fail), baseline);
-  const Records skipped = with_outcome(baseline, Outcome::skip);
+  add_list(lines, "broken", stored_cases_that(baseline, &BaselineRecord::is_broken), baseline);
+  add_list(lines, "known",
+           stored_cases_that(baseline, [](const BaselineRecord& c) { return !c.record.known.empty(); }),
+           baseline);
+  const Records skipped = stored_cases_that(
+      baseline, [](const BaselineRecord& c) { return c.record.result.verdict.outcome == Outcome::skip; });
   add_list(lines, "skipped", skipped, baseline);
   if (!skipped.empty())
     lines.emplace_back(
         "", fmt::format("case {}: {}", skipped[0]->record.index, skipped[0]->record.result.verdict.detail));
   const Records saved =
       stored_cases_that(baseline, [](const BaselineRecord& c) { return c.drift && !c.record.saved.empty(); });
-  if (!saved.empty()) lines.emplace_back("replay", replay_command(report, saved[0]->record));
+  if (!saved.empty())
+    lines.emplace_back("inputs", fmt::format("of case {}, to run an old and a new build on: {}",
+                                             saved[0]->record.index, saved[0]->record.saved.string()));
   return lines;
 }
 
@@ -127,12 +135,12 @@ std::string baseline_text(const RunReport& report, const OperationReport& operat
   if (!operation.baseline || operation.baseline->is_missing) return "";
   const BaselineReport& baseline = *operation.baseline;
   std::string text;
-  const Records failed = with_outcome(baseline, Outcome::fail);
+  const Records failed = stored_cases_that(baseline, &BaselineRecord::is_broken);
   if (operation.count(Outcome::fail) == operation.known()) {  // else the shrunk failures say more
     for (size_t i = 0; i < std::min<size_t>(kShownChanges, failed.size()); ++i)
       text += failure_text(report, operation.op, failed[i]->record);
   }
-  text += printable(baseline_title(report, operation)) + "\n" + text_of(baseline_lines(report, baseline));
+  text += printable(baseline_title(report, operation)) + "\n" + text_of(baseline_lines(baseline));
   const std::string failure = baseline.failure();
   if (failure.empty()) return text;
   const bool may_be_meant = failed.empty() && !baseline.is_update;

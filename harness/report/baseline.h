@@ -8,7 +8,7 @@
 namespace attncheck {
 
 std::string baseline_title(const RunReport& report, const OperationReport& operation);
-Lines baseline_lines(const RunReport& report, const BaselineReport& baseline);
+Lines baseline_lines(const BaselineReport& baseline);
 
 // The first failures, the title, the lines and the gate's verdict. Empty if the operation had no baseline.
 std::string baseline_text(const RunReport& report, const OperationReport& operation);

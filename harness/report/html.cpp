@@ -266,10 +266,10 @@ std::string baselines(Reports reports) {
       html +=
           fmt::format("<h3>{}</h3>\n{}<dl>{}</dl>\n", markup(baseline_title(report, operation)),
                       why.empty() ? "" : fmt::format("<p><b class=\"bad\">Fails</b> {}</p>\n", markup(why)),
-                      definitions(baseline_lines(report, *operation.baseline)));
+                      definitions(baseline_lines(*operation.baseline)));
       int shown = 0;
       for (const BaselineRecord& stored : operation.baseline->cases) {
-        if (stored.record.result.verdict.failed() && shown++ < kShownChanges)
+        if (stored.is_broken() && shown++ < kShownChanges)
           html += failure(report, operation.op, stored.record);
       }
     }

@@ -68,14 +68,19 @@ Json stored_case_json(const RunReport& report, const BaselineRecord& stored) {
   if (!stored.repeatable) json["varies"] = true;
   if (!stored.drift) return json;
   const Drift& drift = *stored.drift;
-  json["drift"] = {{"changes", Json::array()},     {"old_share", drift.old_share},
-                   {"old_error", drift.old_error}, {"error", drift.error.size},
-                   {"rows", drift.error.rows},     {"elements", drift.error.elements}};
-  for (const auto& [output, text] : drift.changes)
-    json["drift"]["changes"].push_back({{"output", output}, {"text", text}});
-  if (!stored.record.saved.empty())
-    json["drift"].update(
-        {{"path", stored.record.saved.string()}, {"replay", replay_command(report, stored.record)}});
+  Json& own = json["drift"] = {
+      {"changes", Json::array()}, {"old_share", drift.old_share}, {"errors", Json::object()}};
+  for (const auto& [output, text, is_gone] : drift.changes) {
+    own["changes"].push_back({{"output", output}, {"text", text}});
+    if (is_gone) own["changes"].back()["gone"] = true;
+  }
+  for (size_t i = 0; i < baseline::kMeasures.size(); ++i) {
+    const auto& [size, rows, elements] = drift.errors[i];
+    if (rows == 0) continue;
+    own["errors"][baseline::kMeasureNames[i]] = {
+        {"old", drift.old_errors[i]}, {"new", size}, {"rows", rows}, {"elements", elements}};
+  }
+  if (!stored.record.saved.empty()) own["path"] = stored.record.saved.string();
   return json;
 }
 
@@ -87,6 +92,7 @@ Json baseline_json(const RunReport& report, const BaselineReport& baseline) {
     json["cases"].push_back(stored_case_json(report, stored));
   if (const std::string why = baseline.failure(); !why.empty()) json["failed"] = why;
   if (baseline.is_update) json["update"] = true;
+  if (baseline.dropped > 0) json["dropped"] = baseline.dropped;
   if (baseline.is_missing) json["missing"] = true;
   if (!baseline.other_device.empty()) json["other_device"] = baseline.other_device;
   return json;

@@ -116,14 +116,20 @@ BaselineRecord stored_case_from(const Fields& f) {
   stored.record.is_stored = true;
   if (!f.has("drift")) return stored;
   const Fields drift = f.object("drift");
-  stored.drift = {
-      drift.list("changes",
-                 [](const Fields& c) { return baseline::OutputChange{c.text("output"), c.text("text")}; }),
-      drift.real("old_share"),
-      drift.real("old_error"),
-      {drift.real("error"), drift.count("rows"), drift.count("elements")}};
+  stored.drift = {drift.list("changes",
+                             [](const Fields& c) {
+                               return baseline::OutputChange{c.text("output"), c.text("text"),
+                                                             c.flag("gone")};
+                             }),
+                  drift.real("old_share")};
+  for (size_t i = 0; i < baseline::kMeasures.size(); ++i) {
+    const char* measure = baseline::kMeasureNames[i].c_str();
+    if (!drift.object("errors").has(measure)) continue;
+    const Fields error = drift.object("errors").object(measure);
+    stored.drift->old_errors[i] = error.real("old");
+    stored.drift->errors[i] = {error.real("new"), error.count("rows"), error.count("elements")};
+  }
   stored.record.saved = drift.text_or_empty("path");
-  stored.record.replay = drift.text_or_empty("replay");
   return stored;
 }
 
@@ -151,8 +157,12 @@ OperationReport operation_from(const Fields& f) {
     operation.advice = {to_text(f.object("advice").at("supports")), f.object("advice").text("unchecked")};
   if (f.has("baseline")) {
     const Fields b = f.object("baseline");
-    operation.baseline = {b.choice<Gate>("gate", kGateNames), b.flag("update"), b.flag("missing"),
-                          b.text_or_empty("other_device"), b.list("cases", stored_case_from)};
+    operation.baseline = {b.choice<Gate>("gate", kGateNames),
+                          b.flag("update"),
+                          b.flag("missing"),
+                          b.text_or_empty("other_device"),
+                          b.list("cases", stored_case_from),
+                          b.has("dropped") ? b.count("dropped") : 0};
     if (b.count("count") != std::ssize(operation.baseline->cases))
       reject("it lacks some of its baseline's cases");
   }
@@ -240,7 +250,9 @@ SavedReport report_from(const Json& json) {
 std::vector<SavedReport> read_reports(const std::filesystem::path& path) {
   const std::string text = read_text_file(path, kReportBytes);
   return in_context(path.string(), [&] {
-    const Json json = parse_json(text, "the report");
+    const bool may_be_one =
+        std::ssize(text) <= limits::kHeaderBytes || text.find("\"attncheck\"") != std::string::npos;
+    const Json json = may_be_one ? parse_json(text, "the report") : Json();  // parsing is slow
     if (!json.is_array() || json.empty()) return std::vector{report_from(json)};
     std::vector<SavedReport> reports;
     for (const Json& each : json) reports.push_back(report_from(each));

@@ -96,7 +96,8 @@ void find_foreign(std::vector<Shard>& shards, Names& problems) {
   std::erase_if(shards, [&](const Shard& shard) { return shard.facts != facts; });
 }
 
-void find_missing_and_repeated(const std::vector<Shard>& shards, Names& problems) {
+// A file that could not be used is named already, and is taken for one of the missing shards.
+void find_missing_and_repeated(const std::vector<Shard>& shards, size_t unused_files, Names& problems) {
   constexpr size_t kNamed = 20;
   const int64_t count = shards[0].options().shards;
   std::map<int64_t, Names> files;
@@ -105,6 +106,7 @@ void find_missing_and_repeated(const std::vector<Shard>& shards, Names& problems
     if (names.size() > 1)
       problems.push_back(fmt::format("shard {}/{} is repeated, in {}", index, count, join(names, " and ")));
   }
+  if (count - files.size() <= unused_files) return;
   Names missing;
   for (int64_t index = 0; index < count && missing.size() < kNamed; ++index) {
     if (!files.contains(index)) missing.push_back(fmt::format("{}/{}", index, count));
@@ -170,7 +172,7 @@ std::vector<SavedReport> merge_shards(const std::vector<std::filesystem::path>& 
   }
   if (!shards.empty()) {
     find_foreign(shards, problems);
-    find_missing_and_repeated(shards, problems);
+    find_missing_and_repeated(shards, files.size() - shards.size(), problems);
   }
   if (!problems.empty()) reject("{}", join(problems, "; "));
 

@@ -6,18 +6,20 @@
 #include "harness/run/error_gate.h"
 
 namespace attncheck {
-double Drift::growth() const { return old_error > 0 && error.size > 0 ? error.size / old_error : 1; }
-
-bool BaselineRecord::grew() const { return drift && drift->growth() > kLeastGrowth; }
-
-bool BaselineRecord::shrank() const { return drift && drift->growth() < 1 / kLeastGrowth; }
 
 std::string BaselineReport::failure() const {
   const auto count = [&](auto test) { return std::ranges::count_if(cases, test); };
-  if (const int64_t failed = count([](const BaselineRecord& c) { return c.record.result.verdict.failed(); });
-      failed > 0)
+  if (const int64_t failed = count(&BaselineRecord::is_broken); failed > 0)
     return fmt::format("{} of the baseline failed", count_of(failed, "case"));
-  if (gate == Gate::error) return is_update ? "" : growth_failure(cases);
+  if (gate == Gate::error && is_update) return "";
+  if (gate == Gate::error) {
+    for (const BaselineRecord& stored : cases) {
+      if (!stored.drift) continue;
+      const auto gone = std::ranges::find_if(stored.drift->changes, &baseline::OutputChange::is_gone);
+      if (gone != stored.drift->changes.end()) return gone->text;
+    }
+    return error_gate(cases).failure;
+  }
   if (const int64_t varying = count([](const BaselineRecord& c) { return !c.repeatable; }); varying > 0) {
     return fmt::format(
         "{} gave other bits in a second call; a kernel that is not repeatable needs the gate 'error'",
@@ -33,7 +35,7 @@ std::string BaselineReport::undecided() const {
   if (is_update) return cases.empty() ? "none of its cases could be stored in the baseline" : "";
   const int64_t skipped = std::ranges::count(
       cases, Outcome::skip, [](const BaselineRecord& c) { return c.record.result.verdict.outcome; });
-  if (skipped == 0) return "";
+  if (skipped == 0) return gate == Gate::error ? error_gate(cases).doubt : "";
   return fmt::format("{} of the baseline {} skipped; if the kernel now takes less, update the baseline",
                      count_of(skipped, "case"), skipped == 1 ? "was" : "were");
 }

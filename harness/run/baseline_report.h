@@ -17,10 +17,8 @@ inline const Names kGateNames{"bits", "error"};
 struct Drift {
   std::vector<baseline::OutputChange> changes;
   double old_share = 0;
-  double old_error = 0;
-  baseline::RowError error;
-
-  double growth() const;  // the new error over the old; 1 if either is not known
+  baseline::ErrorSizes old_errors{};
+  baseline::RowErrors errors{};  // measured only if the bits differ
 };
 
 struct BaselineRecord {
@@ -29,8 +27,7 @@ struct BaselineRecord {
   bool repeatable = true;      // only an update tests this
 
   bool changed() const { return drift && !drift->changes.empty(); }
-  bool grew() const;  // by more than retuning explains
-  bool shrank() const;
+  bool is_broken() const { return record.result.verdict.failed() && record.known.empty(); }
 };
 
 struct BaselineReport {
@@ -39,6 +36,7 @@ struct BaselineReport {
   bool is_missing = false;            // the file has no cases of the operation
   std::string other_device;           // where they were stored, if not here. Their bits are then not compared
   std::vector<BaselineRecord> cases;  // by index
+  int64_t dropped = 0;                // of the cases that the file had, those that an update does not keep
 
   std::string failure() const;    // why the run fails, or empty
   std::string undecided() const;  // why it cannot pass although it does not fail, or empty

@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "harness/baseline/recipe.h"
 #include "harness/diagnose/diagnose.h"
+#include "harness/run/error_gate.h"
 #include "harness/run/kept_files.h"
 #include "harness/types/error_map.h"
 
@@ -19,14 +20,15 @@ CaseCheck check_of(const CaseSource& source, const StoredCase& stored) {
 }
 
 // An emulator schedules by the seed, so with another seed it shows a kernel whose bits depend on timing.
-bool repeats(const CaseCheck& check, const StoredCase& stored, const KernelFn& kernel) {
-  Call again = *check.first_call();
-  again.placement.seed ^= 1;
-  const CallResult result = kernel(again);
-  return result.verdict.outcome == Outcome::pass &&
-         baseline::changes_between(stored.result.outputs, baseline::defined_outputs(check, result.outputs))
-             .empty();
+CaseCheck with_other_seed(const CaseCheck& check) {
+  Case c = check.record();
+  Placement placement = check.placement();
+  placement.seed ^= 1;
+  c.placement = placement.to_json();
+  return {c, check.contract()};
 }
+
+Tensors outputs_of(const CaseCheck& check) { return baseline::defined_outputs(check, check.record().actual); }
 
 void expect_comparable(const baseline::Baseline& old, const RunOptions& options, const Selection& selection,
                        const std::string& device) {
@@ -69,10 +71,22 @@ BaselineRun::BaselineRun(LiveReport& live, const Selection& selection, const std
     return;
   }
   if (!exists(file_))
-    reject("there is no baseline {}; a run that updates it stores one", options_.baseline.string());
+    reject(
+        "there is no baseline {}; store one with --update-baseline, update_baseline=True or pytest "
+        "--attncheck-update-baseline",
+        options_.baseline.string());
   old_ = baseline::read_baseline(options_.baseline);
   expect_comparable(old_, options_, selection, device);
-  live_.change([&](RunReport& report) { report.inputs["baseline"] = old_.checksum; });
+  Names unchecked;
+  for (const LeftOut& left_out : selection.left_out) {
+    if (old_.operations.contains(left_out.op)) unchecked.push_back(left_out.op);
+  }
+  live_.change([&](RunReport& report) {
+    report.inputs["baseline"] = old_.checksum;
+    if (!unchecked.empty())
+      report.notes.push_back("NOT checked: the baseline's cases of " + join(unchecked) +
+                             ", which this run leaves out");
+  });
 }
 
 std::filesystem::path BaselineRun::save(const Case& c, int64_t index) const {
@@ -89,6 +103,14 @@ void BaselineRun::keep_failure(const CaseCheck& check, CaseRecord& record, const
     record.result.diagnosis = diagnose(check, check.verdict(), kernel);
 }
 
+std::string BaselineRun::known_reason(const CaseCheck& check) const {
+  const CaseResult result{check.verdict(), "", check.setting_values()};
+  for (const KnownFailure& known : live_.report().known_failures) {
+    if (known.op == check.record().op && known.excuses(result)) return known.reason;
+  }
+  return "";
+}
+
 BaselineRecord BaselineRun::record_of(const CaseCheck& check, const StoredCase* old, int64_t index) const {
   BaselineRecord stored{{.index = index, .is_stored = true}, {}};
   CaseResult& result = stored.record.result;
@@ -98,14 +120,12 @@ BaselineRecord BaselineRun::record_of(const CaseCheck& check, const StoredCase* 
   result.smallest_verdict = result.verdict;
   result.summary = result.smallest_summary = check.summary();
   if (old == nullptr || check.record().actual.empty() || result.verdict.failed()) return stored;
-  Drift drift{
-      baseline::changes_between(old->result.outputs, baseline::defined_outputs(check, check.record().actual)),
-      old->result.share,
-      old->result.error,
-      {old->result.error}};
+  Drift drift{baseline::changes_between(old->result.outputs, outputs_of(check)), old->result.share,
+              old->result.errors};
   if (drift.changes.empty()) drift.old_share = result.verdict.share;  // by today's bounds
-  if (!drift.changes.empty()) drift.error = baseline::row_error(check);
-  if (old_.device != fresh_.device) drift.changes.clear();
+  if (!drift.changes.empty()) drift.errors = baseline::row_errors(check);
+  if (old_.device != fresh_.device)
+    std::erase_if(drift.changes, [](const auto& change) { return !change.is_gone; });
   stored.drift = drift;
   return stored;
 }
@@ -123,52 +143,75 @@ BaselineRecord BaselineRun::check_stored(const CaseSource& source, const StoredC
   }
   check->run(kernel);
   BaselineRecord record = record_of(*check, &stored, stored.index);
-  if (check->verdict().failed()) keep_failure(*check, record.record, kernel);
+  record.record.known = known_reason(*check);
+  if (record.is_broken()) keep_failure(*check, record.record, kernel);
   return record;
 }
 
-// Nothing, for a case that has no place in a baseline: one that is skipped, or a known failure.
+// `fresh` is the file's case of its index, or else only an index. Nothing, for a case that has no place in a
+// baseline: one that is skipped, or a known failure.
 std::optional<BaselineRecord> BaselineRun::store(const CaseSource& source, StoredCase& fresh,
                                                  const KernelFn& kernel) {
-  const std::optional<Json> recipe = baseline::draw_recipe(source, fresh.index);
-  if (!recipe) return std::nullopt;
-  fresh.recipe = to_text(*recipe);
-  CaseCheck check = check_of(source, fresh);
-  const Verdict& verdict = check.run(kernel);
-  const CaseResult result{verdict, "", check.setting_values()};
-  const auto excuses = [&](const KnownFailure& known) {
-    return known.op == source.operation->name && known.excuses(result);
-  };
-  if (verdict.outcome == Outcome::skip || std::ranges::any_of(live_.report().known_failures, excuses))
+  const StoredCase old = fresh;
+  const bool is_drawn = fresh.index < std::ssize(live_.report().operations.back().cases);
+  const std::optional<Json> recipe = is_drawn ? baseline::draw_recipe(source, fresh.index) : std::nullopt;
+  const bool is_same = !old.recipe.empty() && (!recipe || *recipe == Json::parse(old.recipe));
+  if (!is_same && !recipe) return std::nullopt;
+  if (!is_same) fresh.recipe = to_text(*recipe);
+  std::optional<CaseCheck> first;
+  try {
+    first.emplace(check_of(source, fresh));
+  } catch (const BadInput&) {  // an old case that the contract no longer fits
     return std::nullopt;
-
-  const std::vector<StoredCase>& old = old_.operations.at(source.operation->name);
-  const auto same = std::ranges::lower_bound(old, fresh.index, {}, &StoredCase::index);
-  BaselineRecord record =
-      record_of(check, same != old.end() && same->recipe == fresh.recipe ? &*same : nullptr, fresh.index);
-  if (verdict.failed()) {
-    keep_failure(check, record.record, kernel);
+  }
+  CaseCheck second = with_other_seed(*first);
+  for (CaseCheck* check : {&*first, &second}) {
+    if (check->run(kernel).outcome == Outcome::skip || !known_reason(*check).empty()) return std::nullopt;
+    if (!check->verdict().failed()) continue;
+    BaselineRecord record = record_of(*check, nullptr, fresh.index);
+    keep_failure(*check, record.record, kernel);
     return record;
   }
-  fresh.summary = check.summary();
-  fresh.result = {baseline::stored_form(baseline::defined_outputs(check, check.record().actual)),
-                  verdict.share, record.drift ? record.drift->error.size : baseline::row_error(check).size};
-  fresh.repeatable = record.repeatable = repeats(check, fresh, kernel);
+  BaselineRecord record = record_of(*first, is_same ? &old : nullptr, fresh.index);
+  fresh.summary = first->summary();
+  if (!is_same || record.changed() ||
+      baseline::stored_form(outputs_of(*first)).size() != old.result.outputs.size()) {
+    fresh.result = {baseline::stored_form(outputs_of(*first)), first->verdict().share};
+    const baseline::RowErrors errors = record.changed() ? record.drift->errors : baseline::row_errors(*first);
+    std::ranges::transform(errors, fresh.result.errors.begin(), &baseline::RowError::size);
+  }
+  fresh.repeatable = record.repeatable =
+      baseline::changes_between(fresh.result.outputs, outputs_of(second)).empty();
   return record;
 }
 
-// The first few, so that a user can run an old build on them.
-void BaselineRun::keep_changed_cases(const CaseSource& source) {
-  const std::vector<StoredCase>& old = old_.operations.at(source.operation->name);
+// An update keeps the file's cases beyond those of the run, so that a short run does not thin the baseline.
+std::vector<StoredCase> BaselineRun::cases_to_run(const std::vector<StoredCase>& old) const {
+  std::vector<StoredCase> cases;
+  if (!options_.update_baseline) {
+    for (size_t i = options_.shard; i < old.size(); i += options_.shards) cases.push_back(old[i]);
+    return cases;
+  }
+  const int64_t drawn = std::ssize(live_.report().operations.back().cases);
+  for (int64_t index = 0; index < drawn; ++index) cases.push_back({index});
+  for (const StoredCase& stored : old)
+    (stored.index < drawn ? cases[stored.index] : cases.emplace_back()) = stored;
+  return cases;
+}
+
+// The first one, or under the error gate the worst, so that a user can run an old build on it.
+void BaselineRun::keep_changed_case(const CaseSource& source) {
   live_.change([&](RunReport& report) {
-    int kept = 0;
-    for (BaselineRecord& stored : report.operations.back().baseline->cases) {
-      if (!(options_.gate == Gate::bits ? stored.changed() : stored.grew()) || ++kept > kShownChanges)
-        continue;
-      const int64_t index = stored.record.index;
-      stored.record.saved =
-          save(check_of(source, *std::ranges::find(old, index, &StoredCase::index)).record(), index);
-    }
+    std::vector<BaselineRecord>& cases = report.operations.back().baseline->cases;
+    auto first = std::ranges::find_if(cases, &BaselineRecord::changed);
+    const std::vector<Growth> growths = error_gate(cases).growths;
+    if (options_.gate == Gate::error && !growths.empty())
+      first = cases.begin() + (std::ranges::max(growths, {}, &Growth::factor).stored - cases.data());
+    if (first == cases.end()) return;
+    const int64_t index = first->record.index;
+    const StoredCase& stored =
+        *std::ranges::find(old_.operations.at(source.operation->name), index, &StoredCase::index);
+    first->record.saved = save(check_of(source, stored).record(), index);
   });
 }
 
@@ -176,12 +219,7 @@ void BaselineRun::run(const CaseSource& source, std::span<const KernelFn> kernel
   const bool is_update = options_.update_baseline;
   if (is_update && live_.report().result() == RunResult::fail) return;
   const std::vector<StoredCase>& old = old_.operations[source.operation->name];
-  std::vector<StoredCase> cases;
-  if (is_update) {
-    for (const CaseRecord& record : live_.report().operations.back().cases) cases.push_back({record.index});
-  } else {
-    for (size_t i = options_.shard; i < old.size(); i += options_.shards) cases.push_back(old[i]);
-  }
+  std::vector<StoredCase> cases = cases_to_run(old);
 
   std::vector<std::optional<BaselineRecord>> records(cases.size());
   std::atomic<size_t> taken = 0;
@@ -211,8 +249,11 @@ void BaselineRun::run(const CaseSource& source, std::span<const KernelFn> kernel
     result.cases.push_back(*records[i]);
     if (is_update) fresh_.operations[source.operation->name].push_back(std::move(cases[i]));
   }
+  const auto is_kept = [](const BaselineRecord& c) { return c.drift || c.is_broken(); };
+  if (is_update)
+    result.dropped = std::max<int64_t>(std::ssize(old) - std::ranges::count_if(result.cases, is_kept), 0);
   live_.change([&](RunReport& report) { report.operations.back().baseline = result; });
-  if (!is_update && !result.failure().empty()) keep_changed_cases(source);
+  if (!is_update && !result.failure().empty()) keep_changed_case(source);
 }
 
 void BaselineRun::finish() {

@@ -25,9 +25,11 @@ class BaselineRun {
                               const KernelFn& kernel);
   std::optional<BaselineRecord> store(const CaseSource& source, baseline::StoredCase& fresh,
                                       const KernelFn& kernel);
+  std::vector<baseline::StoredCase> cases_to_run(const std::vector<baseline::StoredCase>& old) const;
+  std::string known_reason(const CaseCheck& check) const;
   BaselineRecord record_of(const CaseCheck& check, const baseline::StoredCase* old, int64_t index) const;
   void keep_failure(const CaseCheck& check, CaseRecord& record, const KernelFn& kernel);
-  void keep_changed_cases(const CaseSource& source);
+  void keep_changed_case(const CaseSource& source);
   std::filesystem::path save(const Case& c, int64_t index) const;
 
   LiveReport& live_;

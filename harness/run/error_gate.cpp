@@ -10,26 +10,24 @@
 namespace attncheck {
 namespace {
 
-using StoredCases = std::vector<BaselineRecord>;
+using Growths = std::vector<Growth>;
 
 constexpr double kMostChance = 1e-4;
+constexpr double kMostChanceToDoubt = 0.02;
 constexpr double kLargeGrowth = 1.5;  // which another size of tile gives only in a rare, tiny case
 
 // Of a kernel whose error is as it was, a case is as likely to shrink by a factor as to grow by it.
-bool is_beyond_chance(const StoredCases& cases, double factor) {
-  int64_t grew = 0;
-  int64_t shrank = 0;
-  for (const BaselineRecord& stored : cases) {
-    grew += stored.drift && stored.drift->growth() > factor ? 1 : 0;
-    shrank += stored.drift && stored.drift->growth() < 1 / factor ? 1 : 0;
-  }
+double sign_test(const Growths& growths, double factor) {
+  const int64_t grew = std::ranges::count_if(growths, [&](const Growth& g) { return g.factor > factor; });
+  const int64_t shrank =
+      std::ranges::count_if(growths, [&](const Growth& g) { return g.factor < 1 / factor; });
   double log_term = -static_cast<double>(grew + shrank) * std::log(2.0);
   double chance = 0;
   for (int64_t k = 0; k <= shrank; ++k) {
     chance += std::exp(log_term);
     log_term += std::log(static_cast<double>(grew + shrank - k) / static_cast<double>(k + 1));
   }
-  return chance < kMostChance;
+  return chance;
 }
 
 struct Tally {
@@ -44,14 +42,13 @@ struct Tally {
 
 // Whether most of the cases that grew are of one kind, in which two of three changed cases grew. A kind is
 // one value of a setting, or all from or up to a value. Otherwise they are only the tail of a small shift.
-bool is_typical_of_a_kind(const StoredCases& cases) {
+bool is_typical_of_a_kind(const Growths& growths) {
   Tally all;
   std::map<std::string, std::map<Value, Tally>> by_setting;
-  for (const BaselineRecord& stored : cases) {
-    if (!stored.drift || stored.drift->error.rows == 0) continue;
-    const Tally one{1, stored.grew() ? 1 : 0};
+  for (const Growth& growth : growths) {
+    const Tally one{1, growth.grew() ? 1 : 0};
     all.add(one);
-    for (const auto& [name, value] : largest_values(stored.record.result.setting_values))
+    for (const auto& [name, value] : largest_values(growth.stored->record.result.setting_values))
       by_setting[name][value].add(one);
   }
   const auto is_typical = [&](const Tally& kind) {
@@ -69,26 +66,44 @@ bool is_typical_of_a_kind(const StoredCases& cases) {
 }
 
 // So much that it needs no other case to agree. Few rows and few elements leave more to luck.
-bool grew_beyond_luck(const BaselineRecord& stored) {
-  if (!stored.grew()) return false;
-  const baseline::RowError& error = stored.drift->error;
-  const double luck = 8 / std::sqrt(error.elements) + 1 / std::sqrt(error.rows);
-  return stored.drift->growth() > 2 * std::exp(luck);
+bool grew_beyond_luck(const Growth& growth) {
+  const double luck = 8 / std::sqrt(growth.error.elements) + 1 / std::sqrt(growth.error.rows);
+  return growth.factor > 2 * std::exp(luck);
+}
+
+ErrorGate gate_by(baseline::Measure measure, const std::vector<BaselineRecord>& cases) {
+  const auto i = static_cast<size_t>(measure);
+  ErrorGate gate{std::array{"the error", "the error of the longest request", "the error of the LSE"}[i]};
+  for (const BaselineRecord& stored : cases) {
+    if (!stored.drift || stored.drift->old_errors[i] == 0 || stored.drift->errors[i].rows == 0) continue;
+    const baseline::RowError& error = stored.drift->errors[i];
+    gate.growths.push_back({&stored, error.size / stored.drift->old_errors[i], error});
+  }
+  const Growths& growths = gate.growths;
+  const int64_t grew = std::ranges::count_if(growths, &Growth::grew);
+  const std::string counts =
+      fmt::format("{} grew in {} and shrank in {}", gate.subject, count_of(grew, "case"),
+                  std::ranges::count_if(growths, &Growth::shrank));
+  const double chance = sign_test(growths, Growth::kLeast);
+  if (sign_test(growths, kLargeGrowth) < kMostChance ||
+      (chance < kMostChance && is_typical_of_a_kind(growths))) {
+    gate.failure = counts + ", which is beyond chance";
+  } else if (const auto worst = std::ranges::find_if(growths, grew_beyond_luck); worst != growths.end()) {
+    gate.failure = fmt::format("{} in case {} is {:.3g} times what it was", gate.subject,
+                               worst->stored->record.index, worst->factor);
+  } else if (chance < kMostChanceToDoubt && 3 * grew >= 2 * std::ssize(growths)) {
+    gate.doubt = counts + ", which are too few to rule out chance; store a baseline with more such cases";
+  }
+  return gate;
 }
 
 }  // namespace
 
-std::string growth_failure(const StoredCases& cases) {
-  if (is_beyond_chance(cases, kLargeGrowth) ||
-      (is_beyond_chance(cases, kLeastGrowth) && is_typical_of_a_kind(cases))) {
-    return fmt::format("the error grew in {} and shrank in {}, which is beyond chance",
-                       count_of(std::ranges::count_if(cases, &BaselineRecord::grew), "case"),
-                       std::ranges::count_if(cases, &BaselineRecord::shrank));
-  }
-  const auto worst = std::ranges::find_if(cases, grew_beyond_luck);
-  if (worst == cases.end()) return "";
-  return fmt::format("the error of case {} is {:.3g} times what it was", worst->record.index,
-                     worst->drift->growth());
+ErrorGate error_gate(const std::vector<BaselineRecord>& cases) {
+  std::vector<ErrorGate> gates;
+  for (const baseline::Measure measure : baseline::kMeasures) gates.push_back(gate_by(measure, cases));
+  return std::ranges::max(
+      gates, {}, [](const ErrorGate& gate) { return std::pair(!gate.failure.empty(), !gate.doubt.empty()); });
 }
 
 }  // namespace attncheck

@@ -21,7 +21,7 @@ TEST(BaselineFormat, FirstFormatGivesTheSameCases) {
       const Case c = case_from_recipe(op, Json::parse(entry.recipe));
       EXPECT_NO_THROW(CaseCheck(c, operation_named(op).contract("{}"))) << op << " " << entry.index;
       for (const auto& input : stored_form(c.inputs)) {
-        hash = hash_of(input.second.hash, hash);
+        hash = hash_of(input.second.hash + input.second.bands, hash);
         for (const int64_t bits : input.second.sample) hash = mix(hash, bits);
       }
     }

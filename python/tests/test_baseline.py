@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import merges
+import numpy as np
 import pytest
 import split_attention as flash
 
@@ -76,10 +77,78 @@ def test_a_kernel_that_is_not_repeatable_needs_the_error_gate():
         check()
 
 
+def test_growth_in_one_long_request_is_not_lost_among_short_ones():
+    Path("shapes.csv").write_text("step,q_len,kv_len\n0,1,290\n" + "0,1,20\n" * 15)
+    contract = attncheck.contract(flash.CONTRACT, supports={"batch": 16})
+
+    def check(kernel, **options):
+        return attncheck.check(
+            "attention", kernel, contract=contract, shapes="shapes.csv", baseline=BASE, **options
+        )
+
+    assert check(flash.usual, cases=40, update_baseline=True)
+    assert (
+        "the error of the longest request grew" in check(flash.bf16_partials, cases=2, gate="error").changed
+    )
+    assert check(flash.retuned, cases=2, gate="error").passed
+
+
+def test_growth_in_too_few_cases_is_undecided():
+    options = {"cases": 10, "baseline": BASE, "settings": {"lk": 290, "kv_heads": 2, "group": 4}}
+    assert attncheck.check("attention", flash.usual, update_baseline=True, **options)
+    assert "too few" in attncheck.check("attention", flash.bf16_partials, gate="error", **options).undecided
+
+
+def test_the_error_gate_sees_the_lse():
+    def coarser(inputs, params):
+        outputs = merges.bare(inputs, params)
+        return {**outputs, "lse": outputs["lse"] * np.float32(1 + 2**-14)}
+
+    def without(inputs, params):
+        return {"out": merges.bare(inputs, params)["out"]}
+
+    contract = {**merges.CONTRACT, "arithmetic": {"exp_error": 0.01}, "conventions": {}}
+    options = {"contract": contract, "framework": "numpy", "gate": "error"}
+    store(merges.bare, cases=30, **options)
+    report = merge_check(coarser, cases=2, settings={"family": "normal"}, **options)
+    assert "the error of the LSE" in report.changed, report
+    assert merge_check(without, **options).changed == "the kernel no longer gives lse"
+
+
+def test_a_failure_in_the_second_call_of_an_update_is_a_failure():
+    seen = set()
+
+    def nan_when_called_again(inputs, params, outputs):
+        merges.right(inputs, params, outputs)
+        if (key := inputs["outs"].tobytes()) in seen and key:
+            outputs["out"][...] = np.nan
+        seen.add(key)
+
+    options = {
+        "contract": merges.CONTRACT,
+        "framework": "numpy",
+        "settings": {"calls": "once"},
+        "shrink_time": 0,
+    }
+    report = merge_check(nan_when_called_again, update_baseline=True, gate="error", **options)
+    assert report.failures
+    assert not BASE.exists()
+
+
+def test_a_short_update_keeps_the_other_cases_and_says_what_it_replaces():
+    before = store()
+    assert store(cases=5) == before
+    assert "of which it had 15; it loses 5 others" in str(
+        merge_check(merges.right, cases=5, seed=2, update_baseline=True)
+    )
+
+
 def test_one_bit_of_one_element_is_caught():
     store()
     assert merge_check(merges.right).passed
-    assert merge_check(merges.one_bit_off).changed
+    report = merge_check(merges.one_bit_off)
+    assert report.changed
+    assert re.search(r"out\[0(:\d+)?\] changed, but in none", str(report))
 
 
 def test_an_update_changes_only_the_lines_of_results():
@@ -109,9 +178,12 @@ def test_a_stored_case_that_is_now_skipped_is_not_a_pass():
     assert "of the baseline were skipped" in merge_check(merges.right, contract=narrower).undecided
 
 
-def test_a_known_failure_is_left_out():
+def test_a_known_failure_is_excused_and_an_update_leaves_it_out():
     entry = {"op": "merge_states", "when": {"tokens": {"min": 3}}, "reason": "planted"}
     Path("known.json").write_text(json.dumps({"known_failures": [entry]}))
+    store()
+    assert "  known   " in str(merge_check(merges.wrong, known_failures="known.json")).partition("against")[2]
+    assert merge_check(merges.wrong, known_failures="known.json").passed
     store(merges.wrong, known_failures="known.json")
     assert merge_check(merges.wrong, known_failures="known.json").passed
 
@@ -154,6 +226,7 @@ def test_a_formatter_may_rewrite_the_file():
     text = json.dumps(json.loads(store()), indent=2, sort_keys=False)
     BASE.write_text("\ufeff" + text.replace(": 0.0,", ": 0,"), newline="\r\n")
     assert merge_check(merges.right).passed
+    assert "already up to date" in str(merge_check(merges.right, update_baseline=True))
 
 
 @pytest.mark.parametrize(
@@ -212,3 +285,17 @@ def test_pytest_stores_and_checks(pytester):
     changed.assert_outcomes(failed=1)
     changed.stdout.fnmatch_lines(["update the baseline with: pytest * --attncheck-update-baseline"])
     run("one_bit_off", "--attncheck-gate=error").assert_outcomes(passed=1)
+
+
+def test_two_tests_cannot_share_a_baseline(pytester):
+    shutil.copy(HERE / "merges.py", pytester.path)
+    pytester.makepyfile("""
+        import merges, pytest
+
+        @pytest.mark.parametrize("n", [2, 3])
+        def test_it(check_kernel, n):
+            check_kernel("merge_states", merges.right, cases=4, settings={"states": n}, baseline="b.json")
+    """)
+    done = pytester.runpytest_subprocess("--attncheck-update-baseline", "-n2", "--attncheck-shards=1")
+    done.assert_outcomes(passed=1, failed=1)
+    done.stdout.fnmatch_lines(["*give each test a file of its own"])

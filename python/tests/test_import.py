@@ -332,7 +332,7 @@ def test_the_runs_of_a_damaged_plan_are_not_judged_by_an_older_one(planned):
     _cut("metadata.jsonl", -40)(planned.plan_decode(lengths=(11, 8)))
     planned.run_decode(lengths=(11, 8))
     assert "a later plan() may be missing" in imported(2)
-    assert run("judge", "cases").returncode == 0
+    assert run("judge", "cases").returncode == 3
 
 
 def test_a_folder_without_attention_is_no_success(dump):

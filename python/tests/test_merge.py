@@ -105,7 +105,7 @@ def oversize():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda: Path("1.json").unlink(), r"cannot read 1\.json.*shard 1/3 is missing"),
+        (lambda: Path("1.json").unlink(), r"cannot read 1\.json"),
         (lambda: rerun(shard=(0, 3)), r"shard 0/3 is repeated, in 0\.json and 1\.json; shard 1/3 is missing"),
         (lambda: rerun(seed=2), r"1\.json is of another run: its seed is 2, and that of 0\.json is 1"),
         (lambda: rerun(cases=33), r"1\.json is of another run: its length is 33 cases"),
@@ -135,6 +135,12 @@ def test_a_bad_shard_is_named(command, spoil, message):
     assert done.returncode == 2
     assert re.search(message, done.stdout), done.stdout
     assert not Path("all.json").exists()
+
+
+def test_missing_shards_are_named(command):
+    run_shards()
+    done = merged(command, "1.json")
+    assert (done.returncode, done.stdout) == (2, "attncheck: shards 0/3, 2/3 are missing\n")
 
 
 def test_a_shard_is_not_overwritten(command):
