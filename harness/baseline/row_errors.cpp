@@ -41,6 +41,7 @@ void add_rows(const Tensor& actual, const Tensor& expected, bool is_lse, RowErro
     if (!std::isnormal(squares)) continue;
     sum.size += std::log(std::clamp(std::sqrt(errors / squares), least_error(actual.dtype), 1.0));
     sum.rows += 1;
+    sum.in_fp32 = actual.dtype == DType::f32;
     sum.elements += counted;
   }
 }

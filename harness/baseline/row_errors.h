@@ -18,6 +18,7 @@ struct RowError {
   double size = 0;  // 0 if there is no row to measure
   int64_t rows = 0;
   int64_t elements = 0;
+  bool in_fp32 = false;  // so the rounding of the output adds nothing to speak of
 };
 
 using RowErrors = std::array<RowError, kMeasures.size()>;

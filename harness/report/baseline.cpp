@@ -82,8 +82,8 @@ void add_error(Lines& lines, const Records& compared, const BaselineReport& base
                   gate.subject, growths[growths.size() / 2].factor, growths.back().factor,
                   growths.back().stored->record.index));
   lines.emplace_back(
-      "", fmt::format("it grew by more than a tenth in {}, and shrank as much in {}",
-                      count_of(std::ssize(grew), "case"), std::ranges::count_if(growths, &Growth::shrank)));
+      "", fmt::format("it grew markedly in {}, and shrank as much in {}", count_of(std::ssize(grew), "case"),
+                      std::ranges::count_if(growths, &Growth::shrank)));
   add_list(lines, "grew", grew, baseline);
 }
 

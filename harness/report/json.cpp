@@ -75,10 +75,13 @@ Json stored_case_json(const RunReport& report, const BaselineRecord& stored) {
     if (is_gone) own["changes"].back()["gone"] = true;
   }
   for (size_t i = 0; i < baseline::kMeasures.size(); ++i) {
-    const auto& [size, rows, elements] = drift.errors[i];
+    const auto& [size, rows, elements, in_fp32] = drift.errors[i];
     if (rows == 0) continue;
-    own["errors"][baseline::kMeasureNames[i]] = {
-        {"old", drift.old_errors[i]}, {"new", size}, {"rows", rows}, {"elements", elements}};
+    own["errors"][baseline::kMeasureNames[i]] = {{"old", drift.old_errors[i]},
+                                                 {"new", size},
+                                                 {"rows", rows},
+                                                 {"elements", elements},
+                                                 {"in_fp32", in_fp32}};
   }
   if (!stored.record.saved.empty()) own["path"] = stored.record.saved.string();
   return json;

@@ -127,7 +127,8 @@ BaselineRecord stored_case_from(const Fields& f) {
     if (!drift.object("errors").has(measure)) continue;
     const Fields error = drift.object("errors").object(measure);
     stored.drift->old_errors[i] = error.real("old");
-    stored.drift->errors[i] = {error.real("new"), error.count("rows"), error.count("elements")};
+    stored.drift->errors[i] = {error.real("new"), error.count("rows"), error.count("elements"),
+                               error.flag("in_fp32")};
   }
   stored.record.saved = drift.text_or_empty("path");
   return stored;

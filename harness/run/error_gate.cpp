@@ -17,10 +17,7 @@ constexpr double kMostChanceToDoubt = 0.02;
 constexpr double kLargeGrowth = 1.5;  // which another size of tile gives only in a rare, tiny case
 
 // Of a kernel whose error is as it was, a case is as likely to shrink by a factor as to grow by it.
-double sign_test(const Growths& growths, double factor) {
-  const int64_t grew = std::ranges::count_if(growths, [&](const Growth& g) { return g.factor > factor; });
-  const int64_t shrank =
-      std::ranges::count_if(growths, [&](const Growth& g) { return g.factor < 1 / factor; });
+double sign_test(int64_t grew, int64_t shrank) {
   double log_term = -static_cast<double>(grew + shrank) * std::log(2.0);
   double chance = 0;
   for (int64_t k = 0; k <= shrank; ++k) {
@@ -81,12 +78,14 @@ ErrorGate gate_by(baseline::Measure measure, const std::vector<BaselineRecord>& 
   }
   const Growths& growths = gate.growths;
   const int64_t grew = std::ranges::count_if(growths, &Growth::grew);
+  const int64_t shrank = std::ranges::count_if(growths, &Growth::shrank);
   const std::string counts =
-      fmt::format("{} grew in {} and shrank in {}", gate.subject, count_of(grew, "case"),
-                  std::ranges::count_if(growths, &Growth::shrank));
-  const double chance = sign_test(growths, Growth::kLeast);
-  if (sign_test(growths, kLargeGrowth) < kMostChance ||
-      (chance < kMostChance && is_typical_of_a_kind(growths))) {
+      fmt::format("{} grew in {} and shrank in {}", gate.subject, count_of(grew, "case"), shrank);
+  const double chance = sign_test(grew, shrank);
+  const double chance_of_large =
+      sign_test(std::ranges::count_if(growths, [](const Growth& g) { return g.factor > kLargeGrowth; }),
+                std::ranges::count_if(growths, [](const Growth& g) { return g.factor < 1 / kLargeGrowth; }));
+  if (chance_of_large < kMostChance || (chance < kMostChance && is_typical_of_a_kind(growths))) {
     gate.failure = counts + ", which is beyond chance";
   } else if (const auto worst = std::ranges::find_if(growths, grew_beyond_luck); worst != growths.end()) {
     gate.failure = fmt::format("{} in case {} is {:.3g} times what it was", gate.subject,

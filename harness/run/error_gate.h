@@ -10,15 +10,15 @@ namespace attncheck {
 
 // Of one case whose bits changed.
 struct Growth {
-  // One more rounding beside two adds 22%. Another size of tile adds a few percent to the typical case.
-  static constexpr double kLeast = 1.1;
-
   const BaselineRecord* stored = nullptr;
   double factor = 1;  // the new error over the old
   baseline::RowError error;
 
-  bool grew() const { return factor > kLeast; }
-  bool shrank() const { return factor < 1 / kLeast; }
+  // One more rounding adds 22% beside those of the weights and the output, and 41% beside the first alone.
+  // Another size of tile adds less than half of that.
+  double least() const { return error.in_fp32 ? 1.2 : 1.1; }
+  bool grew() const { return factor > least(); }
+  bool shrank() const { return factor < 1 / least(); }
 };
 
 struct ErrorGate {

@@ -26,7 +26,7 @@ TEST(BaselineFormat, FirstFormatGivesTheSameCases) {
       }
     }
   }
-  EXPECT_EQ(hash, 772662251151875477U);
+  EXPECT_EQ(hash, 14021302154026733790U);
 }
 
 TEST(BaselineFormat, ElementsKeepTheirBits) {
