@@ -68,6 +68,13 @@ def test_a_row_without_a_label_is_a_batch_of_one_request_or_of_its_size() -> Non
     assert lengths_of(cases[0]) == ((1, 9),) * 3
 
 
+def test_a_step_that_comes_back_and_a_total_without_a_heading_are_named() -> None:
+    _, text = generate("split_plan", 1, "--shapes", shapes_file("step,q,k\n0,1,5\n1,1,6\n0,1,7\n"))
+    assert "line 4 joins an earlier batch" in text
+    with pytest.raises(ValueError, match="line 5: is the sum of the rows above it"):
+        attncheck.check("attention", attend, shapes=shapes_file("q,k\n1,5\n1,6\n2,7\n4,18\n"))
+
+
 def test_rows_of_lists_are_batches_even_if_batch_is_their_size() -> None:
     cases, _ = generate("split_plan", 2, "--shapes", shapes_file("batch,q,k\n1,[1],[9]\n1,[2],[8]\n"))
     assert sorted(map(lengths_of, cases)) == [((1, 9),), ((2, 8),)]

@@ -119,6 +119,7 @@ GivenBatch& BatchCollector::batch_for(int64_t line, const ShapeColumns& columns,
   for (const int64_t column : columns.parts) label.append(cells[column]).push_back('\0');
   const size_t next = file_.batches.size();
   const size_t place = label.empty() ? next : by_label_.try_emplace(label, next).first->second;
+  if (place + 1 < next && first_rejoined_ == 0) first_rejoined_ = line;
   if (place == next) file_.batches.push_back({line, {}});
   return file_.batches[place];
 }
@@ -166,6 +167,20 @@ void BatchCollector::expect_labels_are_no_sizes() const {
   }
 }
 
+// A spreadsheet's row of sums has no heading if the table has no column for one. Of two rows, the next may be
+// their sum by chance.
+void BatchCollector::expect_last_row_is_no_total() const {
+  const GivenBatch& last = file_.batches.back();
+  if (last.requests.size() != 1 || requests_ < 4) return;
+  GivenBatch::Request sum;
+  for (const GivenBatch& batch : file_.batches) {
+    for (const auto& [queries, keys] : batch.requests) sum = {sum.queries + queries, sum.keys + keys};
+  }
+  if (sum.keys > 0 && sum.queries == 2 * last.requests[0].queries && sum.keys == 2 * last.requests[0].keys)
+    reject("line {}: is the sum of the rows above it; remove it if it is a total, or else move it up",
+           last.line);
+}
+
 ShapesFile BatchCollector::finish() {
   for (const auto& [place, size] : stated_sizes_) {
     const GivenBatch& batch = file_.batches[place];
@@ -196,6 +211,12 @@ ShapesFile BatchCollector::finish() {
           "line {}: the batch is past the limits of {} requests, {} queries, and as many keys in a request",
           batch.line, limits::kRequests, limits::kTokens);
     }
+  }
+  expect_last_row_is_no_total();
+  if (first_rejoined_ > 0) {
+    file_.reading += fmt::format(
+        "; line {} joins an earlier batch, so if the numbering starts again there, renumber the batches",
+        first_rejoined_);
   }
   return std::move(file_);
 }

@@ -28,6 +28,7 @@ class BatchCollector {
   GivenBatch& batch_for(int64_t line, const ShapeColumns& columns, const Names& cells);
   void expect_label_like_the_first(std::string_view label, const std::string& name);
   void expect_labels_are_no_sizes() const;
+  void expect_last_row_is_no_total() const;
 
   ShapesFile file_;
   std::unordered_map<std::string, size_t> by_label_;
@@ -35,7 +36,8 @@ class BatchCollector {
   std::set<std::string> doubtful_labels_;   // of a column that may hold batch sizes
   int64_t doubtful_rows_ = 0;
   int64_t requests_ = 0;
-  int64_t reversed_ = 0;  // requests in unnamed columns that have more queries than keys
+  int64_t reversed_ = 0;        // requests in unnamed columns that have more queries than keys
+  int64_t first_rejoined_ = 0;  // the first line that goes back to an earlier batch
   bool is_open_ = false;
   bool are_numbered_ = false;  // the first label is a number
 };
