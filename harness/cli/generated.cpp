@@ -25,9 +25,9 @@ class Printer : public RunObserver {
   void case_done(const RunReport& report, const CaseRecord& record) override {
     const OperationReport& operation = report.operations.back();
     if (record.result.verdict.failed() && record.known.empty()) {
-      // Every shrunk failure is shown, and a few others of each kind.
+      // Every shrunk failure is shown, and a few others of each sort.
       const bool shown =
-          record.result.shrink_steps > 0 || ++unshrunk_[record.result.verdict.kind] <= kShownUnshrunk;
+          record.result.shrink_steps > 0 || ++unshrunk_[sort_of(record.result.verdict)] <= kShownUnshrunk;
       if (shown) show(failure_text(report, operation.op, record));
       hidden_ += shown ? 0 : 1;
     }
@@ -57,7 +57,7 @@ class Printer : public RunObserver {
   static constexpr int64_t kShownUnshrunk = 3;
 
   bool terminal_ = isatty(STDERR_FILENO) != 0;
-  std::map<FailureKind, int64_t> unshrunk_;
+  std::map<FailureSort, int64_t> unshrunk_;
   int64_t hidden_ = 0;
 };
 

@@ -44,6 +44,7 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
                        {"path", record.saved.string()},
                        {"replay", replay_command(report, record)}};
     json["failure"]["diagnosis"] = to_json(result.diagnosis);
+    if (result.verdict.refusal) json["failure"]["refusal"] = true;
     if (result.verdict.map) json["failure"]["map"] = map_json(*result.verdict.map);
     if (!record.known.empty()) json["failure"]["known"] = record.known;
   }

@@ -79,6 +79,7 @@ Verdict verdict_from(const Fields& f) {
 void read_failure(const Fields& f, CaseRecord& record) {
   CaseResult& result = record.result;
   result.verdict.kind = f.choice<FailureKind>("kind", kFailureKindNames);
+  result.verdict.refusal = f.flag("refusal");
   if (f.has("map")) result.verdict.map = map_from(f.object("map"));
   result.smallest_summary = f.text("case");
   result.smallest_verdict = Verdict::failure(result.verdict.kind, f.text("detail"));

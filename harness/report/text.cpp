@@ -253,11 +253,11 @@ std::string more_failures_text(const RunReport& report, int64_t count) {
 
 std::string first_failures_text(const RunReport& report, const OperationReport& operation) {
   std::string text;
-  std::map<FailureKind, int64_t> failures;
+  std::map<FailureSort, int64_t> failures;
   int64_t hidden = 0;
   for (const CaseRecord& record : operation.cases) {
     if (!record.result.verdict.failed() || !record.known.empty()) continue;
-    const bool is_shown = failures[record.result.verdict.kind]++ < kShrunkFailures;
+    const bool is_shown = failures[sort_of(record.result.verdict)]++ < kShrunkFailures;
     text += is_shown ? failure_text(report, operation.op, record) : "";
     hidden += is_shown ? 0 : 1;
   }

@@ -39,7 +39,7 @@ struct Shrunk {
 Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, CheckedSpec failed,
               const KernelFn& kernel, Seconds time, const std::function<void(const Shrunk&)>& on_step) {
   const auto deadline = std::chrono::steady_clock::now() + time;
-  const FailureKind kind = failed.judged.verdict.kind;
+  const FailureSort sort = sort_of(failed.judged.verdict);
   Shrunk shrunk{std::move(failed)};
   rc::Seq<rc::Shrinkable<AnySpec>> candidates = spec.shrinks();
   while (std::chrono::steady_clock::now() < deadline) {
@@ -48,7 +48,7 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
     CheckedSpec tried = check_spec(source, candidate->value(), kernel);
     if (tried.judged.verdict.outcome == Outcome::pass) {
       if (!tried.is_empty) shrunk.passing.push_back(std::move(tried.setting_values));
-    } else if (tried.judged.verdict.kind == kind) {
+    } else if (sort_of(tried.judged.verdict) == sort) {
       if (shrunk.steps++ == 0) shrunk.unshrunk = std::move(shrunk.smallest.judged);
       shrunk.smallest = std::move(tried);
       shrunk.passing.clear();

@@ -266,6 +266,6 @@ def test_a_fault_in_an_emulated_kernel_is_not_a_refusal(command):
     Path("mine.cu").write_text(source)
     flags = ["-shared", "-Xcompiler", "-fPIC", "-cudart", "shared", "-arch=sm_80", "-I", ROOT / "include"]
     subprocess.run(["nvcc", *flags, "mine.cu", "-o", "mine.so"], check=True)
-    options = ["--set", "lk=3,batch=1,group=1,2,far_offsets=0", "--cases", 6, "--shrink-time", 60]
+    options = ["--set", "lk=3,batch=1,group=1,2,far_offsets=0", "--cases", 40, "--shrink-time", 60]
     ran = command("run", "--backend", "./mine.so", "--emulate", "sm_80", *options, "--json", "run.json")
     assert "trap" in ran.stdout and advice()["unchecked"].startswith("kv_heads other than 1. "), ran.stdout

@@ -38,7 +38,9 @@ __global__ void spin(const volatile float* address) {
 }
 
 __global__ void race_then_spin(float* unused, const volatile float* address) {
-  __shared__ volatile int word;
+  __shared__ int word;
+  if (threadIdx.x == 0) word = 0;
+  __syncthreads();
   if (threadIdx.x == 0) word = 1;
   if (threadIdx.x == 32) *unused = word;
   while (*address != 12345.678F) {
