@@ -17,6 +17,10 @@ std::string detail_line(std::string_view label, std::string_view text);
 // The label of the line that describes a failure.
 std::string_view label_of(FailureKind kind);
 
+// Only the first few failures of each sort are printed, so that refusals do not hide a fault.
+using FailureSort = std::pair<FailureKind, bool>;
+inline FailureSort sort_of(const Verdict& verdict) { return {verdict.kind, verdict.refusal}; }
+
 // A command that a shell reads back unchanged.
 std::string shell_command(const Names& words);
 

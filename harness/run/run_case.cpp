@@ -35,11 +35,12 @@ struct Shrunk {
   std::vector<SettingValues> passing;  // cases one step simpler than the smallest
 };
 
-// Takes the first simpler case that fails in the same way, until none does or the time is up.
+// Takes the first simpler case that fails in the same way, until none does or the time is up. A fault never
+// shrinks into a refusal, which would hide it.
 Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, CheckedSpec failed,
               const KernelFn& kernel, Seconds time, const std::function<void(const Shrunk&)>& on_step) {
   const auto deadline = std::chrono::steady_clock::now() + time;
-  const FailureSort sort = sort_of(failed.judged.verdict);
+  const FailureKind kind = failed.judged.verdict.kind;
   Shrunk shrunk{std::move(failed)};
   rc::Seq<rc::Shrinkable<AnySpec>> candidates = spec.shrinks();
   while (std::chrono::steady_clock::now() < deadline) {
@@ -48,7 +49,8 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
     CheckedSpec tried = check_spec(source, candidate->value(), kernel);
     if (tried.judged.verdict.outcome == Outcome::pass) {
       if (!tried.is_empty) shrunk.passing.push_back(std::move(tried.setting_values));
-    } else if (sort_of(tried.judged.verdict) == sort) {
+    } else if (tried.judged.verdict.kind == kind &&
+               (!tried.judged.verdict.refusal || shrunk.smallest.judged.verdict.refusal)) {
       if (shrunk.steps++ == 0) shrunk.unshrunk = std::move(shrunk.smallest.judged);
       shrunk.smallest = std::move(tried);
       shrunk.passing.clear();

@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <string>
-#include <utility>
 
 #include "harness/check/case_check.h"
 #include "harness/generate/case_source.h"
@@ -25,10 +24,6 @@ struct CaseResult {
   int64_t shrink_steps = 0;
   Diagnosis diagnosis;
 };
-
-// Shrinking keeps a failure's sort, and a report shows some of each. So a refusal never hides a fault.
-using FailureSort = std::pair<FailureKind, bool>;
-inline FailureSort sort_of(const Verdict& verdict) { return {verdict.kind, verdict.refusal}; }
 
 // How long a failure may be shrunk. Its diagnosis may take as long again; with 0 there is neither.
 using ShrinkTime = std::function<Seconds(const CaseResult& failed)>;
