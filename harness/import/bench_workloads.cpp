@@ -7,6 +7,7 @@
 #include "core/json.h"
 #include "core/limits.h"
 #include "harness/import/pages.h"
+#include "harness/run/golden.h"
 
 namespace attncheck::importing {
 namespace fs = std::filesystem;
@@ -196,13 +197,9 @@ Case case_of(Workload& workload, const std::string& definition, const std::strin
   return c;
 }
 
-std::vector<fs::path> files_under(const SourceFolder& source, const char* folder, const char* extension) {
-  std::vector<fs::path> files;
-  for (const auto& entry : fs::recursive_directory_iterator(source.root() / folder)) {
-    if (entry.path().extension() == extension)
-      files.push_back(entry.path().lexically_relative(source.root()));
-  }
-  std::ranges::sort(files);
+std::vector<fs::path> relative_files(const SourceFolder& source, const char* folder, const char* extension) {
+  std::vector<fs::path> files = files_under(source.root() / folder, extension);
+  for (fs::path& file : files) file = file.lexically_relative(source.root());
   return files;
 }
 
@@ -268,9 +265,9 @@ bool import_bench_workloads(const SourceFolder& source, CaseFolder& cases) {
   if (!fs::is_directory(source.root() / "definitions") || !fs::is_directory(source.root() / "workloads"))
     return false;
   BenchReader reader(source, cases);
-  for (const fs::path& file : files_under(source, "definitions", ".json"))
+  for (const fs::path& file : relative_files(source, "definitions", ".json"))
     cases.attempt(file.string(), [&] { reader.read_definition(file); });
-  for (const fs::path& file : files_under(source, "workloads", ".jsonl"))
+  for (const fs::path& file : relative_files(source, "workloads", ".jsonl"))
     cases.attempt(file.string(), [&] { reader.read_workloads(file); });
   return true;
 }

@@ -3,16 +3,10 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/spellings.h"
 
 namespace attncheck::importing {
 namespace {
-
-std::string trimmed(std::string_view text) {
-  const size_t first = text.find_first_not_of(" \n");
-  return first == std::string_view::npos
-             ? ""
-             : std::string(text.substr(first, text.find_last_not_of(" \n") + 1 - first));
-}
 
 // A value that is not JSON, or that nests too deeply, gives nothing.
 std::optional<Json> json_of(std::string_view text) {
@@ -43,9 +37,9 @@ std::optional<std::vector<Parameter>> split_parameters(std::string_view text) {
       quote = letter;
     } else if (depth == 0 && (letter == ',' || letter == ')')) {
       const std::string_view whole = text.substr(start, i - start);
-      const std::string name = trimmed(whole.substr(0, whole.find_first_of(":=")));
-      if (!name.empty())
-        parameters.push_back({name, equals == kNone ? "" : trimmed(text.substr(equals + 1, i - equals - 1))});
+      const std::string name(trimmed(whole.substr(0, whole.find_first_of(":="))));
+      const std::string value(equals == kNone ? "" : trimmed(text.substr(equals + 1, i - equals - 1)));
+      if (!name.empty()) parameters.push_back({name, value});
       if (letter == ')') return parameters;
       start = i + 1;
       equals = kNone;
