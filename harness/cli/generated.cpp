@@ -24,7 +24,7 @@ class Printer : public RunObserver {
 
   void case_done(const RunReport& report, const CaseRecord& record) override {
     const OperationReport& operation = report.operations.back();
-    if (record.result.verdict.failed() && record.known.empty()) {
+    if (record.is_new_failure()) {
       // Every shrunk failure is shown, and a few others of each sort.
       const bool shown =
           record.result.shrink_steps > 0 || ++unshrunk_[sort_of(record.result.verdict)] <= kShownUnshrunk;

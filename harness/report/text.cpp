@@ -256,7 +256,7 @@ std::string first_failures_text(const RunReport& report, const OperationReport& 
   std::map<FailureSort, int64_t> failures;
   int64_t hidden = 0;
   for (const CaseRecord& record : operation.cases) {
-    if (!record.result.verdict.failed() || !record.known.empty()) continue;
+    if (!record.is_new_failure()) continue;
     const bool is_shown = failures[sort_of(record.result.verdict)]++ < kShrunkFailures;
     text += is_shown ? failure_text(report, operation.op, record) : "";
     hidden += is_shown ? 0 : 1;

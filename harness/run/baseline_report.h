@@ -27,7 +27,7 @@ struct BaselineRecord {
   bool repeatable = true;      // only an update tests this
 
   bool changed() const { return drift && !drift->changes.empty(); }
-  bool is_broken() const { return record.result.verdict.failed() && record.known.empty(); }
+  bool is_broken() const { return record.is_new_failure(); }
 };
 
 struct BaselineReport {

@@ -174,9 +174,9 @@ std::optional<BaselineRecord> BaselineRun::store(const CaseSource& source, Store
   }
   BaselineRecord record = record_of(*first, is_same ? &old : nullptr, fresh.index);
   fresh.summary = first->summary();
-  if (!is_same || record.changed() ||
-      baseline::stored_form(outputs_of(*first)).size() != old.result.outputs.size()) {
-    fresh.result = {baseline::stored_form(outputs_of(*first)), first->verdict().share};
+  const Tensors outputs = outputs_of(*first);
+  if (!is_same || record.changed() || outputs.size() != old.result.outputs.size()) {
+    fresh.result = {baseline::stored_form(outputs), first->verdict().share};
     const baseline::RowErrors errors = record.changed() ? record.drift->errors : baseline::row_errors(*first);
     std::ranges::transform(errors, fresh.result.errors.begin(), &baseline::RowError::size);
   }

@@ -17,6 +17,8 @@ struct CaseRecord {
   bool cut_short = false;  // the run ended while this failure was shrunk or diagnosed
   bool is_stored = false;  // the case is a baseline's, so no seed gives it
   std::string replay;      // the command, if the record was read from a report
+
+  bool is_new_failure() const { return result.verdict.failed() && known.empty(); }
 };
 
 }  // namespace attncheck

@@ -42,7 +42,7 @@ std::string OperationReport::shared() const {
   for (const CaseRecord& record : cases) {
     const Outcome outcome = record.result.verdict.outcome;
     const SettingValues& values = record.result.setting_values;
-    if (outcome == Outcome::fail && record.known.empty()) failing.push_back(largest_values(values));
+    if (record.is_new_failure()) failing.push_back(largest_values(values));
     if (outcome == Outcome::pass && !record.result.is_empty && !values.empty())
       passing.push_back(largest_values(values));
   }
