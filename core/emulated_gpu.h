@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -57,7 +58,8 @@ class EmulatedGpu {
   virtual std::string why_nothing_runs() = 0;
 
   // Until release_tensors or end_call, an allocation that holds one of these tensors shrinks to that tensor.
-  virtual void begin_call(std::vector<Region> tensors, uint64_t seed) = 0;
+  virtual void begin_call(std::vector<Region> tensors, uint64_t seed, std::optional<Trial> trial,
+                          bool is_traced) = 0;
   virtual void release_tensors() = 0;
 
   // Memory that the caller allocated itself, as torch does. It replaces what was lent before.

@@ -1,11 +1,14 @@
 // What --emulate asks for, and what an emulated call did besides computing its outputs.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "core/kernel_code.h"
 
 namespace attncheck {
 
@@ -40,13 +43,17 @@ struct Race {
   std::string first_chain;
   std::string second_chain;
   std::string message;
+  std::array<CodeSpot, 2> spots;  // the later access, and the earlier
 
   bool is_between(std::string_view one, std::string_view other) const;  // in either order
 };
 
 struct EmulatedWork {
   CountsByKernel counts;
-  std::vector<Race> races;  // one for each pair of chains
+  std::vector<Race> races;               // one for each pair of chains
+  std::vector<KernelCoverage> coverage;  // of each kernel that was launched, up to a fault
+  CodeSpot fault;                        // if one ended the call
+  std::vector<TracedEvent> events;       // of a traced call, the likeliest cause of its failure first
 };
 
 }  // namespace attncheck

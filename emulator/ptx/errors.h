@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/device_error.h"
+#include "core/kernel_code.h"
 
 namespace attncheck::emulator::ptx {
 
@@ -47,6 +48,7 @@ struct Fault : gpu::Error {
 
   FaultKind kind;
   CallChain chain;
+  CodeSpot spot;
   std::array<int, 3> block{};
   int thread = 0;      // its index in the block, with x running fastest
   std::string tensor;  // for an access to global memory, the tensor that is nearest, if one is near
@@ -56,8 +58,9 @@ struct Fault : gpu::Error {
 // thread touched a byte that a cp.async, which is then the other place, was still to write. Or two warps
 // fell out of step, and paired one __syncthreads with another.
 struct Race {
-  CallChain first, second;  // first <= second, so the pair does not depend on which thread ran first
-  std::string message;      // of the first time that it was seen
+  CallChain first, second;        // first <= second, so the pair does not depend on which thread ran first
+  std::string message;            // of the first time that it was seen
+  std::array<CodeSpot, 2> spots;  // likewise: the later access, and the earlier
 };
 
 // The interpreter cannot say whether the kernel is right. The message says what to do about it.

@@ -5,6 +5,7 @@
 #include <cfenv>
 #include <charconv>
 #include <string_view>
+#include <utility>
 
 #include "emulator/device/launch.h"
 #include "emulator/ptx/decode/decoder.h"
@@ -63,6 +64,24 @@ void check_launch(const Kernel& kernel, const LaunchOptions& options) {
                        kernel.parameter_bytes));
 }
 
+// A statement may become several instructions. If some of them have a guard, the others only prepare for
+// those.
+KernelCoverage coverage_of(const Program& program, const uint8_t* reached) {
+  KernelCoverage coverage{program.listing, std::vector<uint8_t>(program.listing->statements.size())};
+  int32_t guarded = -1;  // the latest statement that is known to have a guard
+  for (const Instruction& instruction : program.code) {
+    const uint8_t flags = *reached++;
+    if (instruction.statement < 0) continue;
+    uint8_t& total = coverage.reached[instruction.statement];
+    if (instruction.guard != Guard::none) {
+      total = std::exchange(guarded, instruction.statement) == instruction.statement ? total | flags : flags;
+    } else if (guarded != instruction.statement) {
+      total |= flags;
+    }
+  }
+  return coverage;
+}
+
 }  // namespace
 
 LaunchResult launch(const Module& module, const Kernel& kernel, const LaunchOptions& options) {
@@ -81,11 +100,23 @@ LaunchResult launch(const Module& module, const Kernel& kernel, const LaunchOpti
     throw LaunchRefused(error.what());
   }
   const DefaultArithmetic arithmetic;
-  const Program& program = program_of(module, kernel);
+  const std::shared_ptr<const Program> decoded = edited_program(module, kernel, options.edits);
+  const Program& program = *decoded;
   described.kernel = kernel.name.c_str();
   described.shared_bytes += program.shared->added_bytes;
   described.name_site = [&](Site site) { return to_string(program.chain_of(static_cast<Location>(site))); };
-  return Grid(module, program, options, std::move(described)).run();
+  Grid grid(module, program, options, std::move(described));
+  const auto report_coverage = [&] {
+    if (options.coverage != nullptr) add_coverage(*options.coverage, coverage_of(program, grid.reached()));
+  };
+  try {
+    LaunchResult result = grid.run();
+    report_coverage();
+    return result;
+  } catch (const gpu::Error&) {
+    report_coverage();
+    throw;
+  }
 }
 
 }  // namespace attncheck::emulator::ptx

@@ -27,8 +27,10 @@ struct LaunchOptions {
   const Allocations* tensors = nullptr;   // all the global memory that the kernel may touch
   uint64_t seed = 0;                      // of the order in which blocks and warps run
   int64_t step_budget = std::numeric_limits<int64_t>::max();  // in warp-instructions
-  bool cooperative = false;  // the kernel may use a barrier of the whole grid
-  bool count = false;        // fills LaunchResult::counters, at some cost in speed
+  bool cooperative = false;                         // the kernel may use a barrier of the whole grid
+  bool count = false;                               // fills LaunchResult::counters, at some cost in speed
+  std::span<const CodeEdit> edits;                  // of this kernel and others
+  std::vector<KernelCoverage>* coverage = nullptr;  // is added to, even if the launch throws
 
   // Memory that is not judged, into which a kernel may copy unwritten bytes. Without this, there is none.
   std::function<bool(const void* address)> is_scratch;

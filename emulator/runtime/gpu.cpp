@@ -58,11 +58,13 @@ std::string Gpu::why_nothing_runs() {
   return reason;
 }
 
-void Gpu::begin_call(std::vector<Region> tensors, uint64_t seed) {
+void Gpu::begin_call(std::vector<Region> tensors, uint64_t seed, std::optional<Trial> trial, bool is_traced) {
   const auto held = lock();
   memory_.set_tensors(std::move(tensors));
   seed_ = seed;
   steps_ = 0;
+  trial_ = std::move(trial);
+  is_traced_ = is_traced;
 }
 
 void Gpu::release_tensors() {
@@ -77,7 +79,7 @@ void Gpu::lend(std::vector<Region> allocations) {
 
 EmulatedCall Gpu::end_call() {
   const auto held = lock();
-  begin_call({}, 0);
+  begin_call({}, 0, std::nullopt, false);
   return std::exchange(call_, {});
 }
 
@@ -127,12 +129,16 @@ const ptx::Module& Gpu::module_of(FatBinary& fat_binary) const {
 
 void Gpu::run(const ptx::Module& module, const ptx::Kernel& kernel, ptx::LaunchOptions options,
               std::span<const Region> more_allocations) {
+  if (call_.end != End::finished) return;
   const Allocations bounds = memory_.bounds(more_allocations);
   options.architecture = architecture();
   options.tensors = &bounds;
   options.is_scratch = [this](const void* address) { return memory_.is_scratch(address); };
   options.seed = seed_++;
-  options.step_budget = emulation_.steps - steps_;
+  const int64_t budget = trial_ && trial_->steps > 0 ? trial_->steps : emulation_.steps;
+  options.step_budget = budget - steps_;
+  if (trial_) options.edits = trial_->edits;
+  options.coverage = &call_.work.coverage;
   options.count = emulation_.counters;
   try {
     add_work(kernel, ptx::launch(module, kernel, options));
@@ -143,7 +149,7 @@ void Gpu::run(const ptx::Module& module, const ptx::Kernel& kernel, ptx::LaunchO
         fmt::format(
             "the call spent its budget of {} warp-instructions, in kernel {}. Make the cases smaller, or "
             "raise the budget, as in {}:steps={}. If the kernel may hang, --timeout reports that{}",
-            emulation_.steps, demangled(kernel.name), emulation_.architecture, emulation_.steps * 10,
+            budget, demangled(kernel.name), emulation_.architecture, budget * 10,
             error.races.empty() ? ""
                                 : ". A race came first, and may be the cause: " + error.races[0].message));
   }
@@ -159,7 +165,7 @@ void Gpu::add_work(const ptx::Kernel& kernel, const ptx::LaunchResult& result) {
 
   std::vector<Race>& races = call_.work.races;
   for (const ptx::Race& seen : result.races) {
-    Race race{to_string(seen.first), to_string(seen.second), seen.message};
+    Race race{to_string(seen.first), to_string(seen.second), seen.message, seen.spots};
     const auto is_same = [&](const Race& old) { return old.is_between(race.first_chain, race.second_chain); };
     if (std::ranges::none_of(races, is_same)) races.push_back(std::move(race));
   }
@@ -171,6 +177,7 @@ void Gpu::record(const std::exception& error) {
   } else if (call_.end == End::finished) {
     call_.end = end_of(error);
     call_.message = error.what();
+    if (const auto* fault = dynamic_cast<const ptx::Fault*>(&error)) call_.work.fault = fault->spot;
   }
 }
 

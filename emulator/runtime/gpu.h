@@ -30,7 +30,8 @@ class Gpu final : public EmulatedGpu {
   int capability() const override;
   int shared_bytes() const override { return architecture().shared_bytes; }
   std::string why_nothing_runs() override;
-  void begin_call(std::vector<Region> tensors, uint64_t seed) override;
+  void begin_call(std::vector<Region> tensors, uint64_t seed, std::optional<Trial> trial,
+                  bool is_traced) override;
   void release_tensors() override;
   void lend(std::vector<Region> allocations) override;
   EmulatedCall end_call() override;
@@ -53,7 +54,10 @@ class Gpu final : public EmulatedGpu {
 
   // Records what a launch or a copy threw. Anything but a refusal ends the call, as on a card.
   void record(const std::exception& error);
-  EmulatedCall::End end() const { return call_.end; }
+
+  // As the launcher sees it. In a trial, later launches do nothing after a fault, and the launcher is not
+  // told, so that it frees its memory and can be called again.
+  EmulatedCall::End end() const { return trial_ ? EmulatedCall::End::finished : call_.end; }
 
  private:
   struct TextModule {
@@ -69,6 +73,8 @@ class Gpu final : public EmulatedGpu {
   std::list<FatBinary> fat_binaries_;
   std::deque<TextModule> text_modules_;
   EmulatedCall call_;
+  std::optional<Trial> trial_;
+  bool is_traced_ = false;
   uint64_t seed_ = 0;  // of the next launch
   int64_t steps_ = 0;  // spent in this call
 };

@@ -194,6 +194,7 @@ std::optional<std::string> Backend::contract(const std::string& op) {
 }
 
 CallResult Backend::execute(const Call& call) {
+  if (std::exchange(has_made_trial_, call.trial.has_value()) && !call.trial) stop();
   if (worker_ == 0) start();
   try {
     const Deadline deadline = after(timeout_);

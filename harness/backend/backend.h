@@ -86,6 +86,7 @@ class Backend {
   Hello hello_;
   FileDescriptor socket_;
   pid_t worker_ = 0;
+  bool has_made_trial_ = false;  // the worker has
 };
 
 }  // namespace attncheck

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "core/json.h"
+#include "harness/backend/emulation_messages.h"
 
 namespace attncheck {
 namespace {
@@ -16,24 +16,6 @@ std::string encoded(Number number) {
 template <class Number>
 Number decoded(const Case& message, const std::string& name) {
   return static_cast<Number>(std::stoll(message.notes.at(name)));
-}
-
-std::string work_text(const EmulatedWork& work) {
-  Json json = {{"counts", Json::object()}, {"races", Json::array()}};
-  for (const auto& [kernel, c] : work.counts)
-    json["counts"][kernel] = {c.launches, c.steps, c.mmas, c.bytes_read, c.bytes_written, c.bank_conflicts};
-  for (const Race& race : work.races)
-    json["races"].push_back(Json::array({race.first_chain, race.second_chain, race.message}));
-  return to_text(json);
-}
-
-EmulatedWork work_from(const std::string& text) {
-  const Json json = Json::parse(text);
-  EmulatedWork work;
-  for (const auto& [kernel, c] : json.at("counts").items())
-    work.counts[kernel] = {c.at(0), c.at(1), c.at(2), c.at(3), c.at(4), c.at(5)};
-  for (const Json& race : json.at("races")) work.races.push_back({race.at(0), race.at(1), race.at(2)});
-  return work;
 }
 
 }  // namespace
@@ -55,13 +37,14 @@ Hello receive_hello(int socket, Deadline deadline) {
 }
 
 void send_request(int socket, const Call& call, Deadline deadline) {
-  send_message(socket,
-               {.op = call.op,
-                .params = call.params,
-                .inputs = call.inputs,
-                .actual = call.outputs,
-                .placement = call.placement.to_json()},
-               deadline);
+  Case message{.op = call.op,
+               .params = call.params,
+               .inputs = call.inputs,
+               .actual = call.outputs,
+               .placement = call.placement.to_json()};
+  if (call.trial) message.notes["trial"] = trial_text(*call.trial);
+  if (call.is_traced) message.notes["traced"] = "";
+  send_message(socket, message, deadline);
 }
 
 void send_request(int socket, const ContractQuestion& question, Deadline deadline) {
@@ -71,24 +54,28 @@ void send_request(int socket, const ContractQuestion& question, Deadline deadlin
 WorkerRequest receive_request(int socket) {
   Case message = receive_message(socket);
   if (message.notes.contains("question")) return ContractQuestion{message.op};
-  return Call{message.op, std::move(message.params), std::move(message.inputs), std::move(message.actual),
-              Placement::parse(message.placement)};
+  Call call{message.op, std::move(message.params), std::move(message.inputs), std::move(message.actual),
+            Placement::parse(message.placement)};
+  if (message.notes.contains("trial")) call.trial = trial_from(message.notes.at("trial"));
+  call.is_traced = message.notes.contains("traced");
+  return call;
 }
 
 void send_result(int socket, const CallResult& result) {
   const Verdict& verdict = result.verdict;
   const auto time = std::chrono::round<std::chrono::nanoseconds>(result.time);
-  send_message(socket, {.op = "result",
-                        .actual = result.outputs,
-                        .notes = {{"outcome", encoded(verdict.outcome)},
-                                  {"kind", encoded(verdict.kind)},
-                                  {"detail", verdict.detail},
-                                  {"invalid_access", encoded(verdict.invalid_access)},
-                                  {"cannot_emulate", encoded(verdict.cannot_emulate)},
-                                  {"refusal", encoded(verdict.refusal)},
-                                  {"work", work_text(result.work)},
-                                  {"nanoseconds", encoded(time.count())},
-                                  {"damaged", encoded(result.damaged)}}});
+  Case message{.op = "result",
+               .actual = result.outputs,
+               .notes = {{"outcome", encoded(verdict.outcome)},
+                         {"kind", encoded(verdict.kind)},
+                         {"detail", verdict.detail},
+                         {"invalid_access", encoded(verdict.invalid_access)},
+                         {"cannot_emulate", encoded(verdict.cannot_emulate)},
+                         {"refusal", encoded(verdict.refusal)},
+                         {"nanoseconds", encoded(time.count())},
+                         {"damaged", encoded(result.damaged)}}};
+  add_work(result.work, message);
+  send_message(socket, message);
 }
 
 CallResult receive_result(int socket, Deadline deadline) {
@@ -102,7 +89,7 @@ CallResult receive_result(int socket, Deadline deadline) {
           std::move(message.actual),
           decoded<std::chrono::nanoseconds>(message, "nanoseconds"),
           decoded<bool>(message, "damaged"),
-          work_from(message.notes.at("work"))};
+          work_in(message)};
 }
 
 void send_contract(int socket, const std::optional<std::string>& contract) {

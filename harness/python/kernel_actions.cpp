@@ -110,11 +110,12 @@ class CrashRecorder : public RunObserver {
   bool is_first_call_ = true;
 };
 
-// This process cannot be replaced as a worker can. So once a call has lost the device, the others are
-// skipped.
+// This process cannot be replaced as a worker can. So it makes no trials, and once a call has lost the
+// device, the others are skipped.
 KernelFn until_lost(const KernelFn& kernel, bool& lost) {
   return [&lost, kernel](const Call& call) -> CallResult {
     if (lost) return {Verdict::skipped("the device is lost"), {}};
+    if (call.trial) return {Verdict::skipped("edited code runs only in a worker"), {}};
     CallResult result = kernel(call);
     lost = result.damaged;
     return result;
@@ -189,7 +190,7 @@ Json serve_harness(const Json& request, const KernelFn& kernel) {
   serve(hello, contract_of, [&](const Call& call) {
     // Starting Python takes seconds, so an ordinary exception does not end the worker. A stray write does.
     CallResult result = kernel(call);
-    result.damaged = result.damaged || result.verdict.kind == FailureKind::memory;
+    result.damaged = result.damaged || (result.verdict.kind == FailureKind::memory && !call.trial);
     return result;
   });
   return {};

@@ -12,7 +12,7 @@ constexpr attncheck_backend kHost{.device = ATTNCHECK_CPU};
 }  // namespace
 
 PendingCall::PendingCall(const Call& call, EmulatedGpu* gpu) : call_(call), placed_(kHost, call), gpu_(gpu) {
-  if (gpu_ != nullptr) gpu_->begin_call(regions_of(placed_), call.placement.seed);
+  if (gpu_ != nullptr) gpu_->begin_call(regions_of(placed_), call.placement.seed, call.trial, call.is_traced);
 }
 
 PendingCall::~PendingCall() {

@@ -24,6 +24,10 @@ struct Call {
   Tensors outputs;  // as they are before the call. One with an input's name is that input, updated in place
   Placement placement;
   const Case* origin = nullptr;  // the case that is being checked; a worker is not sent it
+
+  // Only for an emulated kernel.
+  std::optional<Trial> trial;
+  bool is_traced = false;  // fills EmulatedWork::events, at a cost in speed
 };
 
 struct CallResult {

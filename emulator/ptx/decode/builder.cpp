@@ -4,14 +4,16 @@
 
 #include <algorithm>
 #include <charconv>
+#include <utility>
 
+#include "core/keyed_random.h"
 #include "emulator/ptx/machine/addresses.h"
 #include "emulator/ptx/text/limits.h"
 
 namespace attncheck::emulator::ptx {
 
-ProgramBuilder::ProgramBuilder(const Module::Contents& module, const SharedLayout& layout)
-    : module_(module), layout_(layout) {
+ProgramBuilder::ProgramBuilder(const Module::Contents& module, const SharedLayout& layout, Edits edits)
+    : module_(module), layout_(layout), edits_(std::move(edits)) {
   program_.locations.emplace_back();
   program_.shared = &layout;
 }
@@ -34,6 +36,27 @@ Location ProgramBuilder::location(std::string_view file, int line, Location call
   const auto [entry, is_new] = locations_.try_emplace({line, caller, file}, program_.locations.size());
   if (is_new) program_.locations.push_back({file, line, caller});
   return entry->second;
+}
+
+const std::string* ProgramBuilder::start_statement(std::string_view text, Location location, int column) {
+  current_ = location;
+  ++statements_;
+  if (!edits_.empty()) {
+    const auto edit = edits_.find(statement());
+    return edit == edits_.end() ? nullptr : &edit->second;
+  }
+  std::string& listed = listing_.text;
+  const size_t offset = listed.size();
+  bool is_after_blank = false;
+  for (const char letter : text) {
+    const bool is_blank = letter <= ' ';
+    if (!is_blank && is_after_blank) listed += ' ';
+    if (!is_blank) listed += letter;
+    is_after_blank = is_blank;
+  }
+  listing_.statements.push_back({static_cast<int32_t>(offset), static_cast<int32_t>(listed.size() - offset),
+                                 static_cast<int32_t>(location), column});
+  return nullptr;
 }
 
 std::string ProgramBuilder::source_place() const {
@@ -79,8 +102,22 @@ void ProgramBuilder::count_text(const Function& function) {
     reject_text(function.line, "the kernel is too long once its calls are inlined");
 }
 
-Program ProgramBuilder::finish() {
+Program ProgramBuilder::finish(std::string_view kernel) {
   allocate_registers(program_, registers_);
+  if (!edits_.empty()) return std::move(program_);
+
+  listing_.name = short_name(kernel);
+  KeyedRandom id = KeyedRandom(std::hash<std::string>()(listing_.text))(kernel);
+  std::vector<std::string>& files = listing_.files;
+  for (const Program::Link& link : program_.locations) {
+    const auto file = static_cast<int32_t>(std::ranges::find(files, link.file) - files.begin());
+    if (file == std::ssize(files)) id = id(files.emplace_back(link.file));
+    listing_.places.push_back({file, link.line, static_cast<int32_t>(link.caller)});
+    id = id[file][link.line][link.caller];
+  }
+  for (const KernelListing::Statement& statement : listing_.statements) id = id[statement.place];
+  listing_.id = id.bits();
+  program_.listing = std::make_shared<const KernelListing>(std::move(listing_));
   return std::move(program_);
 }
 

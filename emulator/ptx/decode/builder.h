@@ -23,9 +23,12 @@ struct Symbol {
   int range = 0;     // as in a Declaration
 };
 
+// The texts that replace some statements, by their places in the listing.
+using Edits = std::map<int32_t, std::string>;
+
 class ProgramBuilder {
  public:
-  ProgramBuilder(const Module::Contents& module, const SharedLayout& layout);
+  ProgramBuilder(const Module::Contents& module, const SharedLayout& layout, Edits edits);
 
   const Module::Contents& module() const { return module_; }
   std::vector<Instruction>& code() { return program_.code; }
@@ -35,8 +38,11 @@ class ProgramBuilder {
   Ref carry_flag() const { return carry_; }
   Location location(std::string_view file, int line, Location caller);
 
+  // Starts the next statement, whose text has no semicolon. Gives the text that replaces it, or null.
+  const std::string* start_statement(std::string_view text, Location location, int column);
+  int32_t statement() const { return statements_ - 1; }
+
   // Of the statement that is being decoded: " at k.cu:7", or nothing without line information.
-  void move_to(Location location) { current_ = location; }
   std::string source_place() const;
 
   // Gives a function's register or variable its place. Local memory is a stack.
@@ -49,14 +55,17 @@ class ProgramBuilder {
   // Each call's function is decoded anew, so the same text can count many times.
   void count_text(const Function& function);
 
-  Program finish();
+  Program finish(std::string_view kernel);  // with a listing, unless there were edits
 
  private:
   uint64_t shared_offset(const Declaration& declaration) const;
 
   const Module::Contents& module_;
   const SharedLayout& layout_;
+  Edits edits_;
   Program program_;
+  KernelListing listing_;
+  int32_t statements_ = 0;
   Location current_ = 0;
   uint32_t registers_ = 0;
   Ref carry_ = temporary(false);

@@ -50,7 +50,7 @@ class FunctionDecoder {
     } else if (token.kind == TokenKind::directive) {
       decode_directive();
     } else if (!lexer_.take(";") && !decode_label()) {
-      decode_statement();
+      decode_or_replace_statement();
     }
   }
 
@@ -94,7 +94,9 @@ class FunctionDecoder {
       caller = known == latest_.end() ? location_of(call, call_) : known->second;
     }
     const Location location = latest_[point] = location_of(point, caller);
-    if (point[1] != 0) location_ = location;  // line 0 marks code that has no one line
+    if (point[1] == 0) return;  // line 0 marks code that has no one line
+    location_ = location;
+    column_ = static_cast<int>(point[2]);
   }
 
   bool decode_label() {
@@ -111,16 +113,28 @@ class FunctionDecoder {
     return true;
   }
 
-  void decode_statement() {
-    Operand guard;
-    if (lexer_.take("@")) {
-      guard.negated = lexer_.take("!");
-      guard.name = lexer_.expect_name();
-    }
+  void decode_or_replace_statement() {
+    const Token first = lexer_.peek();
+    if (first.kind == TokenKind::end) lexer_.reject_token("an instruction");
     const Location location =
-        location_ != 0 ? location_ : builder_.location(Program::kNoSource, lexer_.peek().line, call_);
-    builder_.move_to(location);
-    Statement statement(builder_, scopes_, lexer_, guard, location);
+        location_ != 0 ? location_ : builder_.location(Program::kNoSource, first.line, call_);
+    const std::string_view rest(std::to_address(first.text.begin()), std::to_address(function_.body.end()));
+    const std::string* replacement =
+        builder_.start_statement(rest.substr(0, rest.find(';')), location, column_);
+    if (replacement == nullptr) return decode_statement(lexer_, location);
+    lexer_.skip_past(";");
+    for (Lexer lexer(*replacement, first.line); !lexer.sees(TokenKind::end);) {
+      if (!lexer.take(";")) decode_statement(lexer, location);
+    }
+  }
+
+  void decode_statement(Lexer& lexer, Location location) {
+    Operand guard;
+    if (lexer.take("@")) {
+      guard.negated = lexer.take("!");
+      guard.name = lexer.expect_name();
+    }
+    Statement statement(builder_, scopes_, lexer, guard, location);
     const std::string_view opcode = statement.opcode();
     if (opcode == "bra" || opcode == "brx" || opcode == "ret" || opcode == "call") statement.take("uni");
     if (opcode == "bra") {
@@ -216,13 +230,14 @@ class FunctionDecoder {
   Scopes scopes_;
   Lexer lexer_;
   Location location_ = 0;
+  int column_ = 0;
   std::map<SourcePoint, Location> latest_;
   std::map<std::string_view, std::vector<Operand>> branch_tables_;
 };
 
-Program decode_kernel(const Module::Contents& module, const Kernel& kernel) {
+Program decode_kernel(const Module::Contents& module, const Kernel& kernel, const Edits& edits) {
   const Function& function = module.functions.at(kernel.name);
-  ProgramBuilder builder(module, module.layouts.at(&kernel - module.kernels.data()));
+  ProgramBuilder builder(module, module.layouts.at(&kernel - module.kernels.data()), edits);
   FunctionDecoder decoder(builder, function, nullptr, 0);
   for (size_t i = 0; i < kernel.parameters.size(); ++i) {
     const Declaration& parameter = function.parameters[i];
@@ -236,7 +251,7 @@ Program decode_kernel(const Module::Contents& module, const Kernel& kernel) {
                                               builder.source_place(), error.what()));
   }
   builder.code().push_back({.flow = Flow::exit, .steps = 1, .ptx_line = function.line});
-  return builder.finish();
+  return builder.finish(kernel.name);
 }
 
 }  // namespace
@@ -245,8 +260,28 @@ const Program& program_of(const Module& module, const Kernel& kernel) {
   Module::Contents& contents = module.contents();
   const std::lock_guard lock(contents.decoding);
   std::shared_ptr<const Program>& program = contents.programs[&kernel];
-  if (program == nullptr) program = std::make_shared<const Program>(decode_kernel(contents, kernel));
+  if (program == nullptr) program = std::make_shared<const Program>(decode_kernel(contents, kernel, {}));
   return *program;
+}
+
+std::shared_ptr<const Program> edited_program(const Module& module, const Kernel& kernel,
+                                              std::span<const CodeEdit> edits) {
+  const std::shared_ptr<const KernelListing> listing = program_of(module, kernel).listing;
+  Edits own;
+  for (const CodeEdit& edit : edits) {
+    if (edit.kernel == listing->id) own[edit.statement] = edit.text + ";";
+  }
+  Module::Contents& contents = module.contents();
+  const std::lock_guard lock(contents.decoding);
+  if (own.empty()) return contents.programs.at(&kernel);
+  auto& [last_edits, program] = contents.edited_programs[&kernel];
+  if (own != last_edits) {
+    Program edited = decode_kernel(contents, kernel, own);
+    edited.listing = listing;
+    program = std::make_shared<const Program>(std::move(edited));
+    last_edits = std::move(own);
+  }
+  return program;
 }
 
 }  // namespace attncheck::emulator::ptx

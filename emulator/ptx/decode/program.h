@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -89,6 +90,7 @@ struct Instruction {
   uint8_t unread_outputs = 0;  // a bit for each whose register no other instruction reads
   Location location = 0;
   int ptx_line = 0;
+  int32_t statement = -1;  // in the listing
 };
 
 struct BranchTarget {
@@ -109,12 +111,16 @@ struct Program {
     Location caller;  // 0 in the kernel itself
   };
 
-  // The file of a place that has no line information.
-  static constexpr std::string_view kNoSource = "PTX";
+  static constexpr std::string_view kNoSource = KernelListing::kNoSource;
 
   CallChain chain_of(Location location) const;
   bool is_in_source(Location location) const { return locations[location].file != kNoSource; }
 
+  CodeSpot spot_of(Location location, int32_t statement = -1) const {
+    return {listing->id, static_cast<int32_t>(location), statement};
+  }
+
+  std::shared_ptr<const KernelListing> listing;  // as compiled. Its places are the locations
   std::vector<Instruction> code;
   std::vector<RegisterLine> constants;
   std::vector<Link> locations;           // the first stands for none

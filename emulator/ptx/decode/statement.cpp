@@ -35,6 +35,7 @@ Statement::Statement(ProgramBuilder& builder, const Scopes& scopes, Lexer& lexer
   operands_ = parse_operands(lexer, opcode_ == "call");
   blank_.location = location;
   blank_.ptx_line = token_.line;
+  blank_.statement = builder.statement();
   if (guard.name.empty()) return;
   blank_.predicate = register_of(symbol(guard.name), guard.name, Type::pred, Fit::exact);
   // A statement that becomes several instructions may change its own guard before the last of them.

@@ -33,6 +33,7 @@ Fault Grid::fault(FaultKind kind, const Index& block, int thread, Location locat
   }
   Fault fault(kind, text);
   fault.chain = program_.chain_of(location);
+  fault.spot = program_.spot_of(location);
   fault.block = block;
   fault.thread = thread;
   return fault;
@@ -41,7 +42,10 @@ Fault Grid::fault(FaultKind kind, const Index& block, int thread, Location locat
 void Grid::add_race(const Index& block, int thread, Location location, Location other,
                     const std::string& what) {
   if (races_.size() == kMostRaces || !races_.insert(std::minmax(location, other)).second) return;
-  Race race{program_.chain_of(location), program_.chain_of(other), message(block, thread, location, what)};
+  Race race{program_.chain_of(location),
+            program_.chain_of(other),
+            message(block, thread, location, what),
+            {program_.spot_of(location), program_.spot_of(other)}};
   if (race.second < race.first) std::swap(race.first, race.second);
   result_.races.push_back(std::move(race));
 }

@@ -40,6 +40,7 @@ class Grid {
   Journal* journal() { return launch_.shared_bytes > 0 ? &journal_ : nullptr; }
   bool is_counting() const { return options_.count && !rerun_; }
   int64_t steps() const { return result_.steps; }
+  uint8_t* reached() { return reached_.data(); }  // KernelCoverage's flags, for each instruction
 
   // Where cooperative groups keep the barrier of the grid; null unless the launch is cooperative.
   const void* workspace() const { return options_.cooperative ? workspace_.data() : nullptr; }
@@ -119,6 +120,7 @@ class Grid {
   std::array<uint64_t, 2> workspace_{};
   Buffer workspace_buffer_;
   LaunchResult result_;
+  std::vector<uint8_t> reached_ = std::vector<uint8_t>(program_.code.size());
 
   std::vector<int64_t> window_;  // the order of the blocks from window_start_ on
   int64_t window_start_ = -1;

@@ -5,6 +5,8 @@
 #include <limits>
 #include <utility>
 
+#include "emulator/ptx/machine/thread_block.h"
+
 namespace attncheck::emulator::ptx {
 namespace {
 
@@ -38,6 +40,7 @@ Warp::Warp(ThreadBlock& block, const Program& program, int index)
     : index_(index),
       block_(block),
       program_(program),
+      reached_(block.grid().reached()),
       registers_(program.register_bytes / sizeof(RegisterLine)) {
   // No instruction has a constant for an output.
   banks_ = {reinterpret_cast<std::byte*>(registers_.data()),
@@ -68,10 +71,15 @@ void Warp::execute_partly(const Instruction& instruction) {
 
 void Warp::execute(const Instruction& instruction, Mask lanes) {
   active_ = lanes;
-  if (lanes == live_) {
-    instruction.run(instruction, *this);
-  } else {
-    execute_partly(instruction);
+  try {
+    if (lanes == live_) {
+      instruction.run(instruction, *this);
+    } else {
+      execute_partly(instruction);
+    }
+  } catch (Fault& fault) {
+    fault.spot.statement = instruction.statement;
+    throw;
   }
 }
 
@@ -93,6 +101,7 @@ void Warp::run_path(uint32_t next, Mask lanes, uint32_t limit, int64_t& steps) {
   int64_t left = steps;
   Path::State state = Path::State::ready;
   while (next < limit && left > 0) {
+    uint8_t& reached = reached_[next];
     const Instruction& instruction = code[next++];
     left -= instruction.steps;
     Mask chosen = lanes;
@@ -100,8 +109,10 @@ void Warp::run_path(uint32_t next, Mask lanes, uint32_t limit, int64_t& steps) {
       const uint32_t* const predicate = this->lanes(instruction.predicate);
       const Mask set = lanes_where([&](int lane) { return predicate[lane] & 1U; });
       chosen &= instruction.guard == Guard::if_true ? set : ~set;
+      if (chosen != lanes) reached |= KernelCoverage::kSkipped;
       if (chosen == 0) continue;
     }
+    reached |= KernelCoverage::kRan;
     if (instruction.flow == Flow::plain) [[likely]] {
       execute(instruction, chosen);
     } else if (instruction.flow == Flow::branch && chosen == lanes) {

@@ -88,6 +88,7 @@ class Warp {
   int index_;
   ThreadBlock& block_;
   const Program& program_;
+  uint8_t* reached_;
   std::vector<Path> paths_;
   std::vector<RegisterLine> registers_;
   std::array<Poll, 8> polls_{};  // the latest, by the index of the instruction

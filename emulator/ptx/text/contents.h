@@ -70,6 +70,8 @@ struct Module::Contents {
 
   std::mutex decoding;
   std::map<const Kernel*, std::shared_ptr<const Program>> programs;
+  std::map<const Kernel*, std::pair<std::map<int32_t, std::string>, std::shared_ptr<const Program>>>
+      edited_programs;  // each with its edits
 };
 
 // Fills in `contents` from its text.

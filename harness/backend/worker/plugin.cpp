@@ -50,7 +50,7 @@ CallResult place_and_run(const attncheck_backend& backend, const Call& call, Emu
   if (backend.synchronize != nullptr) call_backend(backend.synchronize);  // the uploads, whatever the stream
   if (gpu != nullptr) {  // a card cannot touch tensors that are in the host's memory
     gpu->begin_call(backend.device == ATTNCHECK_CPU ? std::vector<Region>() : regions_of(placed),
-                    given.schedule_seed);
+                    given.schedule_seed, call.trial, call.is_traced);
   }
   const auto start = std::chrono::steady_clock::now();
   offer_call(backend, backend.run, &given);
@@ -108,8 +108,9 @@ CallResult execute(const attncheck_backend& backend, const Call& call, EmulatedG
   CallResult result = try_call(backend, call, gpu);
   if (gpu == nullptr) return result;
   end_emulated_call(*gpu, result);
-  result.damaged =
+  const bool has_ended_badly =
       result.verdict.cannot_emulate || (result.verdict.failed() && result.verdict.kind != FailureKind::race);
+  result.damaged = has_ended_badly && !call.trial;  // a trial's faults are hidden from the library
   return result;
 }
 
