@@ -11,8 +11,6 @@
 
 namespace rc {
 template <typename T>
-class Gen;
-template <typename T>
 class Shrinkable;
 }  // namespace rc
 
@@ -37,20 +35,28 @@ struct CaseSource {
   int64_t most_trials = INT64_MAX;  // that one call of a sampler can afford
   std::vector<CaseKind> kinds;      // if there are any, cases take them in turn
 
-  // The generator of specs inside `allowed`. It takes the index because rare kinds of case are scheduled by
-  // it. A shrink may leave `allowed`, which shows only once it is built. If the settings conflict, the
-  // spec's value() rejects them.
-  rc::Gen<AnySpec> specs(int64_t index) const;
+  // A spec inside `allowed`. A shrink may leave `allowed`, which shows only once it is built. Rejects
+  // settings that conflict.
+  rc::Shrinkable<AnySpec> draw(int64_t index) const;
 
-  rc::Shrinkable<AnySpec> draw(int64_t index) const;  // from specs(index), with this source's seed
+  // The same, but with no regard to what the cases before it combine. It is quick in a source that is used
+  // once.
+  rc::Shrinkable<AnySpec> draw_unplanned(int64_t index) const;
+
+  // A spec near `parent`, which draw() or vary() of this source gave: one to three settings or sizes are
+  // changed, with what follows from them, and the tensors have other values. It depends only on the parent,
+  // the seed and `index`. A shrunk parent stands for the spec that it was shrunk from.
+  rc::Shrinkable<AnySpec> vary(const AnySpec& parent, int64_t index) const;
+
   Case build(const AnySpec& spec) const;
   Case generate(int64_t index) const;  // draws and builds
 
   std::string file_name(int64_t index) const;  // under which that case is saved
   void expect_cases() const;                   // rejects settings whose limits conflict
 
-  // Null without a file of shapes.
-  const GivenBatch* batch_of(int64_t index) const;
+  Contract narrowed_contract() const;  // whose `supports` is `allowed`
+  CaseKind kind_of(int64_t index) const;
+  const GivenBatch* batch_of(int64_t index) const;  // null without a file of shapes
 
   // The setting that keeps a case of that kind from having the batch, or empty. `batch` may be null.
   std::string conflict(const CaseKind& kind, const GivenBatch* batch) const;

@@ -111,6 +111,22 @@ class RowBuilder {
     return *this;
   }
 
+  // The classes of a size that a run combines with other settings; see SizeClasses. Each boundary has its
+  // source in docs/internals/generators.md.
+  RowBuilder classes(const std::vector<int64_t>& starts) {
+    row_->setting.classes.starts = starts;
+    return *this;
+  }
+  RowBuilder classes_times(const char* other, const std::vector<int64_t>& starts) {
+    row_->setting.classes.times = other;
+    row_->setting.classes.product_starts = starts;
+    return *this;
+  }
+  RowBuilder tile(int64_t size) {
+    row_->setting.classes.tile = size;
+    return *this;
+  }
+
   // For a choice that has no "off".
   RowBuilder shrinks_to(const char* simplest) {
     row_->setting.expect_choice(simplest);

@@ -57,7 +57,7 @@ bool has_cases(const CaseSource& source, int64_t index) {
   constexpr int kAttempts = 100;
   const DrawContext context{source.contract, source.size, index, source.most_trials};
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    Draw choices(rc::Random(KeyedRandom(index)[attempt].bits()), source.allowed);
+    Draw choices(Steering{KeyedRandom(index)[attempt].bits()}, source.allowed);
     source.operation->generator(choices, context);
     if (choices.conflict().empty()) return true;
   }
@@ -178,7 +178,7 @@ class LimitSearch {
     try {
       const CaseSource narrow = with_allowed_kinds(make_source());
       if (!has_cases(narrow, index)) return std::nullopt;
-      const AnySpec spec = narrow.draw(index).value();
+      const AnySpec spec = narrow.draw_unplanned(index).value();
       values = spec.setting_values;
       check.emplace(narrow.build(spec), narrow.contract);
     } catch (const BadInput&) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +17,7 @@ namespace attncheck {
 
 class Draw;
 class HypothesisTester;
+struct SpecOrigin;
 
 enum class Size : uint8_t { quick, full };
 inline const Names kSizeNames{"quick", "full"};
@@ -43,7 +45,8 @@ struct CaseInfo {
 struct AnySpec {
   std::function<Case(const Contract&)> build;
   std::function<std::vector<AnySpec>()> shrinks;
-  SettingValues setting_values;  // those that the tensors do not show
+  SettingValues setting_values;              // those that the tensors do not show
+  std::shared_ptr<const SpecOrigin> origin;  // how it was drawn, or the spec that it was shrunk from
 };
 
 struct DrawContext {

@@ -102,11 +102,10 @@ void AllowedSettings::expect_setting(std::string_view name) const {
 }
 
 const Setting& AllowedSettings::setting(std::string_view name) const {
+  const auto found = std::ranges::find(settings_, name, &Setting::name);
+  if (found != settings_.end()) return *found;
   Names names;
-  for (const Setting& setting : settings_) {
-    if (setting.name == name) return setting;
-    names.push_back(setting.name);
-  }
+  for (const Setting& setting : settings_) names.push_back(setting.name);
   expect_known("setting", name, names);
   throw std::logic_error("unreachable");
 }

@@ -14,6 +14,14 @@
 
 namespace attncheck {
 
+// Where real kernels change path as a size grows. Each list has the least size of every class but the first.
+struct SizeClasses {
+  std::vector<int64_t> starts;
+  std::string times;  // another setting, if the product of the two has classes too
+  std::vector<int64_t> product_starts;
+  int64_t tile = 0;  // if it matters whether the size is a multiple of this
+};
+
 struct Setting {
   enum class Kind : uint8_t { flag, choice, integer, real };
 
@@ -24,6 +32,7 @@ struct Setting {
   int64_t most = 0;
   std::optional<Value> off;   // if there is such a value, false stands for it and true for any other
   std::optional<Value> only;  // if set, the one value that a contract allows unless it names the setting
+  SizeClasses classes;        // of an integer
 
   // For legal input that few kernels take, and for every setting that is added to a released operation.
   static Setting opt_in(Setting setting, const Value& usual);
@@ -54,6 +63,7 @@ class AllowedSettings {
   // Applies NAME=VALUE, which must lie inside the present limits.
   void pin(const std::string& assignment);
 
+  const Settings& all() const { return settings_; }
   bool has(std::string_view name) const;
   void expect_setting(std::string_view name) const;
   const Setting& setting(std::string_view name) const;

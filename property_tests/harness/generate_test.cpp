@@ -25,7 +25,7 @@ TEST(Generator, LengthsMeetTheEdgesOfLargeTiles) {
 
 TEST(Settings, AMisspeltChoiceIsAnError) {
   const AllowedSettings allowed({Setting::choice("form", {"ragged", "paged"})});
-  Draw draw(rc::Random(), allowed);
+  Draw draw(Steering{}, allowed);
   EXPECT_EQ(draw.choice("form", {{"paged", 1}}), "paged");
   EXPECT_THROW(draw.choice("form", {{"ragged", 1}, {"pagde", 1}}), std::logic_error);
 }

@@ -55,7 +55,7 @@ void AttentionDraw::prefer(const std::string& name, const Json& allowed) {
 }
 
 AttentionSpec AttentionDraw::draw(const DrawContext& context) {
-  Draw inner(rc::Random(outer_.bits()), allowed_, outer_.given());
+  Draw inner(outer_, allowed_);
   AttentionSpec spec = AttentionSpec::draw(inner, context);
   if (!inner.conflict().empty()) outer_.rule_out(inner.conflict());
   if (spec.mask == Mask::none && outer_.allowed().has("mask_dtype")) outer_.leave_out("mask_dtype");
