@@ -2,7 +2,7 @@
 
     python -m engine_check.mutants.project_tests FOLDER [NAME...]
 
-A kernel's files go to FOLDER/NAME/project. `subjects.py` says where each test is, and how it compares outputs.
+A kernel's files go to FOLDER/NAME/project. `subjects.py` names each test, and gives its tolerances.
 The tests run the whole product of their parameters. Here a sample of it takes each value.
 """
 
@@ -186,7 +186,7 @@ def _flashmla_batch(lq: int, lk: list[int], heads: int) -> Inputs:
 
 
 def mla_decode() -> Cases:
-    """Lengths are equal, or normal around their mean. The longest come with fewer requests than FlashMLA's."""
+    """Lengths are equal, or normal around their mean. The longest come in smaller batches."""
 
     def varied(batch: int, lq: int, mean: int) -> list[int]:
         return list(torch.normal(mean, mean / 2, (batch,)).clamp(min=lq).int().tolist())
