@@ -2,12 +2,19 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace attncheck {
+
+// All that was compiled into one module of PTX, whether or not it is launched.
+struct ModuleOutline {
+  std::vector<std::string> kernels;                   // their full names
+  std::map<std::string, std::vector<int32_t>> lines;  // that have code, for each file
+};
 
 // The statements of PTX in one compiled kernel, with its calls inlined.
 struct KernelListing {
@@ -25,6 +32,7 @@ struct KernelListing {
     int32_t offset = 0, length = 0;  // in `text`
     int32_t place = 0;
     int32_t column = 0;
+    bool has_no_line = false;  // the compiler gave it none, so its place is that of an earlier statement
   };
 
   uint64_t id = 0;   // a hash of the rest, so it is the same in every process
@@ -33,6 +41,8 @@ struct KernelListing {
   std::vector<Place> places;       // the first stands for none
   std::vector<Statement> statements;
   std::string text;
+  std::string full_name;  // demangled
+  ModuleOutline module;   // empty if the kernel is alone in it
 
   // With its guard, and without its semicolon: "@%p1 add.s32 %r1, %r2, 1".
   std::string_view text_of(int32_t statement) const {
@@ -46,8 +56,10 @@ struct KernelListing {
 
 // What a call did in one kernel, over all its launches.
 struct KernelCoverage {
-  static constexpr uint8_t kRan = 1;      // in some thread. A branch was taken
-  static constexpr uint8_t kSkipped = 2;  // in some thread, its guard was false
+  static constexpr uint8_t kRan = 1;          // in some thread. A branch was taken
+  static constexpr uint8_t kSkipped = 2;      // in some thread, its guard was false
+  static constexpr uint8_t kChoseFirst = 4;   // in some thread, the condition of this selp was true
+  static constexpr uint8_t kChoseSecond = 8;  // or false
 
   std::shared_ptr<const KernelListing> listing;  // as compiled, whatever was edited
   std::vector<uint8_t> reached;                  // for each statement

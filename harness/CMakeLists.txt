@@ -20,7 +20,8 @@ add_stage(check attncheck_types)
 add_stage(diagnose attncheck_check)
 target_compile_options(attncheck_diagnose PRIVATE -fopenmp-simd ${optimize_under_sanitizers})
 add_stage(baseline attncheck_ops)
-set_source_files_properties(run/supports_limits.cpp PROPERTIES COMPILE_OPTIONS -O1) # it runs after every case
+set_source_files_properties(run/supports_limits.cpp run/coverage_tally.cpp run/kernel_branches.cpp
+  PROPERTIES COMPILE_OPTIONS -O1) # they run after every case
 add_stage(run attncheck_backend attncheck_baseline attncheck_shapes)
 add_stage(report attncheck_run)
 add_stage(import attncheck_run)

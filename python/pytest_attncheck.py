@@ -21,6 +21,8 @@ import pytest
 if TYPE_CHECKING:
     import attncheck
 
+_REPORTS = ("json", "junit", "html", "lcov")
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("attncheck").addoption
@@ -102,7 +104,7 @@ def _run(
             options["update_baseline"] = True
         if gate := config.getoption("attncheck_gate"):
             options["gate"] = gate
-    for name in ("json", "junit", "html"):
+    for name in _REPORTS:
         if shards > 1 and options.get(name):  # or the shards would overwrite each other's report
             stem, extension = os.path.splitext(options[name])
             options[name] = f"{stem}.shard{shard}{extension}"
@@ -112,7 +114,7 @@ def _run(
         if not any(report.counts.values()):
             pytest.skip("the test has fewer cases than shards, and none is left for this one")
         # A shard's few cases may be weak by chance, and a test must end alike however it is split.
-        whole = attncheck.check(op, kernel, **{**options, "json": None, "junit": None, "html": None})
+        whole = attncheck.check(op, kernel, **{**options, **dict.fromkeys(_REPORTS)})
         report = dataclasses.replace(whole, counts=report.counts, known_failures=report.known_failures)
     return report
 

@@ -40,7 +40,12 @@ Json add_kernel(const KernelCoverage& kernel, Case& message) {
   add_list(listing.id, "places", listing.places, message);
   add_list(listing.id, "statements", listing.statements, message);
   add_list(listing.id, "text", listing.text, message);
-  return {{"id", listing.id}, {"name", listing.name}, {"files", listing.files}};
+  return {{"id", listing.id},
+          {"name", listing.name},
+          {"files", listing.files},
+          {"full_name", listing.full_name},
+          {"module_kernels", listing.module.kernels},
+          {"module_lines", listing.module.lines}};
 }
 
 KernelCoverage kernel_in(const Json& json, const Case& message) {
@@ -50,6 +55,8 @@ KernelCoverage kernel_in(const Json& json, const Case& message) {
   const uint64_t id = json.at("id");
   if (!received.contains(id)) {
     KernelListing listing{id, json.at("name"), json.at("files")};
+    listing.full_name = json.at("full_name");
+    listing.module = {json.at("module_kernels"), json.at("module_lines")};
     read_list(id, "places", message, listing.places);
     read_list(id, "statements", message, listing.statements);
     read_list(id, "text", message, listing.text);

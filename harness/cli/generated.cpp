@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
+#include "harness/report/code_coverage.h"
 #include "harness/report/comparison.h"
 #include "harness/report/json.h"
 #include "harness/report/text.h"
@@ -69,10 +70,7 @@ class ComparingPrinter : public Printer {
 
   void operation_started(const CaseSource& source) override { comparison_.start(source); }
 
-  void case_done(const RunReport& report, const CaseRecord& record) override {
-    comparison_.add(record.index);
-    Printer::case_done(report, record);
-  }
+  void case_checked(int64_t index, const AnySpec& spec) override { comparison_.add(index, spec); }
 
   void operation_done(const RunReport& report) override {
     Printer::operation_done(report);
@@ -125,7 +123,10 @@ int run(const Names& backends, const RunOptions& options, const ReportPaths& pat
     }
     fmt::print("{}", unused_entries_text(options, backends));
     Printer printer;
-    for (LiveReport& live : runs) run_backend(live, printer);
+    for (LiveReport& live : runs) {
+      run_backend(live, printer);
+      fmt::print("{}", code_text(live.report()));
+    }
     fmt::print("{}", update_text(runs.front().report()));
   }));
 }
@@ -143,6 +144,7 @@ int compare(const std::string& old_backend, RunOptions options, const ReportPath
   };
   const int status = status_of(run_and_report(runs, {paths, json_of, print_unfinished}, [&] {
     run_backend(runs.front(), printer.emplace(old_backend, options));
+    fmt::print("{}", code_text(runs.front().report()));
   }));
   if (status == kRight && !printer->comparison().compared_any())
     reject("nothing was compared: {} ran none of the cases", old_backend);

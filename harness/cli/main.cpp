@@ -186,6 +186,7 @@ class CommandLine {
     path(app, "--json", "Write the results as JSON", reports_.json);
     path(app, "--junit", "Write the results as JUnit XML", reports_.junit);
     path(app, "--html", "Write the results as one self-contained page", reports_.html);
+    path(app, "--lcov", "With --emulate: write the kernels' line and branch coverage as lcov", reports_.lcov);
   }
 
   void add_baseline_options(CLI::App* app) {

@@ -1,6 +1,7 @@
 // `merge`: the shards of a run, as the whole run.
 #include "core/error.h"
 #include "harness/cli/commands.h"
+#include "harness/report/code_coverage.h"
 #include "harness/report/comparison.h"
 #include "harness/report/json.h"
 #include "harness/report/shards.h"
@@ -15,6 +16,8 @@ int merge(const std::vector<Path>& files, const ReportPaths& paths) {
   std::vector<SavedReport> merged = merge_shards(files);
   std::vector<RunReport> reports;
   for (SavedReport& saved : merged) reports.push_back(std::move(saved.run));
+  if (!paths.lcov.empty() && !reports[0].options.emulation)
+    reject("--lcov needs shards that were run with --emulate");
 
   const std::string& old_backend = merged[0].old_backend;
   const std::vector<ComparedOperation>& compared = merged[0].compared;
@@ -26,6 +29,7 @@ int merge(const std::vector<Path>& files, const ReportPaths& paths) {
       fmt::print("{}{}", first_failures_text(report, operation), summary_text(report, operation));
       if (i < compared.size()) fmt::print("{}", comparison_text(old_backend, compared[i]));
     }
+    fmt::print("{}", code_text(report));
   }
   write_reports(reports, {paths, [&](const RunReport& report) {
                             return old_backend.empty() ? to_json(report)

@@ -13,6 +13,7 @@
 #include "harness/ops/registry.h"
 #include "harness/python/emulation_actions.h"
 #include "harness/python/message.h"
+#include "harness/report/code_coverage.h"
 #include "harness/report/json.h"
 #include "harness/report/report_files.h"
 #include "harness/report/text.h"
@@ -127,7 +128,8 @@ std::string report_text(const RunReport& report) {
   const OperationReport& operation = report.operations.at(0);
   std::string text = options.emulation ? printable(run_title(report)) + "\n" : "";
   text += selection_text(report) + unused_entries_text(options, {options.backend});
-  text += first_failures_text(report, operation) + summary_text(report, operation) + update_text(report);
+  text += first_failures_text(report, operation) + summary_text(report, operation) + code_text(report) +
+          update_text(report);
   if (!report.incomplete.empty()) text += detail_line("stopped", report.incomplete);
   return text;
 }
@@ -136,8 +138,8 @@ std::string report_text(const RunReport& report) {
 
 Json check_generated(const Json& request, const KernelFn& kernel) {
   const RunOptions options = options_from(request);
-  const ReportPaths paths{path_from(request, "json"), path_from(request, "junit"),
-                          path_from(request, "html")};
+  const ReportPaths paths{path_from(request, "json"), path_from(request, "junit"), path_from(request, "html"),
+                          path_from(request, "lcov")};
   expect_usable(paths, options, {options.backend}, "");
   CrashRecorder recorder(absolute(options.out));
   bool lost = false;

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "harness/report/code_coverage.h"
 #include "harness/report/heat.h"
 #include "harness/report/text.h"
 #include "harness/run/shared_features.h"
@@ -33,6 +34,7 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
                {"seconds", record.time.count()}};
   for (const auto& [name, value] : largest_values(result.setting_values))
     json["settings"][name] = to_json(value);
+  if (record.varied_from) json["varied_from"] = *record.varied_from;
   if (result.is_empty) json["empty"] = true;
   if (result.verdict.cannot_emulate) json["cannot_emulate"] = true;
   if (result.verdict.method == Method::by_distribution) json["power"] = result.verdict.typical_bound;
@@ -166,6 +168,7 @@ std::string to_json(const RunReport& report) {
   if (!options.baseline.empty()) json["baseline"] = options.baseline.string();
   if (!report.baseline_update.empty()) json["baseline_update"] = report.baseline_update;
   if (options.emulation) json["emulated"] = options.emulation.text;
+  if (!report.code.kernels.empty()) json["code"] = to_json(report.code);
   if (!report.notes.empty()) json["notes"] = report.notes;
   if (!report.incomplete.empty()) json["incomplete"] = report.incomplete;
   for (const auto& [op, reason] : report.left_out)

@@ -5,6 +5,7 @@
 #include "core/files.h"
 #include "core/json.h"
 #include "harness/ops/registry.h"
+#include "harness/report/code_coverage.h"
 #include "harness/report/heat.h"
 
 namespace attncheck {
@@ -101,6 +102,7 @@ CaseRecord case_from(const Fields& f) {
     for (const auto& item : f.at("settings").items())
       record.result.setting_values.emplace_back(item.key(), json_value(item.value(), item.key()));
   }
+  if (f.has("varied_from")) record.varied_from = f.count("varied_from");
   Verdict& verdict = record.result.verdict;
   verdict.cannot_emulate = f.flag("cannot_emulate");
   if (f.has("power")) {
@@ -236,6 +238,7 @@ SavedReport report_from(const Json& json) {
   RunReport& run = saved.run;
   run.left_out =
       f.list("left_out", [](const Fields& op) { return LeftOut{op.text("op"), op.text("reason")}; });
+  if (f.has("code")) run.code = code_from(f.at("code"));
   if (f.has("notes")) run.notes = f.names("notes");
   run.known_failures = f.list("known_failures", known_failure_from);
   run.incomplete = f.text_or_empty("incomplete");

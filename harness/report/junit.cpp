@@ -52,8 +52,9 @@ std::string junit_suites(const RunReport& report) {
     }
     for (const CaseRecord& record : operation.cases) {
       const Verdict& verdict = record.result.verdict;
-      text += fmt::format(R"(    <testcase classname="{}" name="seed {} case {}" time="{:.3f}">)", suite,
-                          report.options.seed, record.index, record.time.count());
+      const std::string origin = record.varied_from ? "varied" : fmt::format("seed {}", report.options.seed);
+      text += fmt::format(R"(    <testcase classname="{}" name="{} case {}" time="{:.3f}">)", suite, origin,
+                          record.index, record.time.count());
       if (!record.known.empty()) {
         text += fmt::format(R"(<skipped message="known failure: {}"/>)", markup(record.known));
       } else if (verdict.failed()) {

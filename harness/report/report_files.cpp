@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "harness/report/code_coverage.h"
 #include "harness/report/html.h"
 #include "harness/report/json.h"
 #include "harness/report/junit.h"
@@ -32,7 +33,7 @@ fs::path resolved(const fs::path& path) { return weakly_canonical(absolute(path)
 std::vector<std::pair<std::string, fs::path>> asked_for(const ReportPaths& paths, std::string_view prefix) {
   std::vector<std::pair<std::string, fs::path>> asked;
   for (const auto& [option, path] :
-       {std::pair{"json", paths.json}, {"junit", paths.junit}, {"html", paths.html}}) {
+       {std::pair{"json", paths.json}, {"junit", paths.junit}, {"html", paths.html}, {"lcov", paths.lcov}}) {
     if (!path.empty()) asked.emplace_back(fmt::format("{}{}", prefix, option), path);
   }
   return asked;
@@ -60,6 +61,7 @@ void write_reports(const std::vector<RunReport>& reports, const Reporting& repor
   });
   write(reporting.paths.junit, [&] { return to_junit(reports); });
   write(reporting.paths.html, [&] { return to_html(reports); });
+  write(reporting.paths.lcov, [&] { return to_lcov(reports); });
   if (!errors.empty()) reject("{}", join(errors, "; "));
 }
 
@@ -77,6 +79,8 @@ void expect_usable(const ReportPaths& paths, const std::vector<InputFile>& input
 
 void expect_usable(const ReportPaths& paths, const RunOptions& options, const Names& backends,
                    std::string_view prefix) {
+  if (!paths.lcov.empty() && !options.emulation)
+    reject("{0}lcov needs {0}emulate, since only the emulated GPU sees which lines a kernel reaches", prefix);
   expect_usable(paths, inputs_of(options, backends), prefix);
   for (const auto& [who, path] : asked_for(paths, prefix)) {
     const fs::path target = resolved(path);
@@ -89,7 +93,8 @@ void expect_usable(const ReportPaths& paths, const RunOptions& options, const Na
 
 std::vector<RunReport> run_and_report(std::deque<LiveReport>& runs, Reporting reporting,
                                       const std::function<void()>& work) {
-  for (fs::path* path : {&reporting.paths.json, &reporting.paths.junit, &reporting.paths.html}) {
+  for (fs::path* path :
+       {&reporting.paths.json, &reporting.paths.junit, &reporting.paths.html, &reporting.paths.lcov}) {
     if (!path->empty()) *path = absolute(*path);  // a kernel in this process may change directory
   }
   const ReportSink write = [&](const std::vector<RunReport>& reports) { write_reports(reports, reporting); };

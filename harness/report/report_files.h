@@ -18,9 +18,10 @@ struct ReportPaths {
   std::filesystem::path json;
   std::filesystem::path junit;
   std::filesystem::path html;
+  std::filesystem::path lcov;
 };
 
-// For use before the run. Messages call the paths `json`, `junit` and `html`, after `prefix`.
+// For use before the run. Messages call the paths `json`, `junit`, `html` and `lcov`, after `prefix`.
 void expect_usable(const ReportPaths& paths, const std::vector<InputFile>& inputs, std::string_view prefix);
 void expect_usable(const ReportPaths& paths, const RunOptions& options, const Names& backends,
                    std::string_view prefix);

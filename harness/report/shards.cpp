@@ -49,14 +49,16 @@ void add_facts(const SavedReport& saved, Lines& facts) {
   facts.emplace_back("gate", join(gates));
 }
 
-// A run that was not cut short has exactly these cases.
+// A run that was not cut short has exactly these cases, and any number of varied ones.
 void expect_its_cases(const RunOptions& options, const OperationReport& operation) {
   int64_t wanted = options.shard;
   for (const CaseRecord& record : operation.cases) {
+    if (record.varied_from) continue;
     if (record.index != wanted) break;
     wanted += options.shards;
   }
-  const int64_t count = std::ssize(operation.cases);
+  const int64_t count =
+      std::ranges::count_if(operation.cases, [](const CaseRecord& c) { return !c.varied_from; });
   if (wanted != options.shard + count * options.shards || (!options.time && wanted < options.cases))
     reject("it lacks case {} of {}", wanted, operation.op);
   if (!options.time && count > 0 && operation.cases.back().index >= options.cases)
@@ -133,6 +135,7 @@ void add_operation(OperationReport& part, OperationReport& whole) {
 }
 
 void add_shard(SavedReport& part, SavedReport& whole) {
+  whole.run.code.add(part.run.code);
   for (size_t i = 0; i < whole.run.operations.size(); ++i)
     add_operation(part.run.operations.at(i), whole.run.operations[i]);
   for (size_t i = 0; i < whole.compared.size(); ++i) {
@@ -149,7 +152,7 @@ void put_in_order(SavedReport& whole) {
   whole.run.options.shard = 0;
   whole.run.options.shards = 1;
   for (OperationReport& operation : whole.run.operations) {
-    std::ranges::sort(operation.cases, {}, &CaseRecord::index);
+    std::ranges::sort(operation.cases, {}, &CaseRecord::order);
     if (operation.baseline)
       std::ranges::sort(operation.baseline->cases, {},
                         [](const BaselineRecord& c) { return c.record.index; });

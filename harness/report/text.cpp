@@ -118,7 +118,9 @@ std::string run_title(const RunReport& report) {
 std::string case_title(const RunReport& report, const CaseRecord& record) {
   if (record.is_stored) return fmt::format("case {} of the baseline", record.index);
   const int64_t steps = record.result.shrink_steps;
-  return fmt::format("case {} of seed {}{}", record.index, report.options.seed,
+  const std::string origin = record.varied_from ? fmt::format(", a variation of case {}", *record.varied_from)
+                                                : fmt::format(" of seed {}", report.options.seed);
+  return fmt::format("case {}{}{}", record.index, origin,
                      steps == 0 ? "" : ", shrunk in " + count_of(steps, "step"));
 }
 

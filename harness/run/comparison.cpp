@@ -76,10 +76,10 @@ void Comparison::start(const CaseSource& source) {
   operations_.push_back({source.operation->name, old_contract_.has_value(), {}});
 }
 
-void Comparison::add(int64_t index) {
+void Comparison::add(int64_t index, const AnySpec& spec) {
   if (!old_contract_) return;
   const Operation& operation = *source_->operation;
-  const Case c = CaseCheck(source_->generate(index), source_->contract).record();
+  const Case c = CaseCheck(source_->build(spec), source_->contract).record();
   const Attempt before = attempt(before_, operation, c, *old_contract_, options_);
   const Attempt after = attempt(after_, operation, c, source_->contract, options_);
   ComparedCase compared{

@@ -43,7 +43,7 @@ class Comparison {
   Comparison(const std::string& old_backend, const RunOptions& options);
 
   void start(const CaseSource& source);
-  void add(int64_t index);
+  void add(int64_t index, const AnySpec& spec);
 
   const std::string& old_backend() const { return before_.name(); }
   std::vector<ComparedOperation> operations() const;  // so far; any thread may ask

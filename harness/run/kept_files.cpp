@@ -57,6 +57,8 @@ std::string kept_tensors(const Bytes& bytes, Writer writer) {
 // modules that it imports and the contract in its decorator, so this goes by what the file holds.
 std::string kept_content(const fs::path& path, Writer writer) {
   if (path.extension() == ".py" || fs::canonical(path).extension() == ".py") return "Python source";
+  if (contains({".cu", ".cuh", ".h", ".hpp", ".cpp"}, fs::canonical(path).extension().string()))
+    return "C++ source";
   const Bytes bytes = map_file(path);
   const std::string_view text(reinterpret_cast<const char*>(bytes.data.get()), bytes.size);
   if (text.starts_with("\177ELF")) return "a program or a library";

@@ -18,10 +18,10 @@ constexpr int64_t kCasesWithSettings = 2000;
 void insert_by_index(OperationReport& operation, CaseRecord& record) {
   CaseResult& result = record.result;
   result.smallest = {};
-  if (!result.verdict.failed() && record.index >= kCasesWithSettings) result.setting_values = {};
+  if (!result.verdict.failed() && record.order().first >= kCasesWithSettings) result.setting_values = {};
   result.smallest_verdict.map = nullptr;
   if (result.verdict.map) result.verdict.map = result.verdict.map->coarse();
-  operation.cases.insert(std::ranges::upper_bound(operation.cases, record.index, {}, &CaseRecord::index),
+  operation.cases.insert(std::ranges::upper_bound(operation.cases, record.order(), {}, &CaseRecord::order),
                          record);
 }
 

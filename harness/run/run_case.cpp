@@ -74,7 +74,11 @@ Diagnosis diagnose_shrunk(const CaseSource& source, int64_t index, const Shrunk&
 
 CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& kernel,
                     const ShrinkTime& shrink_time, const OnFailure& on_failure) {
-  const rc::Shrinkable<AnySpec> spec = source.draw(index);
+  return run_spec(source, source.draw(index), index, kernel, shrink_time, on_failure);
+}
+
+CaseResult run_spec(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, int64_t index,
+                    const KernelFn& kernel, const ShrinkTime& shrink_time, const OnFailure& on_failure) {
   CheckedSpec checked = check_spec(source, spec.value(), kernel);
   CaseResult result{checked.judged.verdict, checked.summary, checked.setting_values,
                     source.allowed.features_of(checked.setting_values), checked.is_empty};

@@ -36,4 +36,8 @@ CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& ker
                     const ShrinkTime& shrink_time, const OnFailure& on_failure = nullptr);
 CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& kernel, Seconds shrink_time);
 
+// For any spec of the source. The diagnosis tries its cause on the cases that follow `index`.
+CaseResult run_spec(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, int64_t index,
+                    const KernelFn& kernel, const ShrinkTime& shrink_time, const OnFailure& on_failure);
+
 }  // namespace attncheck

@@ -8,6 +8,7 @@
 #include "harness/run/baseline_report.h"
 #include "harness/run/known_failures.h"
 #include "harness/run/selection.h"
+#include "harness/run/source_coverage.h"
 #include "harness/run/supports_advice.h"
 
 namespace attncheck {
@@ -37,7 +38,7 @@ void read_shard(std::string_view text, std::string_view what, RunOptions& option
 
 struct OperationReport {
   std::string op;
-  std::vector<CaseRecord> cases;  // by index
+  std::vector<CaseRecord> cases;  // by their order()
   Names features;                 // all that the run could have covered
   Seconds time{};
   CountsByKernel emulated;  // if the run is: what the cases did as they were generated
@@ -68,6 +69,7 @@ struct RunReport {
   std::string incomplete;                     // why the run ended early, if it did
   std::string baseline_update;                // what became of a baseline that was to be updated
   std::map<std::string, std::string> inputs;  // checksums of the files that decide the cases and the verdicts
+  SourceCoverage code;  // if the run is emulated: what its cases reached as they were generated
 
   int64_t count(Outcome outcome) const;
   int64_t known() const;

@@ -1,5 +1,7 @@
 #include "harness/run/runner.h"
 
+#include <rapidcheck.h>
+
 #include <algorithm>
 #include <atomic>
 #include <deque>
@@ -12,6 +14,7 @@
 #include "core/parallel.h"
 #include "harness/backend/processor_name.h"
 #include "harness/run/baseline_run.h"
+#include "harness/run/case_pool.h"
 #include "harness/run/input_checksums.h"
 
 namespace attncheck {
@@ -27,20 +30,24 @@ constexpr int64_t kLeastCasesIfUndecided = 20;
 
 constexpr size_t kShrunkRefusals = 3;  // each with another message
 
+// Nearly each of a run's first cases reaches new code, so variations start only after this many.
+constexpr int64_t kCasesBeforeVarying = 32;
+
 class OperationRun {
  public:
   OperationRun(const CaseSource& source, const Kernels& kernels, LiveReport& live, RunObserver& observer,
-               std::optional<Seconds> time)
+               CoverageTally& tally, std::optional<Seconds> time)
       : source_(source),
         kernels_(kernels),
         live_(live),
         options_(live.report().options),
         observer_(observer),
+        tally_(tally),
         time_(time) {}
 
   void work(const KernelFn& kernel) {
     try {
-      for (int64_t index = start_case(); index >= 0; index = start_case()) run_and_record(kernel, index);
+      while (const std::optional<Task> task = start_case()) run_and_record(kernel, *task);
     } catch (...) {
       abandoned_ = true;
       throw;
@@ -63,6 +70,16 @@ class OperationRun {
   }
 
  private:
+  struct Task {
+    int64_t drawn = 0;                       // the index of the latest drawn case
+    std::optional<CasePool::Parent> parent;  // if this is not that case, but the variation that follows it
+
+    int64_t index() const { return parent ? kVariedIndices + drawn : drawn; }
+  };
+
+  // A baseline stores only cases that can be drawn again, so its update spends no time on others.
+  bool varies() const { return time_ && options_.emulation && !options_.update_baseline; }
+
   Seconds elapsed() const { return Clock::now() - start_; }
 
   bool has_time() const {
@@ -71,14 +88,20 @@ class OperationRun {
            (taken_ < kLeastCasesIfUndecided && !so_far.cases.empty() && !so_far.undecided().empty());
   }
 
-  // The case's index, or -1 if there is no more to do.
-  int64_t start_case() {
+  // Nothing, if there is no more to do.
+  std::optional<Task> start_case() {
     const std::lock_guard lock(mutex_);
-    const int64_t index = options_.shard + taken_ * options_.shards;
-    if (abandoned_ || kernels_.is_lost() || (time_ ? !has_time() : index >= options_.cases)) return -1;
-    ++taken_;
-    observer_.case_started(index);
-    return index;
+    Task task{options_.shard + taken_ * options_.shards};
+    if (abandoned_ || kernels_.is_lost() || (time_ ? !has_time() : task.drawn >= options_.cases)) return {};
+    if (!pool_.empty() && task.drawn >= kVariedIndices) return {};
+    is_varying_ = !is_varying_ && taken_ >= kCasesBeforeVarying && !pool_.empty();
+    if (is_varying_) {
+      task = {task.drawn - options_.shards, pool_.take_turn()};
+    } else {
+      ++taken_;
+    }
+    observer_.case_started(task.index());
+    return task;
   }
 
   const KnownFailure* excuse_for(const CaseResult& result) const {
@@ -97,10 +120,14 @@ class OperationRun {
     return is_shrunk ? options_.shrink_time : Seconds(0);
   }
 
-  void run_and_record(const KernelFn& kernel, int64_t index) {
+  void run_and_record(const KernelFn& kernel, const Task& task) {
     const auto start = Clock::now();
+    const int64_t index = task.index();
+    const rc::Shrinkable<AnySpec> spec =
+        task.parent ? source_.vary(task.parent->spec, index) : source_.draw(index);
     const auto record_of = [&](const CaseResult& result) {
       CaseRecord record{index, result, {}, Clock::now() - start};
+      if (task.parent) record.varied_from = task.parent->index;
       if (result.verdict.failed()) record.saved = options_.out / source_.file_name(index);
       if (const KnownFailure* known = excuse_for(result)) record.known = known->reason;
       return record;
@@ -112,8 +139,9 @@ class OperationRun {
       if (!has_failed) work.push_back(called.work);
       return called;
     };
-    CaseResult result = run_case(
-        source_, index, observed, [this](const CaseResult& failed) { return shrink_time_for(failed); },
+    CaseResult result = run_spec(
+        source_, spec, task.drawn, observed,
+        [this](const CaseResult& failed) { return shrink_time_for(failed); },
         [&](const CaseResult& failed) {
           has_failed = true;
           live_.hold(record_of(failed));
@@ -123,16 +151,22 @@ class OperationRun {
 
     const std::lock_guard lock(mutex_);
     record = live_.add(std::move(record));
+    Novelty novelty = Novelty::none;
     live_.change([&](RunReport& report) {
       report.operations.back().time = elapsed();
       for (const EmulatedWork& call : work) {
         for (const auto& [name, counts] : call.counts) report.operations.back().emulated[name] += counts;
+        for (const KernelCoverage& launched : call.coverage)
+          novelty = std::max(novelty, tally_.add(launched, report.code));
       }
       if (options_.emulation && result.verdict.outcome == Outcome::pass && !result.is_empty &&
           std::ranges::all_of(work, [](const EmulatedWork& call) { return call.counts.empty(); }))
         ++report.operations.back().unlaunched;
       count_for_known_failures(result, work);
     });
+    // The variations of a failure would mostly fail again, and those of a skipped case be skipped.
+    if (varies() && result.verdict.outcome == Outcome::pass) pool_.offer({index, spec.value()}, novelty);
+    observer_.case_checked(index, spec.value());
     observer_.case_done(live_.report(), record);
   }
 
@@ -153,14 +187,17 @@ class OperationRun {
   LiveReport& live_;
   const RunOptions& options_;
   RunObserver& observer_;
+  CoverageTally& tally_;
   std::optional<Seconds> time_;
   std::span<KnownFailure> known_;
   Clock::time_point start_;
-  int64_t taken_ = 0;
+  int64_t taken_ = 0;  // drawn cases
+  CasePool pool_;
+  bool is_varying_ = false;  // the latest case is a variation
   std::set<std::string> refusals_;
   int64_t failures_ = 0;
   std::atomic<bool> abandoned_ = false;
-  std::mutex mutex_;  // for the three counts, the observer, and the report's cases
+  std::mutex mutex_;  // for the counts, the pool, the observer, and the report's cases
 };
 
 std::string processor_of(const Kernels& kernels, const Emulation& emulation) {
@@ -191,13 +228,14 @@ void run_cases(LiveReport& live, const Kernels& kernels, RunObserver& observer) 
   for (int job = 0; job < jobs; ++job)
     kernel_of_job.push_back(excusing_races(kernels.for_job(job), options.known_failures, options.backend));
 
+  CoverageTally tally;
   observer.started(live.report());
   for (const CaseSource& source : sources) {
     live.change([&](RunReport& report) {
       report.operations.push_back({source.operation->name, {}, source.allowed.features(), {}});
     });
     observer.operation_started(source);
-    OperationRun run(source, kernels, live, observer,
+    OperationRun run(source, kernels, live, observer, tally,
                      options.time ? std::optional(*options.time / sources.size()) : std::nullopt);
     run.add_known_failures(kernel_of_job[0]);
     if (jobs == 1) {

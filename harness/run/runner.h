@@ -15,6 +15,7 @@ class RunObserver {
   virtual void started(const RunReport& /*report*/) {}
   virtual void operation_started(const CaseSource& /*source*/) {}  // which lasts as long as the run
   virtual void case_started(int64_t /*index*/) {}
+  virtual void case_checked(int64_t /*index*/, const AnySpec& /*spec*/) {}  // just before case_done
   virtual void case_done(const RunReport& /*report*/, const CaseRecord& /*record*/) {}
   virtual void operation_done(const RunReport& /*report*/) {}
 };

@@ -134,6 +134,7 @@ def check(
     json: PathLike | None = None,
     junit: PathLike | None = None,
     html: PathLike | None = None,
+    lcov: PathLike | None = None,
 ) -> Report:
     """Runs `kernel(inputs, params)` or `kernel(inputs, params, outputs)` on generated cases of `op`.
 
@@ -151,7 +152,7 @@ def check(
     if settings and not isinstance(settings, Mapping):
         raise ValueError(f"settings is {settings!r}, but must be a dict, such as {{'causal': True}}")
     folder = Path("failures", folder_name(marked.name)) if out is None else Path(out)
-    files = {"known_failures": known_failures, "json": json, "junit": junit, "html": html}
+    files = {"known_failures": known_failures, "json": json, "junit": junit, "html": html, "lcov": lcov}
     files |= {"model": model, "shapes": shapes, "baseline": baseline}
     contract = marked.contract if contract is None else contract
     files["contract_file"] = None if isinstance(contract, Mapping) else contract or None

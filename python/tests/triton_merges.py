@@ -61,6 +61,16 @@ def copy_rows(source, target):
     target.store([tl.program_id(0), 0], source.load([tl.program_id(0), 0]))
 
 
+@triton.jit(do_not_specialize=["count", "stored"])
+def copy_masked(source, target, count, stored):
+    at = tl.arange(0, 128)
+    values = tl.load(source + at, mask=at < count)  # line of a whole load
+    values = tl.where(values < count, values, 7)  # line of a choice
+    tl.store(target + at, values, mask=at < stored)  # line of a masked store
+    if stored > count:
+        tl.debug_barrier()  # line of a dead barrier
+
+
 def launch(inputs, out, lse):
     merge[(lse.numel(),)]((inputs["outs"], inputs["lses"]), out, lse, lse.numel(), 0.5, 2**40, 32)
 
@@ -68,6 +78,12 @@ def launch(inputs, out, lse):
 @marked
 def right(inputs, params, outputs):
     launch(inputs, outputs["out"], outputs["lse"])
+
+
+@marked
+def uses_masks(inputs, params, outputs):
+    copy_masked[(1,)](torch.zeros(128, device="cuda"), torch.zeros(5, device="cuda"), 128, 5)
+    right(inputs, params, outputs)
 
 
 @marked

@@ -38,7 +38,8 @@ Location ProgramBuilder::location(std::string_view file, int line, Location call
   return entry->second;
 }
 
-const std::string* ProgramBuilder::start_statement(std::string_view text, Location location, int column) {
+const std::string* ProgramBuilder::start_statement(std::string_view text, Location location, int column,
+                                                   bool has_no_line) {
   current_ = location;
   ++statements_;
   if (!edits_.empty()) {
@@ -55,7 +56,7 @@ const std::string* ProgramBuilder::start_statement(std::string_view text, Locati
     is_after_blank = is_blank;
   }
   listing_.statements.push_back({static_cast<int32_t>(offset), static_cast<int32_t>(listed.size() - offset),
-                                 static_cast<int32_t>(location), column});
+                                 static_cast<int32_t>(location), column, has_no_line});
   return nullptr;
 }
 
@@ -102,11 +103,13 @@ void ProgramBuilder::count_text(const Function& function) {
     reject_text(function.line, "the kernel is too long once its calls are inlined");
 }
 
-Program ProgramBuilder::finish(std::string_view kernel) {
+Program ProgramBuilder::finish(const std::string& kernel) {
   allocate_registers(program_, registers_);
   if (!edits_.empty()) return std::move(program_);
 
   listing_.name = short_name(kernel);
+  listing_.full_name = demangled(kernel);
+  if (module_.outline) listing_.module = *module_.outline;
   KeyedRandom id = KeyedRandom(std::hash<std::string>()(listing_.text))(kernel);
   std::vector<std::string>& files = listing_.files;
   for (const Program::Link& link : program_.locations) {

@@ -39,7 +39,7 @@ class ProgramBuilder {
   Location location(std::string_view file, int line, Location caller);
 
   // Starts the next statement, whose text has no semicolon. Gives the text that replaces it, or null.
-  const std::string* start_statement(std::string_view text, Location location, int column);
+  const std::string* start_statement(std::string_view text, Location location, int column, bool has_no_line);
   int32_t statement() const { return statements_ - 1; }
 
   // Of the statement that is being decoded: " at k.cu:7", or nothing without line information.
@@ -55,7 +55,7 @@ class ProgramBuilder {
   // Each call's function is decoded anew, so the same text can count many times.
   void count_text(const Function& function);
 
-  Program finish(std::string_view kernel);  // with a listing, unless there were edits
+  Program finish(const std::string& kernel);  // with a listing, unless there were edits
 
  private:
   uint64_t shared_offset(const Declaration& declaration) const;

@@ -94,7 +94,8 @@ class FunctionDecoder {
       caller = known == latest_.end() ? location_of(call, call_) : known->second;
     }
     const Location location = latest_[point] = location_of(point, caller);
-    if (point[1] == 0) return;  // line 0 marks code that has no one line
+    has_no_line_ = point[1] == 0;  // which marks code that has no one line
+    if (has_no_line_) return;
     location_ = location;
     column_ = static_cast<int>(point[2]);
   }
@@ -120,7 +121,7 @@ class FunctionDecoder {
         location_ != 0 ? location_ : builder_.location(Program::kNoSource, first.line, call_);
     const std::string_view rest(std::to_address(first.text.begin()), std::to_address(function_.body.end()));
     const std::string* replacement =
-        builder_.start_statement(rest.substr(0, rest.find(';')), location, column_);
+        builder_.start_statement(rest.substr(0, rest.find(';')), location, column_, has_no_line_);
     if (replacement == nullptr) return decode_statement(lexer_, location);
     lexer_.skip_past(";");
     for (Lexer lexer(*replacement, first.line); !lexer.sees(TokenKind::end);) {
@@ -231,6 +232,7 @@ class FunctionDecoder {
   Lexer lexer_;
   Location location_ = 0;
   int column_ = 0;
+  bool has_no_line_ = false;
   std::map<SourcePoint, Location> latest_;
   std::map<std::string_view, std::vector<Operand>> branch_tables_;
 };
@@ -259,6 +261,7 @@ Program decode_kernel(const Module::Contents& module, const Kernel& kernel, cons
 const Program& program_of(const Module& module, const Kernel& kernel) {
   Module::Contents& contents = module.contents();
   const std::lock_guard lock(contents.decoding);
+  if (!contents.outline && contents.kernels.size() > 1) contents.outline = outline_of(contents);
   std::shared_ptr<const Program>& program = contents.programs[&kernel];
   if (program == nullptr) program = std::make_shared<const Program>(decode_kernel(contents, kernel, {}));
   return *program;

@@ -134,6 +134,12 @@ void decode_set(Statement& s) {
   }
 }
 
+template <class Word>
+void run_select(const Instruction& instruction, Warp& warp) {
+  warp.note_choice(instruction, instruction.operands[3]);
+  lanewise<select<Word>>(instruction, warp);
+}
+
 // selp chooses by a predicate, and slct by a sign.
 void decode_select(Statement& s) {
   const Type type = s.need_type("b16 b32 b64 s16 u16 s32 u32 s64 u64 f32 f64");
@@ -146,7 +152,7 @@ void decode_select(Statement& s) {
     if (tested == Type::f32 && s.take("ftz")) choice = s.compute(flush_handler(tested), false, {choice});
     choice = s.compute(compare_handler(tested), false, {choice, s.constant(0)}, Truth{0, 1, 1, 0});
   }
-  s.emit(ATTNCHECK_FOR_WIDTH(select, type), {s.output(0, type)},
+  s.emit(is_wide(type) ? run_select<uint64_t> : run_select<uint32_t>, {s.output(0, type)},
          {s.input(1, type), s.input(2, type), choice});
 }
 

@@ -57,6 +57,16 @@ void Warp::start(Mask lanes) {
   std::fill_n(banks_[0], program_.undefined_bytes, std::byte{0});
 }
 
+void Warp::note_choice(const Instruction& instruction, Ref condition) {
+  constexpr uint8_t kBoth = KernelCoverage::kChoseFirst | KernelCoverage::kChoseSecond;
+  uint8_t& reached = reached_[&instruction - program_.code.data()];
+  if ((reached & kBoth) == kBoth) return;
+  const uint32_t* const predicate = lanes(condition);
+  const Mask set = lanes_where([&](int lane) { return predicate[lane] & 1U; });
+  if ((active_ & set) != 0) reached |= KernelCoverage::kChoseFirst;
+  if ((active_ & ~set) != 0) reached |= KernelCoverage::kChoseSecond;
+}
+
 void Warp::execute_partly(const Instruction& instruction) {
   std::array<std::array<RegisterLine, 2>, Instruction::kMostOutputs> before;
   for (int i = 0; i < instruction.output_count; ++i) {

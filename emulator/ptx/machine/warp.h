@@ -48,6 +48,9 @@ class Warp {
     return reinterpret_cast<Word*>(banks_[ref.is_constant() ? 1 : 0] + ref.place());
   }
 
+  // Records which way the condition of a selp went.
+  void note_choice(const Instruction& instruction, Ref condition);
+
   // Stops the warp after this instruction. Its block runs it again once the barrier is complete.
   void wait_at_barrier() { is_at_barrier_ = true; }
 

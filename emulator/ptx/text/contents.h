@@ -6,12 +6,14 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "core/kernel_code.h"
 #include "emulator/device/allocations.h"
 #include "emulator/ptx/module.h"
 #include "emulator/ptx/text/syntax.h"
@@ -69,6 +71,7 @@ struct Module::Contents {
   Allocations allocations;  // likewise
 
   std::mutex decoding;
+  std::optional<ModuleOutline> outline;  // once one of several kernels is decoded
   std::map<const Kernel*, std::shared_ptr<const Program>> programs;
   std::map<const Kernel*, std::pair<std::map<int32_t, std::string>, std::shared_ptr<const Program>>>
       edited_programs;  // each with its edits
@@ -76,6 +79,9 @@ struct Module::Contents {
 
 // Fills in `contents` from its text.
 void parse_module(Module::Contents& contents);
+
+// Decodes no instruction, so it accepts any body.
+ModuleOutline outline_of(const Module::Contents& contents);
 
 // Gives a module's variables their memory and their first values.
 class VariableParser {

@@ -1,0 +1,41 @@
+#include "harness/run/source_coverage.h"
+
+#include <bit>
+
+namespace attncheck {
+
+std::map<Branch, Directions> FileCoverage::source_branches() const {
+  std::map<Branch, Directions> best;
+  for (const auto& [branch, directions] : branches) {
+    Directions& most = best[{branch.line, branch.column, branch.kind}];
+    if (std::popcount(directions) > std::popcount(most)) most = directions;
+  }
+  return best;
+}
+
+void CoverageCounts::add(const FileCoverage& file) {
+  lines += std::ssize(file.lines);
+  for (const auto& [line, is_reached] : file.lines) reached_lines += is_reached ? 1 : 0;
+  for (const auto& [branch, taken] : file.source_branches()) {
+    directions += 2;
+    reached_directions += std::popcount(taken);
+  }
+}
+
+void SourceCoverage::add(const SourceCoverage& more) {
+  for (const auto& [path, file] : more.files) {
+    FileCoverage& own = files[path];
+    for (const auto& [line, is_reached] : file.lines) own.lines[line] |= is_reached;
+    for (const auto& [branch, directions] : file.branches) own.branches[branch] |= directions;
+  }
+  for (const auto& [name, ids] : more.kernels) kernels[name].insert(ids.begin(), ids.end());
+  without_lines.insert(more.without_lines.begin(), more.without_lines.end());
+}
+
+CoverageCounts SourceCoverage::counts() const {
+  CoverageCounts counts;
+  for (const auto& [path, file] : files) counts.add(file);
+  return counts;
+}
+
+}  // namespace attncheck
