@@ -51,9 +51,10 @@ _MIXED = ((1, 1328), (5, 18), (129, 463))
 _DECODE = ((1, 523), (1, 37), (1, 2011))
 
 
-def _vllm_batch(lengths: Sequence[tuple[int, int]], heads: int, kv_heads: int, head_dim: int) -> Inputs:
+def _vllm_batch(lengths: Sequence[tuple[int, int]], head_counts: Sequence[int], head_dim: int) -> Inputs:
     """Each entry of the table is a random page. vLLM has 2,048 or 32,768 pages, and this has 256."""
     pages, page_size = 256, 16
+    heads, kv_heads = head_counts
     lq, lk = zip(*lengths, strict=True)
     return {
         "q": _normal(_BF16, sum(lq), heads, head_dim),
@@ -72,12 +73,12 @@ def _vllm_params(window: int, softcap: float, num_splits: int = 0) -> dict[str, 
 def attention() -> Cases:
     features = product((0, 256), (0, 50))
     for lengths, head_dim, (window, softcap) in product((_MIXED, _DECODE), (40, 72, 80, 128, 256), features):
-        heads = ((4, 4), (8, 2))[torch.randint(2, ())]
-        yield "paged", _vllm_batch(lengths, *heads, head_dim), _vllm_params(window, softcap)
+        heads = ((4, 4), (8, 2))[int(torch.randint(2, ()))]
+        yield "paged", _vllm_batch(lengths, heads, head_dim), _vllm_params(window, softcap)
     for lengths, heads, head_dim, window, softcap in _dealt(
         6, (_MIXED, _DECODE), ((4, 4), (8, 2)), (80, 128, 256), (0, 256), (0, 50)
     ):
-        inputs = _vllm_batch(lengths, *heads, head_dim)
+        inputs = _vllm_batch(lengths, heads, head_dim)
         for name, descale in (("q", "q_descale"), ("k_cache", "k_descale"), ("v_cache", "v_descale")):
             inputs |= {name: inputs[name].to(_FP8), descale: torch.ones(len(lengths), heads[1])}
         yield "fp8", inputs, _vllm_params(window, softcap)
@@ -89,7 +90,7 @@ def unified_attention() -> Cases:
         for heads, head_dim, (window, softcap) in _dealt(
             8, ((8, 2), (5, 1), (4, 4)), (128, 256), list(product((0, 64, 128, 256), (0, 50)))
         ):
-            yield "paged", _vllm_batch(lengths, *heads, head_dim), _vllm_params(window, softcap, num_splits)
+            yield "paged", _vllm_batch(lengths, heads, head_dim), _vllm_params(window, softcap, num_splits)
 
 
 def _extend_batch(lengths: Sequence[tuple[int, int]], heads: int, kv_heads: int, head_dim: int) -> Inputs:
