@@ -105,7 +105,7 @@ SUBJECTS = {
             "window": {"out": Tolerance(rtol=1e-3, atol=1e-3)},
         },
         settings=_TRITON_BF16
-        | {"head_dim": "80", "unequal_head_dims": "false", "group": "3", "mask_dtype": "bool"}
+        | {"head_dim": "80", "unequal_head_dims": "false", "group": "3"}
         | {"window_left": "-1,127", "softcap": "0,50"},
     ),
     "flashinfer_decode": Subject(
