@@ -84,7 +84,7 @@ struct CodeEdit {
 // worker that has made a trial is replaced before it makes an ordinary call.
 struct Trial {
   std::vector<CodeEdit> edits;  // of two for one statement, the later counts
-  int64_t steps = 0;            // if not 0, the budget
+  int64_t steps = 0;            // if not 0, a call that needs more has a fault
 };
 
 // An instruction at which a value went wrong, as a traced call shows it.

@@ -19,10 +19,12 @@ add_stage(backend/worker attncheck_backend)
 add_stage(check attncheck_types)
 add_stage(diagnose attncheck_check)
 target_compile_options(attncheck_diagnose PRIVATE -fopenmp-simd ${optimize_under_sanitizers})
+add_stage(mutate attncheck_types)
+add_stage(locate attncheck_check attncheck_mutate)
 add_stage(baseline attncheck_ops)
 set_source_files_properties(run/supports_limits.cpp run/coverage_tally.cpp run/kernel_branches.cpp
   PROPERTIES COMPILE_OPTIONS -O1) # they run after every case
-add_stage(run attncheck_backend attncheck_baseline attncheck_shapes)
+add_stage(run attncheck_backend attncheck_baseline attncheck_locate attncheck_shapes)
 add_stage(report attncheck_run)
 add_stage(import attncheck_run)
 # The only part of it that loops over elements.

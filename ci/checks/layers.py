@@ -30,11 +30,13 @@ MAY_INCLUDE = {
     "harness/check": "harness/types",
     "harness/judge": "harness/types reference",
     "harness/diagnose": "harness/types harness/check",
+    "harness/mutate": "harness/types",
+    "harness/locate": "harness/types harness/check harness/mutate",
     "harness/ops": "harness/types harness/generate harness/judge harness/diagnose reference",
     "harness/baseline": "harness/types harness/generate harness/check harness/ops/input_contents.h",
     "harness/run": (
         "harness/types harness/generate harness/check harness/diagnose harness/backend harness/ops "
-        "harness/baseline"
+        "harness/baseline harness/mutate harness/locate"
     ),
     "harness/report": "harness/types harness/run harness/ops/registry.h",
     "harness/import": "harness/types harness/check harness/backend harness/run harness/ops/registry.h",

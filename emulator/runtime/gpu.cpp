@@ -144,6 +144,11 @@ void Gpu::run(const ptx::Module& module, const ptx::Kernel& kernel, ptx::LaunchO
     add_work(kernel, ptx::launch(module, kernel, options));
   } catch (const ptx::CannotRun& error) {
     if (error.reason != Reason::budget) throw;
+    if (trial_ && trial_->steps > 0) {
+      throw ptx::Fault(ptx::FaultKind::deadlock,
+                       fmt::format("kernel {} has not ended after {} warp-instructions",
+                                   ptx::short_name(kernel.name), budget));
+    }
     throw ptx::CannotRun(
         Reason::budget,
         fmt::format(

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/report/report_files.h"
+#include "harness/run/mutation.h"
 #include "harness/run/runner.h"
 
 namespace attncheck::cli {
@@ -33,6 +34,7 @@ struct FileOptions {
 
 int run(const Names& backends, const RunOptions& options, const ReportPaths& paths);
 int compare(const std::string& old_backend, RunOptions options, const ReportPaths& paths);
+int mutate(MutationOptions options, const Path& json);
 int merge(const std::vector<Path>& files, const ReportPaths& paths);
 int gen(const CaseOptions& options, const std::string& backend, const Path& folder);
 

@@ -1,5 +1,6 @@
 // The command line's grammar; docs/guide/command-line.md is the reference.
 #include <CLI/CLI.hpp>
+#include <charconv>
 #include <cstdio>
 
 #include "core/error.h"
@@ -14,6 +15,14 @@ namespace {
 constexpr double kMostSeconds = 1e7;
 constexpr const char* kBackendHelp = "cuda, hip, emu-cuda, emu-hip, a library's path or FILE.py:FUNCTION; ";
 
+uint32_t mutant_id(const std::string& text) {
+  uint32_t id = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), id, 16);
+  if (text.size() != 8 || error != std::errc() || end != text.data() + text.size())
+    reject("--mutant is '{}', but must be the 8 hexadecimal digits that mutate printed", text);
+  return id;
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -21,6 +30,7 @@ class CommandLine {
     app_.require_subcommand(1);
     app_.footer("Exit status: 0 right, 1 wrong, 2 bad input or usage, 3 undecided, 77 no such device here.");
     add_run();
+    add_mutate();
     add_merge();
     add_gen();
     add_file_commands();
@@ -200,6 +210,47 @@ class CommandLine {
         ->needs(file);
   }
 
+  void add_mutate() {
+    CLI::App* app =
+        command(app_, "mutate", "Change a kernel's PTX, and list the changes that no case notices", [this] {
+          mutation_.run = run_;
+          mutation_.files = files_.files;
+          return mutate(mutation_, reports_.json);
+        });
+    CLI::Option* saved = cases(app, "CASE", "Case files, or folders of them, in place of generated cases");
+    backend(app, "default: cuda");
+    add_case_options(app);
+    app->get_option("--emulate")->required();
+    number(app, "--mutants", "The size of the sample; default 50", mutation_.mutants, int64_t{1},
+           int64_t{1} << 40);
+    app->add_option_function<Names>(
+           "--mutant",
+           [this](const Names& ids) {
+             std::ranges::transform(ids, std::back_inserter(mutation_.ids), mutant_id);
+           },
+           "This mutant, in place of a sample; may be repeated")
+        ->allow_extra_args(false)
+        ->type_name("ID")
+        ->excludes("--mutants");
+    CLI::Option* rtol =
+        number(app, "--rtol", "Judge by allclose with the unchanged kernel", mutation_.rtol, 0.0, 1e9);
+    CLI::Option* atol = number(app, "--atol", "Likewise", mutation_.atol, 0.0, 1e9);
+    rtol->type_name("X")->needs(atol);
+    atol->type_name("X")->needs(rtol);
+    app->add_option("--compare", mutation_.compared,
+                    "An output that allclose compares; may be repeated; default: all")
+        ->allow_extra_args(false)
+        ->type_name("OUTPUT")
+        ->needs(rtol);
+    seconds(app, "--locate-time", "Search this long for each caught mutant's line, as run does for a bug",
+            mutation_.locate_time)
+        ->excludes(rtol);
+    for (const char* name : {"--op", "--cases", "--size", "--set", "--model", "--shapes", "--locate-time"})
+      saved->excludes(name);
+    known_failures(app, "A list whose races are harmless");
+    path(app, "--json", "Write the results as JSON", reports_.json);
+  }
+
   void add_merge() {
     CLI::App* app = command(app_, "merge", "Join the JSON reports of a run's shards",
                             [this] { return merge(files_.files, reports_); });
@@ -313,6 +364,7 @@ class CommandLine {
   FileOptions files_;
   Params thresholds_;
   FaultOptions faults_;
+  MutationOptions mutation_;
   ReportPaths reports_;
   Names backends_;
   std::string op_;

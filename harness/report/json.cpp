@@ -140,11 +140,19 @@ Json known_failure_json(const KnownFailure& known) {
 
 }  // namespace
 
+Json to_json(const std::vector<SuspectLine>& lines) {
+  Json json = Json::array();
+  for (const SuspectLine& suspect : lines)
+    json.push_back({{"line", suspect.line}, {"reason", suspect.reason}});
+  return json;
+}
+
 Json to_json(const Diagnosis& diagnosis) {
   return {{"cause", diagnosis.cause},
           {"likely", diagnosis.likely},
           {"unsure", diagnosis.unsure},
-          {"passes", diagnosis.passes}};
+          {"passes", diagnosis.passes},
+          {"where", to_json(diagnosis.where)}};
 }
 
 std::string to_json(const RunReport& report) {

@@ -8,6 +8,7 @@
 
 namespace attncheck {
 
+nlohmann::json to_json(const std::vector<SuspectLine>& lines);
 nlohmann::json to_json(const Diagnosis& diagnosis);
 std::string to_json(const RunReport& report);
 

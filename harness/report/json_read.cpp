@@ -88,6 +88,9 @@ void read_failure(const Fields& f, CaseRecord& record) {
   const Fields diagnosis = f.object("diagnosis");
   result.diagnosis = {diagnosis.text("cause"), diagnosis.text("likely"), diagnosis.text("unsure"),
                       diagnosis.text("passes")};
+  result.diagnosis.where = diagnosis.list("where", [](const Fields& suspect) {
+    return SuspectLine{suspect.text("line"), suspect.text("reason")};
+  });
   record.saved = f.text("path");
   record.replay = f.text("replay");
   record.known = f.text_or_empty("known");

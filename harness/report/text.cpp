@@ -27,6 +27,9 @@ std::string wrapped(std::string_view label, const Names& words) {
 Lines diagnosis_lines(const Diagnosis& diagnosis) {
   Lines lines{{"likely", diagnosis.likely}, {"unsure", diagnosis.unsure}, {"passes", diagnosis.passes}};
   std::erase_if(lines, [](const auto& line) { return line.second.empty(); });
+  for (const SuspectLine& suspect : diagnosis.where)
+    lines.emplace_back(&suspect == diagnosis.where.data() ? "where" : "",
+                       suspect.line + ": " + suspect.reason);
   return lines;
 }
 

@@ -9,6 +9,7 @@
 
 #include "harness/diagnose/diagnose.h"
 #include "harness/diagnose/passing_neighbours.h"
+#include "harness/locate/locate.h"
 
 namespace attncheck {
 namespace {
@@ -33,6 +34,7 @@ struct Shrunk {
   int64_t steps = 0;
   std::optional<JudgedCase> unshrunk;  // if there was a step
   std::vector<SettingValues> passing;  // cases one step simpler than the smallest
+  AnySpec spec;                        // of the smallest
 };
 
 // Takes the first simpler case that fails in the same way, until none does or the time is up. A fault never
@@ -41,7 +43,7 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
               const KernelFn& kernel, Seconds time, const std::function<void(const Shrunk&)>& on_step) {
   const auto deadline = std::chrono::steady_clock::now() + time;
   const FailureKind kind = failed.judged.verdict.kind;
-  Shrunk shrunk{std::move(failed)};
+  Shrunk shrunk{.smallest = std::move(failed), .spec = spec.value()};
   rc::Seq<rc::Shrinkable<AnySpec>> candidates = spec.shrinks();
   while (std::chrono::steady_clock::now() < deadline) {
     const auto candidate = candidates.next();
@@ -53,6 +55,7 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
                (!tried.judged.verdict.refusal || shrunk.smallest.judged.verdict.refusal)) {
       if (shrunk.steps++ == 0) shrunk.unshrunk = std::move(shrunk.smallest.judged);
       shrunk.smallest = std::move(tried);
+      shrunk.spec = candidate->value();
       shrunk.passing.clear();
       on_step(shrunk);
       candidates = candidate->shrinks();
@@ -70,7 +73,26 @@ Diagnosis diagnose_shrunk(const CaseSource& source, int64_t index, const Shrunk&
   return diagnose(failure, source.contract, kernel, time);
 }
 
+std::vector<SuspectLine> locate_shrunk(const CaseSource& source, int64_t index, const Shrunk& shrunk,
+                                       const KernelFn& kernel, Seconds time) {
+  const std::vector<AnySpec> simpler = shrunk.spec.shrinks();
+  const RelatedCases related{[&](int64_t n) {
+                               return n < std::ssize(simpler) ? std::optional(source.build(simpler[n]))
+                                                              : std::nullopt;
+                             },
+                             [&](int64_t n) { return source.generate(index + n); }};
+  return locate(shrunk.smallest.judged.c, related, source.contract, kernel, time);
+}
+
 }  // namespace
+
+std::vector<SuspectLine> shrink_and_locate(const CaseSource& source, int64_t index, const KernelFn& kernel,
+                                           Seconds time) {
+  const rc::Shrinkable<AnySpec> spec = source.draw(index);
+  const Shrunk shrunk = shrink(source, spec, check_spec(source, spec.value(), kernel), kernel, time,
+                               [](const Shrunk& /*so_far*/) {});
+  return locate_shrunk(source, index, shrunk, kernel, time);
+}
 
 CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& kernel,
                     const ShrinkTime& shrink_time, const OnFailure& on_failure) {

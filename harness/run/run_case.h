@@ -40,4 +40,8 @@ CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& ker
 CaseResult run_spec(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, int64_t index,
                     const KernelFn& kernel, const ShrinkTime& shrink_time, const OnFailure& on_failure);
 
+// The lines that a run would name for this case, which fails on an emulated kernel.
+std::vector<SuspectLine> shrink_and_locate(const CaseSource& source, int64_t index, const KernelFn& kernel,
+                                           Seconds time);
+
 }  // namespace attncheck

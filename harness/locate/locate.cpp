@@ -1,0 +1,128 @@
+#include "harness/locate/locate.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "harness/locate/repair.h"
+#include "harness/locate/slice.h"
+#include "harness/mutate/mutant.h"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kMostSimplerCases = 8;
+constexpr int64_t kMostOtherCases = 16;
+constexpr double kShareForCases = 0.25;  // of the time
+
+class Locator {
+ public:
+  Locator(const Contract& contract, const KernelFn& kernel, Seconds time)
+      : contract_(contract), kernel_(kernel), time_(time) {}
+
+  std::vector<SuspectLine> lines(const Case& failing, const RelatedCases& related) {
+    const auto start = std::chrono::steady_clock::now();
+    add_case(failing, [this](Call call) {
+      call.is_traced = true;
+      CallResult result = kernel_(call);
+      last_call_ = result.work;
+      return result;
+    });
+    if (cases_.failing.empty() || cases_.failing[0].work.coverage.empty()) return {};
+
+    cases_.deadline = start + time_ * kShareForCases;
+    add_cases(related.simpler, kMostSimplerCases);
+    add_cases(related.others, kMostOtherCases);
+    cases_.deadline = start + time_;
+    const Spectrum spectrum(cases_);
+
+    const FailureKind kind = cases_.failing[0].check.verdict().kind;
+    if (kind != FailureKind::race) {
+      for (const TracedEvent& event : last_call_.events) name(event.spot, event.what);
+    }
+    name(last_call_.fault, "the fault is here");
+    if (kind == FailureKind::race || last_call_.fault.kernel != 0) name_races();
+    name_address_slice();
+    for (const SuspectLine& line : spectrum.lines_of_failures()) name(line);
+    if (const std::optional<SuspectLine> repair = find_repair(cases_, spectrum, near_fault_, kernel_)) {
+      std::erase_if(lines_, [&](const SuspectLine& old) { return old.line == repair->line; });
+      lines_.insert(lines_.begin(), *repair);
+    }
+    lines_.resize(std::min(lines_.size(), kMostSuspectLines));
+    return lines_;
+  }
+
+ private:
+  // A failure of another kind may come from another bug.
+  void add_case(Case c, const KernelFn& kernel) {
+    CoveredCase covered{CaseCheck(std::move(c), contract_)};
+    const Verdict& verdict = covered.check.run(recording_work(kernel, covered.work));
+    if (verdict.outcome == Outcome::pass && !covered.check.is_empty()) {
+      cases_.passing.push_back(std::move(covered));
+    } else if (verdict.failed() &&
+               (cases_.failing.empty() || verdict.kind == cases_.failing[0].check.verdict().kind)) {
+      cases_.failing.push_back(std::move(covered));
+    }
+  }
+
+  void add_cases(const CaseList& list, int64_t most) {
+    for (int64_t n = 0; list && n < most && !cases_.is_out_of_time(); ++n) {
+      std::optional<Case> c = list(n);
+      if (!c) break;
+      add_case(std::move(*c), kernel_);
+    }
+  }
+
+  const KernelCoverage* kernel_of(const CodeSpot& spot) const {
+    const std::vector<KernelCoverage>& kernels = cases_.failing[0].work.coverage;
+    const auto found = std::ranges::find(kernels, spot.kernel,
+                                         [](const KernelCoverage& kernel) { return kernel.listing->id; });
+    return found == kernels.end() ? nullptr : &*found;
+  }
+
+  void name(const SuspectLine& suspect) {
+    if (std::ranges::count(lines_, suspect.line, &SuspectLine::line) == 0) lines_.push_back(suspect);
+  }
+
+  void name(const CodeSpot& spot, const std::string& reason) {
+    if (const KernelCoverage* kernel = kernel_of(spot)) name({kernel->listing->chain_of(spot.place), reason});
+  }
+
+  void name_races() {
+    for (const Race& race : last_call_.races) {
+      name(race.spots[0], "the later access of a race");
+      name(race.spots[1], "the earlier access of a race");
+    }
+  }
+
+  void name_address_slice() {
+    const CodeSpot& fault = last_call_.fault;
+    const KernelCoverage* kernel = kernel_of(fault);
+    if (kernel == nullptr || fault.statement < 0) return;
+    const KernelListing& listing = *kernel->listing;
+    for (const int32_t statement : address_slice(*kernel, fault.statement)) {
+      near_fault_.insert(cases_.sites.of(kernel->listing).site_of(statement));
+      name({listing.chain_of(listing.statements[statement].place), "computes the fault's address or mask"});
+    }
+  }
+
+  const Contract& contract_;
+  const KernelFn& kernel_;
+  Seconds time_;
+  CoveredCases cases_;
+  EmulatedWork last_call_;  // of the smallest case
+  std::unordered_set<uint64_t> near_fault_;
+  std::vector<SuspectLine> lines_;
+};
+
+}  // namespace
+
+std::vector<SuspectLine> locate(const Case& failing, const RelatedCases& related, const Contract& contract,
+                                const KernelFn& kernel, Seconds time) {
+  try {
+    return Locator(contract, kernel, time).lines(failing, related);
+  } catch (const BadInput&) {  // the failure is reported all the same
+    return {};
+  }
+}
+
+}  // namespace attncheck
