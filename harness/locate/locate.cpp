@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "harness/locate/code_patterns.h"
 #include "harness/locate/repair.h"
-#include "harness/locate/slice.h"
 #include "harness/mutate/mutant.h"
 
 namespace attncheck {
@@ -12,7 +12,8 @@ namespace {
 
 constexpr int64_t kMostSimplerCases = 8;
 constexpr int64_t kMostOtherCases = 16;
-constexpr double kShareForCases = 0.25;  // of the time
+constexpr double kShareForCases = 0.25;      // of the time
+constexpr double kRoundingError = 1.0 / 32;  // relative; a few roundings of 16 bits, or of a logit
 
 class Locator {
  public:
@@ -35,17 +36,17 @@ class Locator {
     cases_.deadline = start + time_;
     const Spectrum spectrum(cases_);
 
-    const FailureKind kind = cases_.failing[0].check.verdict().kind;
-    if (kind != FailureKind::race) {
-      for (const TracedEvent& event : last_call_.events) name(event.spot, event.what);
+    name_direct_evidence();
+    const std::optional<Repair> repair = find_repair(cases_, spectrum, near_fault_, kernel_);
+    if (repair) {
+      std::erase_if(lines_, [&](const SuspectLine& old) { return old.line == repair->suspect.line; });
+      lines_.insert(
+          repair->is_detour ? lines_.begin() + std::min<int64_t>(std::ssize(lines_), 2) : lines_.begin(),
+          repair->suspect);
     }
-    name(last_call_.fault, "the fault is here");
-    if (kind == FailureKind::race || last_call_.fault.kernel != 0) name_races();
-    name_address_slice();
-    for (const SuspectLine& line : spectrum.lines_of_failures()) name(line);
-    if (const std::optional<SuspectLine> repair = find_repair(cases_, spectrum, near_fault_, kernel_)) {
-      std::erase_if(lines_, [&](const SuspectLine& old) { return old.line == repair->line; });
-      lines_.insert(lines_.begin(), *repair);
+    if (!repair || repair->is_detour) {
+      for (const SuspectLine& line : weaker_) name(line);
+      for (const SuspectLine& line : spectrum.lines_of_failures()) name(line);
     }
     lines_.resize(std::min(lines_.size(), kMostSuspectLines));
     return lines_;
@@ -87,21 +88,40 @@ class Locator {
     if (const KernelCoverage* kernel = kernel_of(spot)) name({kernel->listing->chain_of(spot.place), reason});
   }
 
-  void name_races() {
+  void name_direct_evidence() {
+    const Verdict& verdict = cases_.failing[0].check.verdict();
+    const bool is_race = verdict.kind == FailureKind::race;
+    if (!is_race) {
+      for (const TracedEvent& event : last_call_.events) name(event.spot, event.what);
+    }
+    name_access(last_call_.fault, "the fault is here");
     for (const Race& race : last_call_.races) {
-      name(race.spots[0], "the later access of a race");
-      name(race.spots[1], "the earlier access of a race");
+      if (verdict.detail.find(race.message) == std::string::npos)
+        continue;  // the others may be known to be harmless
+      name_access(race.spots[0], "the later access of the race");
+      name_access(race.spots[1], "the earlier access of the race");
+    }
+    if (verdict.kind == FailureKind::wrong && verdict.rms_error < kRoundingError * verdict.magnitude) {
+      for (const KernelCoverage& kernel : cases_.failing[0].work.coverage) {
+        for (const int32_t statement : short_roundings(kernel))
+          weaker_.push_back(
+              {line_of(kernel, statement), "rounds to 16 bits or fewer, and the error is small"});
+      }
     }
   }
 
-  void name_address_slice() {
-    const CodeSpot& fault = last_call_.fault;
-    const KernelCoverage* kernel = kernel_of(fault);
-    if (kernel == nullptr || fault.statement < 0) return;
-    const KernelListing& listing = *kernel->listing;
-    for (const int32_t statement : address_slice(*kernel, fault.statement)) {
+  static std::string line_of(const KernelCoverage& kernel, int32_t statement) {
+    return kernel.listing->chain_of(kernel.listing->statements[statement].place);
+  }
+
+  void name_access(const CodeSpot& spot, const std::string& reason) {
+    const KernelCoverage* kernel = kernel_of(spot);
+    if (kernel == nullptr) return;
+    name(spot, reason);
+    for (const int32_t statement : address_slice(*kernel, spot)) {
       near_fault_.insert(cases_.sites.of(kernel->listing).site_of(statement));
-      name({listing.chain_of(listing.statements[statement].place), "computes the fault's address or mask"});
+      weaker_.push_back(
+          {line_of(*kernel, statement), "helps to compute the address or the mask of that access"});
     }
   }
 
@@ -112,6 +132,7 @@ class Locator {
   EmulatedWork last_call_;  // of the smallest case
   std::unordered_set<uint64_t> near_fault_;
   std::vector<SuspectLine> lines_;
+  std::vector<SuspectLine> weaker_;  // for use if no change mends the kernel
 };
 
 }  // namespace

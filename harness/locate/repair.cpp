@@ -62,56 +62,91 @@ std::vector<Mutant> candidates(CoveredCases& cases, const Spectrum& spectrum,
   return ordered;
 }
 
+using Lines = std::unordered_set<uint64_t>;
+
 class RepairSearch {
  public:
-  RepairSearch(CoveredCases& cases, const KernelFn& kernel) : cases_(cases), kernel_(kernel) {}
+  RepairSearch(CoveredCases& cases, const KernelFn& kernel) : cases_(cases), kernel_(kernel) {
+    for (const CoveredCase& covered : cases.failing) add_lines(covered.work, failing_lines_);
+  }
 
-  bool can_edit() const { return can_edit_; }
-
-  // On a tiny case, many changes hide a bug by chance. So all the other cases must pass too.
-  bool mends(const Mutant& mutant) {
-    const auto passes = [&](const CoveredCase& covered) {
-      return !cases_.is_out_of_time() && passes_with(mutant, covered);
-    };
-    return std::ranges::all_of(cases_.failing, passes) && std::ranges::all_of(cases_.passing, passes);
+  std::optional<Repair> run(std::vector<Mutant> left) {
+    std::optional<Repair> detour;
+    int tried = 0;
+    for (auto next = left.begin(); next != left.end() && can_edit_ && !cases_.is_out_of_time(); ++next) {
+      ++tried;
+      const std::optional<Lines> avoided = lines_avoided_by(*next);
+      if (!avoided) continue;
+      if (getenv("RDEBUG"))
+        fmt::print(stderr, "repair at {} of {} avoids {}\n", tried, left.size(), avoided->size());
+      if (avoided->size() <= kMostAvoidedLines) return Repair{suspect(*next, ""), false};
+      if (detour) continue;
+      detour = {suspect(*next, fmt::format("; but none then runs {} lines that they ran", avoided->size())),
+                true};
+      std::stable_partition(next + 1, left.end(), [&](const Mutant& mutant) {
+        return avoided->contains(mutant.sites->line_of(mutant.statement));
+      });
+    }
+    if (getenv("RDEBUG")) fmt::print(stderr, "no repair after {} of {}\n", tried, left.size());
+    return detour;
   }
 
  private:
-  bool passes_with(const Mutant& mutant, const CoveredCase& covered) {
+  // A change that leaves more lines unused has probably just led the cases around the bug.
+  static constexpr size_t kMostAvoidedLines = 3;
+
+  void add_lines(const EmulatedWork& work, Lines& lines) {
+    for (const KernelCoverage& kernel : work.coverage) {
+      const Sites& sites = cases_.sites.of(kernel.listing);
+      for (int32_t statement = 0; statement < std::ssize(kernel.reached); ++statement) {
+        if (kernel.reached[statement] != 0) lines.insert(sites.line_of(statement));
+      }
+    }
+  }
+
+  // Nothing unless all the cases pass: on one tiny case, many changes hide a bug by chance.
+  std::optional<Lines> lines_avoided_by(const Mutant& mutant) {
+    EmulatedWork work;
+    for (const std::vector<CoveredCase>* list : {&cases_.failing, &cases_.passing}) {
+      for (const CoveredCase& covered : *list) {
+        if (!passes_with(mutant, covered, work)) return std::nullopt;
+      }
+    }
+    Lines reached;
+    add_lines(work, reached);
+    Lines avoided = failing_lines_;
+    std::erase_if(avoided, [&](uint64_t line) { return reached.contains(line); });
+    return avoided;
+  }
+
+  bool passes_with(const Mutant& mutant, const CoveredCase& covered, EmulatedWork& work) {
     CaseCheck check(covered.check.record(), covered.check.contract());
-    const Verdict& verdict =
-        check.run(mutated(kernel_, {mutant}, cases_.sites, covered.work.coverage, budget_for(covered)));
+    const Verdict& verdict = check.run(recording_work(
+        mutated(kernel_, {mutant}, cases_.sites, covered.work.coverage, budget_for(covered)), work));
     if (verdict.outcome == Outcome::skip && !verdict.cannot_emulate) can_edit_ = false;
     return verdict.outcome == Outcome::pass || verdict.outcome == Outcome::weak;
   }
 
+  SuspectLine suspect(const Mutant& mutant, const std::string& caveat) const {
+    const size_t passing = cases_.passing.size();
+    return {mutant.line(),
+            fmt::format("if {} in `{}`, {}{}{}", mutant.change.words,
+                        mutant.sites->listing().text_of(mutant.statement),
+                        count_of(std::ssize(cases_.failing), "failing case passes", "failing cases pass"),
+                        passing == 0 ? "" : fmt::format(", and {} more still do", passing), caveat)};
+  }
+
   CoveredCases& cases_;
   const KernelFn& kernel_;
+  Lines failing_lines_;
   bool can_edit_ = true;
 };
 
 }  // namespace
 
-std::optional<SuspectLine> find_repair(CoveredCases& cases, const Spectrum& spectrum,
-                                       const std::unordered_set<uint64_t>& first, const KernelFn& kernel) {
-  RepairSearch search(cases, kernel);
-  int tried = 0;
-  const std::vector<Mutant> all = candidates(cases, spectrum, first);
-  for (const Mutant& mutant : all) {
-    if (cases.is_out_of_time() || !search.can_edit()) break;
-    ++tried;
-    if (!search.mends(mutant)) continue;
-    if (getenv("RDEBUG")) fmt::print(stderr, "repair at {} of {}\n", tried, all.size());
-    const size_t passing = cases.passing.size();
-    return SuspectLine{
-        mutant.line(),
-        fmt::format("if {} in `{}`, {}{}", mutant.change.words,
-                    mutant.sites->listing().text_of(mutant.statement),
-                    count_of(std::ssize(cases.failing), "failing case passes", "failing cases pass"),
-                    passing == 0 ? "" : fmt::format(", and {} more still do", passing))};
-  }
-  if (getenv("RDEBUG")) fmt::print(stderr, "no repair after {} of {}\n", tried, all.size());
-  return std::nullopt;
+std::optional<Repair> find_repair(CoveredCases& cases, const Spectrum& spectrum,
+                                  const std::unordered_set<uint64_t>& first, const KernelFn& kernel) {
+  return RepairSearch(cases, kernel).run(candidates(cases, spectrum, first));
 }
 
 }  // namespace attncheck

@@ -8,8 +8,13 @@
 
 namespace attncheck {
 
+struct Repair {
+  SuspectLine suspect;
+  bool is_detour = false;  // it may only keep the cases from reaching the bug
+};
+
 // The changes at the sites in `first` are tried before the rest.
-std::optional<SuspectLine> find_repair(CoveredCases& cases, const Spectrum& spectrum,
-                                       const std::unordered_set<uint64_t>& first, const KernelFn& kernel);
+std::optional<Repair> find_repair(CoveredCases& cases, const Spectrum& spectrum,
+                                  const std::unordered_set<uint64_t>& first, const KernelFn& kernel);
 
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 #include <tuple>
+#include <utility>
 
 #include "core/json.h"
 #include "harness/report/json.h"
@@ -39,16 +40,17 @@ std::string survivors_text(std::vector<MutantRecord> mutants) {
   std::ranges::sort(mutants, {},
                     [](const MutantRecord& m) { return std::tie(m.file, m.line_number, m.line, m.id); });
   std::string text;
-  const std::string* line = nullptr;
+  std::string last_line;
   for (const MutantRecord& mutant : mutants) {
-    if (line == nullptr || *line != mutant.line) {
-      text += fmt::format("SURVIVED  {}\n", printable(mutant.line));
+    const std::string line = mutant.line.substr(0, mutant.line.find(" < "));
+    if (std::exchange(last_line, line) != line) {
+      text += fmt::format("SURVIVED  {}\n", printable(line));
       if (const std::string source = source_of(mutant); !source.empty())
         text += detail_line("source", source);
     }
-    line = &mutant.line;
     text += detail_line("mutant", fmt::format("{}: {}, in `{}`", id_text(mutant.id), mutant.change.words,
                                               mutant.instruction));
+    if (line != mutant.line) text += detail_line("", "called from " + mutant.line.substr(line.size() + 3));
     text += detail_line("", fate_text(mutant));
   }
   return text;
