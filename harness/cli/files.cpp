@@ -2,10 +2,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <utility>
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
 #include "harness/diagnose/diagnose.h"
+#include "harness/locate/locate.h"
 #include "harness/ops/registry.h"
 #include "harness/report/text.h"
 #include "harness/run/golden.h"
@@ -147,6 +149,20 @@ class BackendRunner {
   std::optional<Backend> backend_;
 };
 
+// Generated cases serve for comparison.
+std::vector<SuspectLine> locate_saved(const CaseCheck& check, const Emulation& emulation,
+                                      const KernelFn& kernel) {
+  std::optional<CaseSource> source;
+  const CaseList others = [&](int64_t n) {
+    const ContractOf contract_of = [&](const std::string& /*op*/) { return check.contract().to_json(); };
+    if (!source)
+      source =
+          select_operations({.ops = {check.record().op}, .emulation = emulation}, contract_of).sources.at(0);
+    return source->generate(n);
+  };
+  return locate(check.record(), {.others = others}, check.contract(), kernel, kDiagnosisTime);
+}
+
 Tensors checked_reference(const Case& c) {
   const Operation& operation = operation_named(c.op);
   operation.validate(c, operation.contract(c.contract));
@@ -252,10 +268,14 @@ int judge(const FileOptions& options) {
 
 int replay(const FileOptions& options) {
   BackendRunner runner(options);
+  bool has_located = false;
   Tally tally;
   tally.for_each(options.files, [&](const Path& path, const Case& c) {
     const CaseCheck check = runner.run(c);
-    return show(path, check.summary(), check.verdict(), diagnose(check, check.verdict(), runner.kernel()));
+    Diagnosis diagnosis = diagnose(check, check.verdict(), runner.kernel());
+    if (options.emulation && can_locate(check.verdict()) && !std::exchange(has_located, true))
+      diagnosis.where = locate_saved(check, options.emulation, runner.kernel());
+    return show(path, check.summary(), check.verdict(), diagnosis);
   });
   return tally.status_of_each();
 }

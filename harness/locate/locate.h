@@ -21,6 +21,12 @@ struct RelatedCases {
   CaseList others;   // of the same run
 };
 
+// Not if the failure is the launcher's, or leaves no record of the call.
+inline bool can_locate(const Verdict& verdict) {
+  return verdict.failed() && !verdict.refusal && verdict.kind != FailureKind::hang &&
+         verdict.kind != FailureKind::crash;
+}
+
 // The likeliest first. The kernel must be emulated.
 std::vector<SuspectLine> locate(const Case& failing, const RelatedCases& related, const Contract& contract,
                                 const KernelFn& kernel, Seconds time);

@@ -12,6 +12,8 @@
 namespace attncheck {
 namespace {
 
+constexpr size_t kLeastCases = 4;  // to tell a repair from chance
+
 // A change can make a loop endless. A call that ended in a fault has counted no steps.
 int64_t budget_for(const CoveredCase& covered) { return 4 * steps_of(covered.work) + 2'000'000; }
 
@@ -146,6 +148,7 @@ class RepairSearch {
 
 std::optional<Repair> find_repair(CoveredCases& cases, const Spectrum& spectrum,
                                   const std::unordered_set<uint64_t>& first, const KernelFn& kernel) {
+  if (cases.failing.size() + cases.passing.size() < kLeastCases) return std::nullopt;
   return RepairSearch(cases, kernel).run(candidates(cases, spectrum, first));
 }
 

@@ -100,7 +100,8 @@ CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& ker
 }
 
 CaseResult run_spec(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, int64_t index,
-                    const KernelFn& kernel, const ShrinkTime& shrink_time, const OnFailure& on_failure) {
+                    const KernelFn& kernel, const ShrinkTime& shrink_time, const OnFailure& on_failure,
+                    const WantsLines& wants_lines) {
   CheckedSpec checked = check_spec(source, spec.value(), kernel);
   CaseResult result{checked.judged.verdict, checked.summary, checked.setting_values,
                     source.allowed.features_of(checked.setting_values), checked.is_empty};
@@ -117,6 +118,8 @@ CaseResult run_spec(const CaseSource& source, const rc::Shrinkable<AnySpec>& spe
   const Seconds time = shrink_time(result);
   const Shrunk shrunk = shrink(source, spec, std::move(checked), kernel, time, take_smallest);
   if (time > Seconds(0)) result.diagnosis = diagnose_shrunk(source, index, shrunk, kernel, time);
+  if (time > Seconds(0) && wants_lines && wants_lines(result))
+    result.diagnosis.where = locate_shrunk(source, index, shrunk, kernel, time);
   return result;
 }
 

@@ -28,6 +28,10 @@ struct CaseResult {
 // How long a failure may be shrunk. Its diagnosis may take as long again; with 0 there is neither.
 using ShrinkTime = std::function<Seconds(const CaseResult& failed)>;
 
+// Whether a failure that has been diagnosed is worth a search for its source lines, which takes as long
+// again.
+using WantsLines = std::function<bool(const CaseResult& diagnosed)>;
+
 using OnFailure = std::function<void(const CaseResult& failed)>;
 
 // `shrink_time` is asked once, and only if the case fails. `on_failure` is told of the failure at once, and
@@ -38,7 +42,8 @@ CaseResult run_case(const CaseSource& source, int64_t index, const KernelFn& ker
 
 // For any spec of the source. The diagnosis tries its cause on the cases that follow `index`.
 CaseResult run_spec(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, int64_t index,
-                    const KernelFn& kernel, const ShrinkTime& shrink_time, const OnFailure& on_failure);
+                    const KernelFn& kernel, const ShrinkTime& shrink_time, const OnFailure& on_failure,
+                    const WantsLines& wants_lines = nullptr);
 
 // The lines that a run would name for this case, which fails on an emulated kernel.
 std::vector<SuspectLine> shrink_and_locate(const CaseSource& source, int64_t index, const KernelFn& kernel,

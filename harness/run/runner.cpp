@@ -13,6 +13,7 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "harness/backend/processor_name.h"
+#include "harness/locate/locate.h"
 #include "harness/run/baseline_run.h"
 #include "harness/run/case_pool.h"
 #include "harness/run/input_checksums.h"
@@ -120,6 +121,12 @@ class OperationRun {
     return is_shrunk ? options_.shrink_time : Seconds(0);
   }
 
+  bool wants_lines(const CaseResult& diagnosed) {
+    const std::lock_guard lock(mutex_);
+    return options_.emulation && can_locate(diagnosed.verdict) &&
+           located_.insert(diagnosed.verdict.kind).second;
+  }
+
   void run_and_record(const KernelFn& kernel, const Task& task) {
     const auto start = Clock::now();
     const int64_t index = task.index();
@@ -145,7 +152,8 @@ class OperationRun {
         [&](const CaseResult& failed) {
           has_failed = true;
           live_.hold(record_of(failed));
-        });
+        },
+        [this](const CaseResult& diagnosed) { return wants_lines(diagnosed); });
     if (result.verdict.failed()) result.smallest.expected = source_.operation->reference(result.smallest);
     CaseRecord record = record_of(result);
 
@@ -195,6 +203,7 @@ class OperationRun {
   CasePool pool_;
   bool is_varying_ = false;  // the latest case is a variation
   std::set<std::string> refusals_;
+  std::set<FailureKind> located_;
   int64_t failures_ = 0;
   std::atomic<bool> abandoned_ = false;
   std::mutex mutex_;  // for the counts, the pool, the observer, and the report's cases
