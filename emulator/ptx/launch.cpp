@@ -11,6 +11,7 @@
 #include "emulator/ptx/decode/decoder.h"
 #include "emulator/ptx/machine/grid.h"
 #include "emulator/ptx/text/contents.h"
+#include "emulator/ptx/trace/call_trace.h"
 
 namespace attncheck::emulator::ptx {
 namespace {
@@ -105,6 +106,7 @@ LaunchResult launch(const Module& module, const Kernel& kernel, const LaunchOpti
   described.kernel = kernel.name.c_str();
   described.shared_bytes += program.shared->added_bytes;
   described.name_site = [&](Site site) { return to_string(program.chain_of(static_cast<Location>(site))); };
+  if (options.trace != nullptr) options.trace->start_launch(program, options);
   Grid grid(module, program, options, std::move(described));
   const auto report_coverage = [&] {
     if (options.coverage != nullptr) add_coverage(*options.coverage, coverage_of(program, grid.reached()));

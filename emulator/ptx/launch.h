@@ -18,6 +18,10 @@
 
 namespace attncheck::emulator::ptx {
 
+namespace tracing {
+class CallTrace;
+}
+
 struct LaunchOptions {
   Architecture architecture = kSm80;
   std::array<int64_t, 3> grid{1, 1, 1};
@@ -31,6 +35,7 @@ struct LaunchOptions {
   bool count = false;                               // fills LaunchResult::counters, at some cost in speed
   std::span<const CodeEdit> edits;                  // of this kernel and others
   std::vector<KernelCoverage>* coverage = nullptr;  // is added to, even if the launch throws
+  tracing::CallTrace* trace = nullptr;              // likewise. The launches of one call share it
 
   // Memory that is not judged, into which a kernel may copy unwritten bytes. Without this, there is none.
   std::function<bool(const void* address)> is_scratch;

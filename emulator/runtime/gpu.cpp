@@ -64,7 +64,8 @@ void Gpu::begin_call(std::vector<Region> tensors, uint64_t seed, std::optional<T
   seed_ = seed;
   steps_ = 0;
   trial_ = std::move(trial);
-  is_traced_ = is_traced;
+  trace_.reset();
+  if (is_traced) trace_.emplace();
 }
 
 void Gpu::release_tensors() {
@@ -79,6 +80,7 @@ void Gpu::lend(std::vector<Region> allocations) {
 
 EmulatedCall Gpu::end_call() {
   const auto held = lock();
+  if (trace_) call_.work.events = trace_->events();
   begin_call({}, 0, std::nullopt, false);
   return std::exchange(call_, {});
 }
@@ -139,6 +141,7 @@ void Gpu::run(const ptx::Module& module, const ptx::Kernel& kernel, ptx::LaunchO
   options.step_budget = budget - steps_;
   if (trial_) options.edits = trial_->edits;
   options.coverage = &call_.work.coverage;
+  options.trace = trace_ ? &*trace_ : nullptr;
   options.count = emulation_.counters;
   try {
     add_work(kernel, ptx::launch(module, kernel, options));

@@ -12,6 +12,7 @@
 
 #include "core/emulated_gpu.h"
 #include "emulator/ptx/launch.h"
+#include "emulator/ptx/trace/call_trace.h"
 #include "emulator/runtime/global_memory.h"
 
 namespace attncheck::emulator::runtime {
@@ -74,7 +75,7 @@ class Gpu final : public EmulatedGpu {
   std::deque<TextModule> text_modules_;
   EmulatedCall call_;
   std::optional<Trial> trial_;
-  bool is_traced_ = false;
+  std::optional<ptx::tracing::CallTrace> trace_;
   uint64_t seed_ = 0;  // of the next launch
   int64_t steps_ = 0;  // spent in this call
 };

@@ -38,6 +38,13 @@ Location ProgramBuilder::location(std::string_view file, int line, Location call
   return entry->second;
 }
 
+uint16_t ProgramBuilder::form(std::string_view text) {
+  if (program_.forms.size() > UINT16_MAX) return 0;
+  const auto [entry, is_new] = forms_.try_emplace(text, program_.forms.size());
+  if (is_new) program_.forms.emplace_back(text);
+  return entry->second;
+}
+
 const std::string* ProgramBuilder::start_statement(std::string_view text, Location location, int column,
                                                    bool has_no_line) {
   current_ = location;

@@ -37,6 +37,7 @@ class ProgramBuilder {
   Ref temporary(bool wide) { return {registers_++, wide, false}; }
   Ref carry_flag() const { return carry_; }
   Location location(std::string_view file, int line, Location caller);
+  uint16_t form(std::string_view text);
 
   // Starts the next statement, whose text has no semicolon. Gives the text that replaces it, or null.
   const std::string* start_statement(std::string_view text, Location location, int column, bool has_no_line);
@@ -72,6 +73,7 @@ class ProgramBuilder {
   int64_t stack_top_ = 0;
   int64_t text_bytes_ = 0;
   std::map<std::pair<uint64_t, bool>, Ref> constants_;
+  std::unordered_map<std::string_view, uint16_t> forms_;
   std::map<std::tuple<int, Location, std::string_view>, Location> locations_;
 };
 

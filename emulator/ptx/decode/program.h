@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -88,6 +89,7 @@ struct Instruction {
   std::array<std::byte, 16> detail_bytes{};  // its modifiers, in a struct that the handler knows
   uint8_t operand_count = 0;
   uint8_t unread_outputs = 0;  // a bit for each whose register no other instruction reads
+  uint16_t form = 0;           // of its statement, in Program::forms
   Location location = 0;
   int ptx_line = 0;
   int32_t statement = -1;  // in the listing
@@ -123,6 +125,7 @@ struct Program {
   std::shared_ptr<const KernelListing> listing;  // as compiled. Its places are the locations
   std::vector<Instruction> code;
   std::vector<RegisterLine> constants;
+  std::vector<std::string> forms{""};    // opcodes with their modifiers. The first stands for none
   std::vector<Link> locations;           // the first stands for none
   const SharedLayout* shared = nullptr;  // the module's
   int register_bytes = 0;                // of a warp

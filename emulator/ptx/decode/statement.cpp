@@ -27,6 +27,7 @@ Statement::Statement(ProgramBuilder& builder, const Scopes& scopes, Lexer& lexer
                      Location location)
     : builder_(builder), scopes_(scopes), token_(lexer.peek()), first_instruction_(builder.code().size()) {
   std::string_view rest = lexer.expect_name();
+  blank_.form = builder.form(rest);
   opcode_ = rest.substr(0, rest.find('.'));
   for (rest.remove_prefix(opcode_.size()); !rest.empty(); rest.remove_prefix(modifiers_.back().size() + 1)) {
     if (modifiers_.size() == kMostOperands) reject_text(token_.line, "too many modifiers");

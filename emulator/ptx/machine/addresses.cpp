@@ -7,6 +7,7 @@
 
 #include "emulator/ptx/machine/thread_block.h"
 #include "emulator/ptx/text/contents.h"
+#include "emulator/ptx/trace/block_trace.h"
 
 namespace attncheck::emulator::ptx {
 namespace {
@@ -176,6 +177,7 @@ PerLane<uint64_t> addresses_of(const Warp& warp, Ref base, int64_t offset) {
   } else {
     add(warp.lanes(base));
   }
+  if (warp.trace() != nullptr) warp.trace()->note_addresses(base, addresses);
   return addresses;
 }
 
@@ -183,6 +185,7 @@ Located locate(Warp& warp, Location location, Ref base, const Reach& reach, Acce
   const Attempt attempt{warp, location, access, reach.bytes, reach.bytes};
   const Located located = locate_all(attempt, addresses_of(warp, base, reach.offset), reach.space, lanes);
   if (Recorder* const recorder = warp.block().recorder()) count_accesses(attempt, located, *recorder);
+  if (warp.trace() != nullptr) warp.trace()->note_access(located, reach.bytes, access);
   return located;
 }
 
@@ -199,6 +202,7 @@ Located locate_part(Warp& warp, Location location, Ref base, const Reach& reach,
   for (std::byte*& pointer : located.pointers)
     pointer = pointer_at(std::bit_cast<uintptr_t>(pointer) - first);
   if (Recorder* const recorder = warp.block().recorder()) count_accesses(whole, located, *recorder);
+  if (warp.trace() != nullptr) warp.trace()->note_access(located, reach.bytes, Access::read);
   return located;
 }
 

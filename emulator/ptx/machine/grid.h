@@ -39,6 +39,7 @@ class Grid {
   std::byte* parameters() { return parameters_.data(); }
   Journal* journal() { return launch_.shared_bytes > 0 ? &journal_ : nullptr; }
   bool is_counting() const { return options_.count && !rerun_; }
+  tracing::CallTrace* trace() const { return rerun_ ? nullptr : options_.trace; }
   int64_t steps() const { return result_.steps; }
   uint8_t* reached() { return reached_.data(); }  // KernelCoverage's flags, for each instruction
 

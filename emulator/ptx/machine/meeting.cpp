@@ -5,6 +5,7 @@
 
 #include "emulator/ptx/machine/thread_block.h"
 #include "emulator/ptx/machine/warp.h"
+#include "emulator/ptx/trace/block_trace.h"
 
 namespace attncheck::emulator::ptx {
 namespace {
@@ -91,6 +92,9 @@ void Warp::hold_meeting(uint32_t at, Mask lanes) {
                  member.lanes);
   }
   execute_meeting(joint, lanes);
+  for (const Path& member : members) {
+    if (trace_ != nullptr) trace_->forget(program_.code[member.next], member.lanes);
+  }
   for (int i = 0; i < joint.output_count; ++i) {
     const Ref scratch = joint.operands[i];
     for (const Path& member : members)

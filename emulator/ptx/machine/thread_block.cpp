@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "emulator/ptx/text/types.h"
+#include "emulator/ptx/trace/block_trace.h"
 
 namespace attncheck::emulator::ptx {
 namespace {
@@ -36,7 +37,11 @@ ThreadBlock::ThreadBlock(Grid& grid)
       local_(local_stride_ * grid.launch().threads),
       recorder_(grid.options().count ? std::make_unique<Recorder>() : nullptr) {
   for (int warp = 0; warp < warps_of(grid.launch()); ++warp) warps_.emplace_back(*this, grid.program(), warp);
+  if (grid.options().trace != nullptr)
+    trace_ = std::make_unique<tracing::BlockTrace>(*grid.options().trace, *this, warps_);
 }
+
+ThreadBlock::~ThreadBlock() = default;
 
 void ThreadBlock::start(const Grid::Index& index, KeyedRandom random) {
   index_ = index;
@@ -50,6 +55,7 @@ void ThreadBlock::start(const Grid::Index& index, KeyedRandom random) {
   shared_.start_block();
   std::ranges::fill(local_, kPoison);
   if (recorder() != nullptr) recorder_->start_block(grid_.launch());
+  if (grid_.trace() != nullptr) trace_->start();
 }
 
 bool ThreadBlock::run() {

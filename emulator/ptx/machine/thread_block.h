@@ -18,6 +18,10 @@
 
 namespace attncheck::emulator::ptx {
 
+namespace tracing {
+class BlockTrace;
+}
+
 // What a warp brings to a barrier.
 struct Arrival {
   uint32_t barrier;
@@ -43,6 +47,7 @@ class ThreadBlock {
   };
 
   explicit ThreadBlock(Grid& grid);
+  ~ThreadBlock();
 
   void start(const Grid::Index& index, KeyedRandom random);
 
@@ -108,6 +113,7 @@ class ThreadBlock {
   Clock fences_{};
   Split split_;  // the first
   std::unique_ptr<Recorder> recorder_;
+  std::unique_ptr<tracing::BlockTrace> trace_;
 };
 
 }  // namespace attncheck::emulator::ptx

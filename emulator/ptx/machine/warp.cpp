@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "emulator/ptx/machine/thread_block.h"
+#include "emulator/ptx/trace/block_trace.h"
 
 namespace attncheck::emulator::ptx {
 namespace {
@@ -49,6 +50,7 @@ Warp::Warp(ThreadBlock& block, const Program& program, int index)
 
 void Warp::start(Mask lanes) {
   live_ = lanes;
+  trace_ = nullptr;
   is_at_barrier_ = false;
   paths_.assign(1, {0, lanes});
   polls_ = {};
@@ -79,16 +81,25 @@ void Warp::execute_partly(const Instruction& instruction) {
     copy_lanes(lanes(instruction.operands[i]), &before[i], instruction.operands[i].is_wide(), ~active_);
 }
 
+void Warp::execute_traced(const Instruction& instruction) {
+  trace_->before(instruction);
+  execute_partly(instruction);
+  trace_->after();
+}
+
 void Warp::execute(const Instruction& instruction, Mask lanes) {
   active_ = lanes;
   try {
-    if (lanes == live_) {
+    if (trace_ != nullptr) [[unlikely]] {
+      execute_traced(instruction);
+    } else if (lanes == live_) {
       instruction.run(instruction, *this);
     } else {
       execute_partly(instruction);
     }
   } catch (Fault& fault) {
     fault.spot.statement = instruction.statement;
+    if (trace_ != nullptr) trace_->note_fault(fault);
     throw;
   }
 }

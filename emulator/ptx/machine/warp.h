@@ -17,6 +17,10 @@ namespace attncheck::emulator::ptx {
 
 class ThreadBlock;
 
+namespace tracing {
+class WarpTrace;
+}
+
 class Warp {
  public:
   enum class Stop : uint8_t {
@@ -31,6 +35,7 @@ class Warp {
   Warp& operator=(const Warp&) = delete;
 
   void start(Mask lanes);
+  void set_trace(tracing::WarpTrace* trace) { trace_ = trace; }  // until it starts again
 
   // Takes one from `steps` for each warp-instruction, and stops at 0.
   Stop run(int64_t& steps);
@@ -38,6 +43,7 @@ class Warp {
   // The rest is for the handlers of instructions.
 
   ThreadBlock& block() const { return block_; }
+  tracing::WarpTrace* trace() const { return trace_; }  // or null
   int index() const { return index_; }
   int thread(int lane) const { return index_ * kLanes + lane; }
   Mask active() const { return active_; }          // the lanes that run this instruction
@@ -72,6 +78,7 @@ class Warp {
   void run_path(uint32_t next, Mask lanes, uint32_t limit, int64_t& steps);
   void execute(const Instruction& instruction, Mask lanes);
   void execute_partly(const Instruction& instruction);
+  [[gnu::noinline]] void execute_traced(const Instruction& instruction);
   bool is_waiting_loop(const Instruction& instruction, Mask lanes);
 
   // In meeting.cpp.
@@ -88,6 +95,7 @@ class Warp {
   Mask live_ = 0;
   bool is_at_barrier_ = false;
   bool has_polled_ = false;
+  tracing::WarpTrace* trace_ = nullptr;
   int index_;
   ThreadBlock& block_;
   const Program& program_;
