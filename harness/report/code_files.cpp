@@ -1,4 +1,6 @@
 // A run's coverage of its kernels' source, as files hold it.
+#include <array>
+
 #include "core/error.h"
 #include "core/number_text.h"
 #include "harness/report/code_coverage.h"
@@ -25,8 +27,9 @@ std::string lcov_record(const std::string& path, const FileCoverage& file) {
   counts.add(file);
   std::string text = fmt::format("TN:\nSF:{}\n{}BRF:{}\nBRH:{}\n", path, lcov_branches(file),
                                  counts.directions, counts.reached_directions);
-  for (const auto& [line, is_reached] : file.lines) text += fmt::format("DA:{},{:d}\n", line, is_reached);
-  return text + fmt::format("LF:{}\nLH:{}\nend_of_record\n", counts.lines, counts.reached_lines);
+  for (const auto& [line, state] : file.lines)
+    text += fmt::format("DA:{},{:d}\n", line, state == LineState::reached);
+  return text + fmt::format("LF:{}\nLH:{}\nend_of_record\n", file.lines.size(), counts.reached_lines);
 }
 
 // A long list is one string of words, since the report would give each item of a list a line of its own.
@@ -38,29 +41,33 @@ Names parts_of(std::string_view text, char separator) {
 }
 
 Json file_json(const FileCoverage& file) {
-  Names reached;
-  Names missed;
-  for (const auto& [line, is_reached] : file.lines)
-    (is_reached ? reached : missed).push_back(std::to_string(line));
+  std::array<Names, 3> lines;
+  for (const auto& [line, state] : file.lines)
+    lines.at(static_cast<size_t>(state)).push_back(std::to_string(line));
   Names branches;
   for (const auto& [b, directions] : file.branches) {
     branches.push_back(fmt::format("{}:{}:{}:{}:{}", b.line, b.column,
                                    kBranchKindNames[static_cast<size_t>(b.kind)], b.form, directions));
   }
-  return {{"reached", join(reached, " ")}, {"missed", join(missed, " ")}, {"branches", join(branches, " ")}};
+  Json json = {{"branches", join(branches, " ")}};
+  for (size_t state = 0; state < lines.size(); ++state)
+    json[kLineStateNames[state]] = join(lines[state], " ");
+  return json;
 }
 
 FileCoverage file_from(const Json& json) {
   expect_object(json, "it");
-  const auto words = [&](const char* name) {
+  const auto words = [&](const std::string& name) {
     return parts_of(json_text(field(json, name, "it"), name), ' ');
   };
   const auto number = [](const std::string& text) {
     return number_from<int32_t>(text, "a number", 0, INT32_MAX);
   };
   FileCoverage file;
-  for (const std::string& line : words("missed")) file.lines[number(line)] = false;
-  for (const std::string& line : words("reached")) file.lines[number(line)] = true;
+  for (size_t state = 0; state < kLineStateNames.size(); ++state) {
+    for (const std::string& line : words(kLineStateNames[state]))
+      file.lines[number(line)] = static_cast<LineState>(state);
+  }
   for (const std::string& word : words("branches")) {
     const Names parts = parts_of(word, ':');
     if (parts.size() != 5) reject("a branch is '{}', but must be LINE:COLUMN:KIND:FORM:DIRECTIONS", word);
@@ -86,6 +93,7 @@ Json to_json(const SourceCoverage& code) {
   const CoverageCounts counts = code.counts();
   Json json = {{"lines", counts.lines},
                {"reached_lines", counts.reached_lines},
+               {"other_lines", counts.other_lines},
                {"directions", counts.directions},
                {"reached_directions", counts.reached_directions},
                {"without_lines", code.without_lines},

@@ -55,11 +55,12 @@ std::string first_of(Names items, size_t most) {
 }
 
 // A range goes on over lines that have no code.
-Names missed_lines(const FileCoverage& file) {
+template <LineState kState>
+Names lines_that_are(const FileCoverage& file) {
   Names ranges;
   int32_t first = 0;
-  for (const auto& [line, is_reached] : file.lines) {
-    if (is_reached) {
+  for (const auto& [line, state] : file.lines) {
+    if (state != kState) {
       first = 0;
     } else if (first == 0) {
       ranges.push_back(std::to_string(first = line));
@@ -115,16 +116,38 @@ std::string reached_of(int64_t reached, int64_t all, std::string_view one) {
   return fmt::format("{} of {} ({}%)", reached, count_of(all, one), all == 0 ? 100 : 100 * reached / all);
 }
 
+// Their lines are given only in the files that launched kernels use too. The rest is often another
+// operation's.
+std::string not_run_text(const SourceCoverage& code, const Names& kernels, bool& is_cut) {
+  std::string text;
+  for (size_t i = 0; i < std::min(kernels.size(), kShownKernels); ++i)
+    text += detail_line(i == 0 ? "not run" : "", kernels[i]);
+  if (kernels.size() > kShownKernels)
+    text += detail_line("", fmt::format("and {} more, which --json lists", kernels.size() - kShownKernels));
+  const int64_t lines = code.counts().other_lines;
+  if (lines == 0) return text;
+  const auto beside_launched_code = [](const FileCoverage& file) {
+    CoverageCounts counts;
+    counts.add(file);
+    return counts.lines > 0 ? lines_that_are<LineState::not_launched>(file) : Names{};
+  };
+  const std::string places = places_text("", code, beside_launched_code, is_cut);
+  return text +
+         detail_line(
+             "", fmt::format("with {}{}", count_of(lines, "more line"), places.empty() ? "" : ", such as")) +
+         places;
+}
+
 std::string counted_text(const SourceCoverage& code) {
   const auto in_python =
       std::ranges::count_if(code.files, [](const auto& file) { return file.first.ends_with(".py"); });
-  Names parts;
+  std::string text;
   if (in_python < std::ssize(code.files))
-    parts.emplace_back(
-        "the lines of each compiled file that had a launch, and the branches of launched kernels");
+    text += detail_line("counted", "what nvcc kept of each compiled file that had a launch");
   if (in_python > 0)
-    parts.emplace_back("only what Triton compiled: code under a constexpr that no case set is left out");
-  return parts.empty() ? "" : detail_line("counted", join(parts, "; "));
+    text += detail_line("counted",
+                        "what Triton compiled, so not the code under a constexpr that no case turned on");
+  return text;
 }
 
 std::string varied_text(const RunReport& report) {
@@ -151,19 +174,16 @@ std::string code_text(const RunReport& report) {
       fmt::format("kernel code: launched {}{}", unlaunched.empty() ? "" : fmt::format("{} of ", launched),
                   count_of(launched + std::ssize(unlaunched), "compiled kernel"));
   if (const CoverageCounts counts = code.counts(); counts.lines > 0) {
-    text += fmt::format(", reached {} and {}", reached_of(counts.reached_lines, counts.lines, "line"),
-                        reached_of(counts.reached_directions, counts.directions, "branch direction"));
+    text +=
+        fmt::format(", and there reached {} and {}", reached_of(counts.reached_lines, counts.lines, "line"),
+                    reached_of(counts.reached_directions, counts.directions, "branch direction"));
   }
   text += "\n";
   text += varied_text(report);
-  for (size_t i = 0; i < std::min(unlaunched.size(), kShownKernels); ++i)
-    text += detail_line(i == 0 ? "not run" : "", unlaunched[i]);
-  if (unlaunched.size() > kShownKernels)
-    text +=
-        detail_line("", fmt::format("and {} more, which --json lists", unlaunched.size() - kShownKernels));
   bool is_cut = false;
-  text += places_text("missed", code, missed_lines, is_cut);
+  text += places_text("missed", code, lines_that_are<LineState::missed>, is_cut);
   text += places_text("one way", code, one_way_branches, is_cut);
+  text += not_run_text(code, unlaunched, is_cut);
   if (is_cut) text += detail_line("", "--lcov FILE writes every line and branch");
   if (!code.without_lines.empty()) {
     Names names;

@@ -18,7 +18,7 @@ void add_module(const ModuleOutline& module, SourceCoverage& total) {
   for (const auto& [path, lines] : module.lines) {
     if (!is_own_source(path)) continue;
     FileCoverage& file = file_in(total, path);
-    for (const int32_t line : lines) file.lines.try_emplace(line);
+    for (const int32_t line : lines) file.lines.try_emplace(line, LineState::not_launched);
   }
 }
 
@@ -40,14 +40,17 @@ CoverageTally::Instance CoverageTally::add_instance(const KernelListing& listing
       has_code[place] = true;
   }
   Instance instance{std::vector<uint8_t>(listing.statements.size()),
-                    std::vector<bool*>(listing.places.size())};
+                    std::vector<LineState*>(listing.places.size())};
   std::vector<FileCoverage*> files(listing.files.size());
   for (size_t place = 0; place < listing.places.size(); ++place) {
     const auto [file, line, caller] = listing.places[place];
     if (!has_code[place] || line == 0) continue;
     if (files[file] == nullptr && is_own_source(listing.files[file]))
       files[file] = &file_in(total, listing.files[file]);
-    if (files[file] != nullptr) instance.lines[place] = &files[file]->lines[line];
+    if (files[file] == nullptr) continue;
+    LineState& state = files[file]->lines[line];
+    state = std::max(state, LineState::missed);
+    instance.lines[place] = &state;
   }
   for (const auto& [statement, branch] : branches_of(listing)) {
     FileCoverage* file = files[listing.places[listing.statements[statement].place].file];
@@ -62,7 +65,8 @@ bool CoverageTally::reach(const KernelListing& listing, const Instance& instance
   bool is_new = false;
   for (int32_t place = listing.statements[statement].place; place != 0;
        place = listing.places[place].caller) {
-    if (bool* line = instance.lines[place]) is_new |= !std::exchange(*line, true);
+    if (LineState* line = instance.lines[place])
+      is_new |= std::exchange(*line, LineState::reached) != LineState::reached;
   }
   if (const auto found = instance.branches.find(statement); found != instance.branches.end()) {
     const auto [kind, directions] = found->second;

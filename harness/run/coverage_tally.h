@@ -29,7 +29,7 @@ class CoverageTally {
     };
 
     std::vector<uint8_t> reached;             // so far, for each statement
-    std::vector<bool*> lines;                 // for each place. Null if it is not in the kernel's own source
+    std::vector<LineState*> lines;            // for each place. Null if it is not in the kernel's own source
     std::map<int32_t, BranchEntry> branches;  // by statement
   };
 

@@ -1,5 +1,6 @@
 #include "harness/run/source_coverage.h"
 
+#include <algorithm>
 #include <bit>
 
 namespace attncheck {
@@ -14,8 +15,10 @@ std::map<Branch, Directions> FileCoverage::source_branches() const {
 }
 
 void CoverageCounts::add(const FileCoverage& file) {
-  lines += std::ssize(file.lines);
-  for (const auto& [line, is_reached] : file.lines) reached_lines += is_reached ? 1 : 0;
+  for (const auto& [line, state] : file.lines) {
+    ++(state == LineState::not_launched ? other_lines : lines);
+    reached_lines += state == LineState::reached ? 1 : 0;
+  }
   for (const auto& [branch, taken] : file.source_branches()) {
     directions += 2;
     reached_directions += std::popcount(taken);
@@ -25,7 +28,7 @@ void CoverageCounts::add(const FileCoverage& file) {
 void SourceCoverage::add(const SourceCoverage& more) {
   for (const auto& [path, file] : more.files) {
     FileCoverage& own = files[path];
-    for (const auto& [line, is_reached] : file.lines) own.lines[line] |= is_reached;
+    for (const auto& [line, state] : file.lines) own.lines[line] = std::max(own.lines[line], state);
     for (const auto& [branch, directions] : file.branches) own.branches[branch] |= directions;
   }
   for (const auto& [name, ids] : more.kernels) kernels[name].insert(ids.begin(), ids.end());

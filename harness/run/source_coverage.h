@@ -34,8 +34,12 @@ struct Branch {
   auto operator<=>(const Branch&) const = default;
 };
 
+// Over several kernels, a line has the last of these that it has in any.
+enum class LineState : uint8_t { not_launched, missed, reached };
+inline const Names kLineStateNames{"not_launched", "missed", "reached"};
+
 struct FileCoverage {
-  std::map<int32_t, bool> lines;  // those that have code, and whether it was reached
+  std::map<int32_t, LineState> lines;  // those that have code
   std::map<Branch, Directions> branches;
 
   // One entry for all forms of a branch, with the directions of the form that went most ways.
@@ -43,7 +47,8 @@ struct FileCoverage {
 };
 
 struct CoverageCounts {
-  int64_t lines = 0, reached_lines = 0;
+  int64_t lines = 0, reached_lines = 0;  // of the kernels that were launched
+  int64_t other_lines = 0;               // that only the rest have
   int64_t directions = 0, reached_directions = 0;
 
   void add(const FileCoverage& file);

@@ -67,9 +67,11 @@ def test_a_run_names_the_lines_branches_and_instances_that_it_missed(run):
     assert line_of("a logarithm") not in branches
 
     text = summary_of(ran.stdout)
-    assert f"launched 1 of 2 compiled kernels, reached {len(lines) - 2} of {len(lines)} lines" in text
-    assert "not run merge<true>\n" in text
-    assert f"missed  branching_merge.cu: {missed[0]}, {missed[1]}\n" in text
+    assert f"1 of 2 compiled kernels, and there reached {len(lines) - 2} of {len(lines) - 1} lines" in text
+    assert f"not run merge<true> with 1 more line, such as branching_merge.cu: {missed[1]} " in " ".join(
+        text.split()
+    )
+    assert f"missed  branching_merge.cu: {missed[0]}\n" in text
     assert f"one way branching_merge.cu: {line_of('the test of the width')}\n" in text
 
 
