@@ -87,8 +87,8 @@ int32_t line_after(const KernelListing& listing, int32_t jump) {
 // nvcc finds its headers through its own folder, as in /opt/cuda/bin/../include.
 bool is_own_source(std::string_view path) {
   return !path.empty() && path != KernelListing::kNoSource && path != "?" &&
-         !has_any(path, {"/bin/../", "/usr/local/cuda", "/nvidia/cu1", "/usr/include/", "/include/c++/",
-                         "/triton/language/", "/triton/experimental/"});
+         !has_any(path, {"/bin/../", "/usr/local/cuda", "/nvidia/cu1", "/cccl/", "/usr/include/",
+                         "/include/c++/", "/triton/language/", "/triton/experimental/"});
 }
 
 std::vector<StatementBranch> branches_of(const KernelListing& listing) {

@@ -9,7 +9,8 @@
 
 namespace attncheck {
 
-// False for the headers of CUDA and of the host's compiler, for Triton's library, and for no file at all.
+// False for the headers of CUDA, of CCCL and of the host's compiler, for Triton's library, and for no file at
+// all.
 bool is_own_source(std::string_view path);
 
 struct StatementBranch {
