@@ -10,6 +10,9 @@ namespace attncheck::faults {
 // Contracts that models of both kinds carry.
 inline constexpr const char* kRepeatable = R"({"promises": {"repeatable": true}})";
 inline constexpr const char* kOwnCoins = R"({"conventions": {"coins": "own"}})";
+inline constexpr const char* kMaskStride = R"({"supports": {"mask_stride": "any"}})";
+inline constexpr const char* kInPlace = R"({"supports": {"out_state": "any"}})";
+inline constexpr const char* kReservedSlot = R"({"supports": {"reserved_slot": "any"}})";
 
 const std::vector<Model>& planted_faults();
 const std::vector<Model>& correct_kernels();

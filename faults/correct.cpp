@@ -74,6 +74,7 @@ Entries attention() {
       {"window-as-count", {.empty_lse = 0, .window_as_count = true},
        R"({"conventions": {"window": "count", "empty_lse": "0"}})"},
       {"batch-invariant", {.splits = 4}, R"({"promises": {"repeatable": true, "batch_invariant": true}})"},
+      {"strided-mask", {.tile = 32}, kMaskStride},
       {"rare-inputs", {.splits = 2},
        R"({"supports": {"sink_dtype": "any", "alibi_dtype": "any", "mixed_indices": "any", "wide_descale": "any",
                         "negative_scale": "any"}})"},
@@ -90,6 +91,9 @@ Entries merge_states() {
       {"merge-cubic", {.exponential = cubic}, R"({"arithmetic": {"exp_error": 0.00025}})"},
       {"merge-truncation", {.truncated = {"out"}}, kTruncated},
       {"merge-base-2", {.lse_in_base_2 = true}, kBase2},
+      {"merge-in-place", {}, kInPlace},
+      {"merge-in-place-heads-first", {.lse_in_base_2 = true, .lse_heads_first = true},
+       R"({"supports": {"out_state": true}, "conventions": {"lse_base": "2", "lse_layout": "HT"}})"},
       {"merge-heads-first", {.lse_heads_first = true, .empty_lse = INFINITY}, kFlashMla},
   };
 }
@@ -134,6 +138,8 @@ Entries sparse_mla() {
       {"sparse-flushed", {.flushes_subnormals = true}, kFlushes},
   };
 }
+
+Entries write_mla_cache() { return {{"reserved-slot-kept", {}, kReservedSlot}}; }
 
 Entries index_logits() {
   return {
@@ -202,6 +208,7 @@ const std::vector<Model>& correct_kernels() {
                                                               {"mla_decode", mla_decode()},
                                                               {"mla_prefill", mla_prefill()},
                                                               {"sparse_mla", sparse_mla()},
+                                                              {"write_mla_cache", write_mla_cache()},
                                                               {"index_logits", index_logits()},
                                                               {"indexer", indexer()},
                                                               {"topk", topk()},

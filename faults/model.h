@@ -30,6 +30,7 @@ enum class Fault : uint8_t {
   unshifted_merge,
   dense_suffix_lses,
   outs_by_out_strides,
+  lse_overwritten_early,
 
   // Which keys a query sees.
   unmasked_padding_lanes,
@@ -38,6 +39,7 @@ enum class Fault : uint8_t {
   causal_sees_next,
   top_left,
   small_batch_causal,
+  mask_rows_by_keys,
   last_key_dropped,
   last_page_dropped,
   split_edge_twice,
@@ -53,6 +55,7 @@ enum class Fault : uint8_t {
   stale_value_page,
   page_offset_wraps,
   query_offset_wraps,
+  offsets_by_element_count,
   straddling_head_block,
   kv_head_by_modulo,
   fnuz_as_fn,
@@ -65,6 +68,7 @@ enum class Fault : uint8_t {
   whole_query_tile_stored,
   masked_query_tile_skipped,
   idle_request_skipped,
+  reserved_slot_written,
 
   // Schedules.
   unused_splits_merged,

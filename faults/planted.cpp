@@ -57,6 +57,8 @@ Models shipped_in_attention() {
       {"alibi-leaves-sink", "attention", unshifted_sink, {kAlibi}, {}, kCausalWithoutLse},
       {"values-summed-in-f16", "attention", undeclared_options, {kPrecision},
        {.tile = 1, .weights = "f32", .sums = "f16"}, kF16Decode},
+      {"mask-rows-by-key-count", "attention", mask_rows_by_keys, {kMask}, {}, kMaskStride},
+      {"lse-overwritten-early", "merge_states", lse_overwritten_early, {kAliasing}, {}, kInPlace},
       {"dense-suffix-lses", "merge_states", dense_suffix_lses, {kStrides}},
       {"empty-merge", "merge_states", empty_merge, {kEmptyRow, kMaskedTile}},
   };
@@ -75,6 +77,8 @@ Models shipped_in_mla() {
       {"chunks-merged-in-base-2", "mla_prefill", merges_base_2, {kLseBase}, {}, kNoLse},
       {"invalid-index-loads-slot-0", "sparse_mla", invalid_index_loads_slot_0, {kUnusedMemory}},
       {"exponent-only-scales", "sparse_mla", exponent_only_scales, {kScaleRounded}},
+      {"offsets-by-element-count", "sparse_mla", offsets_by_element_count, {kOffsetWrap}},
+      {"reserved-slot-written", "write_mla_cache", reserved_slot_written, {kIgnoredArgument}, {}, kReservedSlot},
   };
 }
 

@@ -52,10 +52,13 @@ void read_mask_and_bias(const Arguments& in, const Tensors& inputs, AttentionArg
   }
 }
 
-// These two are filled in only if they are given, so that a kernel which never asked for them meets neither.
+// These are filled in only if they are given, so that a kernel which never asked for them meets none.
 void read_dense_params(Arguments& in, const Params& params, AttentionArgs& a) {
   a.top_left = params.contains("top_left") && in.flag("top_left", false);
   if (a.top_left && a.positions) reject("top_left does not go with positions");
+  if (params.contains("mask_stride")) a.mask_stride = in.integer("mask_stride", 0, 0);
+  expect_size("parameter 'mask_stride'", a.mask_stride, 0, limits::kTokens);
+  if (a.mask_stride > 0 && !a.custom_mask && !a.bias) reject("mask_stride needs a custom_mask or a bias");
   if (!params.contains("axes")) return;
   const std::string text = to_string(params.at("axes"));
   a.axes = DenseAxes(in.choice("axes", text, {text}), a.tokens() / std::max<int64_t>(a.batch(), 1));
@@ -186,7 +189,7 @@ void check_per_request(const Tensor& tensor, const std::vector<Request>& request
 
 AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   Names names{"scale",     "causal",     "window_left", "window_right", "layout",
-              "out_dtype", "num_splits", "top_left",    "axes"};
+              "out_dtype", "num_splits", "top_left",    "axes",         "mask_stride"};
   names.insert(names.end(), LogitParams::kNames.begin(), LogitParams::kNames.end());
   Arguments in(inputs, params, kAttentionInputs, names);
   AttentionArgs a;
@@ -237,13 +240,17 @@ void AttentionArgs::check_values() const {
   const std::vector<Request> requests = requests_of(*this);
   int64_t pairs = 0;
   for (const Request& request : requests) {
-    pairs += request.queries * request.keys;
+    pairs += request.mask_entries();
+    if (request.queries > 0 && request.mask_stride() < request.keys) {
+      reject("parameter 'mask_stride' is {}, but request {} has {}", mask_stride, request.index,
+             count_of(request.keys, "key"));
+    }
     if (positions) check_positions(*this, *positions, request);
   }
   for (const auto& tensor : {custom_mask, bias}) {
     if (!tensor || tensor->shape.back() == pairs) continue;
-    reject("{} has {} entries{}, but the requests' Lq*Lk add up to {}", tensor->name, tensor->shape.back(),
-           tensor->rank() > 1 ? " in a row" : "", pairs);
+    reject("{} has {} entries{}, but the requests' Lq*{} add up to {}", tensor->name, tensor->shape.back(),
+           tensor->rank() > 1 ? " in a row" : "", mask_stride > 0 ? "mask_stride" : "Lk", pairs);
   }
   if (axes.is_dense()) check_dense(*this, requests);
   for (const Request& request : requests) {

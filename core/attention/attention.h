@@ -50,6 +50,7 @@ struct AttentionArgs : LogitParams {
   bool headless = false;      // or with no axis of heads
   DType out_dtype = DType::f32;
   int64_t num_splits = 0;
+  int64_t mask_stride = 0;  // entries from one query's first to the next's, in the mask and the bias; 0 is Lk
   DenseAxes axes;
   Params params;  // with defaults filled in
 

@@ -2,12 +2,13 @@
 
 #include <cmath>
 
+#include "core/error.h"
 #include "core/limits.h"
 
 namespace attncheck {
 
 MergeStatesArgs MergeStatesArgs::read(const Tensors& inputs, const Params& params) {
-  const Arguments in(inputs, params, {"outs", "lses"}, {});
+  Arguments in(inputs, params, {"outs", "lses"}, {"out_state"});
   MergeStatesArgs a;
   a.outs = in.tensor("outs", kOutputTypes, {{"S"}, {"T"}, {"H"}, {"Dv"}});
   expect_size("the number of states", a.states(), 1, limits::kRequests);
@@ -15,6 +16,11 @@ MergeStatesArgs MergeStatesArgs::read(const Tensors& inputs, const Params& param
   expect_size("the number of heads", a.heads(), 1, limits::kHeads);
   expect_size("the head size of outs", a.head_dim_v(), 1, limits::kHeadDim);
   a.lses = in.tensor("lses", {DType::f32}, {{"S", a.states()}, {"T", a.tokens()}, {"H", a.heads()}});
+  // It is filled in only if it is given, so that a kernel which never asked for it does not meet it.
+  if (params.contains("out_state")) a.out_state = in.integer("out_state", -1, -1);
+  if (a.out_state >= a.states())
+    reject("parameter 'out_state' is {}, but outs has {}", a.out_state, count_of(a.states(), "state"));
+  a.params = in.filled();
   return a;
 }
 

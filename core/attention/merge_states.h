@@ -8,8 +8,10 @@
 namespace attncheck {
 
 struct MergeStatesArgs {
-  Tensor outs;  // [S,T,H,Dv]
-  Tensor lses;  // [S,T,H]
+  Tensor outs;             // [S,T,H,Dv]
+  Tensor lses;             // [S,T,H]
+  int64_t out_state = -1;  // the state whose memory the outputs are, if any
+  Params params;
 
   static MergeStatesArgs read(const Tensors& inputs, const Params& params);
   void check_values() const;

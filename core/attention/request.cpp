@@ -56,7 +56,7 @@ std::vector<Request> requests_of(const AttentionArgs& args) {
     const int64_t first = args.cu_seqlens_q.integer(b);
     requests.push_back(
         {&args, b, first, args.cu_seqlens_q.integer(b + 1) - first, args.paging.keys(b), mask_offset});
-    mask_offset += requests.back().queries * requests.back().keys;
+    mask_offset += requests.back().mask_entries();
   }
   return requests;
 }

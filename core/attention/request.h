@@ -29,8 +29,10 @@ struct Request {
     return !args->positions || j < keys - queries ? j : query_position(j - (keys - queries));
   }
 
-  // Of query i and key j, in a row of the mask or the bias.
-  int64_t pair(int64_t i, int64_t j) const { return mask_offset + i * keys + j; }
+  // In a row of the mask or the bias: the entries of one query, those of all, and that of query i and key j.
+  int64_t mask_stride() const { return args->mask_stride > 0 ? args->mask_stride : keys; }
+  int64_t mask_entries() const { return queries * mask_stride(); }
+  int64_t pair(int64_t i, int64_t j) const { return mask_offset + i * mask_stride() + j; }
 
   // By the windows, and the mask or else `causal`.
   bool passes_masks(int64_t i, int64_t j, int64_t head) const {

@@ -7,25 +7,34 @@
 
 namespace attncheck {
 
-SlotMapping SlotMapping::read(const Arguments& in, int64_t tokens) {
+SlotMapping SlotMapping::read(Arguments& in, const Params& params, int64_t tokens) {
   expect_size("the number of tokens", tokens, 0, limits::kTokens);
   const Tensor slots = in.tensor("slot_mapping", kIndexTypes, {{"at most T"}});
   if (slots.shape[0] > tokens) {
     reject("slot_mapping has {}, but the case has only {}", count_of(slots.shape[0], "entry", "entries"),
            count_of(tokens, "token"));
   }
-  return {slots};
+  // It is filled in only if it is given, so that a kernel which never asked for it does not meet it.
+  return {slots, params.contains("reserved_slot") ? in.integer("reserved_slot", -1, -1) : -1};
+}
+
+bool SlotMapping::is_stored(int64_t token) const {
+  return token < slots.shape[0] && slots.integer(token) >= 0 && slots.integer(token) != reserved;
 }
 
 std::vector<SlotMapping::Store> SlotMapping::stores() const {
   std::vector<Store> found;
   for (int64_t token = 0; token < slots.shape[0]; ++token) {
-    if (slots.integer(token) >= 0) found.push_back({token, slots.integer(token)});
+    if (is_stored(token)) found.push_back({token, slots.integer(token)});
   }
   return found;
 }
 
 void SlotMapping::check(const Tensor& cache, int64_t page_size) const {
+  if (reserved >= 0 && reserved / page_size >= cache.shape[0]) {
+    reject("parameter 'reserved_slot' is {}, but {} has {}", reserved, cache.name,
+           count_of(cache.shape[0] * page_size, "slot"));
+  }
   std::unordered_map<int64_t, int64_t> owners;
   for (const auto [token, slot] : stores()) {
     if (slot / page_size >= cache.shape[0]) {

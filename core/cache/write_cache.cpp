@@ -62,14 +62,14 @@ CachePart read_part(const Arguments& in, const std::string& name, bool heads_fir
 
 WriteKvCacheArgs WriteKvCacheArgs::read(const Tensors& inputs, const Params& params) {
   Arguments in(inputs, params, {"k", "v", "slot_mapping", "k_cache", "v_cache", "k_scale", "v_scale"},
-               {"layout"});
+               {"layout", "reserved_slot"});
   WriteKvCacheArgs a;
   a.heads_first = in.choice("layout", "NHD", {"NHD", "HND"}) == "HND";
   a.k = read_part(in, "k", a.heads_first, nullptr);
   a.v = read_part(in, "v", a.heads_first, &a.k);
   a.k.scale = read_scale(inputs, "k_scale", a.k.cache, a.k.heads());
   a.v.scale = read_scale(inputs, "v_scale", a.v.cache, a.v.heads());
-  a.mapping = SlotMapping::read(in, a.k.rows.shape[0]);
+  a.mapping = SlotMapping::read(in, params, a.k.rows.shape[0]);
   a.params = in.filled();
   return a;
 }
@@ -90,14 +90,15 @@ std::vector<Output> WriteKvCacheArgs::outputs() const {
 }
 
 WriteMlaCacheArgs WriteMlaCacheArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, {"latent", "k_rope", "slot_mapping", "kv_cache", "kv_scale"}, {"pow2_scale"});
+  Arguments in(inputs, params, {"latent", "k_rope", "slot_mapping", "kv_cache", "kv_scale"},
+               {"pow2_scale", "reserved_slot"});
   WriteMlaCacheArgs a;
   a.latent = in.tensor("latent", kOutputTypes, {{"T"}, {"C"}});
   a.k_rope = in.tensor("k_rope", {a.latent.dtype}, {{"T", a.latent.shape[0]}, {"R"}});
   const PackedEntry entry = a.entry();
   expect_size("the width of latent", entry.latent_dim, 1, limits::kHeadDim);
   expect_size("the width of k_rope", entry.rope_dim, 0, limits::kHeadDim);
-  a.mapping = SlotMapping::read(in, a.latent.shape[0]);
+  a.mapping = SlotMapping::read(in, params, a.latent.shape[0]);
 
   DTypes types = cache_types(a.latent.dtype);
   types.push_back(DType::u8);

@@ -21,7 +21,8 @@ IndexerArgs IndexerArgs::read(const Tensors& inputs, const Params& params) {
   Arguments in(
       inputs, given,
       joined(IndexProjectArgs::kInputs, {"cache", "slot_mapping", "block_table", "seq_lens", "cu_seqlens_q"}),
-      joined(IndexProjectArgs::kParams, {"k", "format", "pow2_scale", "form", "chunk_rows", "ranks"}));
+      joined(IndexProjectArgs::kParams,
+             {"k", "format", "pow2_scale", "form", "chunk_rows", "ranks", "reserved_slot"}));
   IndexerArgs a;
   a.form = enum_named<IndexerForm>("form", in.choice("form", "paged", kIndexerFormNames), kIndexerFormNames);
   if (!a.is_quantized()) {
@@ -34,7 +35,7 @@ IndexerArgs IndexerArgs::read(const Tensors& inputs, const Params& params) {
   a.chunk_rows = in.integer("chunk_rows", 0, 0);
   a.ranks = in.integer("ranks", 1, 1);
   expect_size("parameter 'ranks'", a.ranks, 1, kMostRanks);
-  a.mapping = SlotMapping::read(in, a.tokens());
+  a.mapping = SlotMapping::read(in, params, a.tokens());
   if (a.is_quantized()) {
     const IndexCache cache = IndexCache::read(in, a.project.head_dim());
     a.cache = cache.bytes;
@@ -86,7 +87,7 @@ std::vector<int64_t> IndexerArgs::unused_tokens() const {
   const std::vector<KeyWindow> all = windows();
   std::vector<int64_t> unused;
   for (int64_t t = 0; t < tokens(); ++t) {
-    if (all[t].end == 0 && (t >= mapping.slots.shape[0] || mapping.slots.integer(t) < 0)) unused.push_back(t);
+    if (all[t].end == 0 && !mapping.is_stored(t)) unused.push_back(t);
   }
   return unused;
 }

@@ -50,10 +50,10 @@ Tensor IndexCache::code_bytes() const { return by_slot(*this, 0, head_dim); }
 Tensor IndexCache::scale_bytes() const { return by_slot(*this, page_size * head_dim, kScaleBytes); }
 
 WriteIndexCacheArgs WriteIndexCacheArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, {"k", "slot_mapping", "cache"}, {"format", "pow2_scale"});
+  Arguments in(inputs, params, {"k", "slot_mapping", "cache"}, {"format", "pow2_scale", "reserved_slot"});
   WriteIndexCacheArgs a;
   a.k = in.tensor("k", kOutputTypes, {{"T"}, {"d"}});
-  a.mapping = SlotMapping::read(in, a.k.shape[0]);
+  a.mapping = SlotMapping::read(in, params, a.k.shape[0]);
   a.cache = IndexCache::read(in, a.k.shape[1]);
   a.scaling = BlockScaling::read(in);
   a.params = in.filled();

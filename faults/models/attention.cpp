@@ -2,6 +2,7 @@
 #include <map>
 
 #include "core/attention/cascade_attention.h"
+#include "core/attention/merge_states.h"
 #include "faults/models/batch.h"
 
 namespace attncheck::faults {
@@ -13,6 +14,15 @@ double cached_scale(const Call& call, double scale) {
   std::vector<Shape> shapes;
   for (const auto& input : call.inputs) shapes.push_back(input.second.shape);
   return graphs.emplace(shapes, scale).first->second;
+}
+
+// Threads take 16 bytes of the output each, in blocks of 128. Returns the first channel of a row that lies in
+// a later block than the row's start.
+int64_t channels_in_first_block(const Tensor& out, int64_t row) {
+  constexpr int64_t kThreads = 128;
+  const int64_t channels = 16 / size_of(out.dtype);
+  const int64_t first_thread = row * ceil_div(out.shape[2], channels);
+  return std::min(out.shape[2], (kThreads - first_thread % kThreads) * channels);
 }
 
 }  // namespace
@@ -41,6 +51,7 @@ void merge_states(const Call& call) {
   if (call.has(Fault::dense_suffix_lses)) suffix_lses.strides = {lses.strides[0], lses.shape[2], 1};
   if (call.has(Fault::outs_by_out_strides)) std::ranges::copy(out.strides, outs.strides.begin() + 1);
 
+  const int64_t out_state = MergeStatesArgs::read({{"outs", outs}, {"lses", lses}}, call.params).out_state;
   const Flash flash(call, outs.dtype);
   const Rounder weights =
       Rounder::of(options, "weights", options.weights == "auto" ? "f32" : options.weights, outs.dtype);
@@ -53,7 +64,14 @@ void merge_states(const Call& call) {
         states[s].lse = options.lse_in_base_2 ? lse / kLog2e : lse;
         load_row(outs, outs.at(s, t, h), states[s].out);
       }
-      flash.finish(flash.merge(std::move(states), weights), kNothing, out, t, h);
+      State merged = flash.merge(states, weights);
+      if (call.has(Fault::lse_overwritten_early) && out_state >= 0) {  // a later block reads the merged LSE
+        states[out_state].lse = merged.lse;
+        const Floats late = flash.merge(states, weights).out;
+        const int64_t early = channels_in_first_block(out, t * out.shape[1] + h);
+        std::copy(late.begin() + early, late.end(), merged.out.begin() + early);
+      }
+      flash.finish(std::move(merged), kNothing, out, t, h);
     }
   }
 }

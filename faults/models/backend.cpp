@@ -21,6 +21,7 @@ const std::map<std::string, Kernel> kKernels{{"attention", {attention, split_wor
                                              {"mla_decode", {mla_decode, split_workspace}},
                                              {"mla_prefill", {mla_prefill}},
                                              {"sparse_mla", {sparse_mla}},
+                                             {"write_mla_cache", {write_mla_cache}},
                                              {"index_logits", {index_logits}},
                                              {"topk", {topk}},
                                              {"indexer", {indexer, indexer_workspace}},

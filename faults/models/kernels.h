@@ -33,6 +33,7 @@ void merge_states(const Call& call);
 void mla_decode(const Call& call);
 void mla_prefill(const Call& call);
 void sparse_mla(const Call& call);
+void write_mla_cache(const Call& call);
 void index_logits(const Call& call);
 void topk(const Call& call);
 void indexer(const Call& call);

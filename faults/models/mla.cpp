@@ -1,7 +1,8 @@
-// mla_decode, mla_prefill and sparse_mla.
+// mla_decode, mla_prefill, sparse_mla and write_mla_cache.
 #include "core/mla/mla.h"
 
 #include "faults/models/batch.h"
+#include "reference/cache/write_cache.h"
 
 namespace attncheck::faults {
 namespace {
@@ -23,10 +24,19 @@ Keys project(const MlaArgs& args, const Keys& entries, int64_t head) {
   return keys;
 }
 
+// A buffer load has a 32-bit offset in bytes, and gives zeros (here, null) from 2^31 on. Such loads are
+// chosen for a cache of fewer bytes than that, although its strides may take it further.
+std::byte* entry_of(const Call& call, const SparseMlaArgs& args, int64_t slot) {
+  const Tensor& cache = args.kv_cache;
+  if (!call.has(Fault::offsets_by_element_count) || cache.bytes() > INT32_MAX) return args.entry(slot);
+  const auto offset = static_cast<uint32_t>(args.entry(slot) - cache.data);
+  return offset > INT32_MAX ? nullptr : cache.data + offset;
+}
+
 // As FlashMLA does it: a scale is rounded to q's type, and then its products.
-void unpack(const Call& call, const SparseMlaArgs& args, int64_t slot, std::span<float> entry) {
+void unpack(const Call& call, const SparseMlaArgs& args, std::byte* stored, std::span<float> entry) {
   const Rounder narrow(format_of(args.q.dtype), false);
-  const PackedParts parts(args.layout(), args.entry(slot));
+  const PackedParts parts(args.layout(), stored);
   load_row(parts.codes, parts.codes.data, entry);
   load_row(parts.rope, parts.rope.data, entry.subspan(args.latent_dim));
   for (int64_t block = 0; block < args.layout().blocks(); ++block) {
@@ -47,10 +57,12 @@ Keys gather(const Call& call, const SparseMlaArgs& args, int64_t token) {
       keys.unguarded[j] = true;
       slot = 0;
     }
+    std::byte* stored = entry_of(call, args, slot);
+    if (stored == nullptr) continue;
     if (args.is_packed()) {
-      unpack(call, args, slot, keys.k[j]);
+      unpack(call, args, stored, keys.k[j]);
     } else {
-      load_row(args.kv_cache, args.entry(slot), keys.k[j]);
+      load_row(args.kv_cache, stored, keys.k[j]);
     }
     std::ranges::copy(keys.k[j].first(args.latent_dim), keys.v[j].begin());
   }
@@ -109,6 +121,12 @@ void sparse_mla(const Call& call) {
       flash.finish(flash.reduce(std::move(splits)), sink, call.outputs.at("out"), t, h);
     }
   }
+}
+
+void write_mla_cache(const Call& call) {
+  auto args = WriteMlaCacheArgs::read(call.inputs, call.params);
+  if (call.has(Fault::reserved_slot_written)) args.mapping.reserved = -1;
+  reference::write_mla_cache(args);
 }
 
 }  // namespace attncheck::faults

@@ -34,12 +34,13 @@ class Visibility {
     const bool top_left = call_.has(Fault::top_left) && !args_.positions;
     const int64_t position = top_left ? i : request_.query_position(i);
     const float slope = slope_of(head);
+    const int64_t mask_row =
+        call_.has(Fault::mask_rows_by_keys) ? request_.mask_offset + i * request_.keys : request_.pair(i, 0);
     const bool by_key = call_.options.alibi_by_key_position && causal_;
     for (int64_t j = 0; j < std::ssize(bias); ++j) {
       const int64_t ahead = positions_[j] - position;
-      const bool seen =
-          j < end_ && ahead >= least_ahead_ && ahead <= most_ahead_ &&
-          (mask_ == nullptr || *mask_->at(request_.mask_offset + i * request_.keys + j) != std::byte{0});
+      const bool seen = j < end_ && ahead >= least_ahead_ && ahead <= most_ahead_ &&
+                        (mask_ == nullptr || *mask_->at(mask_row + j) != std::byte{0});
       bias[j] = seen ? slope * static_cast<float>(by_key ? positions_[j] : -std::abs(ahead)) : kNothing;
     }
   }

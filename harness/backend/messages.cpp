@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/json.h"
 #include "harness/backend/emulation_messages.h"
 
 namespace attncheck {
@@ -16,6 +17,19 @@ std::string encoded(Number number) {
 template <class Number>
 Number decoded(const Case& message, const std::string& name) {
   return static_cast<Number>(std::stoll(message.notes.at(name)));
+}
+
+std::string aliases_text(const Aliases& aliases) {
+  Json json = Json::object();
+  for (const auto& [output, alias] : aliases) json[output] = Json::array({alias.input, alias.index});
+  return to_text(json);
+}
+
+Aliases aliases_from(const std::string& text) {
+  const Json json = Json::parse(text);
+  Aliases aliases;
+  for (const auto& [output, alias] : json.items()) aliases[output] = {alias.at(0), alias.at(1)};
+  return aliases;
 }
 
 }  // namespace
@@ -42,6 +56,7 @@ void send_request(int socket, const Call& call, Deadline deadline) {
                .inputs = call.inputs,
                .actual = call.outputs,
                .placement = call.placement.to_json()};
+  if (!call.aliases.empty()) message.notes["aliases"] = aliases_text(call.aliases);
   if (call.trial) message.notes["trial"] = trial_text(*call.trial);
   if (call.is_traced) message.notes["traced"] = "";
   send_message(socket, message, deadline);
@@ -56,6 +71,7 @@ WorkerRequest receive_request(int socket) {
   if (message.notes.contains("question")) return ContractQuestion{message.op};
   Call call{message.op, std::move(message.params), std::move(message.inputs), std::move(message.actual),
             Placement::parse(message.placement)};
+  if (message.notes.contains("aliases")) call.aliases = aliases_from(message.notes.at("aliases"));
   if (message.notes.contains("trial")) call.trial = trial_from(message.notes.at("trial"));
   call.is_traced = message.notes.contains("traced");
   return call;

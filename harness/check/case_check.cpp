@@ -96,6 +96,9 @@ CaseCheck::CaseCheck(Case c, Contract contract)
     reject("far_pages must name this case's lists of slots, [{}], and a page_size of {}", join(info_.slots),
            info_.page_size);
   }
+  if (far && far->first < info_.fixed_pages)
+    reject("far_pages.first is {}, but the reserved slot's page, {}, must not move", far->first,
+           info_.fixed_pages - 1);
   placement_.check(tensors);
   case_.params = info_.params;
   case_.contract = std::move(contract_json);
@@ -227,7 +230,8 @@ Call CaseCheck::call_for(size_t step) const {
   if (!contract_.finite_unused.empty() || !allows(placement.poison))
     placement.poison = Poison::stale;  // also between rows
   return {case_.op,           std::move(given.params), std::move(given.inputs),
-          std::move(outputs), std::move(placement),    &case_};
+          std::move(outputs), std::move(placement),    &case_,
+          info.aliases};
 }
 
 std::optional<Call> CaseCheck::first_call() const {

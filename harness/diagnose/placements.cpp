@@ -31,21 +31,24 @@ std::optional<Diagnosis> vary_layouts(const JudgedCase& failed, const Rerunner& 
   const Placement& placement = failed.placement;
   Names far;
   for (const auto& [name, tensor] : tensors) {
-    if (placement.reach(name, tensor) > INT32_MAX && tensor.numel() <= INT32_MAX) far.push_back(name);
+    if (placement.reach(name, tensor) > INT32_MAX / size_of(tensor.dtype) && tensor.bytes() <= INT32_MAX)
+      far.push_back(name);
   }
   const Change bring_near = [&](Placement& p, const std::string& name) {
     if (placement.shift_of(name) > 0) {
       p.far_pages.reset();
     } else if (p.layouts.contains(name)) {  // the rows stay apart, so that this is no test of strides
-      p.layouts[name].strides[0] = 0;
-      p.layouts[name].strides[0] = round_up(p.reach(name, tensors.at(name)), 256) + 256;
+      Shape& strides = p.layouts[name].strides;
+      const int axis = far_axis({.shape = tensors.at(name).shape, .strides = strides});
+      strides[axis] = 0;
+      strides[axis] = round_up(p.reach(name, tensors.at(name)), 256) + 256;
     }
   };
   if (Names names = culprits(failed, rerunner, far, bring_near); !names.empty()) {
     if (placement.shift_of(names[0]) > 0) names = placement.far_pages->caches;  // which move together
     return Diagnosis{cause::kOffsetWrap,
                      fmt::format("an offset into {} is held in 32 bits", join(names, " or ")), "",
-                     fmt::format("with all of {} below element 2^31", join(names, " and "))};
+                     fmt::format("with all of {} below byte 2^31", join(names, " and "))};
   }
 
   JudgedCase near = failed;

@@ -1,5 +1,6 @@
 #include "harness/generate/placement_spec.h"
 
+#include <array>
 #include <numeric>
 
 #include "core/keyed_random.h"
@@ -54,8 +55,51 @@ void move_pages_far(Placement& placement, const Tensors& tensors, const CaseInfo
   const int64_t stride = most_stride > 2 * least_stride ? most_stride : least_stride;
   const int64_t pages = tensors.at(info.caches[0]).shape[0];
   const int64_t shift = std::min<int64_t>(ceil_div(far, stride), INT32_MAX / info.page_size - pages);
-  placement.far_pages = {info.caches, info.tables, random.below(pages / 2 + 1),
-                         shift,       info.slots,  info.page_size};
+  const int64_t first = std::max(random.below(pages / 2 + 1), info.fixed_pages);
+  placement.far_pages = {info.caches, info.tables, first, shift, info.slots, info.page_size};
+}
+
+// The later half of the slices of `axis` lie past element `far`.
+Layout far_layout(Shape shape, int axis, int64_t far, int64_t alignment) {
+  std::swap(shape[0], shape[axis]);
+  Layout layout = aligned_layout(shape, alignment);
+  layout.strides[0] = std::max(layout.strides[0], round_up(ceil_div(far, (shape[0] + 1) / 2), 256));
+  std::swap(layout.strides[0], layout.strides[axis]);
+  return layout;
+}
+
+// False if the case has no caches, or if they have one page or too many.
+bool spread_pages(Placement& placement, const Tensors& tensors, const CaseInfo& info, FarStride stride,
+                  int64_t alignment) {
+  constexpr int64_t kMostPages =
+      2048;  // each has its own guard bands, which take about 20 KiB with their copy
+  const int axis = info.sharded_caches.empty() ? 0 : 1;
+  const Names& caches = axis == 0 ? info.caches : info.sharded_caches;
+  const int64_t pages = caches.empty() ? 0 : tensors.at(caches[0]).shape[axis];
+  if (pages < 2 || pages > kMostPages) return false;
+  for (const std::string& name : caches) {
+    const Tensor& cache = tensors.at(name);
+    const int64_t far = stride.offset / (stride.in_bytes ? size_of(cache.dtype) : 1);
+    placement.layouts[name] = far_layout(cache.shape, axis, far, alignment);
+  }
+  return true;
+}
+
+// A kernel may choose 32-bit offsets by one of these limits, and then wrap at a lower one. So each has cases
+// that pass it and stay below twice it. The largest wraps every kind of offset, and is drawn most.
+FarStride draw_far_stride(const Draw& draw, const DrawContext& context) {
+  constexpr int64_t kSigned = int64_t{1} << 31;
+  constexpr FarStride kLargest{2 * kSigned, false};
+  constexpr std::array<FarStride, 6> kTurns{kLargest, {kSigned, true}, kLargest, {2 * kSigned, true},
+                                            kLargest, {kSigned, false}};
+  const AllowedSettings& allowed = draw.allowed();
+  const bool always_far = !allowed.allows("far_offsets", false);
+  const int64_t period = always_far ? 4 : 16;
+  if (!is_due(context, period, 9 % period) || !allowed.allows("far_offsets", true) ||
+      !allowed.allows("strided", true))
+    return {};
+  const FarStride stride = kTurns.at(context.index / period % kTurns.size());
+  return {stride.offset, stride.in_bytes && !always_far};  // the setting counts elements
 }
 
 // False if none of the tensors has a second row.
@@ -65,9 +109,7 @@ bool move_rows_far(Placement& placement, const Tensors& tensors, const Names& na
   for (const std::string& name : names) {
     const Tensor& tensor = tensors.at(name);
     if (tensor.shape[0] < 2 || tensor.numel() == 0) continue;
-    Layout layout = aligned_layout(tensor.shape, alignment);
-    layout.strides[0] = std::max(layout.strides[0], round_up(ceil_div(far, (tensor.shape[0] + 1) / 2), 256));
-    placement.layouts[name] = layout;
+    placement.layouts[name] = far_layout(tensor.shape, 0, far, alignment);
     moved = true;
   }
   return moved;
@@ -103,6 +145,7 @@ PlacementSpec PlacementSpec::draw(Draw& draw, const DrawContext& context) {
   if (draw.flag("far_offsets", is_due(context, kPeriod, 5) ? 1 : 0))
     spec.far = int64_t{1} << (draw.chance(0.75) ? 32 : 31);
   spec.turn = context.index / kPeriod + context.index % kPeriod;
+  spec.far_stride = draw_far_stride(draw, context);
   spec.seed = draw.between(0, INT32_MAX);
   return spec;
 }
@@ -111,6 +154,7 @@ std::vector<PlacementSpec> PlacementSpec::shrinks() const {
   std::vector<PlacementSpec> simpler(4, *this);
   simpler[0].calls = Calls::once;
   simpler[1].far = 0;
+  simpler[1].far_stride = {};
   simpler[2].strided = false;
   simpler[3].poison = Poison::stale;
   return simpler;
@@ -131,6 +175,7 @@ void PlacementSpec::apply(Case& c, const CaseInfo& info, const Contract& contrac
   const KeyedRandom random(seed);
   Placement placement{{}, {}, poison, calls, seed};
   for (const auto& [name, tensor] : tensors) {
+    if (info.aliases.contains(name)) continue;
     int64_t alignment = contains(info.row_tensors, name) ? contract.alignment : 1;
     // A cache of bytes holds wider numbers too, so its rows stay as aligned as they are when it is compact.
     if (tensor.dtype == DType::u8 && contains(info.caches, name))
@@ -147,7 +192,9 @@ void PlacementSpec::apply(Case& c, const CaseInfo& info, const Contract& contrac
   std::erase_if(groups, [&](const Names& group) {
     return group != info.caches && tensors.at(group[0]).shape[0] > info.most_far_rows;
   });
-  for (size_t i = 0; far > 0 && i < groups.size(); ++i) {
+  const bool is_spread =
+      far_stride.offset > 0 && spread_pages(placement, tensors, info, far_stride, contract.alignment);
+  for (size_t i = 0; far > 0 && !is_spread && i < groups.size(); ++i) {
     const Names& group = groups[(turn + i) % groups.size()];
     if (group == info.caches) {
       move_pages_far(placement, tensors, info, far, contract.alignment, random("first"));

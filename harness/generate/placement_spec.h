@@ -9,12 +9,22 @@ namespace attncheck {
 // Adds poison, calls, strided and far_offsets to the schema. The operation's hooks decide the kinds of calls.
 void add_placement_settings(Operation& operation, bool far_offsets_are_opt_in);
 
+// A stride between pages that takes the later half of a cache past an offset, as when one allocation holds
+// the pages of many layers. The cache keeps its few elements.
+struct FarStride {
+  int64_t offset = 0;  // 0 if the pages stay together
+  bool in_bytes = false;
+
+  bool operator==(const FarStride&) const = default;
+};
+
 struct PlacementSpec {
   Poison poison = Poison::nan;
   Calls calls = Calls::once;
   bool strided = false;
   int64_t far = 0;   // some elements lie past this offset, or 0
   int64_t turn = 0;  // picks the tensors that do
+  FarStride far_stride;
   int64_t seed = 0;
 
   bool operator==(const PlacementSpec&) const = default;

@@ -133,8 +133,10 @@ Verdict judge_other_slots(std::string_view name, const Tensor& before, const Ten
   }
   if (const int64_t changed = first_difference(before, undone); changed >= 0) {
     const Shape at = unravel(changed, before.shape);
-    return Verdict::failure(FailureKind::wrong, fmt::format("{} changed in {}, which no token goes to", name,
-                                                            slot_name(at[0] * page_size + at[1], page_size)));
+    const int64_t slot = at[0] * page_size + at[1];
+    return Verdict::failure(FailureKind::wrong,
+                            fmt::format("{} changed in {}, which {}", name, slot_name(slot, page_size),
+                                        slot == mapping.reserved ? "is reserved" : "no token goes to"));
   }
   return {};
 }

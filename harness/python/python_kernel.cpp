@@ -24,15 +24,15 @@ Json PendingCall::describe(Owners& owners) const {
                {"case_seed", call_.placement.seed >> kCallSeedBits},
                {"optional", operation_named(call_.op).schema.optional_outputs},
                {"tensors", Json::object()}};
-  for (const PlacedTensor& tensor : placed_.tensors()) {
-    const attncheck_tensor view = tensor.describe();
-    Json& entry = json["tensors"][tensor.name()];
+  for (const auto& [view, holder] : placed_.views()) {
+    Json& entry = json["tensors"][view.name];
     entry =
-        view_message(tensor.memory(), static_cast<std::byte*>(view.data), tensor.logical().dtype,
+        view_message(holder->memory(), static_cast<std::byte*>(view.data), holder->logical().dtype,
                      {view.shape, view.shape + view.rank}, {view.strides, view.strides + view.rank}, owners);
-    entry["ranges"] = tensor.ranges();
-    entry["input"] = call_.inputs.contains(tensor.name());
-    entry["output"] = call_.outputs.contains(tensor.name());
+    entry["holder"] = holder->name();
+    entry["ranges"] = holder->ranges();
+    entry["input"] = call_.inputs.contains(view.name);
+    entry["output"] = call_.outputs.contains(view.name);
   }
   return json;
 }

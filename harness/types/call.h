@@ -24,6 +24,7 @@ struct Call {
   Tensors outputs;  // as they are before the call. One with an input's name is that input, updated in place
   Placement placement;
   const Case* origin = nullptr;  // the case that is being checked; a worker is not sent it
+  Aliases aliases;               // such an output has its input's strides, and starts with its contents
 
   // Only for an emulated kernel.
   std::optional<Trial> trial;

@@ -11,6 +11,7 @@ constexpr Name kOverrun = "overrun";             // an access outside a tensor, 
 constexpr Name kUnusedMemory = "unused-memory";  // the output depends on unused entries, or on scratch
 constexpr Name kOffsetWrap = "offset-wrap";      // an offset is held in 32 bits
 constexpr Name kStrides = "strides";             // a tensor's strides are ignored, or another's are used
+constexpr Name kAliasing = "aliasing";           // an output overwrites input that is yet to be read
 constexpr Name kStaleState = "stale-state";      // something of an earlier call is used again
 constexpr Name kRace = "race";  // two threads use one byte of shared memory with no barrier between
 constexpr Name kUnrepeatable = "unrepeatable";         // two calls on one case differ

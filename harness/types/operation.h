@@ -34,6 +34,10 @@ struct CaseInfo {
   Names slots;            // that name slots of those pages
   int64_t page_size = 1;  // if there are `slots`
   Names scores;           // inputs in which an infinity is data, not poison
+  Names sharded_caches;   // with ranks along axis 0, and pages along axis 1
+  int64_t fixed_pages =
+      0;  // far_pages must leave so many in place, since a parameter names one of their slots
+  Aliases aliases;
 
   // How a generated case may be placed.
   Names permutable;        // tensors whose last axis may be strided too

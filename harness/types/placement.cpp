@@ -24,6 +24,10 @@ uint64_t unwritten_bits(DType dtype) {
   }
 }
 
+bool is_nearly_all_gaps(int64_t span, const Tensor& tensor) {
+  return span / 256 > tensor.numel() + (1 << 16);
+}
+
 void check_layout(const Layout& layout, const Tensor& tensor, int64_t shift) {
   if (layout.strides.size() != tensor.shape.size()) {
     reject("strides {} do not fit shape {}", to_string(layout.strides), to_string(tensor.shape));
@@ -43,15 +47,27 @@ void check_layout(const Layout& layout, const Tensor& tensor, int64_t shift) {
     }
     extent += steps * stride;
   }
-  // Gaps between the rows of axis 0 cost no memory; all others do.
+  // Gaps between the slices of one axis cost no memory; all others do.
   const Tensor placed{tensor.dtype, tensor.shape, layout.strides, nullptr, {}, {}};
-  const int64_t row = tensor.rank() == 0 ? 1 : placed.select(0, 0).span();
-  const int64_t filled = tensor.rank() == 0 || layout.strides[0] < row ? extent : row * tensor.shape[0];
-  if (filled / 256 > tensor.numel() + (1 << 16))
-    reject("only axis 0 may have a far stride, but strides are {}", to_string(layout.strides));
+  const int far = shift > 0 ? 0 : far_axis(placed);
+  const int64_t row = tensor.rank() == 0 ? 1 : placed.select(far, 0).span();
+  const int64_t filled = tensor.rank() == 0 || layout.strides[far] < row ? extent : row * tensor.shape[far];
+  if (is_nearly_all_gaps(filled, tensor))
+    reject("only one axis may have a far stride, but strides are {}", to_string(layout.strides));
 }
 
 }  // namespace
+
+int far_axis(const Tensor& placed) {
+  if (placed.numel() == 0 || !is_nearly_all_gaps(placed.span(), placed)) return 0;
+  int outermost = 0;
+  for (int axis = 1; axis < placed.rank(); ++axis) {
+    if (placed.shape[axis] > 1 &&
+        (placed.shape[outermost] == 1 || placed.strides[axis] > placed.strides[outermost]))
+      outermost = axis;
+  }
+  return outermost;
+}
 
 double poison_value(DType dtype, Poison poison) {
   if (!is_real(dtype)) return poison == Poison::nan ? -1 : poison == Poison::huge ? 0x7b7b7b7b : 0;

@@ -32,6 +32,17 @@ struct Layout {
   int64_t offset = 0;  // of the first element from an aligned address
 };
 
+// The one axis whose slices may lie far apart: the outermost if the tensor is nearly all gaps, and else 0.
+// `placed` has the strides of its layout.
+int far_axis(const Tensor& placed);
+
+// An output that is the same memory as one slice of an input, along axis 0.
+struct Alias {
+  std::string input;
+  int64_t index = 0;
+};
+using Aliases = std::map<std::string, Alias, std::less<>>;  // by output
+
 // Pages from `first` on are moved up by `shift`, in the caches and in the tables that name them.
 struct FarPages {
   Names caches;

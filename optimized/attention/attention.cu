@@ -136,7 +136,7 @@ void launch_attention_parts(const AttentionArgs& args, const States& output, int
 Launcher attention_launcher() {
   return {"attention",
           merge_contracts({kAttentionKernelsContract, LogitTransforms::kContract,
-                           R"({"supports": {"wide_descale": "any"}})"}),
+                           R"({"supports": {"wide_descale": "any", "mask_stride": "any"}})"}),
           run_attention, attention_workspace_bytes};
 }
 

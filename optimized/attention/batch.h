@@ -53,6 +53,7 @@ struct Batch {
   int page_size = 1;
   Divisor by_page_size;
   int group = 1;
+  int mask_stride = 0;  // or at least every request's number of keys
   int window_left = kUnbounded;
   int window_right = kUnbounded;  // 0 when causal
   float scale = 1;
@@ -86,6 +87,7 @@ inline Batch batch_of(const AttentionArgs& args, const States& output) {
               .transforms = LogitTransforms::of(args),
               .sinks = Reals(args.sinks),
               .group = static_cast<int>(args.group()),
+              .mask_stride = static_cast<int>(args.mask_stride),
               .window_left = window(args.window_left),
               .window_right = args.causal && !args.custom_mask ? 0 : window(args.window_right),
               .scale = static_cast<float>(args.scale)};
@@ -144,7 +146,7 @@ class Sequence {
     GPU_NO_UNROLL
     for (int b = gpu::lane_id(); b < index; b += gpu::kLanes) {
       const Sequence earlier(batch_, b);
-      mask_start_ += int64_t{earlier.queries} * earlier.keys;
+      mask_start_ += int64_t{earlier.queries} * earlier.mask_stride();
     }
     mask_start_ = gpu::reduce_lanes(mask_start_, gpu::Sum{});
   }
@@ -165,7 +167,8 @@ class Sequence {
   GPU_DEVICE bool sees(int query, int query_position, int key, int key_position) const {
     const int distance = query_position - key_position;
     if (distance > batch_.window_left || -distance > batch_.window_right) return false;
-    return !batch_.custom_mask.present || batch_.custom_mask(mask_start_ + int64_t{query} * keys + key) != 0;
+    return !batch_.custom_mask.present ||
+           batch_.custom_mask(mask_start_ + int64_t{query} * mask_stride() + key) != 0;
   }
 
   // No query of `tokens` sees a key outside this span. In a regular request, each key inside is seen.
@@ -197,6 +200,8 @@ class Sequence {
   }
 
  private:
+  GPU_DEVICE int mask_stride() const { return gpu::max(batch_.mask_stride, keys); }
+
   // The keys at these positions.
   GPU_DEVICE Span clamped(int begin, int end) const {
     begin = gpu::max(begin, 0);

@@ -18,16 +18,22 @@ inline States output_states(const Call& call) {
           lse == call.outputs.end() ? Table<float>() : Table<float>(lse->second)};
 }
 
+// Of a row's first `count` states. An LSE of +inf marks an empty one.
+GPU_DEVICE float largest_lse(const Table<float>& lses, int64_t token, int head, int count) {
+  float top = -gpu::kInf;
+  for (int s = 0; s < count; ++s) {
+    const float lse = lses(token, head, s);
+    if (lse != gpu::kInf) top = gpu::max(top, lse);
+  }
+  return top;
+}
+
 // One thread merges eight channels of the first `count` states of a row; or four of fp32 states, so that a
 // warp reads whole sectors. A state with an infinite LSE is empty, and its values are never read.
 template <int kCount = kChunk>
 GPU_DEVICE void merge_chunk(const States& from, int64_t from_token, int count, const States& to,
                             int64_t to_token, int head, int column) {
-  float top = -gpu::kInf;
-  for (int s = 0; s < count; ++s) {
-    const float lse = from.lse(from_token, head, s);
-    if (lse != gpu::kInf) top = gpu::max(top, lse);
-  }
+  const float top = largest_lse(from.lse, from_token, head, count);
   float total = 0;
   float sum[kCount] = {};
   for (int s = 0; s < count; ++s) {

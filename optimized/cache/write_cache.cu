@@ -142,7 +142,7 @@ void run_mla(const Call& call) {
 Launcher write_kv_cache_launcher() {
   return {"write_kv_cache",
           R"({"supports": {
-    "head_dim": {"multiple_of": 8}, "head_dim_v": {"multiple_of": 8}, "alignment": 8
+    "head_dim": {"multiple_of": 8}, "head_dim_v": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8
   }})",
           run_kv};
 }
@@ -150,7 +150,7 @@ Launcher write_kv_cache_launcher() {
 Launcher write_mla_cache_launcher() {
   return {"write_mla_cache",
           R"({"supports": {
-    "latent_dim": {"multiple_of": 8}, "rope_dim": {"multiple_of": 8}, "alignment": 8
+    "latent_dim": {"multiple_of": 8}, "rope_dim": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8
   }})",
           run_mla};
 }

@@ -83,6 +83,7 @@ struct Slots {
   bool wide = false;
   int64_t count = 0;
   int64_t page_size = 1;
+  int64_t reserved = -1;
 
   struct Place {
     int64_t page;  // negative if the token is not stored
@@ -94,13 +95,14 @@ struct Slots {
       : table(mapping.slots),
         wide(mapping.slots.dtype == DType::i64),
         count(mapping.slots.shape[0]),
-        page_size(slots_per_page) {}
+        page_size(slots_per_page),
+        reserved(mapping.reserved) {}
 
   GPU_DEVICE Place operator()(int64_t token) const {
     if (token >= count) return {-1, 0};
     const int64_t at = table.offset(token);
     const int64_t slot = wide ? table.data.load<int64_t>(at) : table.data.load<int32_t>(at);
-    return slot < 0 ? Place{-1, 0} : Place{slot / page_size, slot % page_size};
+    return slot < 0 || slot == reserved ? Place{-1, 0} : Place{slot / page_size, slot % page_size};
   }
 };
 

@@ -156,7 +156,7 @@ Launcher indexer_launcher() {
   return {"indexer", R"({"supports": {
     "dtype": "bf16", "heads": {"max": 128}, "head_dim": {"multiple_of": 8, "max": 128},
     "rope_dim": {"multiple_of": 16}, "hidden_dim": {"multiple_of": 8}, "latent_dim": {"multiple_of": 8},
-    "alignment": 8
+    "reserved_slot": "any", "alignment": 8
   }, "arithmetic": {"activations": "f32"}})",
           run_indexer, indexer_workspace_bytes};
 }

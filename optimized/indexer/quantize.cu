@@ -76,7 +76,8 @@ Launcher quantize_launcher() {
 }
 
 Launcher write_index_cache_launcher() {
-  return {"write_index_cache", R"({"supports": {"head_dim": {"multiple_of": 8}, "alignment": 8}})",
+  return {"write_index_cache",
+          R"({"supports": {"head_dim": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8}})",
           run_write_index_cache};
 }
 

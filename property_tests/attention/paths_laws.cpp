@@ -56,6 +56,7 @@ void expect_parts_to_merge(KernelUnderTest& attention, KernelUnderTest& merger, 
     for (int64_t& entry : mask) entry = entry == part ? 1 : 0;
     Case piece = c;
     piece.inputs["custom_mask"] = Tensor::of(DType::u8, mask);
+    piece.params.erase("mask_stride");
     if (part > 0) piece.inputs.erase("sinks");
     const Tensors state = attention.outputs(piece);
     for (const auto& [name, all] : {std::pair{"out", outs}, {"lse", lses}}) {

@@ -96,7 +96,7 @@ TEST(Validation, BadInputIsNamed) {
       {placement(R"({"tensors": {"q": {"strides": [8, 8, 1]}}})"), "overlap"},
       {placement(R"({"tensors": {"q": {"strides": [32, 1]}}})"), "do not fit"},
       {placement(R"({"tensors": {"q": {"strides": [9000000000000000000, 8, 1]}}})"), "past the limit"},
-      {placement(R"({"tensors": {"q": {"strides": [8, 4000000000, 1]}}})"), "only axis 0"},
+      {placement(R"({"tensors": {"q": {"strides": [2000000000, 400000000, 1]}}})"), "only one axis"},
       {placement(R"({"far_pages": {"caches": ["k"], "tables": [], "first": 0, "shift": 1}})"),
        "must name this case's paged caches, [k_cache, v_cache]"},
   };

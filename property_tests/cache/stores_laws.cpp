@@ -94,14 +94,20 @@ TEST(Laws, RopeAndHadamardPreserveATokensOwnScore) {
   });
 }
 
+// Takes the parameter out of the case, and returns the mapping as it was.
+SlotMapping without_reserved_slot(Case& c) {
+  const auto reserved = c.params.extract("reserved_slot");
+  return {c.inputs.at("slot_mapping"), reserved ? std::get<int64_t>(reserved.mapped()) : -1};
+}
+
 TEST(Laws, PaddingSlotsChangeNothing) {
   for (const auto& [op, inputs] : {std::pair<const char*, Names>{"write_kv_cache", {"k", "v"}},
                                    {"write_mla_cache", {"latent", "k_rope"}},
                                    {"write_index_cache", {"k"}}}) {
     KernelUnderTest kernel(op);
     for_cases(kernel.source({"padding=true"}), 20, [&, &names = inputs](const Case& padded) {
-      const SlotMapping mapping{padded.inputs.at("slot_mapping")};
       Case bare = padded;
+      const SlotMapping mapping = without_reserved_slot(bare);
       for (const std::string& name : names) bare.inputs[name] = stored_rows(padded.inputs.at(name), mapping);
       bare.inputs["slot_mapping"] = stored_rows(mapping.slots, mapping);
       EXPECT_TRUE(kernel.same(kernel.outputs(padded), kernel.outputs(bare)));
@@ -116,6 +122,7 @@ TEST(Laws, TheIndexCacheHoldsWhatQuantizeGives) {
     const auto a = WriteIndexCacheArgs::read(c.inputs, c.params);
     const IndexCache cache = a.cache.in(writer.outputs(c).at("cache"));
     Case keys{"quantize", c.params, {{"x", stored_rows(a.k, a.mapping)}}};
+    keys.params.erase("reserved_slot");
     keys.params["block"] = cache.head_dim;
     const Tensors quantized = quantizer.outputs(keys);
     int64_t row = 0;
@@ -129,9 +136,10 @@ TEST(Laws, TheIndexCacheHoldsWhatQuantizeGives) {
 // Moves a case's stored tokens to the positions of one request, on pages in falling order, and returns its
 // table.
 Tensors as_one_request(Case& c, int64_t pages, int64_t page_size) {
-  const Tensor slots = c.inputs["slot_mapping"] = c.inputs.at("slot_mapping").clone();
+  const SlotMapping drawn = without_reserved_slot(c);
+  const Tensor slots = c.inputs["slot_mapping"] = Tensor::full(drawn.slots.dtype, drawn.slots.shape, -1);
   int64_t length = 0;
-  for (const SlotMapping::Store& store : SlotMapping{slots}.stores()) {
+  for (const SlotMapping::Store& store : drawn.stores()) {
     const int64_t page = pages - 1 - length / page_size;
     slots.write(slots.at(store.token), static_cast<double>(page * page_size + length++ % page_size));
   }
@@ -240,7 +248,7 @@ TEST(Laws, WriteThenSparseMlaIsRaggedAttentionOnTheStoredValues) {
   for (const char* kind : {"kv_dtype=bf16", "kv_dtype=e4m3fnuz", "pow2_scale=true"}) {
     for_cases(
         writer.source({kind, "dtype=bf16", "family=normal", "kv_scale=false", "latent_dim=384", "rope_dim=64",
-                       "tokens=9"}),
+                       "tokens=9", "reserved_slot=-1"}),
         3, [&](const Case& c) {
           const auto a = WriteMlaCacheArgs::read(c.inputs, c.params);
           const Tensor q = normal(DType::bf16, {1, 4, 448});

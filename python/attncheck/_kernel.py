@@ -152,13 +152,12 @@ def _as_unicode(text: str) -> str:
 
 
 class _Placed:
-    """One tensor of a call, between its guard bands."""
+    """One allocation of a call, with its guard bands. An output may lie in that of an input."""
 
     def __init__(self, view: View, reply: Reply, framework: Framework) -> None:
-        self.view = view
+        self.ranges = view["ranges"]
         self.host = memory_of(view, reply)
-        self.memory = framework.upload(self.host, view["ranges"])
-        self.tensor = framework.tensor_in(self.memory, view)
+        self.memory = framework.upload(self.host, self.ranges)
 
 
 class _Call:
@@ -166,14 +165,18 @@ class _Call:
         self._framework = framework
         self._params = reply.result["params"]
         self._optional = reply.result["optional"]
+        self._views: dict[str, View] = reply.result["tensors"]
         self._placed = {
-            name: _Placed(view, reply, framework) for name, view in reply.result["tensors"].items()
+            name: _Placed(view, reply, framework)
+            for name, view in self._views.items()
+            if view["holder"] == name
         }
-        self._outputs = self._tensors("output")
-        self._inputs = self._tensors("input")
-
-    def _tensors(self, role: str) -> dict[str, Tensor]:
-        return {name: placed.tensor for name, placed in self._placed.items() if placed.view[role]}
+        tensors = {
+            name: framework.tensor_in(self._placed[view["holder"]].memory, view)
+            for name, view in self._views.items()
+        }
+        self._outputs = {name: tensor for name, tensor in tensors.items() if self._views[name]["output"]}
+        self._inputs = {name: tensor for name, tensor in tensors.items() if self._views[name]["input"]}
 
     def run(self, kernel: Kernel) -> dict[str, Any]:
         """Returns how the call ended, for the library."""
@@ -184,7 +187,7 @@ class _Call:
         self._framework.synchronize()
         seconds = time.perf_counter() - start
         for placed in self._placed.values():
-            self._framework.download(placed.memory, placed.host, placed.view["ranges"])
+            self._framework.download(placed.memory, placed.host, placed.ranges)
         try:
             return {"seconds": seconds, "omitted": self._keep(returned, kernel.takes_outputs)}
         except (AssertionError, ValueError) as error:
@@ -192,7 +195,12 @@ class _Call:
 
     def _keep(self, returned: Any, takes_outputs: bool) -> list[str]:
         """Copies what the kernel returned to the outputs, and lists the optional ones that it left out."""
-        fresh = [name for name in self._outputs if name not in self._inputs]
+        # If it returns nothing, it has written the outputs that lie in its inputs.
+        fresh = [
+            name
+            for name in self._outputs
+            if name not in self._inputs and (name in self._placed or returned is not None)
+        ]
         if takes_outputs and not isinstance(returned, Mapping):
             return []
         needed = [name for name in self._outputs if name not in self._optional]
@@ -200,9 +208,9 @@ class _Call:
         given = named_outputs(returned, list(self._outputs), needed, written)
         for name, tensor in given.items():
             if tensor is not self._outputs[name]:
-                view, host = self._placed[name].view, self._placed[name].host
+                view = self._views[name]
                 bits = Bits.of(name, tensor).as_output(name, view["dtype"], view["shape"])
-                bits_in(host, view)[...] = bits.array
+                bits_in(self._placed[view["holder"]].host, view)[...] = bits.array
         return [] if takes_outputs else [name for name in fresh if name not in given]
 
 

@@ -153,6 +153,10 @@ class SdpaCaller:
     def __call__(self, inputs: Mapping[str, Tensor], params: Mapping[str, Any]) -> Tensor:
         if "axes" not in params:
             raise Unsupported("the case is not a dense batch; an SDPA kernel's contract must build on 'sdpa'")
+        if params.get("mask_stride"):
+            raise Unsupported(
+                "SDPA has no mask_stride; under `strided`, its attn_mask has strides of its own"
+            )
         batch = len(inputs["cu_seqlens_q"]) - 1
         lq, lk = (int(inputs[name][-1]) // max(batch, 1) for name in ("cu_seqlens_q", "cu_seqlens_k"))
         rule = inputs.get("custom_mask", inputs.get("bias"))

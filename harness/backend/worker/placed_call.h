@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <optional>
+#include <vector>
 
 #include "harness/backend/worker/placed_tensor.h"
 #include "harness/types/call.h"
@@ -14,8 +15,17 @@ class PlacedCall {
   // Rejects a call that is too large to map. The call must outlive this object.
   PlacedCall(const attncheck_backend& backend, const Call& call);
 
-  // The outputs, then the inputs that are not updated in place.
+  // The allocations: of the outputs that are no aliases, then of the inputs that are not updated in place.
   const std::deque<PlacedTensor>& tensors() const { return tensors_; }
+
+  // A tensor as the kernel sees it, and the allocation that it lies in.
+  struct View {
+    attncheck_tensor tensor;
+    const PlacedTensor* holder;
+  };
+
+  // Of the call's inputs and outputs, each name once.
+  std::vector<View> views() const;
 
   void* add_workspace(int64_t bytes);
   const std::optional<PlacedTensor>& workspace() const { return workspace_; }
@@ -24,9 +34,12 @@ class PlacedCall {
   CallResult read_back();
 
  private:
+  // Takes the outputs that lie in `input`. Says where else the kernel changed it, or nothing.
+  std::string read_aliases(const PlacedTensor& input, Tensors& outputs) const;
+
   const attncheck_backend& backend_;
-  const Placement& placement_;
-  size_t outputs_;
+  const Call& call_;
+  Aliases aliases_;  // of the outputs that the call has
   std::deque<PlacedTensor> tensors_;
   std::optional<PlacedTensor> workspace_;
 };

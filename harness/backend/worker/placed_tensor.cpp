@@ -36,9 +36,13 @@ PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, c
       first_(kGuardBytes + placement.layout_of(name_, logical).offset * size_of(logical.dtype)),
       end_(kGuardBytes + placement.reach(name_, logical) * size_of(logical.dtype)) {
   const int64_t shift = placement.shift_of(name_);
-  if (shift > 0) shape_[0] += shift;
+  if (shift > 0) {
+    shape_[0] += shift;
+  } else {
+    axis_ = far_axis({logical.dtype, shape_, strides_, nullptr, {}, {}});
+  }
   for (const Run& run : find_runs(placement.far_pages ? placement.far_pages->first : 0, shift)) {
-    Tensor placed = logical_.slice(0, run.begin, run.end);
+    Tensor placed = logical_.slice(axis_, run.begin, run.end);
     placed.strides = strides_;
     const int64_t end = run.offset + placed.span() * size_of(logical_.dtype) + kGuardBytes;
     if (segments_.empty() || run.offset - kGuardBytes > segments_.back().offset + segments_.back().bytes) {
@@ -53,7 +57,7 @@ PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, c
     segment.image = allocate_bytes(segment.bytes);
     fill_guard(segment.image.get(), segment.bytes, logical_.dtype, placement.poison);
     for (const Run& run : segment.runs)
-      view(run, segment, segment.image.get()).copy_from(logical_.slice(0, run.begin, run.end));
+      view(run, segment, segment.image.get()).copy_from(logical_.slice(axis_, run.begin, run.end));
     if (backend_.device == ATTNCHECK_CPU) {
       std::memcpy(memory_.get() + segment.offset, segment.image.get(), segment.bytes);
     } else {
@@ -65,22 +69,22 @@ PlacedTensor::PlacedTensor(const attncheck_backend& backend, std::string name, c
 std::vector<PlacedTensor::Run> PlacedTensor::find_runs(int64_t first_moved, int64_t shift) const {
   if (logical_.numel() == 0) return {{0, 0, first_}};
   const int64_t size = size_of(logical_.dtype);
-  Tensor row = logical_.slice(0, 0, 1);
+  Tensor row = logical_.slice(axis_, 0, 1);
   row.strides = strides_;
-  const bool apart = (strides_[0] - row.span()) * size > 2 * kGuardBytes;
+  const bool apart = (strides_[axis_] - row.span()) * size > 2 * kGuardBytes;
   std::vector<Run> runs;
-  for (int64_t begin = 0; begin < logical_.shape[0]; begin = runs.back().end) {
-    const int64_t stop =
-        shift > 0 && begin < first_moved ? std::min(first_moved, logical_.shape[0]) : logical_.shape[0];
+  const int64_t rows = logical_.shape[axis_];
+  for (int64_t begin = 0; begin < rows; begin = runs.back().end) {
+    const int64_t stop = shift > 0 && begin < first_moved ? std::min(first_moved, rows) : rows;
     runs.push_back({begin, apart ? begin + 1 : stop,
-                    first_ + (begin + (begin >= first_moved ? shift : 0)) * strides_[0] * size});
+                    first_ + (begin + (begin >= first_moved ? shift : 0)) * strides_[axis_] * size});
   }
   return runs;
 }
 
 Tensor PlacedTensor::view(const Run& run, const Segment& segment, std::byte* image) const {
   Shape shape = logical_.shape;
-  shape[0] = run.end - run.begin;
+  shape[axis_] = run.end - run.begin;
   return {logical_.dtype, shape, strides_, image + (run.offset - segment.offset), {}, {}};
 }
 
@@ -129,7 +133,7 @@ std::string PlacedTensor::read_back(bool writable) {
     std::byte* before = segment.image.get();
     for (size_t i = 0; writable && i < segment.runs.size(); ++i) {
       const Run& run = segment.runs[i];
-      logical_.slice(0, run.begin, run.end).copy_from(view(run, segment, after));
+      logical_.slice(axis_, run.begin, run.end).copy_from(view(run, segment, after));
       view(run, segment, before).copy_from(view(run, segment, after));
     }
     if (!damage.empty() || std::memcmp(before, after, segment.bytes) == 0) continue;

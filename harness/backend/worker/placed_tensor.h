@@ -32,7 +32,7 @@ class PlacedTensor {
   std::vector<std::pair<int64_t, int64_t>> ranges() const;
 
  private:
-  // Rows of axis 0 that lie together, from `offset` bytes into the allocation.
+  // Slices of the far axis that lie together, from `offset` bytes into the allocation.
   struct Run {
     int64_t begin;
     int64_t end;
@@ -59,6 +59,7 @@ class PlacedTensor {
   Shape strides_;  // as placed
   int64_t first_;  // the offset of the first element
   int64_t end_;
+  int axis_ = 0;  // the far one
   std::vector<Segment> segments_;
   std::shared_ptr<std::byte> memory_;
 };

@@ -40,7 +40,7 @@ void offer_call(const attncheck_backend& backend, Function function, Args... arg
 CallResult place_and_run(const attncheck_backend& backend, const Call& call, EmulatedGpu* gpu) {
   PlacedCall placed(backend, call);
   std::vector<attncheck_tensor> tensors;
-  for (const PlacedTensor& tensor : placed.tensors()) tensors.push_back(tensor.describe());
+  for (const PlacedCall::View& view : placed.views()) tensors.push_back(view.tensor);
   DescribedCall described(call, std::move(tensors));
   attncheck_call& given = described.get();
   if (backend.workspace_size != nullptr)

@@ -149,7 +149,7 @@ std::optional<SingleRequest> single_request_of(const Case& c, const AttentionArg
 
 struct PlainSpec : AttentionSpec {
   static PlainSpec draw(Draw& d, const DrawContext& context) {
-    return {with_dense_forms(AttentionSpec::draw(d, context), d)};
+    return {with_mask_stride(with_dense_forms(AttentionSpec::draw(d, context), d), d)};
   }
 };
 

@@ -64,6 +64,8 @@ class CaseBuilder {
                     {"out_dtype", name_of(s_.out_dtype)}};
     settings_of<AttentionSpec>().add_params(s_, case_.params);
     if (s_.top_left) case_.params["top_left"] = true;
+    if (s_.mask_stride > 0 && (s_.mask != Mask::none || s_.bias != BiasType::none))
+      case_.params["mask_stride"] = s_.mask_stride;
     if (s_.dense) case_.params["axes"] = "b,h,i";
   }
 
@@ -189,9 +191,11 @@ class CaseBuilder {
     if (s_.keep_own_key && prefix + i >= 0) row[prefix + i] = on;
   }
 
+  int64_t mask_stride(const RequestSpec& request) const { return std::max(s_.mask_stride, request.keys); }
+
   int64_t pairs() const {
     int64_t count = 0;
-    for (const RequestSpec& request : s_.requests) count += request.queries * request.keys;
+    for (const RequestSpec& request : s_.requests) count += request.queries * mask_stride(request);
     return count;
   }
 
@@ -201,14 +205,17 @@ class CaseBuilder {
     for (int64_t row = 0; row < rows.shape[0]; ++row) {
       int64_t pair = 0;
       for (const RequestSpec& request : s_.requests) {
-        for (int64_t i = 0; i < request.queries; ++i, pair += request.keys)
+        for (int64_t i = 0; i < request.queries; ++i, pair += mask_stride(request))
           visit(request, by_head ? row : -1, i, rows.at(row, pair));
       }
     }
   }
 
   void add_mask() {
-    const Tensor mask = Tensor::zeros(s_.mask_dtype, {s_.head_mask ? s_.heads() : 1, pairs()});
+    // Between the rows, a mask's poison is an entry that shows a key which is not there.
+    const bool is_poisoned = s_.placement.poison_for("custom_mask", contract_) != Poison::stale;
+    const Tensor mask =
+        Tensor::full(s_.mask_dtype, {s_.head_mask ? s_.heads() : 1, pairs()}, is_poisoned ? 1 : 0);
     for_queries(mask, s_.head_mask,
                 [&](const RequestSpec& request, int64_t head, int64_t i, std::byte* first) {
                   fill_mask_row(s_.mask, pattern_random("mask", request, head), request, i, first);
@@ -220,7 +227,7 @@ class CaseBuilder {
     const DType dtype = dtype_named(kBiasTypeNames[static_cast<size_t>(s_.bias)]);
     const double hiding =
         std::isinf(s_.hiding_bias) ? s_.hiding_bias : std::max(s_.hiding_bias, -largest(format_of(dtype)));
-    const Tensor bias = case_.inputs["bias"] = Tensor::zeros(dtype, {s_.head_bias ? s_.heads() : 1, pairs()});
+    const Tensor bias = add("bias", dtype, {s_.head_bias ? s_.heads() : 1, pairs()});
     std::vector<std::byte> kept;
     for_queries(
         bias, s_.head_bias, [&](const RequestSpec& request, int64_t head, int64_t i, std::byte* first) {

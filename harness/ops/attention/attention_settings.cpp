@@ -147,6 +147,10 @@ void add_dense_forms(AttentionRows& rows) {
       .read([](const AttentionArgs& a) { return a.bias ? name_of(a.bias->dtype) : std::string("none"); })
       .shown(" in ");
   add_flag("head_bias", &AttentionSpec::head_bias, &AttentionArgs::has_head_bias).shown();
+  rows.add(Setting::opt_in(Setting::integer("mask_stride", 0, limits::kTokens, 0), int64_t{0}))
+      .member(&AttentionSpec::mask_stride)
+      .read(&AttentionArgs::mask_stride)
+      .shown();
 }
 
 // What follows from the lengths and the types.

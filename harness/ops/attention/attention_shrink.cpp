@@ -68,6 +68,7 @@ std::vector<AttentionSpec> AttentionSpec::shrinks() const {
   shrinks.lower(&S::window_left, 0);
   shrinks.lower(&S::window_right, 0);
   shrinks.lower(&S::num_splits, 1);
+  shrinks.lower(&S::mask_stride, most_keys(requests));
   shrinks.lower_to(&S::page_size, {1, 4, 16, 64});
   std::vector<S> simpler = shrinks.take();
   std::erase_if(simpler, [](const S& s) { return !s.fits_path(); });

@@ -78,6 +78,7 @@ struct AttentionSpec : LogitParams {
   bool top_left = false;
   bool head_mask = false;
   bool head_bias = false;
+  int64_t mask_stride = 0;      // counts only if there is a mask or a bias
   bool shared_pattern = false;  // the mask and the bias are the same in every request of the same lengths
   BiasType bias = BiasType::none;
   double bias_spread = 0;           // the standard deviation of the bias of a key that it does not hide

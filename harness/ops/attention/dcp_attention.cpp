@@ -1,5 +1,7 @@
 #include "reference/attention/dcp_attention.h"
 
+#include <utility>
+
 #include "core/error.h"
 #include "core/limits.h"
 #include "harness/ops/attention/attention_paths.h"
@@ -105,7 +107,7 @@ struct DcpAttentionOp {
     CaseInfo info = describe_attention(first_rank(a), requests_of(whole));
     info.summary += fmt::format("; {}; interleave {}", count_of(a.ranks(), "rank"), a.interleave);
     info.row_tensors = {"q", "k", "v", "k_cache", "v_cache", "out"};
-    info.caches = {};  // their axis 0 is the rank
+    info.sharded_caches = std::exchange(info.caches, {});
     info.far = {{"q"}, {"k_cache", "v_cache"}, {"out"}, {"k", "v"}};
     return info;
   }

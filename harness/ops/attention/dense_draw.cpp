@@ -94,4 +94,27 @@ AttentionSpec with_dense_forms(AttentionSpec spec, Draw& d) {
   return spec;
 }
 
+// Rows are padded to a tile, or are the end of a wider mask, as under a window.
+AttentionSpec with_mask_stride(AttentionSpec spec, Draw& d) {
+  if (spec.mask == Mask::none && spec.bias == BiasType::none) {
+    d.require("mask_stride", int64_t{0});
+    return spec;
+  }
+  const int64_t longest = most_keys(spec.requests);
+  spec.mask_stride = std::get<int64_t>(d.optional("mask_stride", 0.5, [&] {
+    return d.chance(0.5) ? round_up(longest, d.one_of({8, 32, 64, 256})) : longest + d.log_between(1, 300);
+  }));
+  if (spec.mask_stride == 0) return spec;
+  int64_t entries = 0;
+  int64_t used = 0;
+  for (const RequestSpec& request : spec.requests) {
+    entries += request.queries * spec.mask_stride;
+    used += request.queries * request.keys;
+  }
+  constexpr int64_t kMostUnused = 8'000'000;  // short requests beside a long one leave many entries unused
+  const int64_t rows = spec.head_mask || spec.head_bias ? spec.heads() : 1;
+  if (spec.mask_stride < longest || rows * (entries - 2 * used) > kMostUnused) d.rule_out("mask_stride");
+  return spec;
+}
+
 }  // namespace attncheck

@@ -3,6 +3,7 @@
 
 #include "core/keyed_random.h"
 #include "core/limits.h"
+#include "harness/diagnose/hypothesis_tester.h"
 #include "harness/generate/schedule.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
@@ -43,6 +44,7 @@ struct MergeStatesSpec {
   int64_t tokens = 1;
   int64_t heads = 1;
   int64_t head_dim_v = 8;
+  int64_t out_state = -1;
   bool empty_states = false;
   bool plus_infinity = false;
   bool empty_rows = false;
@@ -71,6 +73,10 @@ struct MergeStatesSpec {
         });
     rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
     rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim)).read(&A::head_dim_v);
+    rows.add(Setting::opt_in(Setting::integer("out_state", -1, limits::kRequests - 1, -1), int64_t{-1}))
+        .member(&S::out_state)
+        .read(&A::out_state)
+        .shown();
     rows.add(Setting::flag("empty_rows")).member(&S::empty_rows).read([](const A& a) {
       return EmptyStates(a).whole_row;
     });
@@ -101,6 +107,9 @@ struct MergeStatesSpec {
     if (!s.empty_states && (s.plus_infinity || s.empty_rows)) d.rule_out("empty_states");
     s.family = enum_named<Spread>("family", d.choice("family", {{"normal", 2}, {"sharp", 1}, {"shifted", 1}}),
                                   kSpreadNames);
+    s.out_state = std::get<int64_t>(
+        d.optional("out_state", 0.4, [&] { return d.chance(0.5) ? 0 : d.between(0, s.states - 1); }));
+    if (s.out_state >= s.states) d.rule_out("out_state");
     s.placement = PlacementSpec::draw(d, context);
     return s;
   }
@@ -108,7 +117,12 @@ struct MergeStatesSpec {
   std::vector<MergeStatesSpec> shrinks() const {
     using S = MergeStatesSpec;
     Shrinks<S> shrinks(*this);
-    for (const auto size : {&S::tokens, &S::heads, &S::states}) shrinks.lower(size, 1);
+    for (const auto size : {&S::tokens, &S::heads}) shrinks.lower(size, 1);
+    shrinks.lower(states, 1, [](S& s, int64_t fewer) {
+      s.states = fewer;
+      s.out_state = std::min(s.out_state, fewer - 1);
+    });
+    shrinks.lower(&S::out_state, 0);
     shrinks.lower_to(&S::head_dim_v, {8, 64, 128});
     settings_of<S>().shrink(shrinks);
     shrinks.part(&S::placement);
@@ -139,7 +153,8 @@ struct MergeStatesSpec {
       for (int64_t c = 0; c < head_dim_v; ++c) values[c] = state[c].normal();
       outs.write_row(outs.at(at[0], at[1], at[2]), values.data());
     }
-    return {.inputs = {{"outs", outs}, {"lses", lses}}};
+    return {.params = out_state < 0 ? Params{} : Params{{"out_state", out_state}},
+            .inputs = {{"outs", outs}, {"lses", lses}}};
   }
 };
 
@@ -158,12 +173,17 @@ struct MergeStatesOp {
   }
 
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
-    return {.summary = fmt::format("{}; {}; {} of {}; {}", count_of(a.states(), "state"),
-                                   count_of(a.tokens(), "token"), count_of(a.heads(), "head"), a.head_dim_v(),
-                                   name_of(a.outs.dtype)),
-            .row_tensors = {"outs", "out"},
-            .permutable = {"lses", "lse"},
-            .far = {{"outs"}, {"out"}}};
+    CaseInfo info{.summary = fmt::format("{}; {}; {} of {}; {}", count_of(a.states(), "state"),
+                                         count_of(a.tokens(), "token"), count_of(a.heads(), "head"),
+                                         a.head_dim_v(), name_of(a.outs.dtype)),
+                  .row_tensors = {"outs", "out"},
+                  .permutable = {"lses", "lse"},
+                  .far = {{"outs"}, {"out"}}};
+    if (a.out_state < 0) return info;
+    info.aliases = {{"out", {"outs", a.out_state}}, {"lse", {"lses", a.out_state}}};
+    info.row_tensors = {"outs"};
+    info.far = {{"outs"}};
+    return info;
   }
 
   static Tensors solve(const Args& a) {
@@ -199,7 +219,16 @@ struct MergeStatesOp {
     }
   }
 
-  static constexpr auto hypotheses = merge_states_hypotheses;
+  static void hypotheses(HypothesisTester& tester) {
+    merge_states_hypotheses(tester);
+    Case apart = tester.c();
+    if (!tester.wants(cause::kAliasing) || apart.params.erase("out_state") == 0 ||
+        !tester.rerunner().passes(apart))
+      return;
+    tester.accept({cause::kAliasing, "the outputs overwrite a part of their state before it is read",
+                   "it passes when the outputs have memory of their own", Evidence::fitted},
+                  Strength::strong);
+  }
 };
 
 template Operation define_operation<MergeStatesOp>();

@@ -40,7 +40,7 @@ Case select_requests(const Case& c, const AttentionArgs& args, const std::vector
     const Request& request = requests[b];
     rows.push_back({b, b + 1});
     tokens.push_back({request.first_token, request.first_token + request.queries});
-    masks.push_back({request.mask_offset, request.mask_offset + request.queries * request.keys});
+    masks.push_back({request.mask_offset, request.mask_offset + request.mask_entries()});
     if (has_offsets) entries.push_back({args.paging.offsets.integer(b), args.paging.offsets.integer(b + 1)});
   }
 

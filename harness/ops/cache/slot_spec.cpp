@@ -1,5 +1,6 @@
 #include "harness/ops/cache/slot_spec.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/error.h"
@@ -7,8 +8,16 @@
 #include "harness/generate/batch_spec.h"
 #include "harness/generate/schedule.h"
 #include "harness/generate/shuffle.h"
+#include "harness/ops/cache/reserved_slot.h"
 
 namespace attncheck {
+
+bool SlotArgs::has_padding() const {
+  for (int64_t token = 0; token < mapping.slots.shape[0]; ++token) {
+    if (mapping.slots.integer(token) < 0) return true;
+  }
+  return false;
+}
 
 CaseInfo SlotArgs::describe(const Names& caches, const Names& rows) const {
   return {.summary = fmt::format("{}; page {}{}{}", count_of(tokens, "token"), page_size,
@@ -17,6 +26,7 @@ CaseInfo SlotArgs::describe(const Names& caches, const Names& rows) const {
           .caches = caches,
           .slots = {"slot_mapping"},
           .page_size = page_size,
+          .fixed_pages = mapping.pages_to_reserved(page_size),
           .far = {caches, rows}};
 }
 
@@ -30,6 +40,10 @@ SettingRows<SlotSpec, SlotArgs> SlotSpec::settings() {
     return a.extra_rows() > 0;
   });
   table.add(Setting::flag("padding")).member(&S::padding).read(&A::has_padding);
+  table.add(reserved_slot_setting())
+      .member(&S::reserved_slot)
+      .read([](const A& a) { return a.mapping.reserved; })
+      .shown();
   table.add_index_dtype().member(&S::index_dtype).shrinks_to("i64");
   return table;
 }
@@ -49,6 +63,7 @@ SlotSpec SlotSpec::draw(Draw& d, const DrawContext& context, int64_t width) {
   s.padding = d.flag("padding", s.tokens > 1 ? 0.55 : 0);
   s.extra_rows = d.flag("extra_rows", s.tokens > 2 ? 0.3 : 0);
   if (s.tokens < (s.padding ? 1 : 0) + (s.extra_rows ? 1 : 0)) d.rule_out("tokens");
+  s.reserved_slot = draw_reserved_slot(d);
   if (s.pages() * s.page_size * width > 300'000'000) d.rule_out("at most 3e8 numbers in a case");
   s.scattered = d.chance(0.5);
   return s;
@@ -59,6 +74,7 @@ std::vector<SlotSpec> SlotSpec::shrinks() const {
   shrinks.lower(&SlotSpec::tokens, 1);
   shrinks.lower_to(&SlotSpec::page_size, {1, 2, 16});
   settings_of<SlotSpec>().shrink(shrinks);
+  shrinks.lower_to(&SlotSpec::reserved_slot, {0});
   shrinks.set(&SlotSpec::scattered, false);
   return shrinks.take();
 }
@@ -69,26 +85,39 @@ int64_t SlotSpec::mapped() const {
 }
 
 // With padding, the last entry is always negative and the first is not, unless they are the same.
+bool SlotSpec::is_negative(int64_t token) const {
+  return padding &&
+         (token + 1 == mapped() || (token > 0 && !KeyedRandom(seed)("stored")[token].chance(0.75)));
+}
+
 bool SlotSpec::is_stored(int64_t token) const {
-  if (token >= mapped()) return false;
-  return !padding ||
-         (token + 1 < mapped() && (token == 0 || KeyedRandom(seed)("stored")[token].chance(0.75)));
+  return token < mapped() && !is_negative(token) &&
+         (reserved_slot < 0 || KeyedRandom(seed)("unreserved")[token].chance(0.7));
+}
+
+Case SlotSpec::start_case(Params params) const {
+  if (reserved_slot >= 0) params["reserved_slot"] = reserved_slot;
+  return {.params = std::move(params), .inputs = {{"slot_mapping", slot_mapping()}}};
 }
 
 Tensor SlotSpec::slot_mapping() const {
   const KeyedRandom random(seed);
   const int64_t run = scattered ? 1 : page_size;
   std::vector<int64_t> order = random_order(pages() * page_size / run, random("order"));
-  if (random("edge").chance(0.5))  // the cache's first or last slot, or page
-    std::swap(order[0],
-              *std::find(order.begin(), order.end(), random("last").below(2) * (std::ssize(order) - 1)));
+  if (reserved_slot >= 0) std::erase(order, reserved_slot / run);
+  if (random("edge").chance(0.5)) {  // the cache's first or last free slot, or page
+    const auto [first, last] = std::ranges::minmax_element(order);
+    std::swap(order[0], random("last").below(2) == 0 ? *first : *last);
+  }
   const int64_t start = random("start").below(run);
   std::vector<int64_t> slots(mapped());
   for (int64_t token = 0; token < mapped(); ++token) {
     const int64_t at = start + token;
     const KeyedRandom negative = random("negative")[token];
     const int64_t nowhere = negative("usual").chance(0.8) ? -1 : -2 - negative.below(2 * page_size);
-    slots[token] = is_stored(token) ? order[at / run] * run + at % run : nowhere;
+    slots[token] = is_stored(token)     ? order[at / run] * run + at % run
+                   : is_negative(token) ? nowhere
+                                        : reserved_slot;
   }
   return Tensor::of(index_dtype, slots);
 }
@@ -115,7 +144,9 @@ void SlotSpec::fill_cache(const Tensor& cache, Poison poison) const {
   const int64_t row_bytes = cache.shape.back() * size_of(cache.dtype);
   for (int64_t first = 0; first < cache.bytes(); first += row_bytes) {
     const KeyedRandom row = KeyedRandom(seed)("cache")[first / row_bytes];
-    if (poison != Poison::stale && row.chance(0.5)) continue;
+    const bool is_reserved =
+        reserved_slot >= 0 && first / (cache.bytes() / pages()) == reserved_slot / page_size;
+    if (poison != Poison::stale && !is_reserved && row.chance(0.5)) continue;
     for (int64_t at = 0; at < row_bytes; at += 8) {
       const uint64_t bits =
           (row[at].bits() & 0x0f0f0f0f0f0f0f0f) | 0x3030303030303030;  // ordinary in every type

@@ -17,7 +17,7 @@ struct SlotArgs {
   int64_t tokens = 0;
   int64_t page_size = 1;
 
-  bool has_padding() const { return std::ssize(mapping.stores()) < mapping.slots.shape[0]; }
+  bool has_padding() const;
   int64_t extra_rows() const { return tokens - mapping.slots.shape[0]; }
 
   // The start of a case's description.
@@ -29,9 +29,10 @@ struct SlotSpec {
   int64_t tokens = 1;
   int64_t page_size = 1;
   DType index_dtype = DType::i64;
-  bool padding = false;     // some slots are negative
-  bool extra_rows = false;  // slot_mapping is shorter than the other inputs
-  bool scattered = false;   // as in a decode step; otherwise tokens fill one page after another
+  bool padding = false;        // some slots are negative
+  bool extra_rows = false;     // slot_mapping is shorter than the other inputs
+  bool scattered = false;      // as in a decode step; otherwise tokens fill one page after another
+  int64_t reserved_slot = -1;  // if there is one, some tokens go there
 
   bool operator==(const SlotSpec&) const = default;
 
@@ -41,18 +42,23 @@ struct SlotSpec {
   static SlotSpec draw(Draw& draw, const DrawContext& context, int64_t width);
   std::vector<SlotSpec> shrinks() const;
 
-  int64_t pages() const { return ceil_div(tokens, page_size) + 2; }
-  Tensor slot_mapping() const;
+  int64_t pages() const { return std::max(ceil_div(tokens, page_size) + 2, reserved_slot / page_size + 1); }
+
+  // A case with `params`, slot_mapping, and the parameter reserved_slot if there is one.
+  Case start_case(Params params) const;
 
   // An input [T,...] with poison in the tokens that are not stored. fill(row, token, head) makes the others.
   Tensor rows(DType dtype, const Shape& token_shape, Poison poison,
               const std::function<void(std::span<double>, int64_t, int64_t)>& fill) const;
 
-  // Half the rows of a cache hold other tokens, so that a stray write of poison shows too.
+  // Half the rows of a cache hold other tokens, so that a stray write of poison shows too. So does the
+  // whole page of the reserved slot.
   void fill_cache(const Tensor& cache, Poison poison) const;
 
  private:
+  Tensor slot_mapping() const;
   int64_t mapped() const;
+  bool is_negative(int64_t token) const;
   bool is_stored(int64_t token) const;
 };
 

@@ -1,5 +1,6 @@
 #include "reference/cache/write_cache.h"
 #include "harness/judge/code_verdict.h"
+#include "harness/ops/cache/reserved_slot.h"
 #include "harness/ops/cache/write_cache_spec.h"
 #include "harness/ops/define.h"
 
@@ -114,6 +115,13 @@ struct WriteKvCacheOp {
     return both(judge_other_slots("k_cache", before.k.cache, after.k.cache, after.mapping),
                 judge_other_slots("v_cache", before.v.cache, after.v.cache, after.mapping));
   }
+
+  static void hypotheses(HypothesisTester& tester) {
+    reserved_slot_hypothesis(tester, [](const Case& c) {
+      const auto a = WriteKvCacheArgs::read(c.inputs, c.params);
+      return std::vector{a.k.cache, a.v.cache};
+    });
+  }
 };
 
 template Operation define_operation<WriteKvCacheOp>();
@@ -148,6 +156,10 @@ struct WriteMlaCacheOp {
                                                  judge_part(after.parts()[1], after.mapping, contract));
     return stored.failed() ? stored
                            : judge_other_slots("kv_cache", before.kv_cache, after.kv_cache, after.mapping);
+  }
+
+  static void hypotheses(HypothesisTester& tester) {
+    reserved_slot_hypothesis(tester, [](const Case& c) { return std::vector{c.inputs.at("kv_cache")}; });
   }
 };
 

@@ -115,8 +115,7 @@ std::vector<KvCacheSpec> KvCacheSpec::shrinks() const {
 }
 
 Case KvCacheSpec::build(const Contract& contract) const {
-  Case c{.params = {{"layout", kKvLayoutNames[static_cast<size_t>(layout)]}},
-         .inputs = {{"slot_mapping", slots.slot_mapping()}}};
+  Case c = slots.start_case({{"layout", kKvLayoutNames[static_cast<size_t>(layout)]}});
   const DType type = fp8.value_or(values.dtype);
   for (const std::string name : {"k", "v"}) {
     const KeyedRandom random = KeyedRandom(slots.seed)(name);
@@ -196,7 +195,7 @@ Case MlaCacheSpec::build(const Contract& contract) const {
   const KeyedRandom random(slots.seed);
   const DType type = narrow.value_or(values.dtype);
   const bool packed = type == DType::u8;
-  Case c{.params = {{"pow2_scale", pow2_scale}}, .inputs = {{"slot_mapping", slots.slot_mapping()}}};
+  Case c = slots.start_case({{"pow2_scale", pow2_scale}});
   if (scaled) c.inputs["kv_scale"] = given_scales(values, 1, random("scale"));
   const double scale = scaled ? c.inputs["kv_scale"].real(0) : 1;
   for (const std::string name : {"latent", "k_rope"}) {

@@ -1,5 +1,6 @@
 #include "reference/indexer/indexer.h"
 #include "core/error.h"
+#include "harness/ops/cache/reserved_slot.h"
 #include "harness/ops/define.h"
 #include "harness/ops/indexer/index_logits.h"
 #include "harness/ops/indexer/indexer_spec.h"
@@ -30,6 +31,7 @@ struct IndexerOp {
     info.row_tensors.insert(info.row_tensors.end(), {"hidden", "q_latent", "wq", "wk", "w_gate", "q_codes"});
     info.slots = {"slot_mapping"};
     info.page_size = a.page_size();
+    info.fixed_pages = a.mapping.pages_to_reserved(a.page_size());
     info.far = {{"cache"}, {"logits", "indices"}, {"cache"}, {"hidden", "q_codes"}};
 
     Names parts{info.summary, fmt::format("k {}", a.k), kIndexerFormNames[static_cast<size_t>(a.form)]};
@@ -56,6 +58,14 @@ struct IndexerOp {
       }
     }
     return kept;
+  }
+
+  static void hypotheses(HypothesisTester& tester) {
+    reserved_slot_hypothesis(tester, [](const Case& c) {
+      const Args a = Args::read(c.inputs, c.params);
+      const KeyPages keys = a.keys_in(a.cache);
+      return keys.scale_bytes ? std::vector{keys.codes, *keys.scale_bytes} : std::vector{keys.codes};
+    });
   }
 
   static constexpr auto judge = judge_indexer;

@@ -5,6 +5,7 @@
 
 #include "core/limits.h"
 #include "harness/generate/schedule.h"
+#include "harness/ops/cache/reserved_slot.h"
 #include "reference/indexer/indexer.h"
 
 namespace attncheck {
@@ -63,6 +64,10 @@ SettingRows<IndexerSpec, IndexerArgs> IndexerSpec::settings() {
       .read([](const A& a) { return if_quantized(a, a.scaling.pow2); })
       .parameter()
       .shown();
+  rows.add(reserved_slot_setting())
+      .member(&S::reserved_slot)
+      .read([](const A& a) { return a.mapping.reserved; })
+      .shown();
   rows.add(Setting::flag("keys_only")).read(&A::is_keys_only);
   rows.add(Setting::flag("long_context")).read([](const A& a) {
     return most_keys(batch_of(a).requests()) > kLongIndexContext;
@@ -105,6 +110,8 @@ IndexerSpec IndexerSpec::draw(Draw& d, const DrawContext& context) {
       "cached_keys",
       d.choice("cached_keys", {{"normal", 3}, {"needle", 3}, {"clustered", alike}, {"ties", alike}}),
       kCachedKeysNames);
+  s.reserved_slot = draw_reserved_slot(d);
+  if (s.reserved_slot * s.layer.head_dim > 300'000'000) d.rule_out("at most 3e8 numbers in a case");
   s.placement = PlacementSpec::draw(d, context);
   return s;
 }
@@ -166,19 +173,30 @@ std::vector<IndexerSpec> IndexerSpec::shrinks() const {
   return shrinks.take();
 }
 
+// The requests' pages move up by one from there on.
+void IndexerSpec::free_reserved_page(Paging& paging) const {
+  const int64_t reserved = reserved_slot / paging.page_size;
+  const Tensor entries = paging.table.reshaped({paging.table.numel()});
+  for (int64_t i = 0; i < entries.numel(); ++i) {
+    const int64_t page = entries.integer(i);
+    if (page >= reserved && page < paging.pages) entries.write(entries.at(i), static_cast<double>(page + 1));
+  }
+  paging.pages = std::max(paging.pages, reserved) + 1;
+}
+
 // A row with no key of its own is padding: it is stored nowhere.
 void IndexerSpec::add_tokens(Case& c, const Paging& paging) const {
   std::vector<int64_t> positions, slots;
   for (int64_t b = 0; b < paging.batch; ++b) {
     const RequestSpec& request = batch.requests[b];
     for (int64_t p = request.keys - request.queries; p < request.keys; ++p) {
-      const Slot slot = p < 0 ? Slot{0, -1} : paging.locate(b, p);
+      const Slot slot = p < 0 ? Slot{0, reserved_slot} : paging.locate(b, p);
       positions.push_back(first_position + std::max<int64_t>(p, 0));
       slots.push_back(slot.page * paging.page_size + slot.offset);
     }
   }
   positions.resize(batch.tokens(), 0);
-  slots.resize(batch.tokens(), -1);
+  slots.resize(batch.tokens(), reserved_slot);
   c.inputs["slot_mapping"] = Tensor::of(batch.index_dtype, slots);
   layer.add_to(c, Tensor::of(batch.index_dtype, positions));
   if (layer.family == Activations::tiny && batch.tokens() > 2) c.inputs["q_latent"].select(0, 2).fill(0);
@@ -228,10 +246,14 @@ void IndexerSpec::poison_unused_tokens(const IndexerArgs& a, const Contract& con
 Case IndexerSpec::build(const Contract& contract) const {
   Case c;
   settings_of<IndexerSpec>().add_params(*this, c.params);
-  const Paging paging = batch
-                            .add_tables(c.inputs, KeyedRandom(layer.seed)("pages"),
-                                        placement.poison_for("block_table", contract))
-                            .paging;
+  Paging paging = batch
+                      .add_tables(c.inputs, KeyedRandom(layer.seed)("pages"),
+                                  placement.poison_for("block_table", contract))
+                      .paging;
+  if (reserved_slot >= 0) {
+    c.params["reserved_slot"] = reserved_slot;
+    free_reserved_page(paging);
+  }
   const Poison poison = placement.poison_for("cache", contract);
   c.inputs["cache"] = form == IndexerForm::unquantized
                           ? Tensor::full(DType::bf16, {paging.pages, paging.page_size, layer.head_dim},
@@ -240,6 +262,11 @@ Case IndexerSpec::build(const Contract& contract) const {
   add_tokens(c, paging);
   const IndexerArgs args = IndexerArgs::read(c.inputs, c.params);
   add_cached_keys(args);
+  if (reserved_slot >= 0) {  // numbers, so that a store of poison shows
+    std::vector<double> ones(layer.head_dim, 1);
+    store_key(args.keys_in(args.cache), {reserved_slot / paging.page_size, reserved_slot % paging.page_size},
+              ones, 1);
+  }
   poison_unused_tokens(args, contract);
   return c;
 }

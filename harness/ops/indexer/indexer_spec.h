@@ -22,6 +22,7 @@ struct IndexerSpec {
   int64_t chunk_rows = 0;
   int64_t ranks = 1;
   int64_t first_position = 0;  // of each request's first key
+  int64_t reserved_slot = -1;  // if there is one, the padding rows go there
   CachedKeys cached_keys = CachedKeys::normal;
   PlacementSpec placement;
 
@@ -36,6 +37,7 @@ struct IndexerSpec {
   int64_t propose_least_queries(Draw& d, bool costly) const;
   void draw_form(Draw& d);
   void draw_layer(Draw& d, DrawContext context, int64_t long_keys);
+  void free_reserved_page(Paging& paging) const;
   void add_tokens(Case& c, const Paging& paging) const;
   void add_cached_keys(const IndexerArgs& a) const;
   void poison_unused_tokens(const IndexerArgs& a, const Contract& contract) const;

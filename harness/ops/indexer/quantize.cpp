@@ -3,6 +3,7 @@
 #include "harness/generate/block_values.h"
 #include "harness/generate/schedule.h"
 #include "harness/judge/code_verdict.h"
+#include "harness/ops/cache/reserved_slot.h"
 #include "harness/ops/cache/slot_spec.h"
 #include "harness/ops/define.h"
 
@@ -165,8 +166,8 @@ struct IndexCacheSpec {
     const Tensor cache =
         Tensor::zeros(DType::u8, {slots.pages(), slots.page_size * (head_dim + IndexCache::kScaleBytes)});
     slots.fill_cache(cache, placement.poison_for("cache", contract));
-    Case c{.params = scaling.params(),
-           .inputs = {{"k", k}, {"slot_mapping", slots.slot_mapping()}, {"cache", cache}}};
+    Case c = slots.start_case(scaling.params());
+    c.inputs.insert({{"k", k}, {"cache", cache}});
     return c;
   }
 };
@@ -235,6 +236,13 @@ struct WriteIndexCacheOp {
     }
     return both(judge_other_slots("a code of cache", a.cache.code_bytes(), cache.code_bytes(), a.mapping),
                 judge_other_slots("a scale of cache", a.cache.scale_bytes(), cache.scale_bytes(), a.mapping));
+  }
+
+  static void hypotheses(HypothesisTester& tester) {
+    reserved_slot_hypothesis(tester, [](const Case& c) {
+      const IndexCache cache = Args::read(c.inputs, c.params).cache;
+      return std::vector{cache.code_bytes(), cache.scale_bytes()};
+    });
   }
 };
 

@@ -24,6 +24,7 @@ from attncheck.adapters._shared import Params, Tensors, caches_of
 __all__ = [
     "decode_attention",
     "merge_attn_states",
+    "merge_into_prefix",
     "rejection_sample",
     "reshape_and_cache",
     "top_k_top_p",
@@ -152,6 +153,15 @@ def merge_attn_states(inputs: Tensors, params: Params, outputs: Tensors) -> None
     triton_merge_attn_states.merge_attn_states(
         outputs["out"], outs[0], lses[0], outs[1], lses[1], outputs["lse"]
     )
+
+
+_IN_PLACE = attncheck.contract(_MERGE, supports={"out_state": 0})
+
+
+@attncheck.kernel("merge_states", contract=_IN_PLACE, framework="torch", device="cuda")
+def merge_into_prefix(inputs: Tensors, params: Params, outputs: Tensors) -> None:
+    """The same call, whose outputs are now the prefix's own tensors."""
+    merge_attn_states(inputs, params, outputs)
 
 
 _CACHE = {

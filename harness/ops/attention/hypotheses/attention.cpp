@@ -32,13 +32,17 @@ struct Misreading {
   int64_t (*head)(const Pair&) = [](const Pair& p) { return p.head; };
 };
 
-std::vector<Misreading> misreadings(const std::string& name, bool by_head) {
+std::vector<Misreading> misreadings(const std::string& name, bool by_head, bool has_stride) {
   std::vector<Misreading> all{
       {"every query gets the first row of " + name, [](const Pair& p) { return p.request.pair(0, p.j); }},
       {"every request reads " + name + " from its start",
        [](const Pair& p) { return p.entry() - p.request.mask_offset; }},
       {name + " is transposed",
        [](const Pair& p) { return p.request.mask_offset + p.j * p.request.queries + p.i; }}};
+  if (has_stride) {
+    all.push_back({"the rows of " + name + " are stepped by the number of keys, not by mask_stride",
+                   [](const Pair& p) { return p.request.mask_offset + p.i * p.request.keys + p.j; }});
+  }
   if (!by_head) return all;
   all.push_back({.claim = "every head gets the first head's part of " + name,
                  .head = [](const Pair& /*p*/) { return int64_t{0}; }});
@@ -222,7 +226,7 @@ class Attention {
                  rule.bias = [](const Pair& p) { return Rule::mask_entry(p.head, p.entry(), p) ? 1.0 : 0.0; };
                });
     }
-    for (const Misreading& way : misreadings("custom_mask", args_.has_head_mask())) {
+    for (const Misreading& way : misreadings("custom_mask", args_.has_head_mask(), args_.mask_stride > 0)) {
       consider({cause::kMask, way.claim}, [&](Rule& rule) {
         rule.mask = [&](const Pair& p) { return Rule::mask_entry(way.head(p), way.entry(p), p); };
       });
@@ -241,7 +245,7 @@ class Attention {
         rule.bias = [by](const Pair& p) { return by * Rule::bias_entry(p.head, p.entry(), p); };
       });
     }
-    for (const Misreading& way : misreadings("the bias", args_.has_head_bias())) {
+    for (const Misreading& way : misreadings("the bias", args_.has_head_bias(), args_.mask_stride > 0)) {
       consider({cause::kMask, way.claim}, [&](Rule& rule) {
         rule.bias = [&](const Pair& p) { return Rule::bias_entry(way.head(p), way.entry(p), p); };
       });
