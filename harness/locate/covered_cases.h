@@ -20,6 +20,7 @@ struct CoveredCases {
   SiteCache sites;
   std::chrono::time_point<std::chrono::steady_clock, Seconds> deadline;
 
+  bool are_enough() const { return failing.size() + passing.size() >= 4; }  // to tell a repair from chance
   bool is_out_of_time() const { return std::chrono::steady_clock::now() >= deadline; }
 };
 

@@ -1,6 +1,7 @@
 #include "harness/locate/locate.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/error.h"
 #include "harness/locate/code_patterns.h"
@@ -12,8 +13,29 @@ namespace {
 
 constexpr int64_t kMostSimplerCases = 8;
 constexpr int64_t kMostOtherCases = 16;
-constexpr double kShareForCases = 0.25;      // of the time
-constexpr double kRoundingError = 1.0 / 32;  // relative; a few roundings of 16 bits, or of a logit
+constexpr double kShareForRepair = 0.75;  // of the time
+
+// Whether the error is no larger than a few roundings to 16 bits would make it.
+bool may_be_rounding(const CaseCheck& check) {
+  constexpr double kMostRelativeError = 1.0 / 32;
+  constexpr double kMostShare = 1 << 16;  // bf16's step over fp32's
+  const Verdict& verdict = check.verdict();
+  if (verdict.kind != FailureKind::wrong || verdict.rms_error == 0 || verdict.share > kMostShare)
+    return false;
+  const Tensor output =
+      check.contract().operation->reference(check.record()).at(check.info().outputs[0].name);
+  const Tensor flat = output.reshaped({output.numel()});
+  double squares = 0;
+  for (int64_t i = 0; i < flat.numel(); ++i)
+    squares += std::isfinite(flat.real(i)) ? std::pow(flat.real(i), 2) : 0;
+  return verdict.rms_error < kMostRelativeError * std::sqrt(squares / static_cast<double>(flat.numel()));
+}
+
+// A failure of another kind, or a fault at another line, may come from another bug.
+bool are_alike(const CoveredCase& one, const CoveredCase& other) {
+  return one.check.verdict().kind == other.check.verdict().kind &&
+         line_of_fault(one.work) == line_of_fault(other.work);
+}
 
 class Locator {
  public:
@@ -30,10 +52,11 @@ class Locator {
     });
     if (cases_.failing.empty() || cases_.failing[0].work.coverage.empty()) return {};
 
-    cases_.deadline = start + time_ * kShareForCases;
+    cases_.deadline = start + time_;
     add_cases(related.simpler, kMostSimplerCases);
     add_cases(related.others, kMostOtherCases);
-    cases_.deadline = start + time_;
+    std::ranges::stable_sort(cases_.passing, {},
+                             [](const CoveredCase& covered) { return steps_of(covered.work); });
     const Spectrum spectrum(cases_);
 
     name_direct_evidence();
@@ -41,10 +64,10 @@ class Locator {
     if (repair) {
       std::erase_if(lines_, [&](const SuspectLine& old) { return old.line == repair->suspect.line; });
       lines_.insert(
-          repair->is_detour ? lines_.begin() + std::min<int64_t>(std::ssize(lines_), 2) : lines_.begin(),
+          repair->is_doubtful ? lines_.begin() + std::min<int64_t>(std::ssize(lines_), 2) : lines_.begin(),
           repair->suspect);
     }
-    if (!repair || repair->is_detour) {
+    if (!repair || repair->is_doubtful) {
       for (const SuspectLine& line : weaker_) name(line);
       for (const SuspectLine& line : spectrum.lines_of_failures()) name(line);
     }
@@ -53,20 +76,20 @@ class Locator {
   }
 
  private:
-  // A failure of another kind may come from another bug.
   void add_case(Case c, const KernelFn& kernel) {
     CoveredCase covered{CaseCheck(std::move(c), contract_)};
     const Verdict& verdict = covered.check.run(recording_work(kernel, covered.work));
     if (verdict.outcome == Outcome::pass && !covered.check.is_empty()) {
       cases_.passing.push_back(std::move(covered));
-    } else if (verdict.failed() &&
-               (cases_.failing.empty() || verdict.kind == cases_.failing[0].check.verdict().kind)) {
+    } else if (verdict.failed() && (cases_.failing.empty() || are_alike(covered, cases_.failing[0]))) {
       cases_.failing.push_back(std::move(covered));
     }
   }
 
   void add_cases(const CaseList& list, int64_t most) {
     for (int64_t n = 0; list && n < most && !cases_.is_out_of_time(); ++n) {
+      const Seconds left = cases_.deadline - std::chrono::steady_clock::now();
+      if (cases_.are_enough() && left < time_ * kShareForRepair) break;
       std::optional<Case> c = list(n);
       if (!c) break;
       add_case(std::move(*c), kernel_);
@@ -101,7 +124,7 @@ class Locator {
       name_access(race.spots[0], "the later access of the race");
       name_access(race.spots[1], "the earlier access of the race");
     }
-    if (verdict.kind == FailureKind::wrong && verdict.rms_error < kRoundingError * verdict.magnitude) {
+    if (may_be_rounding(cases_.failing[0].check)) {
       for (const KernelCoverage& kernel : cases_.failing[0].work.coverage) {
         for (const int32_t statement : short_roundings(kernel))
           weaker_.push_back(

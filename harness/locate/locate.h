@@ -1,4 +1,4 @@
-// Finds the lines of an emulated kernel's source that may hold a failure's bug. docs/internals/diagnosis.md
+// Finds the lines of an emulated kernel's source that may hold a failure's bug. docs/internals/mutants.md
 // describes how.
 #pragma once
 

@@ -12,8 +12,6 @@
 namespace attncheck {
 namespace {
 
-constexpr size_t kLeastCases = 4;  // to tell a repair from chance
-
 // A change can make a loop endless. A call that ended in a fault has counted no steps.
 int64_t budget_for(const CoveredCase& covered) { return 4 * steps_of(covered.work) + 2'000'000; }
 
@@ -81,7 +79,7 @@ class RepairSearch {
       if (!avoided) continue;
       if (getenv("RDEBUG"))
         fmt::print(stderr, "repair at {} of {} avoids {}\n", tried, left.size(), avoided->size());
-      if (avoided->size() <= kMostAvoidedLines) return Repair{suspect(*next, ""), false};
+      if (avoided->size() <= kMostAvoidedLines) return Repair{suspect(*next, ""), mended_ == 1};
       if (detour) continue;
       detour = {suspect(*next, fmt::format("; but none then runs {} lines that they ran", avoided->size())),
                 true};
@@ -106,14 +104,18 @@ class RepairSearch {
     }
   }
 
-  // Nothing unless all the cases pass: on one tiny case, many changes hide a bug by chance.
+  // Nothing unless the other cases pass too: on one tiny case, many changes hide a bug by chance. A third of
+  // the failing ones may go on failing, since the kernel may have a second bug.
   std::optional<Lines> lines_avoided_by(const Mutant& mutant) {
     EmulatedWork work;
-    for (const std::vector<CoveredCase>* list : {&cases_.failing, &cases_.passing}) {
-      for (const CoveredCase& covered : *list) {
-        if (!passes_with(mutant, covered, work)) return std::nullopt;
-      }
+    const auto passes = [&](const CoveredCase& covered) { return passes_with(mutant, covered, work); };
+    if (!passes(cases_.failing.front())) return std::nullopt;
+    mended_ = 1;
+    for (int64_t i = 1, left = 0; i < std::ssize(cases_.failing); ++i) {
+      ++(passes(cases_.failing[i]) ? mended_ : left);
+      if (3 * left > std::ssize(cases_.failing)) return std::nullopt;
     }
+    if (!std::ranges::all_of(cases_.passing, passes)) return std::nullopt;
     Lines reached;
     add_lines(work, reached);
     Lines avoided = failing_lines_;
@@ -131,16 +133,18 @@ class RepairSearch {
 
   SuspectLine suspect(const Mutant& mutant, const std::string& caveat) const {
     const size_t passing = cases_.passing.size();
-    return {mutant.line(),
-            fmt::format("if {} in `{}`, {}{}{}", mutant.change.words,
-                        mutant.sites->listing().text_of(mutant.statement),
-                        count_of(std::ssize(cases_.failing), "failing case passes", "failing cases pass"),
-                        passing == 0 ? "" : fmt::format(", and {} more still do", passing), caveat)};
+    return {
+        mutant.line(),
+        fmt::format(
+            "if {} in `{}`, {}{}{}", mutant.change.words, mutant.sites->listing().text_of(mutant.statement),
+            fmt::format("{} of {} pass", mended_, count_of(std::ssize(cases_.failing), "failing case")),
+            passing == 0 ? "" : fmt::format(", as do the {} that passed", passing), caveat)};
   }
 
   CoveredCases& cases_;
   const KernelFn& kernel_;
   Lines failing_lines_;
+  int64_t mended_ = 0;  // failing cases, by the latest change
   bool can_edit_ = true;
 };
 
@@ -148,7 +152,7 @@ class RepairSearch {
 
 std::optional<Repair> find_repair(CoveredCases& cases, const Spectrum& spectrum,
                                   const std::unordered_set<uint64_t>& first, const KernelFn& kernel) {
-  if (cases.failing.size() + cases.passing.size() < kLeastCases) return std::nullopt;
+  if (!cases.are_enough()) return std::nullopt;
   return RepairSearch(cases, kernel).run(candidates(cases, spectrum, first));
 }
 

@@ -10,7 +10,7 @@ namespace attncheck {
 
 struct Repair {
   SuspectLine suspect;
-  bool is_detour = false;  // it may only keep the cases from reaching the bug
+  bool is_doubtful = false;  // it may only lead around the bug, or it mends a single case
 };
 
 // The changes at the sites in `first` are tried before the rest.

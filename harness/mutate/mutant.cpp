@@ -97,8 +97,16 @@ KernelFn recording_work(KernelFn kernel, EmulatedWork& total) {
     CallResult result = kernel(call);
     for (const auto& [name, counts] : result.work.counts) total.counts[name] += counts;
     for (const KernelCoverage& launched : result.work.coverage) add_coverage(total.coverage, launched);
+    if (result.work.fault.kernel != 0) total.fault = result.work.fault;
     return result;
   };
+}
+
+std::string line_of_fault(const EmulatedWork& work) {
+  for (const KernelCoverage& kernel : work.coverage) {
+    if (kernel.listing->id == work.fault.kernel) return kernel.listing->chain_of(work.fault.place);
+  }
+  return "";
 }
 
 int64_t steps_of(const EmulatedWork& work) {

@@ -32,8 +32,9 @@ struct Mutant {
 KernelFn mutated(KernelFn kernel, std::vector<Mutant> mutants, SiteCache& cache,
                  const std::vector<KernelCoverage>& expected, int64_t steps);
 
-// Adds what each call of the kernel does to `total`, but for its races.
+// Adds the counts, the coverage and any fault of each call to `total`.
 KernelFn recording_work(KernelFn kernel, EmulatedWork& total);
 int64_t steps_of(const EmulatedWork& work);
+std::string line_of_fault(const EmulatedWork& work);  // empty if there was none
 
 }  // namespace attncheck

@@ -10,6 +10,7 @@
 #include "harness/diagnose/diagnose.h"
 #include "harness/diagnose/passing_neighbours.h"
 #include "harness/locate/locate.h"
+#include "harness/mutate/mutant.h"
 
 namespace attncheck {
 namespace {
@@ -19,14 +20,16 @@ struct CheckedSpec {
   std::string summary;
   SettingValues setting_values;
   bool is_empty = false;
+  std::string fault_line;  // of an emulated kernel
 };
 
 CheckedSpec check_spec(const CaseSource& source, const AnySpec& spec, const KernelFn& kernel) {
   CaseCheck check(source.build(spec), source.contract);
   SettingValues values = check.setting_values();
   values.insert(values.end(), spec.setting_values.begin(), spec.setting_values.end());
-  check.run(kernel);
-  return {judged_case(check), check.summary(), std::move(values), check.is_empty()};
+  EmulatedWork work;
+  check.run(recording_work(kernel, work));
+  return {judged_case(check), check.summary(), std::move(values), check.is_empty(), line_of_fault(work)};
 }
 
 struct Shrunk {
@@ -38,7 +41,7 @@ struct Shrunk {
 };
 
 // Takes the first simpler case that fails in the same way, until none does or the time is up. A fault never
-// shrinks into a refusal, which would hide it.
+// shrinks into a refusal, or into a fault at another line, which would hide it.
 Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, CheckedSpec failed,
               const KernelFn& kernel, Seconds time, const std::function<void(const Shrunk&)>& on_step) {
   const auto deadline = std::chrono::steady_clock::now() + time;
@@ -51,7 +54,7 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
     CheckedSpec tried = check_spec(source, candidate->value(), kernel);
     if (tried.judged.verdict.outcome == Outcome::pass) {
       if (!tried.is_empty) shrunk.passing.push_back(std::move(tried.setting_values));
-    } else if (tried.judged.verdict.kind == kind &&
+    } else if (tried.judged.verdict.kind == kind && tried.fault_line == shrunk.smallest.fault_line &&
                (!tried.judged.verdict.refusal || shrunk.smallest.judged.verdict.refusal)) {
       if (shrunk.steps++ == 0) shrunk.unshrunk = std::move(shrunk.smallest.judged);
       shrunk.smallest = std::move(tried);

@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 pytest_plugins = ["pytester"]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +30,16 @@ def command():
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def nvcc(tmp_path_factory):
+    @functools.cache
+    def compile_library(source, *options):
+        library = tmp_path_factory.mktemp("nvcc") / "mine.so"
+        includes = ["-I", ROOT, "-I", ROOT / "include"]
+        common = ["-shared", "-Xcompiler", "-fPIC", "-lineinfo", *includes]
+        subprocess.run(["nvcc", *common, *options, source, "-o", library], check=True)
+        return library
+
+    return compile_library

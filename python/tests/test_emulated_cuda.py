@@ -1,10 +1,8 @@
 """--emulate on libraries that nvcc has compiled."""
 
-import functools
 import json
 import os
 import shlex
-import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,19 +15,6 @@ SOURCES = ROOT / "property_tests" / "emulator" / "runtime"
 FAULTY = SOURCES / "faulty_merge.cu"
 USUAL = ("-cudart", "shared", "-arch=sm_80")
 FEW = ("--cases", 4, "--jobs", 1, "--shrink-time", 0, "--json", "run.json")
-
-
-@pytest.fixture(scope="session")
-def nvcc(tmp_path_factory):
-    @functools.cache
-    def compile_library(source, *options):
-        library = tmp_path_factory.mktemp("nvcc") / "mine.so"
-        includes = ["-I", ROOT, "-I", ROOT / "include"]
-        common = ["-shared", "-Xcompiler", "-fPIC", "-lineinfo", *includes]
-        subprocess.run(["nvcc", *common, *options, source, "-o", library], check=True)
-        return library
-
-    return compile_library
 
 
 @pytest.fixture

@@ -1,14 +1,11 @@
 """Writes case files with the shapes, features and kinds of value of each kernel's own project's tests.
 
-    python -m engine_check.mutants.project_tests FOLDER [NAME...]
-
-A kernel's files go to FOLDER/NAME/project. `subjects.py` names each test, and gives its tolerances.
+`subjects.py` names each test, and gives its tolerances.
 The tests run the whole product of their parameters. Here a sample of it takes each value.
 """
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
@@ -297,19 +294,3 @@ def write(name: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for number, (test, inputs, params) in enumerate(_CASES[name]()):
         attncheck.save(folder / f"{test}-{number:02}.safetensors", SUBJECTS[name].op, inputs, params)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(SUBJECTS)}")
-    arguments = parser.parse_args()
-    for name in arguments.names:
-        if name not in SUBJECTS:
-            parser.error(f"unknown kernel '{name}'; expected one of {', '.join(SUBJECTS)}")
-    for name in arguments.names or SUBJECTS:
-        write(name, arguments.folder / name / "project")
-
-
-if __name__ == "__main__":
-    main()

@@ -18,8 +18,6 @@ class Tolerance:
 
     rtol: float = 0
     atol: float = 0
-    cosine: float | None = None  # the test also limits 1 - 2 sum(actual * expected) / sum(their squares)
-    wrong_members: int | None = None  # rows are compared as sets, and this many members may be wrong in all
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,6 @@ class Subject:
     tolerances: Mapping[str, Mapping[str, Tolerance]]
     emulate: str = "sm_80"
     settings: Mapping[str, str] = field(default_factory=dict)  # for --set; they limit what is compiled
-    known_failures: str | None = None  # a file in this folder
 
 
 _VLLM, _SGLANG = "engine_check.vllm_kernels", "engine_check.sglang_kernels"
@@ -56,7 +53,8 @@ SUBJECTS = {
         "cuda",
         "topk",
         "SGLang's test of its top-k: sgl-kernel/tests/test_topk.py",
-        {"plain": {"indices": Tolerance(wrong_members=5)}, "mapped": {"indices": Tolerance(wrong_members=2)}},
+        # Stricter than SGLang, which lets a few members of each set be wrong.
+        {"plain": {"indices": Tolerance()}, "mapped": {"indices": Tolerance()}},
     ),
     "vllm_unified": Subject(
         "improve",
@@ -79,11 +77,11 @@ SUBJECTS = {
         "report",
         "cuda",
         "mla_decode",
-        # FlashMLA takes the larger of the two tolerances, and not their sum.
+        # FlashMLA is stricter: it takes the larger of the two tolerances, and also limits a cosine.
         "FlashMLA: tests/test_flash_mla_dense_decoding.py",
         {
             "dense": {
-                "out": Tolerance(rtol=2.01 / 128, atol=8e-4, cosine=5e-6),
+                "out": Tolerance(rtol=2.01 / 128, atol=8e-4),
                 "lse": Tolerance(rtol=8.01 / 65536, atol=1e-6),
             }
         },
