@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <array>
 #include <unordered_set>
 
 namespace attncheck {
@@ -16,9 +17,12 @@ uint64_t key_of(const Sites& sites, int32_t statement, uint8_t direction) {
   return direction == kAnyDirection ? sites.line_of(statement) : sites.expression_of(statement) + direction;
 }
 
-bool has_guard(const KernelListing& listing, int32_t statement) {
-  return listing.text_of(statement).starts_with('@');
-}
+constexpr std::array<std::pair<uint8_t, const char*>, 5> kDirections{
+    {{kAnyDirection, "runs"},
+     {KernelCoverage::kRan, "its guard is true"},
+     {KernelCoverage::kSkipped, "its guard is false"},
+     {KernelCoverage::kChoseFirst, "selects its first value"},
+     {KernelCoverage::kChoseSecond, "selects its second value"}}};
 
 }  // namespace
 
@@ -33,9 +37,10 @@ void Spectrum::add(const CoveredCase& covered, int64_t Counts::* count) {
     const Sites& sites = cases_.sites.of(kernel.listing);
     for (int32_t statement = 0; statement < std::ssize(kernel.reached); ++statement) {
       if (kernel.reached[statement] == 0) continue;
-      keys.insert(key_of(sites, statement, kAnyDirection));
-      for (const uint8_t direction : {KernelCoverage::kRan, KernelCoverage::kSkipped}) {
-        if (has_guard(sites.listing(), statement) && (kernel.reached[statement] & direction) != 0)
+      const bool has_guard = sites.listing().text_of(statement).starts_with('@');
+      for (const auto& [direction, words] : kDirections) {
+        if ((kernel.reached[statement] & direction) == direction &&
+            (has_guard || direction != KernelCoverage::kRan))
           keys.insert(key_of(sites, statement, direction));
       }
     }
@@ -64,9 +69,7 @@ std::vector<SuspectLine> Spectrum::lines_of_failures() const {
     const KernelListing& listing = sites.listing();
     for (int32_t statement = 0; statement < std::ssize(kernel.reached); ++statement) {
       if (kernel.reached[statement] == 0) continue;
-      for (const auto& [direction, words] : {std::pair{kAnyDirection, "runs"},
-                                             {KernelCoverage::kRan, "its guard is true"},
-                                             {KernelCoverage::kSkipped, "its guard is false"}}) {
+      for (const auto& [direction, words] : kDirections) {
         const Counts counts = at(key_of(sites, statement, direction));
         if (counts.failing < failing || counts.passing > 0) continue;
         lines.push_back(
