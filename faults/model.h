@@ -34,6 +34,7 @@ enum class Fault : uint8_t {
 
   // Which keys a query sees.
   unmasked_padding_lanes,
+  softcapped_padding,
   radius_as_count,
   window_too_wide,
   causal_sees_next,

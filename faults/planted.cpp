@@ -32,6 +32,7 @@ constexpr const char* kOwnDrafts = R"({"conventions": {"coins": "own"}, "support
 Models shipped_in_attention() {
   return {
       {"unmasked-padding-lanes", "attention", unmasked_padding_lanes, {kExtraKeys}},
+      {"ggml-softcap-padding", "attention", softcapped_padding, {kExtraKeys}},
       {"finite-first-maximum", "attention", finite_first_maximum, {kUnderflow}},
       {"tanh-from-exponentials", "attention", tanh_from_exponentials, {kOverflow, kSoftcap}},
       {"radius-as-count", "attention", radius_as_count, {kWindow}},

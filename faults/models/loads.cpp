@@ -26,6 +26,12 @@ int64_t lanes(const Call& call, const Request& request) {
   if (call.has(Fault::unmasked_padding_lanes) && decodes && !args.causal && request.is_dense() &&
       args.window_right < 0)
     return round_up(request.keys, 256);
+  // ggml sets the padding's logits to -inf before the softcap, which turns that into -softcap. It takes
+  // causality, windows and ALiBi as a mask, whose -inf comes after the softcap.
+  const bool has_mask = args.causal || !request.is_dense() || args.window_left >= 0 ||
+                        args.window_right >= 0 || args.alibi_slopes;
+  if (call.has(Fault::softcapped_padding) && args.softcap > 0 && !has_mask && request.queries >= 64)
+    return round_up(request.keys, 64);
   return call.has(Fault::page_tail_loaded) ? round_up(request.keys, args.paging.page_size) : request.keys;
 }
 

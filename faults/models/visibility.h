@@ -42,6 +42,8 @@ class Visibility {
       const bool seen = j < end_ && ahead >= least_ahead_ && ahead <= most_ahead_ &&
                         (mask_ == nullptr || *mask_->at(mask_row + j) != std::byte{0});
       bias[j] = seen ? slope * static_cast<float>(by_key ? positions_[j] : -std::abs(ahead)) : kNothing;
+      if (j >= request_.keys && call_.has(Fault::softcapped_padding))
+        bias[j] = -static_cast<float>(args_.softcap);
     }
   }
 

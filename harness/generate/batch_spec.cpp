@@ -40,10 +40,13 @@ int64_t propose_length(Draw& d, int64_t longest, int64_t page_size) {
 SettingRows<BatchSpec, Tensor> BatchSpec::settings() {
   using S = BatchSpec;
   SettingRows<S, Tensor> rows;
-  rows.add(Setting::integer("batch", 0, limits::kRequests)).read([](const Tensor& lengths) {
-    return lengths.shape[0];
-  });
-  rows.add(Setting::integer("lk", 0, limits::kTokens)).read(integers_of);
+  rows.add(Setting::integer("batch", 0, limits::kRequests))
+      .classes(size_classes::kBatch)
+      .read([](const Tensor& lengths) { return lengths.shape[0]; });
+  rows.add(Setting::integer("lk", 0, limits::kTokens))
+      .classes(size_classes::kKeys)
+      .tile(size_classes::kKeyTile)
+      .read(integers_of);
   rows.add_mixed_indices().member(&S::mixed_indices).shown();
   rows.add_index_dtype().member(&S::index_dtype).shown();
   return rows;
@@ -64,9 +67,7 @@ BatchSpec BatchSpec::draw(Draw& d, const DrawContext& context) {
   if (d.given().batch != nullptr) s.requests = given_requests(d);
   s.index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 3}, {"i64", 1}}));
   s.mixed_indices = d.allowed().has("mixed_indices") && d.flag("mixed_indices", 0.15);
-  for (const char* type : {"i32", "i64"}) {
-    if (s.mixed_indices) d.require("index_dtype", type);
-  }
+  if (s.mixed_indices) d.require_each("index_dtype", {"i32", "i64"});
   s.placement = PlacementSpec::draw(d, context);
   return s;
 }
@@ -125,9 +126,10 @@ int64_t draw_page_size(Draw& d) {
 SettingRows<CopiedRowsSpec, Tensor> CopiedRowsSpec::settings() {
   using S = CopiedRowsSpec;
   SettingRows<S, Tensor> rows;
-  rows.add(Setting::integer("width", 1, kMostCopiedWidth)).read([](const Tensor& copied) {
-    return copied.shape[1];
-  });
+  rows.add(Setting::integer("width", 1, kMostCopiedWidth))
+      .classes({33, 257, 1025})
+      .tile(size_classes::kVector)
+      .read([](const Tensor& copied) { return copied.shape[1]; });
   rows.add(Setting::choice("dtype", names_of(kCopiedTypes)))
       .member(&S::dtype)
       .read(&Tensor::dtype)

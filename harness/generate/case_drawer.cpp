@@ -7,6 +7,12 @@
 
 namespace attncheck {
 
+bool is_slow_to_draw(const SpecOrigin& origin) {
+  constexpr size_t kMostValues = 300;
+  return std::ranges::any_of(origin.choices,
+                             [](const auto& choice) { return choice.second.values.size() > kMostValues; });
+}
+
 CaseDrawer::CaseDrawer(const CaseSource& source, const CaseKind& kind, const GivenBatch* batch)
     : operation_(*source.operation),
       context_{source.narrowed_contract(), source.size, 0, source.most_trials},

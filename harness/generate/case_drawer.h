@@ -20,6 +20,9 @@ struct SpecOrigin : Redraw {
   Choices choices;
 };
 
+// Each request has choices of its own, so a huge batch is not worth drawing again and again.
+bool is_slow_to_draw(const SpecOrigin& origin);
+
 class CaseDrawer {
  public:
   CaseDrawer(const CaseSource& source, int64_t index);

@@ -6,6 +6,7 @@
 #include "core/keyed_random.h"
 #include "harness/generate/batch_order.h"
 #include "harness/generate/case_drawer.h"
+#include "harness/generate/planned_case.h"
 #include "harness/generate/variation.h"
 
 namespace attncheck {
@@ -25,14 +26,16 @@ rc::Shrinkable<AnySpec> with_shrinks(AnySpec spec) {
 
 }  // namespace
 
-rc::Shrinkable<AnySpec> CaseSource::draw(int64_t index) const { return draw_unplanned(index); }
+rc::Shrinkable<AnySpec> CaseSource::draw(int64_t index) const {
+  return with_shrinks(planned_case(*this, index));
+}
 
 rc::Shrinkable<AnySpec> CaseSource::draw_unplanned(int64_t index) const {
-  return with_shrinks(CaseDrawer(*this, index).at_random(KeyedRandom(seed)(operation->name)[index]));
+  return with_shrinks(CaseDrawer(*this, index).at_random(random()[index]));
 }
 
 rc::Shrinkable<AnySpec> CaseSource::vary(const AnySpec& parent, int64_t index) const {
-  return with_shrinks(variation_of(parent, *this, KeyedRandom(seed)(operation->name)("vary")[index]));
+  return with_shrinks(variation_of(parent, *this, random()("vary")[index]));
 }
 
 Case CaseSource::build(const AnySpec& spec) const { return spec.build(narrowed_contract()); }
@@ -44,6 +47,8 @@ std::string CaseSource::file_name(int64_t index) const {
 }
 
 void CaseSource::expect_cases() const { draw_unplanned(0); }
+
+KeyedRandom CaseSource::random() const { return KeyedRandom(seed)(operation->name); }
 
 Contract CaseSource::narrowed_contract() const {
   Contract narrowed = contract;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/keyed_random.h"
 #include "harness/generate/given.h"
 #include "harness/types/operation.h"
 
@@ -54,6 +55,7 @@ struct CaseSource {
   std::string file_name(int64_t index) const;  // under which that case is saved
   void expect_cases() const;                   // rejects settings whose limits conflict
 
+  KeyedRandom random() const;
   Contract narrowed_contract() const;  // whose `supports` is `allowed`
   CaseKind kind_of(int64_t index) const;
   const GivenBatch* batch_of(int64_t index) const;  // null without a file of shapes

@@ -15,15 +15,16 @@ constexpr int64_t kMostTakenSingly = 16;  // each step copies the batch
 
 SettingRows<NoSpec, Requests> RequestSpec::settings() {
   SettingRows<NoSpec, Requests> rows;
-  rows.add(Setting::integer("batch", 0, limits::kRequests)).read([](const Requests& all) {
-    return std::ssize(all);
-  });
-  rows.add(Setting::integer("lq", 0, limits::kTokens)).read([](const Requests& all) {
-    return lengths_of(all, &RequestSpec::queries);
-  });
-  rows.add(Setting::integer("lk", 0, limits::kTokens)).read([](const Requests& all) {
-    return lengths_of(all, &RequestSpec::keys);
-  });
+  rows.add(Setting::integer("batch", 0, limits::kRequests))
+      .classes(size_classes::kBatch)
+      .read([](const Requests& all) { return std::ssize(all); });
+  rows.add(Setting::integer("lq", 0, limits::kTokens))
+      .classes(size_classes::kQueries)
+      .read([](const Requests& all) { return lengths_of(all, &RequestSpec::queries); });
+  rows.add(Setting::integer("lk", 0, limits::kTokens))
+      .classes(size_classes::kKeys)
+      .tile(size_classes::kKeyTile)
+      .read([](const Requests& all) { return lengths_of(all, &RequestSpec::keys); });
   rows.add(Setting::flag("lq_above_lk")).read(has_more_queries_than_keys);
   return rows;
 }
@@ -41,13 +42,20 @@ Requests draw_requests(Draw& d, int64_t batch, const ProposeKeys& keys, const Pr
 
 Requests given_requests(Draw& d) {
   Requests requests;
-  for (const auto& [queries, keys] : d.given().batch->requests) {
+  for (const auto& [queries, keys] : d.given().batch->requests)
     requests.push_back({std::ssize(requests), queries, keys});
-    if (d.allowed().has("lq")) d.require("lq", queries);
-    d.require("lk", keys);
-  }
-  d.require("batch", std::ssize(requests));
+  require_requests(d, requests);
   return requests;
+}
+
+void require_requests(Draw& d, const Requests& requests) {
+  const auto require = [&](const char* name, int64_t RequestSpec::* length) {
+    const std::vector<int64_t> lengths = lengths_of(requests, length);
+    d.require_each(name, {lengths.begin(), lengths.end()});
+  };
+  if (d.allowed().has("lq")) require("lq", &RequestSpec::queries);
+  require("lk", &RequestSpec::keys);
+  d.require("batch", std::ssize(requests));
 }
 
 int64_t near_edge(Draw& d, int64_t least, int64_t most, const std::vector<int64_t>& units) {

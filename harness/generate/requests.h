@@ -29,6 +29,9 @@ using ProposeQueries = std::function<int64_t(int64_t id, int64_t keys)>;
 Requests draw_requests(Draw& d, int64_t batch, const ProposeKeys& keys, const ProposeQueries& queries);
 Requests given_requests(Draw& d);
 
+// Tells the draw the batch as it is now, and rules it out if the settings do not allow it.
+void require_requests(Draw& d, const Requests& requests);
+
 // A length from `least` to `most`. Half the time it is moved to within one of a multiple of one of the units.
 int64_t near_edge(Draw& d, int64_t least, int64_t most, const std::vector<int64_t>& units);
 

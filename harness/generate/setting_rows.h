@@ -12,6 +12,7 @@
 
 #include "harness/generate/setting_table.h"
 #include "harness/generate/shrinks.h"
+#include "harness/generate/size_classes.h"
 
 namespace attncheck {
 

@@ -35,6 +35,7 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
   for (const auto& [name, value] : largest_values(result.setting_values))
     json["settings"][name] = to_json(value);
   if (record.varied_from) json["varied_from"] = *record.varied_from;
+  if (record.levels.any()) json["levels"] = to_hex(record.levels);
   if (result.is_empty) json["empty"] = true;
   if (result.verdict.cannot_emulate) json["cannot_emulate"] = true;
   if (result.verdict.method == Method::by_distribution) json["power"] = result.verdict.typical_bound;
@@ -104,6 +105,17 @@ Json baseline_json(const RunReport& report, const BaselineReport& baseline) {
   return json;
 }
 
+Json combinations_json(const OperationReport& operation) {
+  const CombinationCounts counts = operation.combinations();
+  Names partners;
+  for (const LevelSet& set : operation.possible.partners) partners.push_back(to_hex(set));
+  return {{"pairs", {{"covered", counts.pairs}, {"allowed", counts.allowed_pairs}}},
+          {"triples", {{"covered", counts.triples}, {"allowed", counts.allowed_triples}}},
+          {"missing", counts.missing},
+          {"factors", operation.possible.factors},
+          {"partners", partners}};
+}
+
 Json operation_json(const RunReport& report, const OperationReport& operation) {
   Json json = {{"op", operation.op},
                {"counts", counts_of(operation)},
@@ -113,6 +125,7 @@ Json operation_json(const RunReport& report, const OperationReport& operation) {
                {"cases", Json::array()}};
   for (const CaseRecord& record : operation.cases) json["cases"].push_back(case_json(report, record));
   if (report.options.emulation.counters) json["counters"] = counters_json(operation.emulated);
+  if (!operation.possible.factors.empty()) json["combinations"] = combinations_json(operation);
   if (operation.unlaunched > 0) json["unlaunched"] = operation.unlaunched;
   if (const std::string shared = operation.shared(); !shared.empty()) json["shared"] = shared;
   if (const SupportsAdvice& advice = operation.advice; !advice.supports.empty())

@@ -106,6 +106,7 @@ CaseRecord case_from(const Fields& f) {
       record.result.setting_values.emplace_back(item.key(), json_value(item.value(), item.key()));
   }
   if (f.has("varied_from")) record.varied_from = f.count("varied_from");
+  record.levels = levels_from_hex(f.text_or_empty("levels"));
   Verdict& verdict = record.result.verdict;
   verdict.cannot_emulate = f.flag("cannot_emulate");
   if (f.has("power")) {
@@ -150,6 +151,19 @@ CountsByKernel counters_from(const Json& json) {
   return counts;
 }
 
+Combinations combinations_from(const Fields& f) {
+  Combinations possible;
+  size_t levels = 0;
+  if (!f.at("factors").is_array()) reject("factors must be a list");
+  for (const Json& factor : f.at("factors"))
+    levels += possible.factors.emplace_back(json_names(factor, "a factor")).size();
+  for (const std::string& set : f.names("partners")) possible.partners.push_back(levels_from_hex(set));
+  if (levels != possible.partners.size() || levels > kMostLevels)
+    reject("the factors have {} levels, and partners lists {}; both must be the same, and at most {}", levels,
+           possible.partners.size(), kMostLevels);
+  return possible;
+}
+
 OperationReport operation_from(const Fields& f) {
   OperationReport operation{operation_named(f.text("op")).name, f.list("cases", case_from),
                             f.names("features"), f.seconds("seconds")};
@@ -159,6 +173,7 @@ OperationReport operation_from(const Fields& f) {
     if (count != listed) reject("it counts {} under '{}', but lists {}", count, kOutcomeNames[i], listed);
   }
   if (f.has("counters")) operation.emulated = counters_from(f.at("counters"));
+  if (f.has("combinations")) operation.possible = combinations_from(f.object("combinations"));
   operation.unlaunched = f.has("unlaunched") ? f.count("unlaunched") : 0;
   if (f.has("advice"))
     operation.advice = {to_text(f.object("advice").at("supports")), f.object("advice").text("unchecked")};

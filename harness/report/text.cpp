@@ -50,6 +50,19 @@ std::string python_string(std::string_view text) {
   return literal + "'";
 }
 
+std::string combinations_text(const OperationReport& operation) {
+  const CombinationCounts counts = operation.combinations();
+  if (counts.allowed_pairs == 0) return "";
+  const auto share = [](int64_t covered, int64_t allowed, const char* what) {
+    const int64_t thousandths = 1000 * covered / allowed;  // rounded down, so that 100% means all
+    return fmt::format("{:g}% of {}", static_cast<double>(thousandths) / 10, count_of(allowed, what));
+  };
+  std::string shares = share(counts.pairs, counts.allowed_pairs, "pair") + " of features and size classes";
+  if (counts.allowed_triples > 0)
+    shares += ", and " + share(counts.triples, counts.allowed_triples, "triple");
+  return detail_line("met", shares) + wrapped("not met", counts.missing);
+}
+
 std::string counters_text(const RunReport& report, const OperationReport& operation) {
   if (!report.options.emulation.counters) return "";
   std::string text;
@@ -245,7 +258,7 @@ std::string operation_text(const OperationReport& operation) {
     const int64_t passes = coverage.at(feature);
     (passes > 0 ? covered : missed).push_back(passes > 0 ? fmt::format("{} {}", feature, passes) : feature);
   }
-  text += wrapped("covered", covered) + wrapped("no pass", missed);
+  text += wrapped("covered", covered) + wrapped("no pass", missed) + combinations_text(operation);
   text += text_of(all_failures_lines(operation));
   const std::string why = operation.undecided();
   return why.empty() ? text : text + fmt::format("UNDECIDED  {}: {}\n", operation.op, why);

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "harness/generate/levels.h"
 #include "harness/run/run_case.h"
 
 namespace attncheck {
@@ -23,6 +24,7 @@ struct CaseRecord {
   bool is_stored = false;              // the case is a baseline's, so no seed gives it
   std::string replay;                  // the command, if the record was read from a report
   std::optional<int64_t> varied_from;  // the case that this one is a variation of. Then no seed gives it
+  LevelSet levels;                     // if its run counts combinations
 
   bool is_new_failure() const { return result.verdict.failed() && known.empty(); }
 

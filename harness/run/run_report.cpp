@@ -35,6 +35,16 @@ std::map<std::string, int64_t> OperationReport::coverage() const {
   return passes;
 }
 
+CombinationCounts OperationReport::combinations() const {
+  std::vector<LevelSet> passed;
+  std::vector<LevelSet> others;
+  for (const CaseRecord& record : cases) {
+    if (!record.result.is_empty)
+      (record.result.verdict.outcome == Outcome::pass ? passed : others).push_back(record.levels);
+  }
+  return possible.count(passed, others);
+}
+
 std::string OperationReport::shared() const {
   if (count(Outcome::fail) == known()) return "";
   std::vector<Params> failing;

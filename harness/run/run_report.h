@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "harness/generate/combinations.h"
 #include "harness/run/baseline_report.h"
 #include "harness/run/known_failures.h"
 #include "harness/run/selection.h"
@@ -45,10 +46,12 @@ struct OperationReport {
   int64_t unlaunched = 0;   // emulated passes that had work to do, but launched no kernel
   SupportsAdvice advice;
   std::optional<BaselineReport> baseline;
+  Combinations possible;  // empty if the run is too short to count them
 
   int64_t count(Outcome outcome) const;
   int64_t known() const;                            // of the failures
   std::map<std::string, int64_t> coverage() const;  // passes that are not empty, for each feature
+  CombinationCounts combinations() const;           // that those passes had
   std::string shared() const;                       // what sets the new failures apart from the passes
   bool failed() const;                              // it has a new failure, or its baseline's gate failed
   std::string undecided() const;                    // why; empty if it is not, or if it failed

@@ -44,7 +44,11 @@ class OperationRun {
         options_(live.report().options),
         observer_(observer),
         tally_(tally),
-        time_(time) {}
+        time_(time) {
+    if (!time && options_.cases < kLeastCasesToCombine) return;
+    const Combinations possible = Combinations::of(source, levels_.emplace(source.allowed));
+    live.change([&](RunReport& report) { report.operations.back().possible = possible; });
+  }
 
   void work(const KernelFn& kernel) {
     try {
@@ -137,6 +141,7 @@ class OperationRun {
       if (task.parent) record.varied_from = task.parent->index;
       if (result.verdict.failed()) record.saved = options_.out / source_.file_name(index);
       if (const KnownFailure* known = excuse_for(result)) record.known = known->reason;
+      if (levels_) record.levels = levels_->of(result.setting_values);
       return record;
     };
     std::vector<EmulatedWork> work;  // of the calls before shrinking
@@ -197,6 +202,7 @@ class OperationRun {
   RunObserver& observer_;
   CoverageTally& tally_;
   std::optional<Seconds> time_;
+  std::optional<Levels> levels_;  // if the run counts combinations
   std::span<KnownFailure> known_;
   Clock::time_point start_;
   int64_t taken_ = 0;  // drawn cases

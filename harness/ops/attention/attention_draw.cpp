@@ -19,6 +19,10 @@ constexpr double kMostNumbers[] = {4e6, 3e8};
 // A path runs several passes, and a long prefix makes every request long. Its quick cases get this share.
 constexpr double kPathShare = 1.0 / 3;
 
+// Long contexts and every third quick case may take all the work, and the others this share. A run combines
+// features with large sizes far more often than chance would, and would otherwise take half as long again.
+constexpr double kUsualShare = 1.0 / 3;
+
 // Pins can take a case past those caps, but not past this: 8 GB in 16 bits, in each of several copies.
 constexpr double kMostPinnedNumbers = 4e9;
 
@@ -67,6 +71,9 @@ class SpecDrawer {
   bool allows(const char* name, const Value& value) const {
     return !has(name) || d_.allowed().allows(name, value);
   }
+  void require(const char* name, const Value& value) {
+    if (has(name)) d_.require(name, value);
+  }
   bool flag(const char* name, double probability) { return has(name) && d_.flag(name, probability); }
   int64_t optional(const char* name, int64_t off, double probability, const std::function<Value()>& propose) {
     return has(name) ? std::get<int64_t>(d_.optional(name, probability, propose)) : off;
@@ -83,7 +90,7 @@ class SpecDrawer {
     if (!is_fp8(s_.dtype) && allows("other_kv_dtype", true))
       kv_types.insert(kv_types.end(), {{"e4m3fn", 1}, {"e4m3fnuz", 1}, {"e5m2", 1}});
     s_.kv_dtype = dtype_named(d_.choice("kv_dtype", kv_types));
-    if (!allows("other_kv_dtype", s_.kv_dtype != s_.dtype)) d_.rule_out("other_kv_dtype");
+    require("other_kv_dtype", s_.kv_dtype != s_.dtype);
     const DType usual = default_out_dtype(s_.dtype);
     const bool other = d_.flag("other_out_dtype", 0.2);
     Draw::Weighted out_types;
@@ -93,9 +100,7 @@ class SpecDrawer {
     s_.out_dtype = dtype_named(d_.choice("out_dtype", out_types));
     s_.index_dtype = dtype_named(d_.choice("index_dtype", {{"i32", 85}, {"i64", 15}}));
     s_.mixed_indices = d_.flag("mixed_indices", 0.1);
-    for (const char* type : {"i32", "i64"}) {
-      if (s_.mixed_indices) d_.require("index_dtype", type);
-    }
+    if (s_.mixed_indices) d_.require_each("index_dtype", {"i32", "i64"});
   }
 
   void draw_heads() {
@@ -105,7 +110,7 @@ class SpecDrawer {
     });
     s_.group = d_.integer("group", [&] {
       if (real_model) return s_.kv_heads == 32 ? 1 : d_.one_of({4, 4, 5, 7, 8, 16});
-      return d_.one_of({1, 1, 1, 1, 2, 2, 3, 4, 4, 5, 7, 8, 16, 17, 33});
+      return d_.one_of({1, 1, 1, 1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 16, 17, 33});
     });
     const auto any_width = [&] {
       if (real_model) return d_.one_of({64, 128, 128, 128, 256});
@@ -245,6 +250,8 @@ class SpecDrawer {
     if (kind < 0.14) return keys + length(1, 150);
     if (kind < 0.28) return d_.between(5, 8);
     if (kind < 0.55 && keys <= kLongContext) return keys;
+    if (kind < 0.7 && keys >= 64)
+      return std::min(keys, length(63, full_ ? 2048 : 300));  // whole tiles of queries
     return std::min(keys, length(2, full_ ? 2048 : 200));
   }
 
@@ -399,7 +406,9 @@ class SpecDrawer {
     const AllowedSettings& allowed = d_.allowed();
     const bool keep_square = context_.contract.conventions.causal == CausalCorner::top_left;
     const auto size = static_cast<size_t>(context_.size);
-    const double most_work = kMostWork[size] * (plain_ || full_ ? 1 : kPathShare);
+    const bool is_large = length_class_ == Length::long_context || is_due(context_, 3, 1);
+    const double share = !plain_ ? kPathShare : is_large ? 1 : kUsualShare;
+    const double most_work = kMostWork[size] * (full_ ? 1 : share);
     for (int attempt = 0; attempt < 400 && !s_.requests.empty() && exceeds(most_work, kMostNumbers[size]);
          ++attempt) {
       const int64_t batch = std::ssize(s_.requests);
@@ -446,7 +455,7 @@ class SpecDrawer {
                                                         {"needle", 4},
                                                         {"comb", 2.5},
                                                         {"sharp", 1.5},
-                                                        {"shifted", 1.5},
+                                                        {"shifted", s_.softcap > 0 ? 3 : 1.5},  // at the cap
                                                         {"offset", is_long_sum() ? kSurely : 1.2}}),
                                    kFamilyNames);
     if (s_.family == Family::shifted)
@@ -463,6 +472,7 @@ class SpecDrawer {
     }
     if (keys.empty() || !d_.allowed().allows("calls", name_of(Calls::alone))) return;
     s_.placement.calls = Calls::alone;
+    d_.require("calls", name_of(Calls::alone));
     s_.placement.seed +=
         (std::ranges::max_element(keys) - keys.begin()) - s_.placement.seed % std::ssize(keys);
   }
@@ -470,7 +480,7 @@ class SpecDrawer {
   void require_consequences() {
     const auto any = [&](auto test) { return std::any_of(s_.requests.begin(), s_.requests.end(), test); };
     const bool above = any([](const RequestSpec& r) { return r.queries > r.keys; });
-    if (!allows("lq_above_lk", above)) d_.rule_out("lq_above_lk");
+    require("lq_above_lk", above);
     if (alibi_looks_ahead() && any([](const RequestSpec& r) { return r.queries > 1; })) d_.rule_out("alibi");
     if (above && s_.positions) d_.rule_out("positions");
     const bool masks_ahead = s_.causal || s_.window_right >= 0;
@@ -479,13 +489,13 @@ class SpecDrawer {
     });
     if (s_.keep_own_key ? empty || (above && may_hide_keys()) : !empty && !allows("empty_rows", false))
       d_.rule_out("empty_rows");
+    if (empty) require("empty_rows", true);
     d_.require("many_tiles", any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kManyTiles; }));
     d_.require("long_context",
                any([](const RequestSpec& r) { return r.queries > 0 && r.keys > kLongContext; }));
-    for (const RequestSpec& request : s_.requests) {
-      d_.require("lq", request.queries);
-      d_.require("lk", request.keys);
-    }
+    require_requests(d_, s_.requests);
+    d_.require("kv_heads", s_.kv_heads);
+    d_.require("group", s_.group);
   }
 
   Draw& d_;

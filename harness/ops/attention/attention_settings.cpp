@@ -78,16 +78,35 @@ void add_shapes(AttentionRows& rows) {
     return if_paged(a, a.heads_first ? "HND" : "NHD");
   });
   rows.add(Setting::choice("family", kFamilyNames)).member(&AttentionSpec::family);
-  rows.add(Setting::integer("batch", 0, limits::kRequests)).read(&AttentionArgs::batch);
-  rows.add(Setting::integer("lq", 0, limits::kTokens)).read(each_request(&Request::queries));
-  rows.add(Setting::integer("lk", 0, limits::kTokens)).read(each_request(&Request::keys));
-  rows.add(Setting::integer("kv_heads", 1, limits::kHeads)).read(&AttentionArgs::kv_heads);
-  rows.add(Setting::integer("group", 1, limits::kHeads)).read(&AttentionArgs::group);
-  rows.add(Setting::integer("head_dim", 1, limits::kHeadDim)).read(&AttentionArgs::head_dim);
-  rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim)).read(&AttentionArgs::head_dim_v);
-  rows.add(Setting::integer("page_size", 1, limits::kTokens)).read([](const AttentionArgs& a) {
-    return if_paged(a, a.paging.page_size);
-  });
+  rows.add(Setting::integer("batch", 0, limits::kRequests))
+      .classes(size_classes::kBatch)
+      .read(&AttentionArgs::batch);
+  rows.add(Setting::integer("lq", 0, limits::kTokens))
+      .classes(size_classes::kQueries)
+      .classes_times("group", size_classes::kRows)
+      .read(each_request(&Request::queries));
+  rows.add(Setting::integer("lk", 0, limits::kTokens))
+      .classes(size_classes::kKeys)
+      .tile(size_classes::kKeyTile)
+      .read(each_request(&Request::keys));
+  rows.add(Setting::integer("kv_heads", 1, limits::kHeads))
+      .classes({2})
+      .classes_times("group", {17})
+      .read(&AttentionArgs::kv_heads);
+  rows.add(Setting::integer("group", 1, limits::kHeads))
+      .classes(size_classes::kGroup)
+      .read(&AttentionArgs::group);
+  rows.add(Setting::integer("head_dim", 1, limits::kHeadDim))
+      .classes(size_classes::kHeadDim)
+      .tile(size_classes::kChannelTile)
+      .read(&AttentionArgs::head_dim);
+  rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim))
+      .classes({65, 129})
+      .read(&AttentionArgs::head_dim_v);
+  rows.add(Setting::integer("page_size", 1, limits::kTokens))
+      .classes(size_classes::kPageSize)
+      .tile(size_classes::kPageTile)
+      .read([](const AttentionArgs& a) { return if_paged(a, a.paging.page_size); });
 }
 
 // A case's parameter, which the spec keeps under the same name.
@@ -99,13 +118,16 @@ AttentionRows::Row add_param(AttentionRows& rows, const Setting& setting, InSpec
 void add_params(AttentionRows& rows) {
   add_param(rows, Setting::flag("causal"), &AttentionSpec::causal, &AttentionArgs::causal);
   add_param(rows, Setting::integer("window_left", -1, 2 * limits::kPosition, -1), &AttentionSpec::window_left,
-            &AttentionArgs::window_left);
+            &AttentionArgs::window_left)
+      .classes({size_classes::kKeyTile});
   add_param(rows, Setting::integer("window_right", -1, 2 * limits::kPosition, -1),
             &AttentionSpec::window_right, &AttentionArgs::window_right);
   add_param(rows, Setting::real("softcap", 0, 1 << 20, 0.0), &AttentionSpec::softcap, &AttentionArgs::softcap)
+      .classes({4})  // a lower cap bends ordinary logits
       .chance(0.14, [](Draw& d) -> Value { return static_cast<double>(d.one_of({3, 10, 60, 100})) / 2; });
   add_param(rows, Setting::integer("num_splits", 0, INT32_MAX, 0), &AttentionSpec::num_splits,
             &AttentionArgs::num_splits)
+      .classes({2})
       .chance(0.3, [](Draw& d) -> Value { return d.one_of({1, 2, 2, 3, 4, 7, 16, 64}); });
   rows.add(Setting::flag("custom_scale")).read(has_custom_scale);
   rows.add(Setting::opt_in(Setting::flag("negative_scale"), false))

@@ -29,7 +29,7 @@ struct DcpSpec : AttentionSpec {
     rows.add_part(path_settings({"window_left", "alibi", "alibi_dtype"}), std::identity{}, &DcpArgs::whole);
     rows.add_part(settings_of<AttentionSpec>().only({"page_size", "shared_pages"}), std::identity{},
                   first_rank);
-    rows.add(Setting::integer("ranks", 1, kMostRanks)).read(&DcpArgs::ranks);
+    rows.add(Setting::integer("ranks", 1, kMostRanks)).classes({2, 3, 5}).read(&DcpArgs::ranks);
     rows.add(Setting::integer("interleave", 1, limits::kTokens)).read(&DcpArgs::interleave);
     return rows;
   }

@@ -21,6 +21,7 @@ void equalize_lengths(AttentionSpec& s, Draw& d) {
   const int64_t batch = std::min(std::ssize(s.requests), 3 * total / cost(longest));
   if (d.allowed().allows("batch", batch)) s.requests.resize(batch);
   for (RequestSpec& request : s.requests) request = {request.id, longest.queries, longest.keys};
+  require_requests(d, s.requests);
   d.require("lq_above_lk", longest.queries > longest.keys);
 }
 

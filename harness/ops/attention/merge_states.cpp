@@ -62,17 +62,21 @@ struct MergeStatesSpec {
         .read([](const A& a) { return a.outs.dtype; })
         .weights({{"bf16", 2}, {"f16", 2}, {"f32", 1}});
     rows.add(Setting::integer("states", 1, limits::kRequests))
+        .classes({2, 3, 9, 33})
         .member(&S::states)
         .read(&A::states)
         .sizes([](Draw& d, const DrawContext&) { return d.chance(0.4) ? 2 : d.log_between(1, 70); });
     rows.add(Setting::integer("heads", 1, limits::kHeads))
+        .classes(size_classes::kHeads)
         .member(&S::heads)
         .read(&A::heads)
         .sizes([](Draw& d, const DrawContext& context) {
           return d.log_between(1, context.size == Size::full ? 128 : 9);
         });
-    rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
-    rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim)).read(&A::head_dim_v);
+    rows.add(Setting::integer("tokens", 0, limits::kTokens)).classes(size_classes::kTokens).read(&A::tokens);
+    rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim))
+        .classes(size_classes::kHeadDim)
+        .read(&A::head_dim_v);
     rows.add(Setting::opt_in(Setting::integer("out_state", -1, limits::kRequests - 1, -1), int64_t{-1}))
         .member(&S::out_state)
         .read(&A::out_state)

@@ -103,9 +103,12 @@ struct DraftKvIndicesSpec {
     using A = DraftKvIndicesArgs;
     SettingRows<DraftKvIndicesSpec, A> rows;
     rows.add_part(BatchSpec::settings(), &DraftKvIndicesSpec::batch, &A::seq_lens);
-    rows.add(Setting::integer("steps", 1, limits::kTreeSteps)).read(&A::steps);
+    rows.add(Setting::integer("steps", 1, limits::kTreeSteps)).classes(size_classes::kSteps).read(&A::steps);
     rows.add(Setting::integer("topk", 1, limits::kTreeBranches)).read(&A::topk);
-    rows.add(Setting::integer("page_size", 1, limits::kTokens)).read(&A::page_size);
+    rows.add(Setting::integer("page_size", 1, limits::kTokens))
+        .classes(size_classes::kPageSize)
+        .tile(size_classes::kPageTile)
+        .read(&A::page_size);
     return rows;
   }
 

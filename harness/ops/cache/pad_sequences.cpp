@@ -26,9 +26,9 @@ struct PadSequencesSpec {
     SettingRows<S, A> table;
     table.add_part(BatchSpec::settings().only({"batch", "index_dtype"}), &S::batch, sequence_lengths);
     table.add_part(CopiedRowsSpec::settings(), &S::rows, &A::x);
-    table.add(Setting::integer("lq", 0, limits::kTokens)).read([](const A& a) {
-      return integers_of(sequence_lengths(a));
-    });
+    table.add(Setting::integer("lq", 0, limits::kTokens))
+        .classes(size_classes::kQueries)
+        .read([](const A& a) { return integers_of(sequence_lengths(a)); });
     table.add(Setting::integer("max_len", 0, limits::kTokens)).read(&A::max_len);
     table.add(Setting::flag("padding"))
         .read([](const A& a) { return a.cu_seqlens.integer(a.batch()) < a.x.shape[0]; })
@@ -47,6 +47,7 @@ struct PadSequencesSpec {
     const int64_t max_len = d.integer(
         "max_len", [&] { return longest + (longest > 0 && d.chance(0.5) ? 0 : d.log_between(1, 9)); });
     if (max_len < longest) d.rule_out("max_len");
+    d.require("max_len", max_len);
     s.batch.expect_fits(d, max_len * s.rows.width);
     s.spare = max_len - longest;
     return s;

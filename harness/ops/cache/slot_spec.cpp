@@ -34,8 +34,11 @@ SettingRows<SlotSpec, SlotArgs> SlotSpec::settings() {
   using S = SlotSpec;
   using A = SlotArgs;
   SettingRows<S, A> table;
-  table.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
-  table.add(Setting::integer("page_size", 1, limits::kTokens)).read(&A::page_size);
+  table.add(Setting::integer("tokens", 0, limits::kTokens)).classes(size_classes::kTokens).read(&A::tokens);
+  table.add(Setting::integer("page_size", 1, limits::kTokens))
+      .classes(size_classes::kPageSize)
+      .tile(size_classes::kPageTile)
+      .read(&A::page_size);
   table.add(Setting::flag("extra_rows")).member(&S::extra_rows).read([](const A& a) {
     return a.extra_rows() > 0;
   });

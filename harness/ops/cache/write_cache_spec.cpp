@@ -69,8 +69,13 @@ SettingRows<KvCacheSpec, WriteKvCacheArgs> KvCacheSpec::settings() {
       .sizes([](Draw& d, const DrawContext& context) {
         return d.log_between(1, context.size == Size::full ? 64 : 8);
       });
-  rows.add(Setting::integer("head_dim", 1, limits::kHeadDim)).read([](const A& a) { return a.k.width(); });
-  rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim)).read([](const A& a) { return a.v.width(); });
+  rows.add(Setting::integer("head_dim", 1, limits::kHeadDim))
+      .classes(size_classes::kHeadDim)
+      .tile(size_classes::kChannelTile)
+      .read([](const A& a) { return a.k.width(); });
+  rows.add(Setting::integer("head_dim_v", 1, limits::kHeadDim))
+      .classes(size_classes::kHeadDim)
+      .read([](const A& a) { return a.v.width(); });
   rows.add(Setting::flag("unequal_head_dims")).read([](const A& a) { return a.k.width() != a.v.width(); });
   return rows;
 }
@@ -150,10 +155,10 @@ SettingRows<MlaCacheSpec, WriteMlaCacheArgs> MlaCacheSpec::settings() {
       .member(&S::pow2_scale)
       .read([](const A& a) { return a.scaling.pow2; })
       .shown();
-  rows.add(Setting::integer("latent_dim", 1, limits::kHeadDim)).read([](const A& a) {
+  rows.add(Setting::integer("latent_dim", 1, limits::kHeadDim)).classes({65, 129, 512}).read([](const A& a) {
     return a.entry().latent_dim;
   });
-  rows.add(Setting::integer("rope_dim", 0, limits::kHeadDim)).read([](const A& a) {
+  rows.add(Setting::integer("rope_dim", 0, limits::kHeadDim)).classes({1, 64}).read([](const A& a) {
     return a.entry().rope_dim;
   });
   return rows;

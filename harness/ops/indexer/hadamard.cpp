@@ -32,12 +32,13 @@ struct HadamardSpec {
         .weights({{"normal", 2}, {"sparse", 2}, {"walsh", 1}, {"large", 1}})
         .shrinks_to("normal");
     rows.add(Setting::integer("width", 1, kWidestRow))
+        .classes({33, 257, 1025})
         .member(&S::width)
         .read(&A::width)
         .sizes([](Draw& d, const DrawContext& context) {
           return d.chance(0.3) ? 128 : int64_t{1} << d.between(3, context.size == Size::full ? 15 : 13);
         });
-    rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
+    rows.add(Setting::integer("tokens", 0, limits::kTokens)).classes(size_classes::kTokens).read(&A::tokens);
     return rows;
   }
 

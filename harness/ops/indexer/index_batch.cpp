@@ -81,9 +81,10 @@ SettingRows<IndexBatch, IndexBatchArgs> IndexBatch::settings() {
   using A = IndexBatchArgs;
   SettingRows<S, A> rows;
   rows.add_part(RequestSpec::settings(), kNoSpec, if_paged([](const A& a) { return a.requests(); }));
-  rows.add(Setting::integer("page_size", 1, limits::kTokens)).read(if_paged([](const A& a) {
-    return a.paged->paging.page_size;
-  }));
+  rows.add(Setting::integer("page_size", 1, limits::kTokens))
+      .classes(size_classes::kPageSize)
+      .tile(size_classes::kPageTile)
+      .read(if_paged([](const A& a) { return a.paged->paging.page_size; }));
   rows.add(Setting::flag("padding"))
       .read(if_paged(
           [](const A& a) { return a.paged->cu_seqlens_q.integer(a.paged->paging.batch) < a.tokens; }))
@@ -155,6 +156,9 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   s.requests = draw_requests(d, batch, keys_of, queries_of);
   d.require("lq_above_lk", has_more_queries_than_keys(s.requests));
   d.require("long_context", s.longest() > kLongIndexContext);
+  for (const char* name : {"batch", "lq", "lk"}) {
+    if (!sizes.paged) d.require_each(name, {});  // the case has only rows, and shows no requests
+  }
   const bool given = d.given().batch != nullptr;
   if (std::max(s.tokens(), 128 * std::ssize(s.requests)) > kMostNumbers / (s.longest() + s.page_size))
     d.rule_out(given ? "at most 4e9 numbers in a case" : "lk");

@@ -71,8 +71,11 @@ struct IndexLogitsSpec {
     rows.add(Setting::choice("dtype", {"e4m3fn", "e4m3fnuz", "bf16", "f16"})).read([](const A& a) {
       return a.q.dtype;
     });
-    rows.add(Setting::integer("heads", 1, limits::kHeads)).read(&A::heads);
-    rows.add(Setting::integer("head_dim", 1, limits::kHeadDim)).read(&A::head_dim);
+    rows.add(Setting::integer("heads", 1, limits::kHeads)).classes(size_classes::kHeads).read(&A::heads);
+    rows.add(Setting::integer("head_dim", 1, limits::kHeadDim))
+        .classes(size_classes::kHeadDim)
+        .tile(size_classes::kChannelTile)
+        .read(&A::head_dim);
     rows.add(Setting::flag("k_scale")).read([](const A& a) {
       return a.paged ? std::nullopt : std::optional(a.keys.scale_bytes.has_value());
     });

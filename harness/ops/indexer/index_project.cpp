@@ -21,7 +21,9 @@ struct IndexProjectSpec {
     using S = IndexProjectSpec;
     SettingRows<S, IndexProjectArgs> rows;
     rows.add_part(ProjectionSpec::settings(), &S::layer, std::identity{});
-    rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&IndexProjectArgs::tokens);
+    rows.add(Setting::integer("tokens", 0, limits::kTokens))
+        .classes(size_classes::kTokens)
+        .read(&IndexProjectArgs::tokens);
     rows.add_index_dtype().member(&S::index_dtype).weights({{"i64", 1}, {"i32", 1}});
     return rows;
   }

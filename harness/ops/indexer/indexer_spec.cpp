@@ -44,13 +44,18 @@ SettingRows<IndexerSpec, IndexerArgs> IndexerSpec::settings() {
       .read(&A::form)
       .parameter()
       .shrinks_to("paged");
-  rows.add(Setting::integer("k", 1, limits::kRequests)).member(&S::k).read(&A::k).parameter();
+  rows.add(Setting::integer("k", 1, limits::kRequests))
+      .classes(size_classes::kTopK)
+      .member(&S::k)
+      .read(&A::k)
+      .parameter();
   rows.add(Setting::integer("chunk_rows", 0, limits::kTokens, 0))
       .member(&S::chunk_rows)
       .read(&A::chunk_rows)
       .parameter()
       .shown();
   rows.add(Setting::integer("ranks", 1, A::kMostRanks))
+      .classes({2, 3, 5})
       .member(&S::ranks)
       .read([](const A& a) { return has_ranks(a.form) ? std::optional(a.ranks) : std::nullopt; })
       .parameter();
@@ -152,6 +157,9 @@ void IndexerSpec::draw_layer(Draw& d, DrawContext context, int64_t long_keys) {
     layer.heads = d.integer("heads", [&] { return heads; });
     layer.head_dim = d.integer("head_dim", [&] { return head_dim; });
     layer.rope_dim = d.integer("rope_dim", [&] { return std::min<int64_t>(64, layer.head_dim / 2 * 2); });
+    d.require("heads", layer.heads);
+    d.require("head_dim", layer.head_dim);
+    d.require("rope_dim", layer.rope_dim);
     if (layer.rope_dim > layer.head_dim || layer.rope_dim % 2 != 0) d.rule_out("rope_dim");
     if (layer.hadamard && !is_power_of_two(layer.head_dim)) d.rule_out("head_dim");
   };

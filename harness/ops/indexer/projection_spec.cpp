@@ -97,8 +97,11 @@ SettingRows<ProjectionSpec, IndexProjectArgs> ProjectionSpec::settings() {
   rows.add(Setting::flag("wide_norm")).member(&S::wide_norm).read([](const A& a) {
     return a.k_norm_weight.dtype != a.wq.dtype;
   });
-  rows.add(Setting::integer("heads", 1, limits::kHeads)).read(&A::heads);
-  rows.add(Setting::integer("head_dim", 1, limits::kHeadDim)).read(&A::head_dim);
+  rows.add(Setting::integer("heads", 1, limits::kHeads)).classes(size_classes::kHeads).read(&A::heads);
+  rows.add(Setting::integer("head_dim", 1, limits::kHeadDim))
+      .classes(size_classes::kHeadDim)
+      .tile(size_classes::kChannelTile)
+      .read(&A::head_dim);
   rows.add(Setting::integer("hidden_dim", 1, kWidestRow)).read(&A::hidden_dim);
   rows.add(Setting::integer("latent_dim", 1, kWidestRow)).read(&A::latent_dim);
   rows.add(Setting::integer("rope_dim", 0, limits::kHeadDim)).read([](const A& a) { return a.rope.dim; });

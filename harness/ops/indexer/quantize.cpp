@@ -72,7 +72,7 @@ struct QuantizeSpec {
     SettingRows<S, A> rows;
     rows.add_part(BlockValues::settings(), &S::values, &A::x);
     rows.add_part(ScalingSpec::settings(), &S::scaling, &A::scaling);
-    rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
+    rows.add(Setting::integer("tokens", 0, limits::kTokens)).classes(size_classes::kTokens).read(&A::tokens);
     rows.add(Setting::integer("block", 1, kWidestRow)).read(&A::block);
     rows.add(Setting::integer("blocks", 1, kWidestRow)).read(&A::blocks);
     return rows;
@@ -137,9 +137,10 @@ struct IndexCacheSpec {
     rows.add_part(BlockValues::settings(), &S::values, &A::k);
     rows.add_part(ScalingSpec::settings(), &S::scaling, &A::scaling);
     rows.add_part(SlotSpec::settings(), &S::slots, slots_of);
-    rows.add(Setting::integer("head_dim", 1, limits::kHeadDim)).read([](const A& a) {
-      return a.cache.head_dim;
-    });
+    rows.add(Setting::integer("head_dim", 1, limits::kHeadDim))
+        .classes(size_classes::kHeadDim)
+        .tile(size_classes::kChannelTile)
+        .read([](const A& a) { return a.cache.head_dim; });
     return rows;
   }
 

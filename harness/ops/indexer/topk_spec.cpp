@@ -50,11 +50,11 @@ SettingRows<TopkSpec, TopkArgs> TopkSpec::settings() {
   using S = TopkSpec;
   using A = TopkArgs;
   SettingRows<S, A> table;
-  table.add(Setting::integer("k", 1, limits::kRequests)).read(&A::k);
-  table.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
-  table.add(Setting::integer("length", 0, limits::kTokens)).read([](const A& a) {
-    return integers_of(a.lengths);
-  });
+  table.add(Setting::integer("k", 1, limits::kRequests)).classes(size_classes::kTopK).read(&A::k);
+  table.add(Setting::integer("tokens", 0, limits::kTokens)).classes(size_classes::kTokens).read(&A::tokens);
+  table.add(Setting::integer("length", 0, limits::kTokens))
+      .classes({1, 1025, 16385, 32769})
+      .read([](const A& a) { return integers_of(a.lengths); });
   table.add(Setting::flag("long_rows")).read([](const A& a) {
     return std::ranges::any_of(integers_of(a.lengths), [](int64_t length) { return length > kLongRow; });
   });

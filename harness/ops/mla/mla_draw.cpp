@@ -137,6 +137,7 @@ MlaSpec MlaSpec::draw_prefill(Draw& d, const DrawContext& context) {
   for (int64_t& heads = s.attention.group; heads > 1 && d.allowed().allows("heads", heads / 2) &&
                                            work * static_cast<double>(heads) > kMostProjected[full ? 1 : 0];)
     heads /= 2;
+  d.require("heads", s.attention.group);
   s.chunk_tokens = std::get<int64_t>(d.optional("chunk_tokens", 0.5, [&] {
     return d.chance(0.5) ? round_up(ceil_div(prefix, d.between(2, 4)), 16) : d.between(1, prefix + 1);
   }));

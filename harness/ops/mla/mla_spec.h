@@ -58,9 +58,9 @@ SettingRows<AttentionSpec, AttentionArgs> latent_settings(Names more);
 // Their own settings: the sizes of an entry, and the heads that share it.
 template <class Spec, class Args, class Heads, class LatentDim>
 void add_entry_settings(SettingRows<Spec, Args>& rows, Heads heads, LatentDim latent_dim) {
-  rows.add(Setting::integer("heads", 1, limits::kHeads)).read(heads);
-  rows.add(Setting::integer("latent_dim", 1, limits::kHeadDim / 2)).read(latent_dim);
-  rows.add(Setting::integer("rope_dim", 0, limits::kHeadDim / 2)).read(&Args::rope_dim);
+  rows.add(Setting::integer("heads", 1, limits::kHeads)).classes(size_classes::kHeads).read(heads);
+  rows.add(Setting::integer("latent_dim", 1, limits::kHeadDim / 2)).classes({65, 129, 512}).read(latent_dim);
+  rows.add(Setting::integer("rope_dim", 0, limits::kHeadDim / 2)).classes({1, 64}).read(&Args::rope_dim);
 }
 
 }  // namespace attncheck

@@ -97,8 +97,11 @@ SettingRows<SparseMlaSpec, SparseMlaArgs> SparseMlaSpec::settings() {
   Names cache_types = names_of(kInputTypes);
   cache_types.emplace_back("packed");
   rows.add(Setting::choice("kv_dtype", cache_types)).read(cache_type);
-  rows.add(Setting::integer("tokens", 0, limits::kTokens)).read(&A::tokens);
-  rows.add(Setting::integer("topk", 0, limits::kTokens)).read(&A::topk);
+  rows.add(Setting::integer("tokens", 0, limits::kTokens)).classes(size_classes::kTokens).read(&A::tokens);
+  rows.add(Setting::integer("topk", 0, limits::kTokens))
+      .classes(size_classes::kKeys)
+      .tile(size_classes::kKeyTile)
+      .read(&A::topk);
   rows.add(Setting::flag("empty_rows"))
       .member(&S::empty_rows)
       .read([](const A& a) { return ListContents(a).empty; })

@@ -145,7 +145,10 @@ SparseMlaSpec SparseMlaSpec::draw(Draw& d, const DrawContext& context) {
   if (of_model)
     a.scale_factor = d.given().scale * std::sqrt(static_cast<double>(s.dense.latent_dim + s.dense.rope_dim));
   if (s.packed && is_fp8(a.dtype)) d.rule_out("kv_dtype");
-  if (s.packed) a.kv_dtype = a.dtype;
+  if (s.packed) {
+    a.kv_dtype = a.dtype;
+    d.require("kv_dtype", "packed");
+  }
   a.group = d.integer("heads", [&] {
     if (real) return whole_topk && !full ? 16 : d.one_of({16, 32, 64, 128});
     return d.one_of({1, 2, 3, 4, 8, 16, 17, 33});

@@ -28,8 +28,8 @@ struct BuildTreeSpec {
     using A = BuildTreeArgs;
     SettingRows<S, A> rows;
     rows.add_part(BatchSpec::settings(), &S::batch, &A::seq_lens);
-    rows.add(Setting::integer("nodes", 1, limits::kTreeNodes)).read(&A::nodes);
-    rows.add(Setting::integer("steps", 1, limits::kTreeSteps)).read(&A::steps);
+    rows.add(Setting::integer("nodes", 1, limits::kTreeNodes)).classes(size_classes::kNodes).read(&A::nodes);
+    rows.add(Setting::integer("steps", 1, limits::kTreeSteps)).classes(size_classes::kSteps).read(&A::steps);
     rows.add(Setting::integer("topk", 1, limits::kTreeBranches)).read(&A::topk);
     rows.add(Setting::choice("mask_format", kMaskFormatNames))
         .member(&S::mask_format)

@@ -40,11 +40,14 @@ struct CommitSpec {
     using A = CommitArgs;
     SettingRows<S, A> rows;
     rows.add_part(BatchSpec::settings(), &S::batch, &A::seq_lens);
-    rows.add(Setting::integer("nodes", 1, limits::kTreeNodes)).read([](const A& a) {
-      return a.batch() > 0 ? std::optional(a.nodes()) : std::nullopt;
-    });
-    rows.add(Setting::integer("steps", 0, limits::kTreeSteps)).read(&A::steps);
-    rows.add(Setting::integer("page_size", 1, limits::kTokens)).read(&A::page_size);
+    rows.add(Setting::integer("nodes", 1, limits::kTreeNodes))
+        .classes(size_classes::kNodes)
+        .read([](const A& a) { return a.batch() > 0 ? std::optional(a.nodes()) : std::nullopt; });
+    rows.add(Setting::integer("steps", 0, limits::kTreeSteps)).classes(size_classes::kSteps).read(&A::steps);
+    rows.add(Setting::integer("page_size", 1, limits::kTokens))
+        .classes(size_classes::kPageSize)
+        .tile(size_classes::kPageTile)
+        .read(&A::page_size);
     rows.add(Setting::flag("stop_tokens")).input().shown();
     rows.add(Setting::flag("tokens_left")).input().member(&S::tokens_left).chance(0.55).shown();
     return rows;

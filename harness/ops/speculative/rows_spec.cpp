@@ -51,12 +51,13 @@ std::string acceptance_summary(const Tensor& rows, const std::string& size) {
 
 SettingRows<RowsSpec, Tensor> RowsSpec::settings() {
   SettingRows<RowsSpec, Tensor> rows;
-  rows.add(Setting::integer("batch", 0, limits::kRequests)).read([](const Tensor& all) {
-    return all.shape[0];
-  });
-  rows.add(Setting::integer("vocab", 1, limits::kVocabulary)).read([](const Tensor& all) {
-    return all.shape[2];
-  });
+  rows.add(Setting::integer("batch", 0, limits::kRequests))
+      .classes(size_classes::kBatch)
+      .read([](const Tensor& all) { return all.shape[0]; });
+  rows.add(Setting::integer("vocab", 1, limits::kVocabulary))
+      .classes({33, 1025, 4097})
+      .tile(size_classes::kVector)
+      .read([](const Tensor& all) { return all.shape[2]; });
   rows.add(Setting::flag("large_vocab")).read([](const Tensor& all) {
     return all.shape[2] >= kLargeVocabulary;
   });

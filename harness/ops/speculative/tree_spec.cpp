@@ -109,8 +109,12 @@ SettingRows<TreeSpec, TreeArgs> TreeSpec::settings() {
         .read([feature](const A& a) { return shape_of(a).*feature; })
         .shown();
   };
-  rows.add(Setting::integer("nodes", 1, limits::kTreeNodes)).read([](const A& a) { return a.tree.nodes(); });
-  rows.add(Setting::integer("steps", 0, limits::kTreeSteps)).read([](const A& a) { return a.tree.steps; });
+  rows.add(Setting::integer("nodes", 1, limits::kTreeNodes))
+      .classes(size_classes::kNodes)
+      .read([](const A& a) { return a.tree.nodes(); });
+  rows.add(Setting::integer("steps", 0, limits::kTreeSteps))
+      .classes(size_classes::kSteps)
+      .read([](const A& a) { return a.tree.steps; });
   add_feature("padding", &S::padding);
   rows.add(Setting::flag("shuffled_index")).member(&S::shuffled_index).read(is_shuffled).shown();
   add_feature("unordered_links", &S::unordered_links);

@@ -32,7 +32,9 @@ struct VerifyChainSpec : SamplingSpec {
     using A = VerifyChainArgs;
     SettingRows<S, A> rows;
     rows.add_part(SamplingSpec::settings(), std::identity{}, &A::target_probs);
-    rows.add(Setting::integer("steps", 0, limits::kTreeNodes - 1)).read(&A::steps);
+    rows.add(Setting::integer("steps", 0, limits::kTreeNodes - 1))
+        .classes(size_classes::kSteps)
+        .read(&A::steps);
     rows.add(Setting::opt_in(Setting::flag("impossible_drafts"), false))
         .member(&S::impossible_drafts)
         .read(has_impossible_draft)
