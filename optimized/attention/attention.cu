@@ -15,7 +15,6 @@ namespace {
 
 constexpr int kMostWidth = 256;
 constexpr int kMostSplits = 64;
-constexpr int kInvariantSplits = 16;
 constexpr int kWorthSplitting = 256;  // keys: below this, a split's fixed costs outweigh its work
 
 int narrow(int64_t value) { return static_cast<int>(value); }
@@ -97,7 +96,7 @@ int64_t attention_workspace_bytes(const Call& call) {
 SplitLimits::SplitLimits(int64_t num_splits, const Setup& setup, int64_t blocks, int resident) {
   const int64_t chosen =
       setup.batch_invariant
-          ? kInvariantSplits
+          ? kMostSplits
           : splits_to_fill(int64_t{resident} * setup.device.multiprocessors, std::max<int64_t>(blocks, 1));
   most_splits = narrow(std::min<int64_t>(num_splits > 0 ? num_splits : chosen, kMostSplits));
   least_keys = num_splits > 0 ? gpu::kTile : kWorthSplitting;
@@ -107,6 +106,13 @@ void launch_attention(const AttentionArgs& args, const States& output, Workspace
                       const Shard& shard) {
   Batch batch = batch_of(args, output);
   batch.shard = shard;
+  // Only the prefill kernel sums a row in an order that follows from the row alone: tile after tile from key
+  // 0. A tile that the row does not see changes none of its bits.
+  if (call.setup->batch_invariant) {
+    batch.fixed_tiles = args.window_left >= 0;
+    launch_prefill(args, batch, 1, 1, kUnbounded, call.stream);
+    return;
+  }
   const DecodeShape shape(args, *call.setup, workspace);
   if (args.tokens() > shape.queries)
     launch_prefill(args, batch, narrow(shape.queries) + 1, 1, kUnbounded, call.stream);
@@ -124,6 +130,7 @@ void launch_attention(const AttentionArgs& args, const States& output, Workspace
 }
 
 int64_t attention_workspace_bytes(const AttentionArgs& args, const Setup& setup, Workspace workspace) {
+  if (setup.batch_invariant) return workspace.bytes();
   const DecodeShape shape(args, setup, workspace);
   return workspace.bytes();
 }

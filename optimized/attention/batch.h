@@ -56,6 +56,8 @@ struct Batch {
   int mask_stride = 0;  // or at least every request's number of keys
   int window_left = kUnbounded;
   int window_right = kUnbounded;  // 0 when causal
+  bool fixed_tiles =
+      false;  // tiles of keys do not start where a left window does, but where they would without it
   float scale = 1;
   Shard shard;
 
@@ -186,7 +188,7 @@ class Sequence {
 
   // A key that none of `tokens` sees may hold NaN, which a weight of 0 would not cancel: it is not loaded.
   GPU_DEVICE KeyPlace find(int key, Span tokens) const {
-    if (is_irregular() && !is_seen(key, tokens)) return {};
+    if ((is_irregular() || batch_.fixed_tiles) && !is_seen(key, tokens)) return {};
     if (batch_.form == KeyForm::ragged) return {first_entry_ + key, 0};
     const int entry = batch_.by_page_size.quotient(key);
     const Indices& table = batch_.page_table;

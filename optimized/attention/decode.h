@@ -1,8 +1,7 @@
 // Decode: few rows and many keys. A block takes 16 packed rows, so a GQA group reads its KV head once, and
 // one split of the keys, with 16 keys of each tile to each warp. A second kernel merges the splits.
 //
-// Each request chooses its kernel and its splits from its own lengths, so with a fixed `Splitting` its bits
-// cannot depend on its neighbours.
+// Each request chooses its kernel and its splits from its own lengths.
 #pragma once
 
 #include "optimized/attention/attention.h"

@@ -59,8 +59,9 @@ class FlashBlock {
   // Attends to the keys of `allowed` that these rows see; the others are never touched.
   GPU_DEVICE void attend(Span allowed) {
     const Span seen = sequence_.keys_seen_by_any(rows_.tokens());
-    const Span keys{gpu::max(allowed.begin, seen.begin), gpu::min(allowed.end, seen.end)};
+    Span keys{gpu::max(allowed.begin, seen.begin), gpu::min(allowed.end, seen.end)};
     if (keys.begin >= keys.end) return;
+    if (batch_.fixed_tiles) keys.begin -= (keys.begin - allowed.begin) & (kShape.keys - 1);
     const int warp_end = gpu::min(keys.end, end_for_warp());
     Stream stream(batch_, sequence_, kv_head_, rows_.tokens(), keys);
     load_queries();

@@ -12,7 +12,7 @@ namespace attncheck::optimized {
 // Fixed when the backend is opened.
 struct Setup {
   gpu::Device device;
-  bool batch_invariant = false;
+  bool batch_invariant = false;  // a token's bits depend neither on its batch nor on how its request is cut
 };
 
 struct Call {

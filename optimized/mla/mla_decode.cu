@@ -12,8 +12,6 @@ namespace attncheck::optimized {
 namespace {
 
 constexpr int kMostSplits = 64;
-constexpr int kInvariantSplits = 8;
-constexpr int kInvariantKeys = 256;
 constexpr int64_t kHintedFloats = int64_t{1} << 26;  // the most partial outputs that num_splits can ask for
 constexpr int kGranule = 2 * kLatentKeys;
 // Of each channel in a worker's keys. At 16 heads, the 50 KiB of queries and partial sums that a part reads
@@ -135,20 +133,20 @@ int64_t workers_for(const AttentionArgs& a, const Setup& setup) {
   return blocks_per_tile(a) == 1 && 4 * multiple >= 3 * most ? multiple : most;
 }
 
-// Left to itself the planner balances the batch. Under a hint, or in the batch-invariant mode, it cuts each
-// tile by its own length.
+// Left to itself the planner balances the batch. Under a hint it cuts each tile by its own length. The
+// batch-invariant mode cuts none, since a tile's length depends on the other queries in it.
 PlanRules rules_for(const AttentionArgs& a, const Setup& setup) {
   PlanRules rules{.q_tile = static_cast<int>(std::max<int64_t>(1, teams_for(a, setup).rows() / a.heads())),
                   .kv_granularity = kGranule,
                   .causal = a.causal && !a.custom_mask};
-  int64_t splits = setup.batch_invariant ? kInvariantSplits : kMostSplits;
-  if (a.num_splits > 0) {
+  int64_t splits = kMostSplits;
+  if (setup.batch_invariant) {
+    splits = 1;
+  } else if (a.num_splits > 0) {
     splits = std::min(splits, a.num_splits);
     const int64_t floats = std::max<int64_t>(a.tokens(), 1) * rules.q_tile * a.heads() * a.head_dim_v();
-    if (!setup.batch_invariant) splits = std::clamp<int64_t>(kHintedFloats / floats, 1, splits);
+    splits = std::clamp<int64_t>(kHintedFloats / floats, 1, splits);
     rules.kv_granularity = rules.invariant_keys = gpu::kTile;
-  } else if (setup.batch_invariant) {
-    rules.invariant_keys = kInvariantKeys;
   } else {
     const int64_t height = std::min<int64_t>(rules.q_tile, usual_queries(a, setup));
     rules.least_share = static_cast<int>(height * kLeastShareBytes / size_of(a.k.dtype) / kGranule);

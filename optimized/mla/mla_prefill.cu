@@ -1,6 +1,6 @@
 // MLA without absorption, in passes: one for each chunk of the prefixes, and a last for the new tokens. A
 // pass projects its latents to ragged keys and values, which the attention kernels take. A merge joins the
-// passes.
+// passes. The batch-invariant mode has one pass, since where a prefix ends depends on how its request is cut.
 #include <algorithm>
 
 #include "core/limits.h"
@@ -24,7 +24,7 @@ struct Passes {
   GPU_DEVICE Span keys_of(const Sequence& sequence, int pass) const {
     if (sequence.queries == 0) return {0, 0};
     const int prefix = gpu::max(sequence.keys - sequence.queries, 0);
-    if (pass == chunks) return {prefix, sequence.keys};
+    if (pass == chunks) return {chunks == 0 ? 0 : prefix, sequence.keys};
     const int size = gpu::max(chunk_tokens, gpu::ceil_div(prefix, int{kMostChunks}));
     return {gpu::min(pass * size, prefix), gpu::min((pass + 1) * size, prefix)};
   }
@@ -131,15 +131,15 @@ struct PassSizes {
   int64_t chunk_keys;
   int64_t new_keys;
 
-  explicit PassSizes(const MlaArgs& args)
+  PassSizes(const MlaArgs& args, const Setup& setup)
       : chunk_tokens(args.chunk_tokens > 0 ? std::min(args.chunk_tokens, limits::kTokens) : kUsualChunk) {
     const Paging& paging = args.attention.paging;
     const int64_t all_keys = paging.table.numel() * paging.page_size;
     const int64_t wanted = ceil_div(paging.table.shape.back() * paging.page_size, chunk_tokens);
-    chunks = std::min<int64_t>(wanted, kMostChunks);
+    chunks = setup.batch_invariant ? 0 : std::min<int64_t>(wanted, kMostChunks);
     chunk_keys =
         std::min(all_keys, paging.batch * chunk_tokens + (wanted > chunks ? all_keys / kMostChunks : 0));
-    new_keys = std::min(all_keys, args.attention.tokens());
+    new_keys = chunks == 0 ? all_keys : std::min(all_keys, args.attention.tokens());
   }
 };
 
@@ -160,8 +160,8 @@ struct PrefillScratch {
   AttentionArgs attention;
   PartialStates states;
 
-  PrefillScratch(const MlaArgs& args, Workspace& workspace)
-      : sizes(args),
+  PrefillScratch(const MlaArgs& args, const Setup& setup, Workspace& workspace)
+      : sizes(args, setup),
         offsets(workspace.take("the passes' offsets", DType::i32,
                                {sizes.chunks + 1, args.attention.batch() + 1})),
         attention(projected_attention(args, std::max(sizes.chunk_keys, sizes.new_keys), workspace)),
@@ -171,7 +171,7 @@ struct PrefillScratch {
 template <class T>
 void launch_kernels(const MlaArgs& args, const Call& call) {
   Workspace workspace(call);
-  PrefillScratch scratch(args, workspace);
+  PrefillScratch scratch(args, *call.setup, workspace);
   AttentionArgs& a = scratch.attention;
   const PassSizes& sizes = scratch.sizes;
   const Batch batch = batch_of(args.attention, call);
@@ -203,7 +203,7 @@ void run_mla_prefill(const Call& call) {
 
 int64_t mla_prefill_workspace_bytes(const Call& call) {
   Workspace workspace;
-  const PrefillScratch scratch(MlaArgs::read_prefill(call.inputs, call.params), workspace);
+  const PrefillScratch scratch(MlaArgs::read_prefill(call.inputs, call.params), *call.setup, workspace);
   return workspace.bytes();
 }
 

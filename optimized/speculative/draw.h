@@ -116,14 +116,14 @@ GPU_DEVICE int draw_token(int vocab, float coin, Weights weights_of) {
 }
 
 // From the weights that a rejection leaves, weights_of(tokens, true), or if those are all 0 from the
-// target's.
+// target's. NaN can leave neither with a sum, and then gives token 0.
 template <class Members, class Weights>
 GPU_DEVICE int draw_final_token(int vocab, float coin, Weights weights_of) {
   int token = -1;
   for (int attempt = 0; attempt < 2 && token < 0; ++attempt)
     token = draw_token<Members>(vocab, coin,
                                 [&](ScoreIndices tokens) { return weights_of(tokens, attempt == 0); });
-  return token;
+  return gpu::max(token, 0);
 }
 
 }  // namespace attncheck::optimized

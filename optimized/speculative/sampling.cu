@@ -81,6 +81,7 @@ struct VerifyChain {
                     : draw_token<Members>(vocab, coins.to_draft(request, position), [&](ScoreIndices at) {
                         return load_probs(draft, request, position, vocab, at);
                       });
+      drafted = gpu::max(drafted, 0);  // a draw from NaN gives -1
       const float q = draft.present ? draft(request, position, drafted) : 1;
       if (!(coins.to_accept(request, position) * q < target(request, position, drafted))) break;
       if (Members::rank() == 0) tokens.data.store(tokens.offset(request, position), drafted);
