@@ -13,6 +13,12 @@ inline constexpr const char* kOwnCoins = R"({"conventions": {"coins": "own"}})";
 inline constexpr const char* kMaskStride = R"({"supports": {"mask_stride": "any"}})";
 inline constexpr const char* kInPlace = R"({"supports": {"out_state": "any"}})";
 inline constexpr const char* kReservedSlot = R"({"supports": {"reserved_slot": "any"}})";
+inline constexpr const char* kInRange = R"({"promises": {"indices_in_range": true}})";
+inline constexpr const char* kChunkInvariant =
+    R"({"supports": {"dtype": ["f16", "bf16"], "num_splits": false}, "promises": {"chunk_invariant": true}})";
+inline constexpr const char* kIndexerInFp32 =
+    R"({"supports": {"far_offsets": false, "omits": ["q_codes", "q_scales", "weights", "logits"]},
+        "arithmetic": {"activations": "f32"}})";
 
 const std::vector<Model>& planted_faults();
 const std::vector<Model>& correct_kernels();

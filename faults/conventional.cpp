@@ -20,7 +20,9 @@ CaseSource ordinary_source(const Model& model, uint64_t seed) {
   const Names& families = source.allowed.setting("family").choices;
   source.allowed.pin(contains(families, "normal") ? "family=normal" : "family=dense");
   if (source.allowed.has("cached_keys")) source.allowed.pin("cached_keys=normal");
-  if (source.allowed.has("infinite_scores")) source.allowed.pin("infinite_scores=false");
+  for (const std::string flag : {"infinite_scores", "non_finite"}) {
+    if (source.allowed.has(flag)) source.allowed.pin(flag + "=false");
+  }
   return source;
 }
 

@@ -75,6 +75,7 @@ Entries attention() {
        R"({"conventions": {"window": "count", "empty_lse": "0"}})"},
       {"batch-invariant", {.splits = 4}, R"({"promises": {"repeatable": true, "batch_invariant": true}})"},
       {"strided-mask", {.tile = 32}, kMaskStride},
+      {"chunk-invariant", {.exponential = cubic}, kChunkInvariant},
       {"rare-inputs", {.splits = 2},
        R"({"supports": {"sink_dtype": "any", "alibi_dtype": "any", "mixed_indices": "any", "wide_descale": "any",
                         "negative_scale": "any"}})"},
@@ -151,7 +152,8 @@ Entries index_logits() {
 
 Entries indexer() {
   return {{"indexer-last-ties", {.ties = Ties::last, .order = Order::best_first},
-           R"({"supports": {"far_offsets": false, "omits": ["q_codes", "q_scales", "weights", "logits"]}})"}};
+           R"({"supports": {"far_offsets": false, "omits": ["q_codes", "q_scales", "weights", "logits"]}})"},
+          {"indexer-in-fp32", {}, kIndexerInFp32}};
 }
 
 Entries topk() {
@@ -174,11 +176,12 @@ Entries target_probs() {
   };
 }
 
-Entries verify_greedy() { return {{"greedy", {}, kRepeatable}}; }
+Entries verify_greedy() { return {{"greedy", {}, kRepeatable}, {"greedy-in-range", {}, kInRange}}; }
 
 Entries verify_sampling() {
   return {
       {"tree", {}, kRepeatable},
+      {"tree-in-range", {}, kInRange},
       {"tree-sequential", {.tile = 1}},
       {"tree-backwards", {.tile = 1024, .backwards = true}},
       {"tree-gumbel", {}, kOwnCoins},
@@ -189,6 +192,8 @@ Entries verify_sampling() {
 Entries verify_chain() {
   return {
       {"chain", {}, kRepeatable},
+      {"chain-in-range", {.gumbel = false},
+       R"({"conventions": {"coins": "own"}, "promises": {"indices_in_range": true}})"},
       {"chain-sequential", {.tile = 1}},
       {"chain-backwards", {.tile = 1024, .backwards = true}},
       {"chain-impossible-drafts", {.tile = 32}, R"({"supports": {"impossible_drafts": "any"}})"},

@@ -76,6 +76,7 @@ enum class Fault : uint8_t {
   stale_schedule,
   splits_by_batch,
   tile_by_batch,
+  exp_by_tile,
 
   // The indexer.
   stores_lost_past_2_gib,
@@ -87,6 +88,7 @@ enum class Fault : uint8_t {
   large_batch_bin_buffer,
   tie_buffer,
   uncleared_histogram,
+  norm_in_bf16,
 
   // Sampling.
   half_wave_total,
@@ -98,6 +100,7 @@ enum class Fault : uint8_t {
   keeps_rejected,
   strict_threshold,
   last_among_equals,
+  argmax_starts_outside,
   drops_ties,
   short_nucleus,
   vocab_mask_ignored,

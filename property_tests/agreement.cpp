@@ -23,6 +23,18 @@ TEST_P(Agreement, EveryOptionOfTheBackendPasses) {
     EXPECT_EQ(run_subject(GetParam(), 80, option).result(), RunResult::pass) << option;
 }
 
+// A window moves a block's first key, and so its tiles, with the queries that share the block.
+TEST(AgreementInChunks, HoldsUnderAWindow) {
+  KernelUnderTest kernel("attention", "batch-invariant");
+  Backend backend(subject() + ":batch-invariant");
+  const CaseSource source = kernel.source({"calls=chunked", "causal=true", "window_left=100", "lq=150",
+                                           "lk=400", "batch=1", "kv_heads=1", "group=1", "head_dim=16"});
+  for_cases(source, 4, [&](const Case& c) {
+    const Verdict verdict = CaseCheck(c, source.contract).run(backend.kernel_fn());
+    EXPECT_FALSE(verdict.failed()) << verdict.detail;
+  });
+}
+
 Names operation_names() {
   Names names;
   for (const Operation& operation : operations()) names.push_back(operation.name);

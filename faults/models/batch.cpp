@@ -79,6 +79,7 @@ class BatchModel {
     Floats query(keys.k.stride());
     for (int64_t i = 0; i < request.queries; ++i) {
       const int64_t token = request.first_token + i;
+      keys.unmasked = args_.causal ? request.query_position(i / 128 * 128) + 1 : request.keys;
       bool has_bias = false;
       for (int64_t head = 0; head < args_.heads(); ++head) {
         if (kv_head_of(head) != kv_head || is_skipped(request, i, head)) continue;

@@ -129,7 +129,8 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
     for (int64_t i = 0; i < count; ++i) {
       if (in_blocks && i % options_.accumulator_block == 0) block.add_to(sums, options_.accumulator_bits);
       if (logits[i] == kNothing && !keys.unguarded[first + i]) continue;
-      const float weight = exp_below(options_, logits[i], top);
+      const bool is_exact = call_.has(Fault::exp_by_tile) && first + tile > keys.unmasked;
+      const float weight = is_exact ? std::exp(logits[i] - top) : exp_below(options_, logits[i], top);
       const float rounded = weights_(weight * options_.weight_scale) / options_.weight_scale;
       total += options_.sums_rounded_weights ? rounded : weight;
       if (in_blocks) {

@@ -23,6 +23,7 @@ struct Keys {
       unguarded;  // such a value meets a weight of 0 when it is hidden, in place of being skipped
   float k_scale = 1;
   float v_scale = 1;
+  int64_t unmasked = 0;  // so many leading keys need no mask in the present row's block of queries
 
   int64_t count() const { return std::ssize(bias); }
 };

@@ -180,6 +180,9 @@ class Sampler {
 
   int64_t argmax(const Floats& z) const {
     if (call_.has(Fault::last_among_equals)) return z.rend() - 1 - std::max_element(z.rbegin(), z.rend());
+    if (call_.has(Fault::argmax_starts_outside) &&
+        std::ranges::none_of(z, [](float x) { return x > kNothing; }))
+      return std::ssize(z);
     return std::max_element(z.begin(), z.end()) - z.begin();
   }
 

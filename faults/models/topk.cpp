@@ -120,7 +120,13 @@ int64_t indexer_workspace(const Call& call) {
 
 // The reference scores the keys. The logits then lie in the workspace.
 void indexer(const Call& call) {
-  const auto args = IndexerArgs::read(call.inputs, call.params);
+  auto args = IndexerArgs::read(call.inputs, call.params);
+  for (Tensor* parameter : {&args.project.k_norm_weight, &args.project.k_norm_bias}) {
+    if (!call.has(Fault::norm_in_bf16)) break;
+    const Tensor narrow = Tensor::zeros(DType::bf16, parameter->shape);
+    for (int64_t i = 0; i < narrow.numel(); ++i) narrow.write(narrow.at(i), parameter->real(i));
+    *parameter = narrow;
+  }
   const Tensors stages = reference::indexer(args);
   call.outputs.at("cache").copy_from(stages.at("cache"));
   const Tensor& indices = call.outputs.at("indices");

@@ -150,6 +150,7 @@ CaseSource with_ordinary_values(const CaseSource& source) {
 
 std::optional<Json> draw_recipe(const CaseSource& source, int64_t index) {
   CaseSource drawn = with_ordinary_values(source);
+  if (drawn.allowed.has("non_finite")) drawn.allowed.restrict("non_finite", false);  // it promises no bits
   for (;; drawn.size = Size::quick) {
     const CaseCheck check(drawn.generate(index), source.contract);
     if (check.is_empty()) return std::nullopt;

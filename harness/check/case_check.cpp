@@ -42,14 +42,15 @@ bool holds(const Tensor& tensor, Poison poison) {
   return false;
 }
 
-// Compares `second` with the rows of `first` from `first_row` on.
-std::string difference(const Tensors& first, int64_t first_row, const Tensors& second) {
+// Compares `second` with the rows of `first` from `first_row` on. The text counts `rows_before` more.
+std::string difference(const Tensors& first, int64_t first_row, const Tensors& second,
+                       int64_t rows_before = 0) {
   for (const auto& [name, part] : second) {
     const Tensor whole = first.at(name).slice(0, first_row, first_row + part.shape[0]).compact();
     const int64_t flat = first_difference(whole, part);
     if (flat < 0) continue;
     Shape index = unravel(flat, part.shape);
-    index[0] += first_row;
+    index[0] += rows_before + first_row;
     return fmt::format("{}{} is {:.9g}, then {:.9g}", name, to_string(index),
                        whole.reshaped({part.numel()}).real(flat), part.reshaped({part.numel()}).real(flat));
   }
@@ -107,10 +108,10 @@ CaseCheck::CaseCheck(Case c, Contract contract)
   if (const std::string reason = unsupported(); !reason.empty()) verdict_ = Verdict::skipped(reason);
 }
 
-// An extra call is made only if the contract covers it too.
+// An extra call is made only if the contract covers it too. NaN promises no bits, so it gets none.
 void CaseCheck::plan_calls() {
   steps_ = {Step::main};
-  if (!contract_.supports.allows("calls", name_of(placement_.calls))) return;
+  if (info_.non_finite || !contract_.supports.allows("calls", name_of(placement_.calls))) return;
   if (placement_.calls == Calls::twice) steps_.push_back(Step::repeat);
   if (placement_.calls == Calls::after_other && operation_->warm_up_case != nullptr &&
       adopt_extra(operation_->warm_up_case(case_), 0))
@@ -119,14 +120,45 @@ void CaseCheck::plan_calls() {
     const std::optional<SingleRequest> single = operation_->single_request(case_, placement_.seed);
     if (single && adopt_extra(single->alone, single->first_row)) steps_.push_back(Step::alone);
   }
+  if (placement_.calls == Calls::chunked && contract_.chunk_invariant) plan_chunks();
 }
 
-// False if the contract does not cover the case.
-bool CaseCheck::adopt_extra(Case c, int64_t first_row) {
+// The pieces are held to their request alone, so that this promise does not imply batch invariance.
+void CaseCheck::plan_chunks() {
+  Chunks chunks = operation_->chunks(case_, placement_.seed);
+  std::vector<Extra> pieces;
+  for (SingleRequest& piece : chunks.pieces) {
+    if (std::optional<Extra> extra = extra_of(std::move(piece.alone), piece.first_row))
+      pieces.push_back(std::move(*extra));
+  }
+  if (pieces.empty()) return;
+  if (chunks.whole) {
+    if (!adopt_extra(chunks.whole->alone, chunks.whole->first_row)) return;
+    steps_.push_back(Step::alone);
+  }
+  pieces_ = std::move(pieces);
+  steps_.insert(steps_.end(), pieces_.size(), Step::piece);
+}
+
+// Nothing if the contract does not cover the case.
+std::optional<CaseCheck::Extra> CaseCheck::extra_of(Case c, int64_t first_row) const {
   CaseInfo info = operation_->validate(c, contract_);
-  if (contract_.supports.first_outside(info.setting_values)) return false;
-  extra_ = {std::move(c), std::move(info), first_row};
-  return true;
+  if (contract_.supports.first_outside(info.setting_values)) return std::nullopt;
+  if (operation_->unsupported != nullptr && !operation_->unsupported(c, contract_).empty())
+    return std::nullopt;
+  return Extra{std::move(c), std::move(info), first_row};
+}
+
+bool CaseCheck::adopt_extra(Case c, int64_t first_row) {
+  std::optional<Extra> extra = extra_of(std::move(c), first_row);
+  if (extra) extra_ = std::move(*extra);
+  return extra.has_value();
+}
+
+// Null if the step calls the kernel on the case itself.
+const CaseCheck::Extra* CaseCheck::extra_for(size_t step) const {
+  if (steps_[step] == Step::piece) return &pieces_[step + pieces_.size() - steps_.size()];
+  return steps_[step] == Step::warm_up || steps_[step] == Step::alone ? &extra_ : nullptr;
 }
 
 SettingValues CaseCheck::setting_values() const {
@@ -187,7 +219,9 @@ std::string CaseCheck::unsupported() const {
                          contract_.alignment);
     }
   }
-  for (const auto& [name, tensor] : case_.inputs) {
+  // NaN that the operation reads is not poison.
+  const std::optional<Case> finite = info_.non_finite ? operation_->with_finite_values(case_) : std::nullopt;
+  for (const auto& [name, tensor] : finite ? finite->inputs : case_.inputs) {
     const bool has_unused = contains(info_.row_tensors, name) || contains(info_.tables, name);
     for (const Poison poison : {Poison::nan, Poison::huge}) {
       if (!contains(contract_.finite_unused, name) && (!has_unused || allows(poison))) continue;
@@ -202,14 +236,17 @@ std::string CaseCheck::unsupported() const {
 }
 
 std::string CaseCheck::against_conventions() const {
+  if (info_.non_finite && !contract_.indices_in_range)
+    return R"(the case has NaN or infinite values, which need "promises": {"indices_in_range": true})";
   return operation_->unsupported == nullptr ? "" : operation_->unsupported(case_, contract_);
 }
 
 // An extra case's tensors are no larger than the main one's, so the same strides fit.
 Call CaseCheck::call_for(size_t step) const {
-  const bool is_extra = steps_[step] == Step::warm_up || steps_[step] == Step::alone;
-  const CaseInfo& info = is_extra ? extra_.info : info_;
-  Case given{.op = case_.op, .params = info.params, .inputs = is_extra ? extra_.c.inputs : case_.inputs};
+  const Extra* extra = extra_for(step);
+  const CaseInfo& info = extra != nullptr ? extra->info : info_;
+  Case given{
+      .op = case_.op, .params = info.params, .inputs = extra != nullptr ? extra->c.inputs : case_.inputs};
   Placement placement = placement_;
   for (auto& [name, tensor] : given.inputs) {  // a kernel is passed [] as [1]
     if (tensor.rank() > 0) continue;
@@ -242,10 +279,13 @@ const Verdict& CaseCheck::run(const KernelFn& kernel) {
   case_.actual.clear();
   const bool had_poison = replace_excess_poison(case_, contract_);
   if (!extra_.c.inputs.empty()) replace_excess_poison(extra_.c, contract_);
+  for (Extra& piece : pieces_) replace_excess_poison(piece.c, contract_);
   for (size_t i = 0; i < steps_.size() && !verdict_.failed() && verdict_.outcome != Outcome::skip; ++i) {
     const CallResult result = kernel(call_for(i));
     if (result.verdict.outcome != Outcome::pass) {
       verdict_ = result.verdict;
+    } else if (steps_[i] == Step::piece) {
+      verdict_ = assess_piece(*extra_for(i), result.outputs);
     } else if (steps_[i] != Step::warm_up) {
       verdict_ = assess(steps_[i], result.outputs);
     }
@@ -258,6 +298,8 @@ const Verdict& CaseCheck::run(const KernelFn& kernel) {
 }
 
 Verdict CaseCheck::assess(Step step, const Tensors& outputs) {
+  if (!pieces_.empty())
+    whole_ = operation_->defined_outputs(step == Step::alone ? extra_.c : case_, contract_, outputs);
   if (step == Step::main) {
     case_.actual = outputs;
     return operation_->judge(case_, contract_, outputs);
@@ -276,10 +318,36 @@ Verdict CaseCheck::assess(Step step, const Tensors& outputs) {
     return Verdict::failure(FailureKind::unrepeatable,
                             differs + " in a second call; the contract promises the same bits");
   }
+  if (alone) return judge_part(second, outputs, "with one request run alone");
   Verdict verdict = operation_->judge(second, contract_, outputs);
-  verdict.call = alone ? WhichCall::alone : WhichCall::repeat;
-  verdict.detail += alone ? "; with one request run alone" : "; in a second call";
+  verdict.call = WhichCall::repeat;
+  verdict.detail += "; in a second call";
   return verdict.failed() ? verdict : verdict_;
+}
+
+// A piece that is outright wrong has another cause than its rounding, so that failure comes first.
+Verdict CaseCheck::assess_piece(const Extra& piece, const Tensors& outputs) const {
+  const std::string differs = difference(
+      whole_, piece.first_row, operation_->defined_outputs(piece.c, contract_, outputs), extra_.first_row);
+  if (differs.empty()) return verdict_;
+  const int64_t first = extra_.first_row + piece.first_row;
+  const int64_t rows = piece.info.outputs.front().shape[0];
+  const std::string how =
+      rows == 1 ? fmt::format("with token {} in a call of its own", first)
+                : fmt::format("with tokens {} to {} in a call of their own", first, first + rows - 1);
+  if (Verdict verdict = judge_part(piece.c, outputs, how); verdict.failed()) return verdict;
+  return Verdict::failure(FailureKind::chunk_dependent,
+                          fmt::format("{} {}; the contract promises chunk invariance", differs, how));
+}
+
+// The failure of a call on a part of the case, or else the verdict so far.
+Verdict CaseCheck::judge_part(const Case& part, const Tensors& outputs, const std::string& how) const {
+  Verdict verdict = operation_->judge(part, contract_, outputs);
+  if (!verdict.failed()) return verdict_;
+  verdict.call = WhichCall::alone;
+  verdict.part = std::make_shared<const Case>(part);
+  verdict.detail += "; " + how;
+  return verdict;
 }
 
 Verdict CaseCheck::judge(const Tensors& actual) const {

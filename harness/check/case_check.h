@@ -38,9 +38,9 @@ class CaseCheck {
   bool is_empty() const;  // it has no rows to compute, and no slots to store
 
  private:
-  enum class Step : uint8_t { warm_up, main, repeat, alone };
+  enum class Step : uint8_t { warm_up, main, repeat, alone, piece };
 
-  // The case of the step `warm_up` or `alone`.
+  // The case of the step `warm_up`, `alone` or `piece`.
   struct Extra {
     Case c;
     CaseInfo info;
@@ -48,11 +48,16 @@ class CaseCheck {
   };
 
   void plan_calls();
+  void plan_chunks();
+  std::optional<Extra> extra_of(Case c, int64_t first_row) const;
   bool adopt_extra(Case c, int64_t first_row);
+  const Extra* extra_for(size_t step) const;
   bool allows(Poison poison) const;
   std::string against_conventions() const;
   Call call_for(size_t step) const;
   Verdict assess(Step step, const Tensors& outputs);
+  Verdict assess_piece(const Extra& piece, const Tensors& outputs) const;
+  Verdict judge_part(const Case& part, const Tensors& outputs, const std::string& how) const;
 
   const Operation* operation_;
   Case case_;
@@ -60,6 +65,8 @@ class CaseCheck {
   CaseInfo info_;
   Placement placement_;
   Extra extra_;
+  std::vector<Extra> pieces_;  // of the last steps
+  Tensors whole_;  // the defined outputs that they must repeat: of the call `alone`, or else the main one
   std::vector<Step> steps_;
   Verdict verdict_;
 };

@@ -16,6 +16,8 @@ std::string describe(const Contract& contract) {
     lines.push_back("needs ordinary values in the unused parts of " + join(contract.finite_unused));
   if (contract.repeatable) lines.emplace_back("promises to be repeatable");
   if (contract.batch_invariant) lines.emplace_back("promises to be batch-invariant");
+  if (contract.chunk_invariant) lines.emplace_back("promises to be chunk-invariant");
+  if (contract.indices_in_range) lines.emplace_back("promises to keep its indices in range");
   std::string text;
   for (const std::string& line : lines) text += fmt::format("  {}\n", printable(line));
   return lines.empty() ? "  everything\n" : text;

@@ -83,6 +83,12 @@ class Diagnoser {
       return {cause::kUnrepeatable, "the result depends on timing, as with atomics, or on an earlier call"};
     if (kind == FailureKind::batch_dependent)
       return {cause::kBatchDependent, "how a request is split or tiled depends on the rest of its batch"};
+    if (kind == FailureKind::chunk_dependent)
+      return {cause::kChunkDependent,
+              "a token's tiles, splits or arithmetic depend on the others in its call"};
+    if (const std::optional<Case> finite = with_finite_values(smallest);
+        finite && (kind == FailureKind::out_of_range || rerunner_.passes(*finite)))
+      return {cause::kNonFiniteValues, "the kernel relies on its values being finite"};
     if (std::optional<Diagnosis> found = vary_placement(smallest, rerunner_)) return *found;
 
     const std::optional<JudgedCase> single = as_single_call(smallest);
@@ -119,12 +125,17 @@ class Diagnoser {
 
   bool is_from_file() const { return failure_.other_case == nullptr; }
 
-  // The failure may have come in an extra call, whose outputs are not recorded.
+  std::optional<Case> with_finite_values(const JudgedCase& failed) const {
+    if (!rerunner_.contract().indices_in_range) return std::nullopt;
+    return rerunner_.operation().with_finite_values(failed.c);
+  }
+
+  // The failure may have come in an extra call, whose outputs are not recorded. No hypothesis holds of NaN.
   std::optional<JudgedCase> as_single_call(const JudgedCase& failed) const {
-    if (failed.verdict.call == WhichCall::main) return failed;
+    const std::optional<Case> finite = with_finite_values(failed);
+    if (failed.verdict.call == WhichCall::main && !finite) return failed;
     if (failed.verdict.call == WhichCall::repeat) return std::nullopt;
-    std::optional<JudgedCase> alone =
-        rerunner_.run(rerunner_.operation().single_request(failed.c, failed.placement.seed)->alone);
+    std::optional<JudgedCase> alone = rerunner_.run(finite ? *finite : *failed.verdict.part);
     return alone && alone->verdict.failed() ? alone : std::nullopt;
   }
 

@@ -121,6 +121,7 @@ void add_placement_settings(Operation& operation, bool far_offsets_are_opt_in) {
   Names calls{name_of(Calls::once), name_of(Calls::twice)};
   if (operation.warm_up_case != nullptr) calls.push_back(name_of(Calls::after_other));
   if (operation.single_request != nullptr) calls.push_back(name_of(Calls::alone));
+  if (operation.chunks != nullptr) calls.push_back(name_of(Calls::chunked));
   const Setting far = Setting::flag("far_offsets");
   Settings& settings = operation.schema.settings;
   settings.insert(settings.end(),
@@ -134,7 +135,7 @@ PlacementSpec PlacementSpec::draw(Draw& draw, const DrawContext& context) {
                                    kPoisonNames);
   Draw::Weighted calls;
   for (const std::string& name : draw.allowed().setting("calls").choices) {
-    const bool promised = name == "alone" && context.contract.batch_invariant;
+    const bool promised = (name == "alone" && context.contract.batch_invariant) || name == "chunked";
     calls.emplace_back(name, name == "once" ? 10 : promised ? 8 : 1);
   }
   spec.calls = enum_named<Calls>("calls", draw.choice("calls", calls), kCallsNames);

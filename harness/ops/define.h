@@ -19,6 +19,8 @@
 //   to_kernel(call, placement, contract)
 //   warm_up_case(c, args)               with it, the setting `calls` has the value after_other
 //   single_request(c, args, pick)       with it, `calls` has the value alone
+//   chunks(c, args, seed)               with it, `calls` has the value chunked
+//   NonFinite                           see non_finite.h; with it, there is the setting `non_finite`
 //   amend(info)                         adds to the CaseInfo what follows from the settings' values
 //   hypotheses(tester)
 //   kScoresKeys
@@ -34,6 +36,7 @@
 #include "harness/generate/placement_spec.h"
 #include "harness/generate/setting_rows.h"
 #include "harness/judge/element_verdict.h"
+#include "harness/ops/non_finite.h"
 #include "harness/ops/registry.h"
 
 namespace attncheck {
@@ -49,11 +52,12 @@ class Definition {
         .outputs = [](const Case& c,
                       const Contract& contract) { return in_convention(read(c).outputs(), contract); },
         .validate = validate,
-        .reference = [](const Case& c) { return Op::solve(read(c)); },
+        .reference = solve,
         .judge = judge,
         .generator = generate};
     add_hooks(op);
     op.schema.settings = rows().settings();
+    if constexpr (kMayBeNonFinite) op.schema.settings.push_back(Setting::flag("non_finite"));
     add_placement_settings(op, requires { Op::kHasOnlySmallTensors; });
     return op;
   }
@@ -61,6 +65,8 @@ class Definition {
  private:
   using Args = Op::Args;
   using Spec = Op::Spec;
+
+  static constexpr bool kMayBeNonFinite = requires { typename Op::NonFinite; };
 
   static const auto& rows() { return settings_of<Spec>(); }
   static Args read(const Case& c) { return Args::read(c.inputs, c.params); }
@@ -73,7 +79,38 @@ class Definition {
     return info;
   }
 
+  static std::optional<Case> with_finite_values(const Case& c) {
+    const std::vector<int64_t> spoiled = Op::NonFinite::rows(read(c));
+    if (spoiled.empty()) return std::nullopt;
+    Case finite = c;
+    finite.inputs = cloned(c.inputs);
+    const Args args = read(finite);
+    for (const int64_t row : spoiled) Op::NonFinite::make_finite(args, row);
+    return finite;
+  }
+
+  // Where the values are not finite, this is one of many right answers.
+  static Tensors solve(const Case& c) {
+    if constexpr (kMayBeNonFinite) {
+      if (const std::optional<Case> finite = with_finite_values(c)) return Op::solve(read(*finite));
+    }
+    return Op::solve(read(c));
+  }
+
   static CaseInfo validate(const Case& c, const Contract& contract) {
+    if constexpr (kMayBeNonFinite) {
+      const std::optional<Case> finite =
+          may_be_non_finite(c, contract) ? with_finite_values(c) : std::nullopt;
+      CaseInfo info = validate_finite(finite ? *finite : c, contract);
+      info.non_finite = finite.has_value();
+      info.setting_values.emplace_back("non_finite", info.non_finite);
+      if (finite) info.summary += "; non_finite";
+      return info;
+    }
+    return validate_finite(c, contract);
+  }
+
+  static CaseInfo validate_finite(const Case& c, const Contract& contract) {
     const Args args = read(c);
     args.check_values();
     CaseInfo info = describe(args, contract);
@@ -84,6 +121,26 @@ class Definition {
   }
 
   static Verdict judge(const Case& c, const Contract& contract, const Tensors& actual) {
+    if constexpr (kMayBeNonFinite) {
+      if (std::optional<Case> finite = contract.indices_in_range ? with_finite_values(c) : std::nullopt)
+        return judge_non_finite(read(c), *finite, contract, actual);
+    }
+    return judge_finite(c, contract, actual);
+  }
+
+  // The spoiled rows are judged on their range, and the others in full.
+  static Verdict judge_non_finite(const Args& args, Case& finite, const Contract& contract,
+                                  const Tensors& actual) {
+    const std::vector<int64_t> spoiled = Op::NonFinite::rows(args);
+    for (const int64_t row : spoiled) {
+      if (Verdict range = Op::NonFinite::judge_range(args, row, actual); range.failed()) return range;
+    }
+    const Tensors others = cloned(actual);
+    return Op::NonFinite::excuse(args, spoiled, finite, others) ? judge_finite(finite, contract, others)
+                                                                : Verdict{};
+  }
+
+  static Verdict judge_finite(const Case& c, const Contract& contract, const Tensors& actual) {
     const Args args = read(c);
     if (!contract.varies_by_type()) return judge_args(args, contract, actual);
     return judge_args(args, contract.for_case(rows().values_in_case(args, c.inputs)), actual);
@@ -121,7 +178,13 @@ class Definition {
 
   static AnySpec generate(Draw& draw, const DrawContext& context) {
     const Spec spec = Spec::draw(draw, context);
-    return draw.conflict().empty() ? erased(spec) : AnySpec{};
+    if (!draw.conflict().empty()) return {};
+    if constexpr (kMayBeNonFinite) {
+      return draw_non_finite(erased(spec), draw, context, [](const Case& c, KeyedRandom random) {
+        Op::NonFinite::spoil(read(c), random);
+      });
+    }
+    return erased(spec);
   }
 
   static void add_hooks(Operation& op) {
@@ -154,6 +217,9 @@ class Definition {
     if constexpr (requires { &Op::single_request; }) {
       op.single_request = [](const Case& c, int64_t pick) { return Op::single_request(c, read(c), pick); };
     }
+    if constexpr (requires { &Op::chunks; })
+      op.chunks = [](const Case& c, int64_t seed) { return Op::chunks(c, read(c), seed); };
+    if constexpr (kMayBeNonFinite) op.with_finite_values = with_finite_values;
     op.scores_keys = requires { Op::kScoresKeys; };
     if constexpr (requires { &Op::to_kernel; }) op.to_kernel = Op::to_kernel;
     if constexpr (requires { &Op::hypotheses; }) op.hypotheses = Op::hypotheses;

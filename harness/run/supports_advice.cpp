@@ -12,7 +12,7 @@ namespace {
 
 // An error that depends on these depends on the tensors' values, on unused memory or on an earlier call. It
 // is a bug, so the advice leaves its cases in.
-const Names kNeverLimited{"family", "cached_keys", "poison", "calls"};
+const Names kNeverLimited{"family", "cached_keys", "non_finite", "poison", "calls"};
 
 std::string entry_text(const Json& entry) {
   Names parts;

@@ -14,9 +14,11 @@ constexpr Name kStrides = "strides";             // a tensor's strides are ignor
 constexpr Name kAliasing = "aliasing";           // an output overwrites input that is yet to be read
 constexpr Name kStaleState = "stale-state";      // something of an earlier call is used again
 constexpr Name kRace = "race";  // two threads use one byte of shared memory with no barrier between
-constexpr Name kUnrepeatable = "unrepeatable";         // two calls on one case differ
-constexpr Name kBatchDependent = "batch-dependent";    // a request's result depends on its neighbours
-constexpr Name kMisplacedOutput = "misplaced-output";  // right values in the wrong rows
+constexpr Name kUnrepeatable = "unrepeatable";          // two calls on one case differ
+constexpr Name kBatchDependent = "batch-dependent";     // a request's result depends on its neighbours
+constexpr Name kChunkDependent = "chunk-dependent";     // a token's result depends on how its request is cut
+constexpr Name kNonFiniteValues = "non-finite-values";  // it fails only if some values are NaN or infinite
+constexpr Name kMisplacedOutput = "misplaced-output";   // right values in the wrong rows
 
 // Numbers, in any operation.
 constexpr Name kPrecision = "precision";               // a rounding that the contract does not declare

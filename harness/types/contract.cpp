@@ -7,6 +7,7 @@
 #include "core/json.h"
 #include "core/spellings.h"
 #include "harness/types/contract_layers.h"
+#include "harness/types/placement.h"
 #include "harness/types/typed_json.h"
 
 namespace attncheck {
@@ -68,6 +69,8 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.section("promises");
   v.flag("repeatable", contract.repeatable);
   v.flag("batch_invariant", contract.batch_invariant);
+  v.flag("chunk_invariant", contract.chunk_invariant);
+  v.flag("indices_in_range", contract.indices_in_range);
 }
 
 class Writer {
@@ -219,6 +222,23 @@ Format number_format(Precision precision, DType input) {
   return format_of(dtype_named(kPrecisionNames[static_cast<size_t>(precision)]));
 }
 
+// Two promises each bring a kind of case that no other kernel is given. An operation without that kind passes
+// over the promise.
+void apply_promises(Contract& contract) {
+  AllowedSettings& supports = contract.supports;
+  const std::string& chunked = name_of(Calls::chunked);
+  if (!supports.has("calls") || !contains(supports.setting("calls").choices, chunked)) {
+    contract.chunk_invariant = false;
+  } else if (!contract.chunk_invariant) {
+    supports.withhold("calls", chunked, "chunk_invariant");
+  }
+  if (!supports.has("non_finite")) {
+    contract.indices_in_range = false;
+  } else if (!contract.indices_in_range) {
+    supports.withhold("non_finite", true, "indices_in_range");
+  }
+}
+
 }  // namespace
 
 Precision precision_of(DType dtype) {
@@ -231,7 +251,10 @@ Contract Contract::parse(std::string_view text, const Schema& schema) {
   Contract contract;
   contract.fields = schema.fields;
   contract.supports = AllowedSettings(schema.settings);
-  if (text.empty()) return contract;
+  if (text.empty()) {
+    apply_promises(contract);
+    return contract;
+  }
   Json json = parse_json_object(text, "the contract");
   const Json defaults = every_field(contract);
   expect_in_place(json, "contract", defaults);
@@ -257,6 +280,7 @@ Contract Contract::parse(std::string_view text, const Schema& schema) {
   in_context("contract", [&] {
     Reader reader(json);
     visit_fields(contract, reader);
+    apply_promises(contract);
     reader.section("supports");
     if (256 % contract.alignment != 0)
       reject("alignment is {}, but must be a power of two", contract.alignment);

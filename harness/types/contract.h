@@ -92,6 +92,8 @@ struct Contract {
   Conventions conventions;
   bool repeatable = false;
   bool batch_invariant = false;
+  bool chunk_invariant = false;   // always false in an operation that cannot be cut into chunks
+  bool indices_in_range = false;  // and this, in one whose values choose no index
 
   // Empty text is the default contract.
   static Contract parse(std::string_view text, const Schema& schema);

@@ -38,6 +38,7 @@ struct CaseInfo {
   int64_t fixed_pages =
       0;  // far_pages must leave so many in place, since a parameter names one of their slots
   Aliases aliases;
+  bool non_finite = false;  // some values that the operation reads are NaN or infinite
 
   // How a generated case may be placed.
   Names permutable;        // tensors whose last axis may be strided too
@@ -68,6 +69,12 @@ struct SingleRequest {
 
 // The case with only this row of the named inputs.
 SingleRequest one_row(const Case& c, int64_t row, const Names& inputs);
+
+// Some queries of a batch, cut into cases of their own that must give the same bits.
+struct Chunks {
+  std::optional<SingleRequest> whole;  // the request that is cut, alone; absent if the case itself is cut
+  std::vector<SingleRequest> pieces;   // their first rows count in the whole
+};
 
 struct ExcessPoison {
   Tensor part;     // a view of an input
@@ -103,6 +110,11 @@ struct Operation {
   Case (*warm_up_case)(Case) = nullptr;
   // One request of the batch as a case of its own. `pick` chooses which.
   std::optional<SingleRequest> (*single_request)(const Case&, int64_t pick) = nullptr;
+  // One request, or a batch of independent rows, cut into calls. `seed` chooses where. There may be no
+  // pieces.
+  Chunks (*chunks)(const Case&, int64_t seed) = nullptr;
+  // The case with ordinary numbers in place of the NaN and infinities that it reads; nothing if it has none.
+  std::optional<Case> (*with_finite_values)(const Case&) = nullptr;
   // Proposes what a wrong kernel may have computed.
   void (*hypotheses)(HypothesisTester&) = nullptr;
   // For an operation that scores keys but has no LSE: the diagnosis then tests whether it reads the wrong

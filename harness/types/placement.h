@@ -14,8 +14,8 @@ namespace attncheck {
 enum class Poison : uint8_t { nan, huge, stale };
 inline const Names kPoisonNames{"nan", "huge", "stale"};
 
-enum class Calls : uint8_t { once, twice, after_other, alone };
-inline const Names kCallsNames{"once", "twice", "after_other", "alone"};
+enum class Calls : uint8_t { once, twice, after_other, alone, chunked };
+inline const Names kCallsNames{"once", "twice", "after_other", "alone", "chunked"};
 
 inline const std::string& name_of(Poison poison) { return kPoisonNames[static_cast<size_t>(poison)]; }
 inline const std::string& name_of(Calls calls) { return kCallsNames[static_cast<size_t>(calls)]; }

@@ -117,6 +117,22 @@ const AllowedSettings::Limit* AllowedSettings::limit_of(std::string_view name) c
   return nullptr;
 }
 
+void AllowedSettings::withhold(const std::string& name, const Value& value, const std::string& promise) {
+  expect_setting(name);
+  withheld_[name] = {value, promise};
+}
+
+bool AllowedSettings::is_withheld(std::string_view name, const Value& value) const {
+  const auto found = withheld_.find(name);
+  return found != withheld_.end() && found->second.value == value;
+}
+
+void AllowedSettings::expect_promised(const std::string& name, const Value& value) const {
+  if (!is_withheld(name, value)) return;
+  reject(R"({}={} needs "promises": {{"{}": true}} in the contract)", name, to_string(value),
+         withheld_.at(name).promise);
+}
+
 void AllowedSettings::restrict(const std::string& name, const Json& limit_json) {
   const Setting& target = setting(name);
   Limit limit;
@@ -134,6 +150,7 @@ void AllowedSettings::restrict(const std::string& name, const Json& limit_json) 
     if (round_up(limit.least, limit.step) > limit.most) reject("{} allows no value", name);
   } else {
     limit.values = checked_values(target, limit_json);
+    if (limit.values.size() == 1) expect_promised(name, limit.values.front());
   }
   limits_[name] = limit;
 }
@@ -147,6 +164,7 @@ void AllowedSettings::pin(const std::string& assignment) {
   Limit limit = limits_.contains(target.name) ? limits_[target.name] : Limit{};
   limit.values.clear();
   for (const Value& value : values) {
+    expect_promised(target.name, value);
     const bool any_on = value == Value(true) && target.kind != Setting::Kind::flag;
     if (!(any_on ? allows_on(target.name) : allows(target.name, value))) {
       const std::string what = values.size() == 1 ? "that out" : "out " + to_string(value);
@@ -162,6 +180,7 @@ void AllowedSettings::pin(const std::string& assignment) {
 }
 
 bool AllowedSettings::allows(std::string_view name, const Value& value) const {
+  if (is_withheld(name, value)) return false;
   const Limit* limit = limit_of(name);
   if (limit == nullptr) return true;
   if (!limit->values.empty()) {
@@ -174,6 +193,7 @@ bool AllowedSettings::allows(std::string_view name, const Value& value) const {
 }
 
 bool AllowedSettings::allows_on(std::string_view name) const {
+  if (is_withheld(name, true)) return false;
   const Limit* limit = limit_of(name);
   if (limit == nullptr) return true;
   if (limit->values.empty()) return setting(name).off != Value(limit->most);

@@ -60,6 +60,9 @@ class AllowedSettings {
   // `limit_json` is a value, a list of values, or {"min", "max", "multiple_of"}.
   void restrict(const std::string& name, const nlohmann::json& limit_json);
 
+  // Rules out one value, whatever the limits say, because the contract lacks the promise that it tests.
+  void withhold(const std::string& name, const Value& value, const std::string& promise);
+
   // Applies NAME=VALUE, which must lie inside the present limits.
   void pin(const std::string& assignment);
 
@@ -96,10 +99,18 @@ class AllowedSettings {
     bool pinned = false;
   };
 
+  struct Withheld {
+    Value value;
+    std::string promise;
+  };
+
   const Limit* limit_of(std::string_view name) const;
+  bool is_withheld(std::string_view name, const Value& value) const;
+  void expect_promised(const std::string& name, const Value& value) const;
 
   Settings settings_;
   std::map<std::string, Limit, std::less<>> limits_;
+  std::map<std::string, Withheld, std::less<>> withheld_;
 };
 
 }  // namespace attncheck

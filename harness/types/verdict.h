@@ -20,21 +20,25 @@ enum class FailureKind : uint8_t {
   memory,
   unrepeatable,
   batch_dependent,
+  chunk_dependent,
+  out_of_range,
   error,
   crash,
   hang,
   race
 };
-inline const Names kFailureKindNames{"none",         "wrong",           "not-finite", "unwritten", "memory",
-                                     "unrepeatable", "batch-dependent", "error",      "crash",     "hang",
+inline const Names kFailureKindNames{"none",         "wrong",        "not-finite",      "unwritten",
+                                     "memory",       "unrepeatable", "batch-dependent", "chunk-dependent",
+                                     "out-of-range", "error",        "crash",           "hang",
                                      "race"};
 
 // How outputs were judged: each on its own, or by the frequencies of many random draws.
 enum class Method : uint8_t { by_value, by_distribution };
 
-// Of a case's calls: the main one, the same again, or one request of the batch on its own.
+// Of a case's calls: the main one, the same again, or a part of the batch on its own.
 enum class WhichCall : uint8_t { main, repeat, alone };
 
+struct Case;
 struct ErrorMap;
 
 struct Verdict {
@@ -50,6 +54,7 @@ struct Verdict {
   std::string output;                   // of a failure: the output that is wrong, if it is just one
   Method method = Method::by_value;
   WhichCall call = WhichCall::main;  // whose outputs were judged
+  std::shared_ptr<const Case> part;  // of a failure in a call `alone`: the case of that call
   bool invalid_access = false;       // of an error or a crash: the backend says that an access caused it
   bool cannot_emulate = false;       // of a skip: the emulator could not run the kernel to its end
   bool refusal = false;  // of an error: the kernel's host code gave it, and nothing went wrong on the device

@@ -84,8 +84,9 @@ Names open_target(const char* text) {
 std::string common_contract(const Setup& setup) {
   return fmt::format(R"({{"supports": {{"poisoned_keys": "masked"}}, )"
                      R"("arithmetic": {{"flushes_subnormals": {}}}, )"
-                     R"("promises": {{"repeatable": true, "batch_invariant": {}}}}})",
-                     setup.device.flushes_subnormals, setup.batch_invariant);
+                     R"("promises": {{"repeatable": true, "indices_in_range": true, )"
+                     R"("batch_invariant": {}, "chunk_invariant": {}}}}})",
+                     setup.device.flushes_subnormals, setup.batch_invariant, setup.batch_invariant);
 }
 
 attncheck_status open(const char* options, char* message) {

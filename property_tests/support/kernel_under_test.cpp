@@ -24,7 +24,9 @@ KernelUnderTest::KernelUnderTest(std::string op, const std::string& options) : o
 }
 
 CaseSource KernelUnderTest::source(const Names& settings) const {
-  return source_of(op_, settings, contract_);
+  CaseSource source = source_of(op_, settings, contract_);
+  if (source.allowed.has("non_finite")) source.allowed.pin("non_finite=false");  // no law holds of NaN
+  return source;
 }
 
 Tensors KernelUnderTest::outputs(Case c) {

@@ -214,6 +214,7 @@ struct AttentionOp {
   static constexpr auto defined_outputs = defined_state;
   static constexpr auto to_kernel = window_to_kernel;
   static constexpr auto single_request = single_request_of;
+  static constexpr auto chunks = request_chunks;
   static constexpr auto hypotheses = attention_hypotheses;
 };
 

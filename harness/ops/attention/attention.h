@@ -34,5 +34,6 @@ Case vary_lengths(Case c, const AttentionArgs& args);
 Case select_requests(const Case& c, const std::vector<int64_t>& indices);
 Case select_requests(const Case& c, const AttentionArgs& args, const std::vector<int64_t>& indices);
 std::optional<SingleRequest> single_request_of(const Case& c, const AttentionArgs& args, int64_t pick);
+Chunks request_chunks(const Case& c, const AttentionArgs& args, int64_t seed);
 
 }  // namespace attncheck

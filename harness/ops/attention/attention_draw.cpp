@@ -58,6 +58,7 @@ class SpecDrawer {
     require_consequences();
     s_.placement = PlacementSpec::draw(d_, context_);
     if (context_.contract.batch_invariant && length_class_ == Length::long_context) isolate_longest();
+    if (is_cut_) d_.require("calls", name_of(s_.placement.calls = Calls::chunked));
     return s_;
   }
 
@@ -263,6 +264,9 @@ class SpecDrawer {
         is_long || d_.flag("many_tiles", is_due(context_, 6, 1) || (full_ && is_due(context_, 2, 0)) ? 1 : 0);
     length_class_ = is_long ? Length::long_context : is_tiled ? Length::many_tiles : Length::brief;
     reach_given_window();
+    // A promise of chunk invariance is likeliest to break where a request has masked and unmasked tiles.
+    is_cut_ = is_tiled && context_.contract.chunk_invariant &&
+              d_.allowed().allows("calls", name_of(Calls::chunked)) && d_.chance(0.6);
     const int64_t batch = d_.integer("batch", [&] {
       if (!is_tiled && has_no_requests(context_)) return int64_t{0};
       return d_.chance(full_ ? 0.3 : 0.06) ? d_.log_between(8, full_ ? 256 : 70)
@@ -280,6 +284,7 @@ class SpecDrawer {
     s_.requests = draw_requests(d_, batch, keys_of, [&](int64_t id, int64_t keys) {
       int64_t drawn = std::max<int64_t>(draw_queries(keys, decode_share),
                                         id == 0 && (is_tiled || !has_no_queries(context_)) ? 1 : 0);
+      if (is_cut_ && id == 0) drawn = std::max(drawn, std::min(keys, length(2, 300)));
       if (s_.positions || (s_.keep_own_key && may_hide_keys()) || !d_.allowed().allows("lq_above_lk", true))
         drawn = std::min(drawn, keys);
       if (alibi_looks_ahead()) drawn = std::min<int64_t>(drawn, 1);
@@ -502,6 +507,7 @@ class SpecDrawer {
   const DrawContext& context_;
   bool full_;
   bool plain_;
+  bool is_cut_ = false;  // into chunks
   Length length_class_ = Length::brief;
   int64_t keys_past_window_ = 0;  // for the first request of that class to take
   AttentionSpec s_;

@@ -82,6 +82,10 @@ struct CascadeAttentionOp {
     return single_request_of(c, a.whole, pick);
   }
 
+  static Chunks chunks(const Case& c, const Args& a, int64_t seed) {
+    return request_chunks(c, a.whole, seed);
+  }
+
   static constexpr auto hypotheses = cascade_attention_hypotheses;
 };
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/limits.h"
+#include "harness/ops/chunks.h"
 #include "harness/ops/define.h"
 #include "harness/ops/indexer/index_batch.h"
 #include "harness/ops/indexer/logits_hypotheses.h"
@@ -285,6 +286,23 @@ struct IndexLogitsOp {
 
   static Tensors defined_outputs(const Args& a, const Contract& /*contract*/, const Tensors& actual) {
     return {{"logits", inside_windows(actual.at("logits"), a.windows())}};
+  }
+
+  // A paged request ends with its last query in the piece.
+  static Chunks chunks(const Case& c, const Args& a, int64_t seed) {
+    Chunks cut = row_chunks(c, a.tokens(), {"q", "weights", "ks", "ke"}, seed);
+    if (!a.paged) return cut;
+    for (auto& [piece, first_row] : cut.pieces) {
+      const int64_t end = first_row + piece.inputs.at("q").shape[0];
+      std::vector<int64_t> lengths = integers_of(a.paged->paging.lengths);
+      for (int64_t b = 0; b < std::ssize(lengths); ++b) {
+        const int64_t later =
+            std::clamp<int64_t>(a.paged->cu_seqlens_q.integer(b + 1) - end, 0, a.paged->queries(b));
+        lengths[b] = std::max<int64_t>(lengths[b] - later, 0);
+      }
+      piece.inputs["seq_lens"] = Tensor::of(a.paged->paging.lengths.dtype, lengths);
+    }
+    return cut;
   }
 
   static constexpr bool kScoresKeys = true;

@@ -1,8 +1,10 @@
 #include "reference/indexer/index_project.h"
 #include "core/keyed_random.h"
 #include "harness/generate/schedule.h"
+#include "harness/ops/chunks.h"
 #include "harness/ops/define.h"
 #include "harness/ops/indexer/projection_arithmetic.h"
+#include "harness/ops/indexer/projection_hypotheses.h"
 #include "harness/ops/indexer/projection_spec.h"
 
 namespace attncheck {
@@ -115,6 +117,12 @@ struct IndexProjectOp {
     if (a.tokens() < 2) return std::nullopt;
     return one_row(c, pick % a.tokens(), {"hidden", "hidden_scale", "q_latent", "positions"});
   }
+
+  static Chunks chunks(const Case& c, const Args& a, int64_t seed) {
+    return row_chunks(c, a.tokens(), {"hidden", "hidden_scale", "q_latent", "positions"}, seed);
+  }
+
+  static constexpr auto hypotheses = projection_hypotheses;
 };
 
 template Operation define_operation<IndexProjectOp>();

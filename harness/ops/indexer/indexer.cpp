@@ -5,7 +5,9 @@
 #include "harness/ops/indexer/index_logits.h"
 #include "harness/ops/indexer/indexer_spec.h"
 #include "harness/ops/indexer/indexer_verdict.h"
+#include "harness/ops/indexer/non_finite_scores.h"
 #include "harness/ops/indexer/projection_arithmetic.h"
+#include "harness/ops/indexer/projection_hypotheses.h"
 
 namespace attncheck {
 
@@ -61,6 +63,7 @@ struct IndexerOp {
   }
 
   static void hypotheses(HypothesisTester& tester) {
+    projection_hypotheses(tester);
     reserved_slot_hypothesis(tester, [](const Case& c) {
       const Args a = Args::read(c.inputs, c.params);
       const KeyPages keys = a.keys_in(a.cache);
@@ -68,6 +71,7 @@ struct IndexerOp {
     });
   }
 
+  using NonFinite = NonFiniteIndexer;
   static constexpr auto judge = judge_indexer;
 };
 

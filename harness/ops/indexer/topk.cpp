@@ -2,8 +2,10 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "harness/ops/chunks.h"
 #include "harness/ops/define.h"
 #include "harness/ops/indexer/choice_verdict.h"
+#include "harness/ops/indexer/non_finite_scores.h"
 #include "harness/ops/indexer/topk_hypotheses.h"
 #include "harness/ops/indexer/topk_spec.h"
 #include "reference/indexer/topk.h"
@@ -61,6 +63,11 @@ struct TopkOp {
     return SingleRequest{alone, row};
   }
 
+  static Chunks chunks(const Case& c, const Args& a, int64_t seed) {
+    return row_chunks(c, a.tokens(), {"logits", "lengths", "starts", "offsets"}, seed);
+  }
+
+  using NonFinite = NonFiniteTopk;
   static constexpr auto hypotheses = topk_hypotheses;
 };
 

@@ -136,6 +136,10 @@ struct DenseMlaOp {
     return single_request_of(c, a.attention, pick);
   }
 
+  static Chunks chunks(const Case& c, const MlaArgs& a, int64_t seed) {
+    return request_chunks(c, a.attention, seed);
+  }
+
   static constexpr auto hypotheses = mla_hypotheses;
 };
 

@@ -7,6 +7,7 @@
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/state_verdict.h"
 #include "harness/ops/attention/unseen_keys.h"
+#include "harness/ops/chunks.h"
 #include "harness/ops/define.h"
 #include "harness/ops/mla/sparse_mla_spec.h"
 #include "reference/mla/mla.h"
@@ -193,6 +194,10 @@ struct SparseMlaOp {
   static std::optional<SingleRequest> single_request(const Case& c, const Args& a, int64_t pick) {
     if (a.tokens() < 2) return std::nullopt;
     return one_row(c, pick % a.tokens(), {"q", "indices", "topk_length"});
+  }
+
+  static Chunks chunks(const Case& c, const Args& a, int64_t seed) {
+    return row_chunks(c, a.tokens(), {"q", "indices", "topk_length"}, seed);
   }
 
   static constexpr auto hypotheses = sparse_mla_hypotheses;

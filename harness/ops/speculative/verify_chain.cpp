@@ -5,6 +5,7 @@
 #include "harness/ops/speculative/coin_verdict.h"
 #include "harness/ops/speculative/distribution_verdict.h"
 #include "harness/ops/speculative/hypotheses.h"
+#include "harness/ops/speculative/non_finite_rows.h"
 #include "harness/ops/speculative/sampling_spec.h"
 
 namespace attncheck {
@@ -147,6 +148,7 @@ struct VerifyChainOp {
   static constexpr auto kName = "verify_chain";
   using Args = VerifyChainArgs;
   using Spec = VerifyChainSpec;
+  using NonFinite = NonFiniteChain;
 
   static Contract::Schema schema() { return {.fields = {"coins"}}; }
 

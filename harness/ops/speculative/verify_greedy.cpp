@@ -4,6 +4,7 @@
 
 #include "harness/ops/define.h"
 #include "harness/ops/speculative/logits_spec.h"
+#include "harness/ops/speculative/non_finite_rows.h"
 #include "harness/ops/speculative/path_verdict.h"
 #include "harness/ops/speculative/tree_spec.h"
 
@@ -94,6 +95,7 @@ struct VerifyGreedyOp {
   static constexpr auto kName = "verify_greedy";
   using Args = VerifyGreedyArgs;
   using Spec = VerifyGreedySpec;
+  using NonFinite = NonFiniteGreedy;
 
   static Contract::Schema schema() { return {.inputs = {"candidates", "logits"}}; }
 

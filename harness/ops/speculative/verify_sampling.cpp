@@ -4,6 +4,7 @@
 #include "harness/ops/speculative/coin_verdict.h"
 #include "harness/ops/speculative/distribution_verdict.h"
 #include "harness/ops/speculative/hypotheses.h"
+#include "harness/ops/speculative/non_finite_rows.h"
 #include "harness/ops/speculative/path_verdict.h"
 #include "harness/ops/speculative/sampling_spec.h"
 #include "harness/ops/speculative/tree_spec.h"
@@ -112,6 +113,7 @@ struct VerifySamplingOp {
   static constexpr auto kName = "verify_sampling";
   using Args = VerifySamplingArgs;
   using Spec = VerifySamplingSpec;
+  using NonFinite = NonFiniteTree;
 
   static Contract::Schema schema() {
     return {.inputs = {"candidates", "target_probs", "coins"}, .fields = {"coins"}};
