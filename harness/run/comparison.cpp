@@ -27,7 +27,7 @@ Attempt attempt(Backend& backend, const Operation& operation, const Case& c, con
     return result;
   });
   const Case& record = check.record();
-  if (record.actual.empty()) return {{verdict, {}}, {}};
+  if (record.actual.empty() || check.info().non_finite) return {{verdict, {}}, {}};  // NaN promises no bits
   if (const CallResult again = kernel(*first); again.verdict.outcome == Outcome::pass)
     time = std::min(*time, again.time);
   return {{verdict, *time}, operation.defined_outputs(record, contract, record.actual)};
