@@ -4,25 +4,10 @@
 
 #include "core/error.h"
 #include "harness/diagnose/hypotheses.h"
-#include "harness/diagnose/hypothesis_tester.h"
+#include "harness/diagnose/index_maps.h"
 
 namespace attncheck {
 namespace {
-
-bool is_descale(const std::string& name) { return name.ends_with("descale") || name.ends_with("_scale"); }
-
-cause::Name cause_of_misreading(const std::string& name) {
-  static const std::map<std::string, cause::Name> own{
-      {"sinks", cause::kSinkMissing},       {"alibi_slopes", cause::kAlibi},
-      {"custom_mask", cause::kMask},        {"softcap", cause::kSoftcap},
-      {"causal", cause::kCausalOffset},     {"window_left", cause::kWindow},
-      {"window_right", cause::kWindow},     {"scale", cause::kScale},
-      {"temperature", cause::kScale},       {"format", cause::kFp8Format},
-      {"pow2_scale", cause::kScaleRounded}, {"bias", cause::kMask},
-      {"top_left", cause::kTopLeft}};
-  if (const auto found = own.find(name); found != own.end()) return found->second;
-  return is_descale(name) ? cause::kDescale : cause::kIgnoredArgument;
-}
 
 void ignored_arguments(HypothesisTester& tester) {
   const Case& c = tester.c();
@@ -133,37 +118,6 @@ void other_fp8_formats(HypothesisTester& tester) {
   }
 }
 
-// Slice i along axis 0 is the source's slice from(i).
-Tensor gathered(const Tensor& source, const std::function<int64_t(int64_t)>& from) {
-  Tensor copy = source.clone();
-  for (int64_t i = 0; i < copy.shape[0]; ++i) copy.select(0, i).copy_from(source.select(0, from(i)));
-  return copy;
-}
-
-// Once all pages are alike, it no longer matters which one is read. Turning them round instead changes as
-// many values, and must not help. In attention it takes the LSE to tell this from keys that are left out.
-void other_pages(HypothesisTester& tester) {
-  const Case& c = tester.c();
-  const bool attends = contains(tester.rerunner().operation().schema.optional_outputs, "lse");
-  if (attends ? !c.actual.contains("lse") : !tester.rerunner().operation().scores_keys) return;
-  if (tester.verdict().kind != FailureKind::wrong) return;
-  for (const char* name : {"v_cache", "v", "k_cache", "k", "kv_cache", "cache"}) {
-    if (!c.inputs.contains(name) || c.inputs.at(name).shape[0] < 2 || !tester.wants(cause::kWrongKeys))
-      continue;
-    const Tensor& pages = c.inputs.at(name);
-    Case alike = c;
-    alike.inputs[name] = gathered(pages, [](int64_t /*i*/) { return 0; });
-    Case turned = c;
-    turned.inputs[name] = gathered(pages, [&](int64_t i) { return (i + 1) % pages.shape[0]; });
-    if (!tester.rerunner().passes(alike) || !tester.rerunner().fails(turned)) continue;
-    const char* part = std::string_view(name).ends_with("cache") ? "page" : "row";
-    tester.accept({cause::kWrongKeys, fmt::format("{} is read from the wrong {}", name, part),
-                   fmt::format("it passes once all {}s are alike", part), Evidence::circumstantial},
-                  tester.verdict().share > 10 ? Strength::fair : Strength::slight);
-    return;
-  }
-}
-
 }  // namespace
 
 void argument_hypotheses(HypothesisTester& tester) {
@@ -171,7 +125,6 @@ void argument_hypotheses(HypothesisTester& tester) {
   off_by_one(tester);
   misapplied_descales(tester);
   other_fp8_formats(tester);
-  other_pages(tester);
 }
 
 }  // namespace attncheck

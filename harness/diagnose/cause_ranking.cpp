@@ -111,7 +111,8 @@ bool CauseRanking::wants_more() const {
     return cases_ < kMostCases && std::ranges::any_of(fits_, is_open);
   }
   const bool is_sure = best[0].evidence == Evidence::exact && best[0].strength == Strength::strong;
-  return cases_ < (is_sure ? 2 : kEnoughCases);
+  return cases_ <
+         (is_sure ? 3 : kEnoughCases);  // the first two share their values, as one is shrunk from the other
 }
 
 bool CauseRanking::may_be_rounding() const { return std::ranges::any_of(fits_, is_rounding); }
@@ -128,6 +129,12 @@ bool CauseRanking::is_reproduced_by_rounding() const {
 bool CauseRanking::is_circumstantial() const {
   const std::vector<Standing> best = leaders();
   return !best.empty() && best[0].evidence == Evidence::circumstantial;
+}
+
+bool CauseRanking::is_settled() const {
+  const std::vector<Standing> best = leaders();
+  return best.size() == 1 &&
+         (best[0].evidence <= Evidence::partial || best[0].evidence == Evidence::rounding);
 }
 
 Diagnosis CauseRanking::result() const {

@@ -15,6 +15,7 @@ class CauseRanking {
 
   bool wants_more() const;
   bool is_circumstantial() const;
+  bool is_settled() const;  // one cause gives the wrong rows with nothing fitted, or is a confirmed rounding
   bool may_be_rounding() const;  // some looser contract excuses every case so far
   Diagnosis result() const;
   Diagnosis result_of_file() const;  // no other failure could refute a chance fit, so a fair one is no cause

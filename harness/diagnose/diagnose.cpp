@@ -2,18 +2,26 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 
 #include "core/error.h"
 #include "harness/diagnose/cause_ranking.h"
 #include "harness/diagnose/contracts.h"
 #include "harness/diagnose/experiments.h"
 #include "harness/diagnose/hypotheses.h"
+#include "harness/diagnose/pattern_search.h"
 #include "harness/types/error_map.h"
 
 namespace attncheck {
 namespace {
 
-constexpr int64_t kOtherCases = 60;  // run at most, in search of more failures
+constexpr int64_t kOtherCases = 60;   // run at most, in search of more failures
+constexpr size_t kMostSearched = 10;  // failures, of which some are too large to probe
+
+bool has_wrong_output(const JudgedCase& failed) {
+  const FailureKind kind = failed.verdict.kind;
+  return kind == FailureKind::wrong || kind == FailureKind::not_finite || kind == FailureKind::unwritten;
+}
 
 // The fits that count where there is no other failure to refute them.
 std::vector<Fit> credible_alone(std::vector<Fit> fits, const Verdict& verdict) {
@@ -101,18 +109,11 @@ class Diagnoser {
     const Refilled refilled = refill_unused(*single, rerunner_, /*locate=*/true);
     if (!refilled.failed) return refilled.dependence.value_or(Diagnosis{});
 
-    CauseRanking ranking;
-    add_failure(*refilled.failed, ranking);
-    if (failure_.unshrunk) add_refilled(*failure_.unshrunk, ranking);
-    for (int64_t n = 0;
-         failure_.other_case && n < kOtherCases && ranking.wants_more() && !rerunner_.is_out_of_time(); ++n) {
-      const std::optional<JudgedCase> other = rerunner_.run(failure_.other_case(n));
-      if (other && other->verdict.failed()) add_refilled(*other, ranking);
-    }
+    failures_.push_back(*refilled.failed);
+    auto [ranked, is_circumstantial] = best_explanation();
 
     // What an experiment has shown outweighs what wrong rows merely have in common.
-    Diagnosis ranked = is_from_file() ? ranking.result_of_file() : ranking.result();
-    if (!ranked.cause.empty() && !(ranking.is_circumstantial() && refilled.dependence)) return ranked;
+    if (!ranked.cause.empty() && !(is_circumstantial && refilled.dependence)) return ranked;
     if (refilled.dependence) return *refilled.dependence;
     if (!rerunner_.has_kernel() && kind == FailureKind::not_finite) {
       if (const std::string places = unused_nans(smallest.c, rerunner_); !places.empty()) {
@@ -121,6 +122,38 @@ class Diagnoser {
       }
     }
     return cause_of_kind(*refilled.failed).value_or(ranked);
+  }
+
+  struct Explanation {
+    Diagnosis diagnosis;
+    bool is_circumstantial = false;
+  };
+
+  // A hypothesis that fits as it stands says most. Next comes a pattern that gives the wrong elements, then a
+  // hypothesis that was fitted to them, and last any other pattern.
+  Explanation best_explanation() {
+    CauseRanking ranking;
+    for (size_t n = 0; n < 2 || ranking.wants_more(); ++n) {
+      if (n == 1 && !failure_.unshrunk && !ranking.wants_more()) break;
+      const JudgedCase* failed = nth_failure(n);
+      if (failed == nullptr) break;
+      add_failure(*failed, ranking);
+    }
+    Diagnosis ranked = is_from_file() ? ranking.result_of_file() : ranking.result();
+    if (ranking.is_settled()) return {ranked};
+
+    PatternSearch search = search_patterns(0);
+    if (search.rules_out(ranked.cause)) ranked = {};
+    // Shrinking may leave too little of a pattern to know it by, as in a row with one key.
+    if (search.result().cause.empty() && ranked.cause.empty() && has_unshrunk_) {
+      if (PatternSearch larger = search_patterns(1); !larger.result().cause.empty())
+        search = std::move(larger);
+    }
+    const Diagnosis found = search.result();
+    // To a probe, a row that lands in another's place seems to have read that row's keys.
+    if (search.gives_output() && ranked.cause != cause::kMisplacedOutput) return {found};
+    const bool stands = !ranked.cause.empty() || (found.cause.empty() && !ranked.unsure.empty());
+    return stands ? Explanation{ranked, ranking.is_circumstantial()} : Explanation{found, true};
   }
 
   bool is_from_file() const { return failure_.other_case == nullptr; }
@@ -139,18 +172,45 @@ class Diagnoser {
     return alone && alone->verdict.failed() ? alone : std::nullopt;
   }
 
-  void add_refilled(const JudgedCase& failed, CauseRanking& ranking) const {
-    if (const std::optional<JudgedCase> single = as_single_call(failed)) {
-      if (const Refilled refilled = refill_unused(*single, rerunner_, /*locate=*/false); refilled.failed)
-        add_failure(*refilled.failed, ranking);
+  std::optional<JudgedCase> without_poison(const std::optional<JudgedCase>& ran) const {
+    const std::optional<JudgedCase> single =
+        ran && ran->verdict.failed() ? as_single_call(*ran) : std::nullopt;
+    return single ? refill_unused(*single, rerunner_, /*locate=*/false).failed : std::nullopt;
+  }
+
+  // The shrunk case, the case as generated, and then other failures of the run. Null if there are no more.
+  const JudgedCase* nth_failure(size_t n) {
+    while (n >= failures_.size() && next_case_ < kOtherCases && !rerunner_.is_out_of_time()) {
+      const int64_t index = next_case_++;
+      if (index >= 0 && is_from_file()) break;
+      std::optional<JudgedCase> failed =
+          without_poison(index < 0 ? failure_.unshrunk : rerunner_.run(failure_.other_case(index)));
+      if (failed && has_wrong_output(*failed)) failures_.push_back(std::move(*failed));
+      if (index < 0) has_unshrunk_ = failures_.size() > 1;
     }
+    return n < failures_.size() ? &failures_[n] : nullptr;
+  }
+
+  PatternSearch search_patterns(size_t first) {
+    PatternSearch search(first == 0 ? "" : "before shrinking, ");
+    if (!has_wrong_output(failures_[0]) || failures_[0].verdict.method == Method::by_distribution)
+      return search;
+    for (size_t n = first; n == first || (n < kMostSearched && search.wants_more()); ++n) {
+      const JudgedCase* failed = nth_failure(n);
+      if (failed == nullptr) break;
+      search.add(*failed, rerunner_);
+    }
+    if (first == 0 && search.lacks_second_case()) {
+      const std::optional<JudgedCase> previous = without_poison(failure_.previous);
+      if (previous && has_wrong_output(*previous)) search.add(*previous, rerunner_);
+    }
+    return search;
   }
 
   // A case that the time limit cuts short refutes nothing, and so counts only if it is the first.
   void add_failure(const JudgedCase& failed, CauseRanking& ranking) const {
     const FailureKind kind = failed.verdict.kind;
-    if (kind != FailureKind::wrong && kind != FailureKind::not_finite && kind != FailureKind::unwritten)
-      return;
+    if (!has_wrong_output(failed)) return;
     if (kind == FailureKind::not_finite && ranking.may_be_rounding()) return;  // 16 bits overflow too
     HypothesisTester tester(failed, rerunner_, ranking.fits().empty() ? nullptr : &ranking.fits());
     if (rerunner_.operation().hypotheses != nullptr) rerunner_.operation().hypotheses(tester);
@@ -163,6 +223,9 @@ class Diagnoser {
 
   const Failure& failure_;
   Rerunner rerunner_;
+  std::deque<JudgedCase> failures_;  // found so far, with ordinary values in place of the poison
+  int64_t next_case_ = -1;           // of the run; -1 stands for the case as generated
+  bool has_unshrunk_ = false;        // as the second of `failures_`
 };
 
 }  // namespace

@@ -14,6 +14,7 @@ struct Failure {
   std::optional<JudgedCase> unshrunk;
   std::function<Case(int64_t n)> other_case;  // more of the same run, which may fail too
   std::optional<Names> passes;                // "with lk 16": what shrinking found
+  std::optional<JudgedCase> previous;         // before the last step of shrinking, unless that is `unshrunk`
 };
 
 // Without a kernel, there are no experiments.

@@ -19,6 +19,11 @@ bool HypothesisTester::wants(cause::Name cause) const {
   return (earlier_ == nullptr || std::ranges::any_of(*earlier_, has_cause)) && !rerunner_.is_out_of_time();
 }
 
+bool HypothesisTester::wants_claim(const std::string& claim) const {
+  return (earlier_ == nullptr || std::ranges::count(*earlier_, claim, &Fit::claim) > 0) &&
+         !rerunner_.is_out_of_time();
+}
+
 // A rounding is costly to try, so only those are tried that fit the earlier cases. If something better fits
 // this one, they must have evidence too.
 bool HypothesisTester::wants(const Hypothesis& hypothesis) const {
@@ -54,6 +59,21 @@ std::optional<Verdict> HypothesisTester::verdict_if(
   }
 }
 
+bool HypothesisTester::admits_right_outputs(const std::function<void(Case&, Contract&)>& change) const {
+  const auto with_right_outputs = [&](Case& other, Contract& terms) {
+    for (const auto& [name, right] : rerunner_.operation().reference(other)) {
+      const auto given = other.actual.find(name);
+      if (given == other.actual.end() || given->second.shape != right.shape) continue;
+      const Tensor flat = right.reshaped({right.numel()});
+      given->second = right.dtype == given->second.dtype
+                          ? right
+                          : mapped(given->second, [&](double /*x*/, int64_t i) { return flat.real(i); });
+    }
+    change(other, terms);
+  };
+  return verdict_if(with_right_outputs).has_value();
+}
+
 void HypothesisTester::as_if(const Hypothesis& hypothesis,
                              const std::function<void(Case&, Contract&)>& change) {
   if (!wants(hypothesis)) return;
@@ -63,9 +83,14 @@ void HypothesisTester::as_if(const Hypothesis& hypothesis,
 
 void HypothesisTester::as_if_input(const Hypothesis& hypothesis, const std::string& name,
                                    const std::function<double(double, int64_t)>& change) {
-  if (!c().inputs.contains(name)) return;
-  as_if(hypothesis,
-        [&](Case& other, Contract& /*terms*/) { other.inputs[name] = mapped(other.inputs[name], change); });
+  if (!c().inputs.contains(name) || !wants(hypothesis)) return;
+  const auto misread = [&](Case& other, Contract& /*terms*/) {
+    other.inputs[name] = mapped(other.inputs[name], change);
+  };
+  const std::optional<Verdict> under = verdict_if(misread);
+  if (!under) return;
+  const bool is_vacuous = under->magnitude == 0 && admits_right_outputs(misread);
+  accept(hypothesis, is_vacuous ? Strength::slight : strength_of(verdict(), *under));
 }
 
 void HypothesisTester::as_if_param(const Hypothesis& hypothesis, const std::string& name,

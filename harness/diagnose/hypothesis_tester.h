@@ -54,11 +54,17 @@ class HypothesisTester {
   const Contract& contract() const { return contract_; }
   const Rerunner& rerunner() const { return rerunner_; }
 
+  bool is_first() const { return earlier_ == nullptr; }
   bool wants(cause::Name cause) const;
   bool wants(const Hypothesis& hypothesis) const;
+  bool wants_claim(const std::string& claim) const;  // for a search: this very claim must have fitted before
 
   // The verdict on the kernel's outputs for the changed case, unless that is a failure or no valid case.
   std::optional<Verdict> verdict_if(const std::function<void(Case&, Contract&)>& change) const;
+
+  // Whether the right outputs pass for the changed case too, as when it has nothing to judge or all its
+  // scores tie. That the kernel's pass then shows nothing.
+  bool admits_right_outputs(const std::function<void(Case&, Contract&)>& change) const;
 
   // Fits if the kernel's outputs pass for the changed case. Tensors are shared: replace them, never write.
   void as_if(const Hypothesis& hypothesis, const std::function<void(Case&, Contract&)>& change);
@@ -71,12 +77,22 @@ class HypothesisTester {
   }
   const std::vector<Fit>& fits() const { return fits_; }
 
+  // A probe has shown that this is not the cause, however well it may fit.
+  void rule_out(cause::Name cause) { ruled_out_.emplace_back(cause); }
+  const Names& ruled_out() const { return ruled_out_; }
+
+  // The case is too large to probe, so it counts neither for a cause nor against one.
+  void abstain() { abstains_ = true; }
+  bool abstains() const { return abstains_; }
+
  private:
   const JudgedCase& failed_;
   const Rerunner& rerunner_;
   const std::vector<Fit>* earlier_;
   Contract contract_ = rerunner_.operation().contract(failed_.c.contract);  // for this case's types
   std::vector<Fit> fits_;
+  Names ruled_out_;
+  bool abstains_ = false;
 };
 
 }  // namespace attncheck

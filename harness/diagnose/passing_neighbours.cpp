@@ -39,11 +39,13 @@ std::string change_text(const Setting& setting, const std::vector<Value>& before
 
 }  // namespace
 
+bool is_derived_setting(const std::string& name) { return contains(kDerived, name); }
+
 // Shrinking tries a size's values in ascending order, so the last to pass is the nearest.
-Names passing_neighbours(const AllowedSettings& settings, const SettingValues& failing,
-                         const std::vector<SettingValues>& passing) {
+std::vector<PassingChange> passing_neighbours(const AllowedSettings& settings, const SettingValues& failing,
+                                              const std::vector<SettingValues>& passing) {
   const ValuesByName before = settings_of(failing);
-  std::vector<std::pair<Names, std::string>> changes;  // the settings that differ, and the words
+  std::vector<PassingChange> changes;
   for (const SettingValues& setting_values : passing) {
     const ValuesByName after = settings_of(setting_values);
     Names names;
@@ -55,14 +57,13 @@ Names passing_neighbours(const AllowedSettings& settings, const SettingValues& f
       texts.push_back(change_text(settings.setting(name), before.at(name), values));
     }
     if (names.empty() || names.size() > 2) continue;
-    std::erase_if(changes, [&](const auto& change) { return change.first == names; });
-    changes.emplace_back(names, join(texts, " and "));
+    std::erase_if(changes, [&](const auto& change) { return change.settings == names; });
+    changes.push_back({names, join(texts, " and "), texts == Names{"without " + names[0]}});
   }
-  const auto is_double = [](const auto& change) { return change.first.size() == 2; };
+  const auto is_double = [](const auto& change) { return change.settings.size() == 2; };
   if (!std::ranges::all_of(changes, is_double)) std::erase_if(changes, is_double);
-  Names texts;
-  for (size_t i = 0; i < std::min(changes.size(), kMostChanges); ++i) texts.push_back(changes[i].second);
-  return texts;
+  changes.resize(std::min(changes.size(), kMostChanges));
+  return changes;
 }
 
 }  // namespace attncheck

@@ -5,8 +5,16 @@
 
 namespace attncheck {
 
-// "with lk 16", "without window_left": the few changes of `failing` that are easiest to state.
-Names passing_neighbours(const AllowedSettings& settings, const SettingValues& failing,
-                         const std::vector<SettingValues>& passing);
+struct PassingChange {
+  Names settings;
+  std::string text;        // "with lk 16", "without window_left"
+  bool turns_off = false;  // one feature, and changes nothing else
+};
+
+bool is_derived_setting(const std::string& name);
+
+// The few changes of `failing` that are easiest to state.
+std::vector<PassingChange> passing_neighbours(const AllowedSettings& settings, const SettingValues& failing,
+                                              const std::vector<SettingValues>& passing);
 
 }  // namespace attncheck

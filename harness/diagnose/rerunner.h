@@ -35,6 +35,9 @@ class Rerunner {
   bool passes(const Case& c) const;  // twice, and not as a weak case
   bool fails(const Case& c) const;
 
+  // The outputs of one call, not judged. Nothing where run() gives nothing, or if the call fails.
+  std::optional<Tensors> outputs_of(Case c) const;
+
   // In the kind of failure, and in the bits of what is specified.
   bool same_outcome(const JudgedCase& a, const JudgedCase& b) const;
 
@@ -51,5 +54,8 @@ Case with_placement(const JudgedCase& judged, const PlacementChange& change);
 
 // A copy in which element i, counted flat, is change(its value, i).
 Tensor mapped(const Tensor& tensor, const std::function<double(double, int64_t)>& change);
+
+// A copy whose slice i along the axis is the source's slice from(i), or the nearest that there is.
+Tensor gathered(const Tensor& source, int axis, const std::function<int64_t(int64_t)>& from);
 
 }  // namespace attncheck

@@ -23,7 +23,7 @@
 //   NonFinite                           see non_finite.h; with it, there is the setting `non_finite`
 //   amend(info)                         adds to the CaseInfo what follows from the settings' values
 //   hypotheses(tester)
-//   kScoresKeys
+//   probes(tester)
 //   kHasOnlySmallTensors                far offsets then go only to contracts that ask for them
 //
 // Operation, in types/operation.h, says what each hook is for.
@@ -220,9 +220,9 @@ class Definition {
     if constexpr (requires { &Op::chunks; })
       op.chunks = [](const Case& c, int64_t seed) { return Op::chunks(c, read(c), seed); };
     if constexpr (kMayBeNonFinite) op.with_finite_values = with_finite_values;
-    op.scores_keys = requires { Op::kScoresKeys; };
     if constexpr (requires { &Op::to_kernel; }) op.to_kernel = Op::to_kernel;
     if constexpr (requires { &Op::hypotheses; }) op.hypotheses = Op::hypotheses;
+    if constexpr (requires { &Op::probes; }) op.probes = Op::probes;
   }
 };
 

@@ -165,6 +165,7 @@ Json to_json(const Diagnosis& diagnosis) {
           {"likely", diagnosis.likely},
           {"unsure", diagnosis.unsure},
           {"passes", diagnosis.passes},
+          {"when", diagnosis.when},
           {"where", to_json(diagnosis.where)}};
 }
 

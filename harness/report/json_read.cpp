@@ -87,7 +87,7 @@ void read_failure(const Fields& f, CaseRecord& record) {
   result.shrink_steps = f.count("shrink_steps");
   const Fields diagnosis = f.object("diagnosis");
   result.diagnosis = {diagnosis.text("cause"), diagnosis.text("likely"), diagnosis.text("unsure"),
-                      diagnosis.text("passes")};
+                      diagnosis.text("passes"), diagnosis.text_or_empty("when")};
   result.diagnosis.where = diagnosis.list("where", [](const Fields& suspect) {
     return SuspectLine{suspect.text("line"), suspect.text("reason")};
   });

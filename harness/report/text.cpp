@@ -25,7 +25,10 @@ std::string wrapped(std::string_view label, const Names& words) {
 }
 
 Lines diagnosis_lines(const Diagnosis& diagnosis) {
-  Lines lines{{"likely", diagnosis.likely}, {"unsure", diagnosis.unsure}, {"passes", diagnosis.passes}};
+  Lines lines{{"likely", diagnosis.likely},
+              {"unsure", diagnosis.unsure},
+              {"passes", diagnosis.when.empty() ? diagnosis.passes : ""},
+              {"when", diagnosis.when}};
   std::erase_if(lines, [](const auto& line) { return line.second.empty(); });
   for (const SuspectLine& suspect : diagnosis.where)
     lines.emplace_back(&suspect == diagnosis.where.data() ? "where" : "",

@@ -2,15 +2,16 @@
 
 #include <rapidcheck.h>
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "harness/diagnose/diagnose.h"
-#include "harness/diagnose/passing_neighbours.h"
 #include "harness/locate/locate.h"
 #include "harness/mutate/mutant.h"
+#include "harness/run/boundaries.h"
 
 namespace attncheck {
 namespace {
@@ -36,6 +37,7 @@ struct Shrunk {
   CheckedSpec smallest;
   int64_t steps = 0;
   std::optional<JudgedCase> unshrunk;  // if there was a step
+  std::optional<JudgedCase> previous;  // if there were more: the case before the last
   std::vector<SettingValues> passing;  // cases one step simpler than the smallest
   AnySpec spec;                        // of the smallest
 };
@@ -56,7 +58,7 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
       if (!tried.is_empty) shrunk.passing.push_back(std::move(tried.setting_values));
     } else if (tried.judged.verdict.kind == kind && tried.fault_line == shrunk.smallest.fault_line &&
                (!tried.judged.verdict.refusal || shrunk.smallest.judged.verdict.refusal)) {
-      if (shrunk.steps++ == 0) shrunk.unshrunk = std::move(shrunk.smallest.judged);
+      (shrunk.steps++ == 0 ? shrunk.unshrunk : shrunk.previous) = std::move(shrunk.smallest.judged);
       shrunk.smallest = std::move(tried);
       shrunk.spec = candidate->value();
       shrunk.passing.clear();
@@ -67,13 +69,31 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
   return shrunk;
 }
 
+// Other kinds of failure come and go by chance, or cost a new process each time.
+bool has_boundaries(FailureKind kind) {
+  return kind == FailureKind::wrong || kind == FailureKind::not_finite || kind == FailureKind::unwritten ||
+         kind == FailureKind::memory;
+}
+
 // The cases after `index` serve to confirm or refute a cause.
 Diagnosis diagnose_shrunk(const CaseSource& source, int64_t index, const Shrunk& shrunk,
                           const KernelFn& kernel, Seconds time) {
+  const auto deadline = std::chrono::steady_clock::now() + time;
+  const SettingValues& failing = shrunk.smallest.setting_values;
+  const std::vector<PassingChange> passing = passing_neighbours(source.allowed, failing, shrunk.passing);
+  Names passes;
+  for (const PassingChange& change : passing) passes.push_back(change.text);
   const Failure failure{shrunk.smallest.judged, shrunk.unshrunk,
-                        [&](int64_t n) { return source.generate(index + 1 + n); },
-                        passing_neighbours(source.allowed, shrunk.smallest.setting_values, shrunk.passing)};
-  return diagnose(failure, source.contract, kernel, time);
+                        [&](int64_t n) { return source.generate(index + 1 + n); }, passes, shrunk.previous};
+  Diagnosis diagnosis = diagnose(failure, source.contract, kernel, time);
+
+  // An experiment that makes the case pass has shown the trigger already.
+  const FailureKind kind = shrunk.smallest.judged.verdict.kind;
+  if (diagnosis.passes == join(passes, ", or ") && has_boundaries(kind)) {
+    const Seconds left = deadline - std::chrono::steady_clock::now();
+    diagnosis.when = failure_boundaries(source, failing, passing, kernel, std::min(left, time / 4));
+  }
+  return diagnosis;
 }
 
 std::vector<SuspectLine> locate_shrunk(const CaseSource& source, int64_t index, const Shrunk& shrunk,

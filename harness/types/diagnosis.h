@@ -13,10 +13,11 @@ struct SuspectLine {
 };
 
 struct Diagnosis {
-  std::string cause;               // a name from causes.h; empty unless exactly one fits
-  std::string likely;              // that cause in words, with its particulars
-  std::string unsure;              // if there is no cause: why not, and what the error looks like
-  std::string passes;              // changes to the case with which it passes
+  std::string cause;   // a name from causes.h; empty unless exactly one fits
+  std::string likely;  // that cause in words, with its particulars
+  std::string unsure;  // if there is no cause: why not, and what the error looks like
+  std::string passes;  // changes to the case with which it passes
+  std::string when;    // the sizes and features that the failure needs. It includes what `passes` says
   std::vector<SuspectLine> where;  // the likeliest first
 };
 

@@ -117,9 +117,9 @@ struct Operation {
   std::optional<Case> (*with_finite_values)(const Case&) = nullptr;
   // Proposes what a wrong kernel may have computed.
   void (*hypotheses)(HypothesisTester&) = nullptr;
-  // For an operation that scores keys but has no LSE: the diagnosis then tests whether it reads the wrong
-  // pages.
-  bool scores_keys = false;
+  // Runs the kernel on other values, to recover what it read. It is called if no hypothesis settles the
+  // cause.
+  void (*probes)(HypothesisTester&) = nullptr;
 
   Contract contract(std::string_view json) const;
 };

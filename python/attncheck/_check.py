@@ -62,7 +62,8 @@ class Report:
 
 def _failure_of(found: Mapping[str, Any], path: PathLike) -> Failure:
     diagnosis = found["diagnosis"]
-    lines = [f"{label}: {diagnosis[label]}" for label in ("likely", "unsure", "passes") if diagnosis[label]]
+    labels = ("likely", "unsure", "when" if diagnosis["when"] else "passes")
+    lines = [f"{label}: {diagnosis[label]}" for label in labels if diagnosis[label]]
     lines += [f"where: {suspect['line']}: {suspect['reason']}" for suspect in diagnosis["where"]]
     text = "\n".join([found["detail"], *lines])
     return Failure(found["kind"], found["case"], text, Path(path), diagnosis["cause"], found.get("known", ""))

@@ -216,6 +216,7 @@ struct AttentionOp {
   static constexpr auto single_request = single_request_of;
   static constexpr auto chunks = request_chunks;
   static constexpr auto hypotheses = attention_hypotheses;
+  static constexpr auto probes = attention_probes;
 };
 
 template Operation define_operation<AttentionOp>();

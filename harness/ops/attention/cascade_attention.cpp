@@ -87,6 +87,7 @@ struct CascadeAttentionOp {
   }
 
   static constexpr auto hypotheses = cascade_attention_hypotheses;
+  static constexpr auto probes = cascade_attention_probes;
 };
 
 template Operation define_operation<CascadeAttentionOp>();

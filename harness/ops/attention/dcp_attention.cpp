@@ -144,6 +144,7 @@ struct DcpAttentionOp {
 
   static constexpr auto to_kernel = window_to_kernel;
   static constexpr auto hypotheses = dcp_attention_hypotheses;
+  static constexpr auto probes = dcp_attention_probes;
 };
 
 template Operation define_operation<DcpAttentionOp>();

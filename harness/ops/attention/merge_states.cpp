@@ -233,6 +233,7 @@ struct MergeStatesOp {
                    "it passes when the outputs have memory of their own", Evidence::fitted},
                   Strength::strong);
   }
+  static constexpr auto probes = merge_states_probes;
 };
 
 template Operation define_operation<MergeStatesOp>();

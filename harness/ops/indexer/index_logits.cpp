@@ -305,8 +305,8 @@ struct IndexLogitsOp {
     return cut;
   }
 
-  static constexpr bool kScoresKeys = true;
   static constexpr auto hypotheses = index_logits_hypotheses;
+  static constexpr auto probes = index_logits_probes;
 };
 
 template Operation define_operation<IndexLogitsOp>();

@@ -5,6 +5,7 @@
 #include "harness/diagnose/contracts.h"
 #include "harness/diagnose/narrow_sum.h"
 #include "harness/diagnose/output_sample.h"
+#include "harness/diagnose/patterns.h"
 
 namespace attncheck {
 namespace {
@@ -89,6 +90,10 @@ void index_logits_hypotheses(HypothesisTester& tester) {
   consider({fmt::format("the matrix unit's accumulator has {} bits", kFp8AccumulatorBits),
             fmt::format(R"("accumulator_bits": {})", kFp8AccumulatorBits)},
            narrow);
+}
+
+void index_logits_probes(HypothesisTester& tester) {
+  for (const char* name : {"k", "cache"}) alike_pages(tester, name);
 }
 
 }  // namespace attncheck

@@ -141,6 +141,7 @@ struct DenseMlaOp {
   }
 
   static constexpr auto hypotheses = mla_hypotheses;
+  static constexpr auto probes = mla_probes;
 };
 
 struct MlaDecodeOp : DenseMlaOp {

@@ -201,6 +201,7 @@ struct SparseMlaOp {
   }
 
   static constexpr auto hypotheses = sparse_mla_hypotheses;
+  static constexpr auto probes = sparse_mla_probes;
 };
 
 template Operation define_operation<SparseMlaOp>();

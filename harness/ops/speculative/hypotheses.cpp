@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -36,6 +37,19 @@ void consider_draw(HypothesisTester& tester, const VerifyChainArgs& args, const 
   });
 }
 
+// Rounding can leave the last running sum below a coin that is just under 1. The token that a kernel then
+// emits may well be what another distribution gives for that coin.
+bool needs_highest_coin(const HypothesisTester& tester) {
+  constexpr double kHighest = 1 - 0x1p-20;
+  const Tensor& coins = tester.c().inputs.at("final_coins");
+  return std::ranges::all_of(std::array{0.3, 0.7, 0.999}, [&](double lower) {
+    Case lowered = tester.c();
+    lowered.inputs["final_coins"] =
+        mapped(coins, [&](double coin, int64_t /*i*/) { return coin > kHighest ? lower : coin; });
+    return first_difference(coins, lowered.inputs["final_coins"]) >= 0 && tester.rerunner().passes(lowered);
+  });
+}
+
 }  // namespace
 
 // The kernel's own cut is taken for granted. If its numbers are then right, the cut is all that is wrong.
@@ -59,9 +73,12 @@ void target_probs_hypotheses(HypothesisTester& tester) {
 void coin_hypotheses(HypothesisTester& tester) {
   const Case& c = tester.c();
   if (!c.inputs.contains("coins")) return;
-  const Tensor& coins = c.inputs.at("coins");
-  tester.as_if_input({cause::kWrongPosition, "a request's first coin serves for all its drafts"}, "coins",
-                     [&](double /*coin*/, int64_t i) { return coins.real(i / coins.shape[1], 0); });
+  if (needs_highest_coin(tester)) {
+    tester.accept({cause::kFallback, "the final token is wrong if its coin lies just under 1",
+                   "it passes with lower coins; rounding may leave no running sum above this one"},
+                  Strength::fair);
+    return;
+  }
 
   // Only what lies exactly on a boundary is decided otherwise once it is moved by the least step.
   if (c.params.contains("threshold_single") && tester.wants(cause::kInclusiveTest)) {
@@ -90,7 +107,7 @@ void coin_hypotheses(HypothesisTester& tester) {
 void verify_chain_hypotheses(HypothesisTester& tester) {
   coin_hypotheses(tester);
   const auto args = VerifyChainArgs::read(tester.c().inputs, tester.c().params);
-  if (!args.given()) return;
+  if (!args.given() || needs_highest_coin(tester)) return;
   const std::vector<std::pair<const char*, std::function<int64_t(int64_t)>>> positions{
       {"position 0", [](int64_t /*stop*/) { return 0; }},
       {"the position before", [](int64_t stop) { return std::max<int64_t>(stop - 1, 0); }},

@@ -12,4 +12,12 @@ void merge_states_hypotheses(HypothesisTester& tester);
 void mla_hypotheses(HypothesisTester& tester);
 void sparse_mla_hypotheses(HypothesisTester& tester);
 
+// Which keys the wrong rows really weighed.
+void attention_probes(HypothesisTester& tester);
+void cascade_attention_probes(HypothesisTester& tester);
+void dcp_attention_probes(HypothesisTester& tester);
+void merge_states_probes(HypothesisTester& tester);
+void mla_probes(HypothesisTester& tester);
+void sparse_mla_probes(HypothesisTester& tester);
+
 }  // namespace attncheck

@@ -167,12 +167,15 @@ void dropped_and_repeated(const SoftmaxRows& rows, int64_t page_size) {
           [&](const Row& row, int64_t j) { return j >= row.keys() / tile * tile; });
     drops(fmt::format("the last key of each {} is left out", name),
           [&](const Row& /*row*/, int64_t j) { return j % tile == tile - 1; });
-    rows.consider({cause::kExtraKeys, fmt::format("the padding of the last {} joins the softmax", name),
-                   "the output matches keys of zeros there"},
-                  [&](const Row& row) {
-                    return std::optional(Alteration{
-                        .zero_keys = static_cast<double>(round_up(row.keys(), tile) - row.keys())});
-                  });
+    for (const double logit : std::set{0.0, -rows.wrong()[0].head->softcap}) {
+      rows.consider({cause::kExtraKeys, fmt::format("the padding of the last {} joins the softmax", name),
+                     logit == 0 ? "the output matches keys of zeros there"
+                                : "the output matches keys that are masked before the softcap there"},
+                    [&](const Row& row) {
+                      const auto padding = static_cast<double>(round_up(row.keys(), tile) - row.keys());
+                      return std::optional(Alteration{.zero_keys = padding * std::exp(logit)});
+                    });
+    }
   }
   rows.consider({cause::kKeysDropped, "keys are left out", "", Evidence::fitted},
                 [&](const Row& row) { return best_run(rows, row, page_size, 0); });
