@@ -150,9 +150,12 @@ class Diagnoser {
         search = std::move(larger);
     }
     const Diagnosis found = search.result();
-    // To a probe, a row that lands in another's place seems to have read that row's keys.
-    if (search.gives_output() && ranked.cause != cause::kMisplacedOutput) return {found};
-    const bool stands = !ranked.cause.empty() || (found.cause.empty() && !ranked.unsure.empty());
+    // To a probe, a row that lands in another's place, or overwrites its own state, seems to have read other
+    // keys.
+    if (search.gives_output() && !contains({cause::kMisplacedOutput, cause::kAliasing}, ranked.cause))
+      return {found};
+    const bool stands =
+        !ranked.cause.empty() || ranking.may_be_rounding() || (found.cause.empty() && !ranked.unsure.empty());
     return stands ? Explanation{ranked, ranking.is_circumstantial()} : Explanation{found, true};
   }
 

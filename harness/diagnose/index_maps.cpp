@@ -67,9 +67,9 @@ cause::Name cause_of_misreading(const std::string& name) {
 
 cause::Name cause_of_wrong_index(const Case& c, const std::string& name, int axis) {
   if (name == "sinks") return cause::kWrongSink;
-  if (contains({"coins", "target_probs", "draft_probs"}, name) && axis == 1) return cause::kWrongPosition;
+  if ((name == "coins" || name.ends_with("_probs")) && axis == 1) return cause::kWrongPosition;
   const bool has_queries = c.inputs.contains("q") || c.inputs.contains("q_nope");
-  if (has_queries && contains({"block_table", "kv_indices", "indices"}, name)) return cause::kWrongKeys;
+  if (has_queries && (name == "block_table" || name.ends_with("indices"))) return cause::kWrongKeys;
   if (has_queries && contains({"k", "v", "k_cache", "v_cache", "kv_cache", "cache"}, name)) {
     const int rank = c.inputs.at(name).rank();
     const auto layout = c.params.find("layout");

@@ -9,6 +9,9 @@
 namespace attncheck {
 namespace {
 
+constexpr double kPlainShare =
+    10;  // of the bound. A coarse rounding may show in the LSE alone too, but by less
+
 std::vector<double> elements_of(const Tensor& tensor) {
   std::vector<double> values(tensor.numel());
   const Tensor flat = tensor.reshaped({tensor.numel()});
@@ -326,8 +329,8 @@ void output_patterns(HypothesisTester& tester) {
   const Case& c = tester.c();
   const Tensors given = operation.defined_outputs(c, tester.contract(), c.actual);
   const auto drop_lse = [](Case& other, Contract& /*terms*/) { other.actual.erase("lse"); };
-  if (c.actual.contains("lse") && tester.verdict().kind != FailureKind::unwritten &&
-      tester.verdict_if(drop_lse))
+  if (c.actual.contains("lse") && tester.verdict().share > kPlainShare &&
+      tester.verdict().kind != FailureKind::unwritten && tester.verdict_if(drop_lse))
     tester.accept(
         {cause::kWrongLse, "the LSE is wrong, though the output is right", "", Evidence::circumstantial},
         Strength::fair);

@@ -142,7 +142,7 @@ class CopyTracer {
              source_of(std::max<int64_t>(taken_[move.wanted.flat], 0)).is(output_, move.taken.index);
     };
     if (std::ranges::all_of(moves_, takes_new_contents)) {
-      claim(name + " is read after it has been overwritten", cause::kReadAfterWrite);
+      claim(name + " is read after it has been overwritten", cause::kAliasing);
       return;
     }
     const int rank = c_.inputs.at(name).rank();

@@ -21,11 +21,10 @@ constexpr Name kNonFiniteValues = "non-finite-values";  // it fails only if some
 constexpr Name kMisplacedOutput = "misplaced-output";   // right values in the wrong rows
 
 // Which elements are read and written, in any operation.
-constexpr Name kWrongIndex = "wrong-index";  // an input with no cause of its own is read at another index
-constexpr Name kStopsEarly = "stops-early";  // only the start of an axis is read or computed
-constexpr Name kStrayWrite = "stray-write";  // a cache changes where no token goes
-constexpr Name kReadAfterWrite = "read-after-write";  // an update in place reads what it has overwritten
-constexpr Name kWrongPadding = "wrong-padding";       // only an output's padding is wrong
+constexpr Name kWrongIndex = "wrong-index";      // an input with no cause of its own is read at another index
+constexpr Name kStopsEarly = "stops-early";      // only the start of an axis is read or computed
+constexpr Name kStrayWrite = "stray-write";      // a cache changes where no token goes
+constexpr Name kWrongPadding = "wrong-padding";  // only an output's padding is wrong
 
 // Numbers, in any operation.
 constexpr Name kConstantOffset = "constant-offset";    // an output is off by one amount, other than 1
