@@ -87,6 +87,11 @@ std::optional<Diagnosis> vary_placement(const JudgedCase& failed, const Rerunner
     return Diagnosis{.unsure = "it passed when it was run again: a race, or state that another case left"};
   }
   if (calls == Calls::after_other && rerunner.passes(called(Calls::once)) && rerunner.fails(c)) return stale;
+  // Another layout may take another path, which rounds differently. A wrong address does more harm than that.
+  constexpr double kRoundingShare = 3;
+  const Verdict& verdict = failed.verdict;
+  if (verdict.kind == FailureKind::wrong && verdict.share > 0 && verdict.share < kRoundingShare)
+    return std::nullopt;
   return vary_layouts(failed, rerunner);
 }
 

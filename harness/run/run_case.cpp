@@ -42,6 +42,14 @@ struct Shrunk {
   AnySpec spec;                        // of the smallest
 };
 
+// An error far above its bound, and one just above it, are likely to come from two different faults.
+bool fades(const Verdict& before, const Verdict& after) {
+  constexpr double kGross = 100;
+  constexpr double kSlight = 3;
+  return before.kind == FailureKind::wrong && before.share > kGross && after.share > 0 &&
+         after.share < kSlight;
+}
+
 // Takes the first simpler case that fails in the same way, until none does or the time is up. A fault never
 // shrinks into a refusal, or into a fault at another line, which would hide it.
 Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, CheckedSpec failed,
@@ -57,6 +65,7 @@ Shrunk shrink(const CaseSource& source, const rc::Shrinkable<AnySpec>& spec, Che
     if (tried.judged.verdict.outcome == Outcome::pass) {
       if (!tried.is_empty) shrunk.passing.push_back(std::move(tried.setting_values));
     } else if (tried.judged.verdict.kind == kind && tried.fault_line == shrunk.smallest.fault_line &&
+               !fades(shrunk.smallest.judged.verdict, tried.judged.verdict) &&
                (!tried.judged.verdict.refusal || shrunk.smallest.judged.verdict.refusal)) {
       (shrunk.steps++ == 0 ? shrunk.unshrunk : shrunk.previous) = std::move(shrunk.smallest.judged);
       shrunk.smallest = std::move(tried);
