@@ -115,6 +115,24 @@ bool move_rows_far(Placement& placement, const Tensors& tensors, const Names& na
   return moved;
 }
 
+// The groups that have heads on axis 1 take turns.
+void move_heads_far(Placement& placement, const Tensors& tensors, const CaseInfo& info, int64_t turn,
+                    int64_t alignment) {
+  constexpr int64_t kMostHeads = 256;  // each has its own guard bands
+  std::vector<Names> groups = info.far;
+  std::erase_if(groups, [&](const Names& group) {
+    return group == info.caches || group == info.sharded_caches ||
+           std::ranges::any_of(group, [&](const std::string& name) {
+             const Tensor& tensor = tensors.at(name);
+             return tensor.rank() != 3 || tensor.numel() == 0 || tensor.shape[1] < 2 ||
+                    tensor.shape[1] > kMostHeads;
+           });
+  });
+  if (groups.empty()) return;
+  for (const std::string& name : groups[turn % groups.size()])
+    placement.layouts[name] = far_layout(tensors.at(name).shape, 1, int64_t{1} << 32, alignment);
+}
+
 }  // namespace
 
 void add_placement_settings(Operation& operation, bool far_offsets_are_opt_in) {
@@ -147,6 +165,8 @@ PlacementSpec PlacementSpec::draw(Draw& draw, const DrawContext& context) {
     spec.far = int64_t{1} << (draw.chance(0.75) ? 32 : 31);
   spec.turn = context.index / kPeriod + context.index % kPeriod;
   spec.far_stride = draw_far_stride(draw, context);
+  spec.far_heads = is_due(context, 3 * kPeriod, 2) && spec.far == 0 && spec.far_stride.offset == 0 &&
+                   draw.allowed().allows("far_offsets", true) && draw.allowed().allows("strided", true);
   spec.seed = draw.between(0, INT32_MAX);
   return spec;
 }
@@ -156,6 +176,7 @@ std::vector<PlacementSpec> PlacementSpec::shrinks() const {
   simpler[0].calls = Calls::once;
   simpler[1].far = 0;
   simpler[1].far_stride = {};
+  simpler[1].far_heads = false;
   simpler[2].strided = false;
   simpler[3].poison = Poison::stale;
   return simpler;
@@ -203,6 +224,7 @@ void PlacementSpec::apply(Case& c, const CaseInfo& info, const Contract& contrac
     }
     if (may_stride && move_rows_far(placement, tensors, group, far, contract.alignment)) break;
   }
+  if (far_heads) move_heads_far(placement, tensors, info, turn / 3, contract.alignment);
   c.placement = placement.to_json();
 }
 

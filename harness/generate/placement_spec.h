@@ -25,6 +25,8 @@ struct PlacementSpec {
   int64_t far = 0;   // some elements lie past this offset, or 0
   int64_t turn = 0;  // picks the tensors that do
   FarStride far_stride;
+  bool far_heads =
+      false;  // the later heads of some tensors lie far, as in a view of [heads, tokens, channels]
   int64_t seed = 0;
 
   bool operator==(const PlacementSpec&) const = default;
