@@ -4,9 +4,7 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
 
-#include "core/keyed_random.h"
 #include "harness/mutate/mutant.h"
 
 namespace attncheck {
@@ -72,13 +70,9 @@ class RepairSearch {
 
   std::optional<Repair> run(std::vector<Mutant> left) {
     std::optional<Repair> detour;
-    int tried = 0;
     for (auto next = left.begin(); next != left.end() && can_edit_ && !cases_.is_out_of_time(); ++next) {
-      ++tried;
       const std::optional<Lines> avoided = lines_avoided_by(*next);
       if (!avoided) continue;
-      if (getenv("RDEBUG"))
-        fmt::print(stderr, "repair at {} of {} avoids {}\n", tried, left.size(), avoided->size());
       if (avoided->size() <= kMostAvoidedLines) return Repair{suspect(*next, ""), mended_ == 1};
       if (detour) continue;
       detour = {suspect(*next, fmt::format("; but none then runs {} lines that they ran", avoided->size())),
@@ -87,7 +81,6 @@ class RepairSearch {
         return avoided->contains(mutant.sites->line_of(mutant.statement));
       });
     }
-    if (getenv("RDEBUG")) fmt::print(stderr, "no repair after {} of {}\n", tried, left.size());
     return detour;
   }
 

@@ -19,29 +19,35 @@ bool writes_first_operand(const PtxStatement& statement) {
 
 }  // namespace
 
-PtxStatement PtxStatement::parse(std::string_view text) {
+void StatementWords::read(std::string_view text) {
   text = text.substr(0, text.find(';'));
-  PtxStatement statement;
-  if (text.starts_with('@')) statement.guard = take_word(text).substr(1);
-  std::string* part = &statement.opcode;
-  for (const char letter : take_word(text)) {
+  guard = text.starts_with('@') ? take_word(text).substr(1) : "";
+  name = take_word(text);
+  operands.clear();
+  while (!text.empty()) {
+    size_t end = 0;
+    for (int depth = 0; end < text.size() && (depth > 0 || text[end] != ','); ++end) {
+      if (text[end] == '{' || text[end] == '[' || text[end] == '(') ++depth;
+      if (text[end] == '}' || text[end] == ']' || text[end] == ')') --depth;
+    }
+    operands.push_back(text.substr(0, end));
+    text.remove_prefix(std::min(text.find_first_not_of(", ", end), text.size()));
+  }
+}
+
+PtxStatement PtxStatement::parse(std::string_view text) {
+  StatementWords words;
+  words.read(text);
+  PtxStatement statement{std::string(words.guard), std::string(words.opcode())};
+  for (const char letter : words.name.substr(statement.opcode.size())) {
     if (letter == '.') {
-      part = &statement.modifiers.emplace_back();
+      statement.modifiers.emplace_back();
     } else {
-      *part += letter;
+      statement.modifiers.back() += letter;
     }
   }
-  if (!text.empty()) statement.operands.emplace_back();
-  int depth = 0;
-  for (const char letter : text) {
-    if (letter == '{' || letter == '[' || letter == '(') ++depth;
-    if (letter == '}' || letter == ']' || letter == ')') --depth;
-    if (letter == ',' && depth == 0) {
-      statement.operands.emplace_back();
-    } else if (letter != ' ') {
-      statement.operands.back() += letter;
-    }
-  }
+  for (const std::string_view operand : words.operands)
+    std::erase(statement.operands.emplace_back(operand), ' ');
   return statement;
 }
 

@@ -3,16 +3,9 @@
 #include <utility>
 
 #include "core/keyed_random.h"
+#include "harness/mutate/ptx_statement.h"
 
 namespace attncheck {
-namespace {
-
-std::string_view opcode_in(std::string_view text) {
-  if (text.starts_with('@')) text.remove_prefix(text.find(' ') + 1);
-  return text.substr(0, text.find_first_of(". "));
-}
-
-}  // namespace
 
 Sites::Sites(std::shared_ptr<const KernelListing> listing) : listing_(std::move(listing)) {
   for (int32_t place = 0; place < std::ssize(listing_->places); ++place) {
@@ -21,9 +14,11 @@ Sites::Sites(std::shared_ptr<const KernelListing> listing) : listing_(std::move(
         KeyedRandom(is_in_source ? 0 : listing_->id)(listing_->name)(listing_->chain_of(place)).bits());
   }
   std::unordered_map<uint64_t, int64_t> copies;
+  StatementWords words;
   for (int32_t statement = 0; statement < std::ssize(listing_->statements); ++statement) {
-    const KeyedRandom expression = KeyedRandom(line_of(statement))[listing_->statements[statement].column](
-        opcode_in(listing_->text_of(statement)));
+    words.read(listing_->text_of(statement));
+    const KeyedRandom expression =
+        KeyedRandom(line_of(statement))[listing_->statements[statement].column](words.opcode());
     expressions_.push_back(expression.bits());
     sites_.push_back(expression[copies[expression.bits()]++].bits());
     statements_.emplace(expressions_.back(), statement);

@@ -5,6 +5,8 @@
 #include <optional>
 #include <unordered_set>
 
+#include "harness/mutate/ptx_statement.h"
+
 namespace attncheck {
 namespace {
 
@@ -12,28 +14,13 @@ bool has_any(std::string_view text, std::initializer_list<std::string_view> part
   return std::ranges::any_of(parts, [&](std::string_view part) { return text.find(part) != text.npos; });
 }
 
-// "@!%p1 selp.b32 %r1, %r2, 0, %p2". An operand in braces or brackets may be cut into several.
-struct StatementWords {
-  std::string_view guard;  // without its @ or !
-  std::string_view opcode;
-  std::vector<std::string_view> operands;
+bool has_literal(const StatementWords& s, size_t index) {
+  return s.operand(index).find_first_of("-0123456789") == 0;
+}
 
-  void read(std::string_view text) {
-    const auto take_word = [&] {
-      const std::string_view word = text.substr(0, text.find_first_of(" ,"));
-      text.remove_prefix(std::min(text.find_first_not_of(" ,", word.size()), text.size()));
-      return word;
-    };
-    guard = text.starts_with('@') ? take_word() : "";
-    guard.remove_prefix(std::min(guard.find_first_not_of("@!"), guard.size()));
-    opcode = take_word();
-    for (operands.clear(); !text.empty();) operands.push_back(take_word());
-  }
-
-  bool is(std::string_view name) const { return opcode.substr(0, opcode.find('.')) == name; }
-  std::string_view operand(size_t index) const { return index < operands.size() ? operands[index] : ""; }
-  bool has_literal(size_t index) const { return operand(index).find_first_of("-0123456789") == 0; }
-};
+std::string_view guard_register(const StatementWords& s) {
+  return s.guard.substr(s.guard.starts_with('!') ? 1 : 0);
+}
 
 // Follows the conditions that are in no source. The code of libdevice and of a division has the line of its
 // caller, so it is known only by its constants.
@@ -51,13 +38,12 @@ class CompilerConditions {
 
  private:
   bool makes_one(const StatementWords& s) const {
-    if (s.opcode == "mov.pred")
-      return s.has_literal(1) && !s.guard.starts_with('%');  // a mask that is always on
-    if (s.opcode == "and.b64")
-      return s.operand(2) == "-4294967296";  // whether 32 bits will do for a division
-    if (s.is("selp")) return has(s.operand(3));
-    if (s.opcode == "mov.b32") return has(s.operand(1));
-    if (!s.is("setp")) return false;
+    if (s.name == "mov.pred")
+      return has_literal(s, 1) && !guard_register(s).starts_with('%');  // a mask that is always on
+    if (s.name == "and.b64") return s.operand(2) == "-4294967296";  // whether 32 bits will do for a division
+    if (s.opcode() == "selp") return has(s.operand(3));
+    if (s.name == "mov.b32") return has(s.operand(1));
+    if (s.opcode() != "setp") return false;
     // The least normal number, the limits of ex2 and of a divisor, and the two of tanh.
     return has(s.operand(1)) ||
            has_any(s.operand(2), {"0f00800000", "0fC2FC0000", "0f7E800000", "0f3F19999A", "0f41102CB4"});
@@ -67,11 +53,13 @@ class CompilerConditions {
 };
 
 std::optional<BranchKind> kind_of(const StatementWords& s, bool is_triton) {
-  if (s.guard.empty()) return s.is("selp") ? std::optional(BranchKind::select) : std::nullopt;
-  if (s.is("bra") || s.is("ret") || s.is("exit") || s.is("call") || s.is("trap")) return BranchKind::jump;
-  if (is_triton && !has_any(s.opcode, {".global"})) return std::nullopt;  // it moves data between threads
-  if (s.is("ld") || s.is("cp")) return BranchKind::load;
-  return s.is("st") || s.is("atom") || s.is("red") ? BranchKind::store : BranchKind::guard;
+  const std::string_view opcode = s.opcode();
+  if (s.guard.empty()) return opcode == "selp" ? std::optional(BranchKind::select) : std::nullopt;
+  if (opcode == "bra" || opcode == "ret" || opcode == "exit" || opcode == "call" || opcode == "trap")
+    return BranchKind::jump;
+  if (is_triton && !has_any(s.name, {".global"})) return std::nullopt;  // it moves data between threads
+  if (opcode == "ld" || opcode == "cp") return BranchKind::load;
+  return opcode == "st" || opcode == "atom" || opcode == "red" ? BranchKind::store : BranchKind::guard;
 }
 
 // The first other line that follows a jump that is not taken.
@@ -101,10 +89,10 @@ std::vector<StatementBranch> branches_of(const KernelListing& listing) {
     s.read(listing.text_of(index));
     const std::optional<BranchKind> kind = kind_of(s, file.ends_with(".py"));
     if (kind && !statement.has_no_line && is_own_source(file) &&
-        !compilers.has(kind == BranchKind::select ? s.operand(3) : s.guard)) {
+        !compilers.has(kind == BranchKind::select ? s.operand(3) : guard_register(s))) {
       Branch branch{listing.places[statement.place].line, statement.column, *kind};
       if (kind == BranchKind::jump) branch.form = line_after(listing, index);
-      if (kind == BranchKind::select) branch.form = (s.has_literal(1) ? 1 : 0) + (s.has_literal(2) ? 2 : 0);
+      if (kind == BranchKind::select) branch.form = (has_literal(s, 1) ? 1 : 0) + (has_literal(s, 2) ? 2 : 0);
       if (branch.line > 0) branches.push_back({index, branch});
     }
     compilers.follow(s);
