@@ -7,6 +7,7 @@
 #include "harness/locate/code_patterns.h"
 #include "harness/locate/repair.h"
 #include "harness/mutate/mutant.h"
+#include "harness/mutate/ptx_statement.h"
 
 namespace attncheck {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 constexpr int64_t kMostSimplerCases = 8;
 constexpr int64_t kMostOtherCases = 16;
 constexpr double kShareForRepair = 0.75;  // of the time
+constexpr const char* kFaultIsHere = "the fault is here";
 
 // Whether the error is no larger than a few roundings to 16 bits would make it.
 bool may_be_rounding(const CaseCheck& check) {
@@ -111,13 +113,22 @@ class Locator {
     if (const KernelCoverage* kernel = kernel_of(spot)) name({kernel->listing->chain_of(spot.place), reason});
   }
 
+  bool is_load(const CodeSpot& spot) const {
+    const KernelCoverage* kernel = kernel_of(spot);
+    return kernel != nullptr && spot.statement >= 0 &&
+           PtxStatement::parse(kernel->listing->text_of(spot.statement)).opcode == "ld";
+  }
+
   void name_direct_evidence() {
     const Verdict& verdict = cases_.failing[0].check.verdict();
     const bool is_race = verdict.kind == FailureKind::race;
     if (!is_race) {
-      for (const TracedEvent& event : last_call_.events) name(event.spot, event.what);
+      for (const TracedEvent& event : last_call_.events) {
+        if (is_load(event.spot)) name(last_call_.fault, kFaultIsHere);  // most loaded indices are innocent
+        name(event.spot, event.what);
+      }
     }
-    name_access(last_call_.fault, "the fault is here");
+    name_access(last_call_.fault, kFaultIsHere);
     for (const Race& race : last_call_.races) {
       if (verdict.detail.find(race.message) == std::string::npos)
         continue;  // the others may be known to be harmless

@@ -68,20 +68,28 @@ class RepairSearch {
     for (const CoveredCase& covered : cases.failing) add_lines(covered.work, failing_lines_);
   }
 
+  // A change that mends only some of the failing cases may be chance, so the search goes on after it.
   std::optional<Repair> run(std::vector<Mutant> left) {
-    std::optional<Repair> detour;
+    std::optional<Repair> best;
+    int64_t most_mended = 0;
     for (auto next = left.begin(); next != left.end() && can_edit_ && !cases_.is_out_of_time(); ++next) {
       const std::optional<Lines> avoided = lines_avoided_by(*next);
       if (!avoided) continue;
-      if (avoided->size() <= kMostAvoidedLines) return Repair{suspect(*next, ""), mended_ == 1};
-      if (detour) continue;
-      detour = {suspect(*next, fmt::format("; but none then runs {} lines that they ran", avoided->size())),
-                true};
+      if (avoided->size() <= kMostAvoidedLines) {
+        if (mended_ <= most_mended) continue;
+        most_mended = mended_;
+        const bool mends_all = mended_ == std::ssize(cases_.failing);
+        best = {suspect(*next, ""), mended_ == 1 || !mends_all};
+        if (mends_all) break;
+      }
+      if (best) continue;
+      best = {suspect(*next, fmt::format("; but none then runs {} lines that they ran", avoided->size())),
+              true};
       std::stable_partition(next + 1, left.end(), [&](const Mutant& mutant) {
         return avoided->contains(mutant.sites->line_of(mutant.statement));
       });
     }
-    return detour;
+    return best;
   }
 
  private:
@@ -126,12 +134,12 @@ class RepairSearch {
 
   SuspectLine suspect(const Mutant& mutant, const std::string& caveat) const {
     const size_t passing = cases_.passing.size();
-    return {
-        mutant.line(),
-        fmt::format(
-            "if {} in `{}`, {}{}{}", mutant.change.words, mutant.sites->listing().text_of(mutant.statement),
-            fmt::format("{} of {} pass", mended_, count_of(std::ssize(cases_.failing), "failing case")),
-            passing == 0 ? "" : fmt::format(", as do the {} that passed", passing), caveat)};
+    std::string reason = fmt::format(
+        "if {} in `{}`, {} of {} {}", mutant.change.words, mutant.sites->listing().text_of(mutant.statement),
+        mended_, count_of(std::ssize(cases_.failing), "failing case"), mended_ == 1 ? "passes" : "pass");
+    if (passing > 0)
+      reason += fmt::format(", as {} the {} that passed", passing == 1 ? "does" : "do", passing);
+    return {mutant.line(), reason + caveat};
   }
 
   CoveredCases& cases_;

@@ -10,7 +10,7 @@ namespace attncheck {
 
 struct Repair {
   SuspectLine suspect;
-  bool is_doubtful = false;  // it may only lead around the bug, or it mends a single case
+  bool is_doubtful = false;  // it may only lead around the bug, or it mends one case, or not all
 };
 
 // The changes at the sites in `first` are tried before the rest.
