@@ -108,6 +108,8 @@ std::string mutation_text(const MutationReport& report) {
                       report.count(Fate::caught), report.count(Fate::survived), report.count(Fate::unreached),
                       count_of(std::ssize(report.mutants), "mutant"), report.possible);
   text += kinds_text(report) + found_text(report);
+  if (const int64_t invalid = report.count(Fate::invalid); invalid > 0)
+    text += detail_line("invalid", count_of(invalid, "mutant") + ", which the emulator cannot run");
   if (const int64_t unused = report.cases - report.usable_cases; unused > 0) {
     text += detail_line("unused", fmt::format("{} of {}, which the kernel as compiled fails or skips", unused,
                                               count_of(report.cases, "case")));

@@ -123,11 +123,9 @@ bool MutantTester::test_alone(size_t mutant, Current& current) {
   const bool is_compared = !record.changes_bits && record.cases <= kCasesAlone;
   if (is_compared) usual_outputs(current);
   Result result = judged_run({&mutant, 1}, current);
-  if (result.verdict.failed() && restart_if_spoiled(current)) {
-    current.outputs.reset();
-    result = judged_run({&mutant, 1}, current);
-    restart_if_spoiled(current);
-  }
+  if (record.cases == 1 && !result.verdict.failed())
+    result = judged_run({&mutant, 1}, current);  // it may spoil only its next call
+  if (result.verdict.failed()) result = confirming_run(mutant, current);
   if (result.verdict.failed() || result.verdict.cannot_emulate) {
     record.fate = result.verdict.failed() ? Fate::caught : Fate::invalid;
     record.caught_by = current.index;
@@ -139,12 +137,20 @@ bool MutantTester::test_alone(size_t mutant, Current& current) {
   return true;
 }
 
-// An earlier mutant may have spoiled what the launcher keeps between calls. An ordinary call gets a new
-// worker.
-bool MutantTester::restart_if_spoiled(const Current& current) const {
-  if (!run({}, current).verdict.failed()) return false;
-  CaseCheck(current.check).run(kernel_);
-  return true;
+// The failure may have been chance, or the work of an earlier mutant that spoiled what the launcher keeps
+// between calls. And if this mutant spoils that, only its second call fails.
+MutantTester::Result MutantTester::confirming_run(size_t mutant, Current& current) const {
+  restart_if_spoiled(current);
+  if (allclose_) current.outputs.reset();
+  Result result = judged_run({&mutant, 1}, current);
+  if (!result.verdict.failed()) result = judged_run({&mutant, 1}, current);
+  restart_if_spoiled(current);
+  return result;
+}
+
+// An ordinary call gets a new worker.
+void MutantTester::restart_if_spoiled(const Current& current) const {
+  if (run({}, current).verdict.failed()) CaseCheck(current.check).run(kernel_);
 }
 
 }  // namespace attncheck

@@ -53,7 +53,8 @@ class MutantTester {
   const Tensors& usual_outputs(Current& current) const;
   bool test_together(Group group, Current& current);
   bool test_alone(size_t mutant, Current& current);
-  bool restart_if_spoiled(const Current& current) const;
+  Result confirming_run(size_t mutant, Current& current) const;
+  void restart_if_spoiled(const Current& current) const;
 
   const std::vector<Mutant>& mutants_;
   std::vector<MutantRecord>& records_;

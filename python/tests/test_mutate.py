@@ -17,8 +17,8 @@ def line_of(text):
 
 @pytest.fixture
 def mutate(command, nvcc):
-    def mutants(*options, status=0):
-        backend = ("--backend", nvcc(EXAMPLE, *USUAL), "--emulate", "sm_80")
+    def mutants(*options, status=0, source=EXAMPLE):
+        backend = ("--backend", nvcc(source, *USUAL), "--emulate", "sm_80")
         ran = command("mutate", *backend, "--json", "mutants.json", *options)
         assert ran.returncode == status, ran.stdout
         if status != 0:
@@ -58,6 +58,42 @@ def test_mutants_meet_the_same_fate_together_and_alone(mutate):
         assert mutate(*SMALL, "--cases", 24, "--mutant", mutant["id"])[1] == {mutant["id"]: mutant}
 
 
+def edited_example(*changes):
+    text = EXAMPLE.read_text()
+    for old, new in changes:
+        assert text.count(old) == 1
+        text = text.replace(old, new)
+    source = Path(EXAMPLE.name).absolute()
+    source.write_text(text)
+    return source
+
+
+def test_a_launcher_that_fails_now_and_then_catches_no_mutant(mutate):
+    done = "return status_of(cudaGetLastError(), message);"
+    flaky = edited_example((done, f"static int calls; if (++calls % 11 == 0) return ATTNCHECK_ERROR; {done}"))
+    options = (*SMALL, "--cases", 2, "--mutants", 42)
+    usual, found = (
+        {name: mutant["fate"] for name, mutant in mutate(*options, source=source)[1].items()}
+        for source in (EXAMPLE, flaky)
+    )
+    assert found == usual and "survived" in usual.values()
+
+
+def test_a_mutant_that_spoils_the_next_call_is_caught_and_the_next_mutant_is_not(mutate):
+    reset = "__device__ int left; __global__ void reset(int five) { left = five - 5; }"
+    source = edited_example(
+        ("// Grid: (query, head).", reset),
+        ("(sum / total)", "(sum / total + left)"),
+        ("(arguments);", "(arguments); reset<<<1, 1, 0, static_cast<cudaStream_t>(call->stream)>>>(5);"),
+    )
+    options = (*SMALL, "--set", "causal=false", "--set", "family=normal", "--cases", 1)
+    _, mutants = mutate(*options, "--mutants", 10**6, source=source)
+    spoiler = the_one(mutants, "// Grid: (query, head).", "-5 becomes -4")
+    harmless = the_one(mutants, "const int end", "it always selects its first value")
+    _, pair = mutate(*options, "--mutant", spoiler["id"], "--mutant", harmless["id"], source=source)
+    assert [mutant["fate"] for mutant in pair.values()] == ["caught", "survived"]
+
+
 def test_allclose_on_saved_cases_misses_a_race_and_a_rounding(mutate, command, nvcc):
     command("gen", "--backend", nvcc(EXAMPLE, *USUAL), "--emulate", "sm_80", "--op", "attention", *SMALL,
             "--set", "family=normal", "--cases", 4, "-o", "cases")  # fmt: skip
@@ -91,8 +127,7 @@ def test_bad_options(mutate, options, status, text):
     ],
 )
 def test_a_failure_names_the_line_of_a_bug_in_the_source(command, nvcc, old, new, reason):
-    source = Path(EXAMPLE.name).absolute()
-    source.write_text(EXAMPLE.read_text().replace(old, new))
+    source = edited_example((old, new))
     backend = ("--backend", nvcc(source, *USUAL), "--emulate", "sm_80")
     ran = command(
         "run", *backend, *SMALL, "--cases", 1, "--jobs", 1, "--shrink-time", 120, "--json", "run.json"
@@ -102,4 +137,5 @@ def test_a_failure_names_the_line_of_a_bug_in_the_source(command, nvcc, old, new
     where = {suspect["line"].split(" < ")[-1]: suspect["reason"] for suspect in failure["diagnosis"]["where"]}
     assert reason in where[line_of(old)] and "\n  where   " in ran.stdout
     if reason == "access":  # a repair needs time, which replay cannot be given
+        assert failure["diagnosis"]["where"][0]["reason"] == "the fault is here"  # not the load of a length
         assert line_of(old) in command("replay", failure["path"], *backend).stdout.partition("  where ")[2]
