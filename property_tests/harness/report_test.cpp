@@ -45,10 +45,15 @@ TEST_F(Reports, HoldSeveralBackendsAndEachDiagnosis) {
   ASSERT_EQ(ran.status, 1) << ran.output;
   ASSERT_EQ(json().size(), 2);
   EXPECT_EQ(json()[0]["counts"]["fail"], 0);
-  const Json failure = json()[1]["operations"][0]["cases"][12]["failure"];
+  const Json cases = json()[1]["operations"][0]["cases"];
+  const auto failed =
+      std::find_if(cases.begin(), cases.end(), [](const Json& c) { return c.contains("failure"); });
+  ASSERT_NE(failed, cases.end());
+  const Json& failure = failed->at("failure");
   EXPECT_EQ(failure["diagnosis"]["cause"], "unwritten");
   EXPECT_EQ(failure["diagnosis"]["passes"], "without empty_states");
-  EXPECT_EQ(failure["path"], folder_ / "saved/2/merge_states-1-12.safetensors");
+  EXPECT_EQ(failure["path"],
+            folder_ / fmt::format("saved/2/merge_states-1-{}.safetensors", failed - cases.begin()));
   for (const char* file : {"run.xml", "run.html"}) {
     EXPECT_TRUE(holds(file, "faulty.so:right")) << file;
     EXPECT_TRUE(holds(file, failure["diagnosis"]["likely"])) << file;

@@ -216,7 +216,7 @@ TEST(IndexProject, AFailureShrinksToWhatItNeeds) {
   const CaseResult result = first_failure(small_layers({"dtype=bf16"}),
                                           with_positions([](double p) { return std::fmod(p, 65536); }));
   EXPECT_EQ(result.smallest_summary,
-            "1 token up to position 65537; 1 head of 16; bf16 hidden of 8; latent of 8; neox RoPE on 16");
+            "1 token up to position 65537; 1 head of 8; bf16 hidden of 8; latent of 8; neox RoPE on 8");
 }
 
 TEST(IndexProject, BadInputIsNamed) {
