@@ -16,6 +16,50 @@ Settings attention_settings_within(const AllowedSettings& outer) {
   return all;
 }
 
+// What the outer operation's limits allow of attention's settings, and the names of those that they limit.
+struct InnerLimits {
+  AllowedSettings allowed;
+  Names limited;
+};
+
+InnerLimits inner_limits(const AllowedSettings& outer, const Json& outer_limits) {
+  InnerLimits inner{AllowedSettings(attention_settings_within(outer)), {}};
+  for (const Setting& setting : settings_of<AttentionSpec>().settings()) {
+    const bool is_free = contains({"custom_scale", "unequal_head_dims", "other_kv_dtype"}, setting.name);
+    if (setting.off && !is_free && !outer.has(setting.name)) inner.allowed.restrict(setting.name, false);
+  }
+  inner.allowed.restrict("form", "block_table");
+  inner.allowed.restrict("layout", "NHD");
+  inner.allowed.restrict("kv_heads", 1);
+  for (const auto& item : outer_limits.items()) {
+    if (!inner.allowed.has(item.key())) continue;
+    Json allowed = item.value();
+    if (allowed != "any") inner.limited.push_back(item.key());
+    if (const Setting& setting = outer.setting(item.key()); setting.kind == Setting::Kind::choice) {
+      allowed = Json::array();
+      for (const std::string& choice : inner.allowed.setting(setting.name).choices) {
+        if (contains(setting.choices, choice) && outer.allows(setting.name, choice))
+          allowed.push_back(choice);
+      }
+    }
+    if (!allowed.empty()) inner.allowed.restrict(item.key(), allowed);
+  }
+  return inner;
+}
+
+// A plan draws thousands of specs under the same limits, and translating those takes longer than a draw. The
+// features show the choices that a missing promise withholds.
+const InnerLimits& kept_inner_limits(const AllowedSettings& outer) {
+  thread_local std::pair<Json, Names> kept_for;
+  thread_local InnerLimits kept;
+  std::pair wanted(outer.to_json(), outer.features());
+  if (wanted != kept_for) {
+    kept = inner_limits(outer, wanted.first);
+    kept_for = std::move(wanted);
+  }
+  return kept;
+}
+
 void limit_widths(AttentionDraw& draw, int64_t head_dim, int64_t head_dim_v) {
   draw.limit("head_dim", head_dim);
   draw.limit("head_dim_v", head_dim_v);
@@ -24,29 +68,10 @@ void limit_widths(AttentionDraw& draw, int64_t head_dim, int64_t head_dim_v) {
 
 }  // namespace
 
-AttentionDraw::AttentionDraw(Draw& outer)
-    : outer_(outer), allowed_(attention_settings_within(outer.allowed())) {
-  for (const Setting& setting : settings_of<AttentionSpec>().settings()) {
-    const bool is_free = contains({"custom_scale", "unequal_head_dims", "other_kv_dtype"}, setting.name);
-    if (setting.off && !is_free && !outer.allowed().has(setting.name)) limit(setting.name, false);
-  }
-  limit("form", "block_table");
-  limit("layout", "NHD");
-  limit("kv_heads", 1);
-  const Json outer_limits = outer.allowed().to_json();
-  for (const auto& item : outer_limits.items()) {
-    if (!allowed_.has(item.key())) continue;
-    Json allowed = item.value();
-    if (allowed != "any") limited_.push_back(item.key());
-    if (const Setting& setting = outer.allowed().setting(item.key()); setting.kind == Setting::Kind::choice) {
-      allowed = Json::array();
-      for (const std::string& choice : allowed_.setting(setting.name).choices) {
-        if (contains(setting.choices, choice) && outer.allowed().allows(setting.name, choice))
-          allowed.push_back(choice);
-      }
-    }
-    if (!allowed.empty()) limit(item.key(), allowed);
-  }
+AttentionDraw::AttentionDraw(Draw& outer) : outer_(outer) {
+  const InnerLimits& inner = kept_inner_limits(outer.allowed());
+  allowed_ = inner.allowed;
+  limited_ = inner.limited;
 }
 
 void AttentionDraw::prefer(const std::string& name, const Json& allowed) {
