@@ -29,6 +29,14 @@ class Tally {
     thirds_.resize(names_.size() * names_.size());
   }
 
+  // The search builds no case, so it takes a spec's word for its levels.
+  void withdraw(const Shortfall& shortfall) {
+    for (const size_t level : members_of(shortfall.drawn)) {
+      if (level < allowed_.size())
+        allowed_[level] &= ~(shortfall.lacking[level] ? shortfall.drawn : shortfall.lacking);
+    }
+  }
+
   void add(const LevelSet& levels, bool passed) {
     const LevelSet set = levels & counted_;
     const std::vector<size_t> members = members_of(set);
@@ -95,8 +103,10 @@ Combinations Combinations::of(const CaseSource& source, const Levels& levels) {
 }
 
 CombinationCounts Combinations::count(const std::vector<LevelSet>& passed,
-                                      const std::vector<LevelSet>& others) const {
+                                      const std::vector<LevelSet>& others,
+                                      const std::vector<Shortfall>& shortfalls) const {
   Tally tally(*this);
+  for (const Shortfall& shortfall : shortfalls) tally.withdraw(shortfall);
   for (const LevelSet& levels : passed) tally.add(levels, true);
   for (const LevelSet& levels : others) tally.add(levels, false);
   return tally.counts();

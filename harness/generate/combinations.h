@@ -21,6 +21,12 @@ struct CombinationCounts {
   Names missing;  // a few pairs, or triples if no pair is missing
 };
 
+// A case that lacks some of the levels that it was drawn with, as when one token is to be cut into calls.
+struct Shortfall {
+  LevelSet drawn;
+  LevelSet lacking;
+};
+
 // What is possible. Levels are numbered through the factors, as in Levels.
 struct Combinations {
   std::vector<Names> factors;      // the names of their levels
@@ -28,9 +34,10 @@ struct Combinations {
 
   static Combinations of(const CaseSource& source, const Levels& levels);
 
-  // A pair is allowed if it is among `partners`, or if a case had it. A triple is if its three pairs are.
-  // Some such triples cannot exist, so their share comes out too low.
-  CombinationCounts count(const std::vector<LevelSet>& passed, const std::vector<LevelSet>& others) const;
+  // A pair is allowed if a case had it, or if it is among `partners` and no case fell short of it. A triple
+  // is if its three pairs are. Some such triples cannot exist, so their share comes out too low.
+  CombinationCounts count(const std::vector<LevelSet>& passed, const std::vector<LevelSet>& others,
+                          const std::vector<Shortfall>& shortfalls = {}) const;
 };
 
 // As reports hold a set: each hexadecimal digit stands for four levels, and its lowest bit for the first.

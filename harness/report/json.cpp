@@ -36,6 +36,7 @@ Json case_json(const RunReport& report, const CaseRecord& record) {
     json["settings"][name] = to_json(value);
   if (record.varied_from) json["varied_from"] = *record.varied_from;
   if (record.levels.any()) json["levels"] = to_hex(record.levels);
+  if (record.drawn_levels.any()) json["drawn_levels"] = to_hex(record.drawn_levels);
   if (result.is_empty) json["empty"] = true;
   if (result.verdict.cannot_emulate) json["cannot_emulate"] = true;
   if (result.verdict.method == Method::by_distribution) json["power"] = result.verdict.typical_bound;
@@ -161,12 +162,8 @@ Json to_json(const std::vector<SuspectLine>& lines) {
 }
 
 Json to_json(const Diagnosis& diagnosis) {
-  return {{"cause", diagnosis.cause},
-          {"likely", diagnosis.likely},
-          {"unsure", diagnosis.unsure},
-          {"passes", diagnosis.passes},
-          {"when", diagnosis.when},
-          {"where", to_json(diagnosis.where)}};
+  return {{"cause", diagnosis.cause},   {"likely", diagnosis.likely}, {"unsure", diagnosis.unsure},
+          {"passes", diagnosis.passes}, {"when", diagnosis.when},     {"where", to_json(diagnosis.where)}};
 }
 
 std::string to_json(const RunReport& report) {

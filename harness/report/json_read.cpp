@@ -107,6 +107,7 @@ CaseRecord case_from(const Fields& f) {
   }
   if (f.has("varied_from")) record.varied_from = f.count("varied_from");
   record.levels = levels_from_hex(f.text_or_empty("levels"));
+  record.drawn_levels = levels_from_hex(f.text_or_empty("drawn_levels"));
   Verdict& verdict = record.result.verdict;
   verdict.cannot_emulate = f.flag("cannot_emulate");
   if (f.has("power")) {

@@ -25,6 +25,7 @@ struct CaseRecord {
   std::string replay;                  // the command, if the record was read from a report
   std::optional<int64_t> varied_from;  // the case that this one is a variation of. Then no seed gives it
   LevelSet levels;                     // if its run counts combinations
+  LevelSet drawn_levels;               // those of its spec, if the case lacks some of them
 
   bool is_new_failure() const { return result.verdict.failed() && known.empty(); }
 

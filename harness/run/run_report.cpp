@@ -38,11 +38,14 @@ std::map<std::string, int64_t> OperationReport::coverage() const {
 CombinationCounts OperationReport::combinations() const {
   std::vector<LevelSet> passed;
   std::vector<LevelSet> others;
+  std::vector<Shortfall> shortfalls;
   for (const CaseRecord& record : cases) {
-    if (!record.result.is_empty)
-      (record.result.verdict.outcome == Outcome::pass ? passed : others).push_back(record.levels);
+    if (record.result.is_empty) continue;
+    (record.result.verdict.outcome == Outcome::pass ? passed : others).push_back(record.levels);
+    if (record.drawn_levels.any())
+      shortfalls.push_back({record.drawn_levels, record.drawn_levels & ~record.levels});
   }
-  return possible.count(passed, others);
+  return possible.count(passed, others, shortfalls);
 }
 
 std::string OperationReport::shared() const {

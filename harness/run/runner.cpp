@@ -13,6 +13,7 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "harness/backend/processor_name.h"
+#include "harness/generate/case_drawer.h"
 #include "harness/locate/locate.h"
 #include "harness/run/baseline_run.h"
 #include "harness/run/case_pool.h"
@@ -141,7 +142,11 @@ class OperationRun {
       if (task.parent) record.varied_from = task.parent->index;
       if (result.verdict.failed()) record.saved = options_.out / source_.file_name(index);
       if (const KnownFailure* known = excuse_for(result)) record.known = known->reason;
-      if (levels_) record.levels = levels_->of(result.setting_values);
+      if (levels_) {
+        record.levels = levels_->of(result.setting_values);
+        const LevelSet drawn = levels_->of(spec.value().origin->choices);
+        if ((drawn & ~record.levels).any()) record.drawn_levels = drawn;
+      }
       return record;
     };
     std::vector<EmulatedWork> work;  // of the calls before shrinking
