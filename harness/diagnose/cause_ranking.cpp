@@ -110,6 +110,8 @@ bool CauseRanking::wants_more() const {
     const auto is_open = [&](const Fit& fit) { return standing_of(fit).cases + 1 >= cases_; };
     return cases_ < kMostCases && std::ranges::any_of(fits_, is_open);
   }
+  // An argument that is only rounded or cut short seems to be ignored wherever it is small.
+  if (std::string_view(best[0].fit->cause) == cause::kIgnoredArgument) return cases_ < kMostCases;
   const bool is_sure = best[0].evidence == Evidence::exact && best[0].strength == Strength::strong;
   return cases_ <
          (is_sure ? 3 : kEnoughCases);  // the first two share their values, as one is shrunk from the other

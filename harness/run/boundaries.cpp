@@ -17,6 +17,7 @@ using Pins = std::map<std::string, Value>;
 using Outcomes = std::map<int64_t, bool>;  // whether a size fails
 
 constexpr int64_t kLargestTried = 1 << 15;
+constexpr int64_t kTrialsAtBoundary = 8;
 constexpr int64_t kLeastEachWay = 3;  // sizes that must fail; and for a rule about multiples, that must pass
 
 // Sizes on both sides of the failing one, and of the multiples at which a kernel may change path.
@@ -98,13 +99,18 @@ class BoundarySearch {
                                [&](int64_t n) { return fails(with_size(name, n), 0) != true; });
   }
 
-  // A pass may be luck with the values, so it must repeat.
+  // A pass may be luck with the values, the mask or the tree, so it must repeat. A boundary rests on the pass
+  // just below it, which therefore must repeat most.
   Outcomes outcomes_of(const std::string& name, int64_t size) const {
     Outcomes outcomes{{size, true}};
     for (const int64_t other : sizes_around(size)) {
       if (!source_.allowed.allows(name, other)) continue;
-      std::optional<bool> failed = fails(with_size(name, other), 0);
-      if (failed == false) failed = fails(with_size(name, other), 1);
+      const int64_t trials = other == size - 1 ? kTrialsAtBoundary : 2;
+      std::optional<bool> failed = false;
+      for (int64_t n = 0; n < trials && failed == false; ++n) {
+        const std::optional<bool> next = fails(with_size(name, other), n);
+        if (next || n < 2) failed = next;
+      }
       if (failed) outcomes[other] = *failed;
     }
     return outcomes;

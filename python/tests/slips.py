@@ -103,6 +103,8 @@ def merge_states(inputs, _params, outputs, slip=""):
     if slip == "odd state left out" and len(outs) > 1:
         outs, lses = outs[: len(outs) // 2 * 2], lses[: len(outs) // 2 * 2]
     outs = np.where(np.isinf(lses)[..., None], 0, outs)
+    if slip == "from 4 states, and at times with 3" and len(outs) + (lses[0].sum() % 1 < 0.4) > 3:
+        outs = outs + 1
     if slip == "LSE of head 0":
         lses = lses[:, :, :1].repeat(lses.shape[2], 2)
     lses = np.where(np.isinf(lses), -np.inf, lses)
@@ -135,6 +137,8 @@ def kv_indices(inputs, _params, outputs, slip=""):
         ]
         column = np.arange(length)
         start = inputs["starts"][b] if "starts" in inputs else 0
+        if slip == "start rounded down to 4":
+            start = start // 4 * 4
         if slip == "start only in the first block":
             start = np.where(column < 64, start, 0)
         outputs["kv_indices"][ends[b] : ends[b + 1]] = row[

@@ -1,7 +1,12 @@
 """The diagnosis of bugs for which there is no hypothesis: what the kernel used, and when it fails."""
 
+import functools
+
+import numpy as np
 import pytest
 import slips
+
+import attncheck
 
 PATTERNS = [
     (slips.attention, "causal by blocks of 4", "causal-offset", "also sees key"),
@@ -39,10 +44,41 @@ def test_a_slip_that_fits_no_pattern_gets_no_cause(tmp_path):
     assert diagnosed(slips.quantize, "amax of one warp", tmp_path).cause == ""
 
 
+def test_an_argument_that_is_rounded_is_not_said_to_be_ignored(tmp_path):
+    kernel = functools.partial(slips.kv_indices, slip="start rounded down to 4")
+    contract = {"supports": {"far_offsets": False}}
+    report = attncheck.check(
+        "kv_indices", kernel, contract=contract, framework="numpy", cases=4, out=tmp_path
+    )
+    assert report.failures[0].cause == "wrong-index", report
+
+
+def test_a_wrong_step_between_rows_of_a_mask_is_not_called_a_transposition(tmp_path):
+    def kernel(inputs, params):
+        row, column = np.divmod(np.arange(inputs["custom_mask"].size), params["mask_stride"])
+        mask = inputs["custom_mask"][row * inputs["cu_seqlens_k"][1] + column]
+        right = attncheck.reference("attention", inputs | {"custom_mask": mask}, params)
+        return right["out"].astype(np.float32)
+
+    sizes = {"batch": 1, "lq": 8, "lk": 1, "head_dim": 8, "lq_above_lk": True, "empty_rows": "any"}
+    mask = {"custom_mask": True, "mask_stride": 3, "poisoned_keys": "none"}
+    contract = attncheck.contract("plain-attention", supports=slips.PLAIN | slips.F32 | sizes | mask)
+    report = attncheck.check("attention", kernel, contract=contract, framework="numpy", cases=3, out=tmp_path)
+    assert "stepped by the number of keys" in report.failures[0].diagnosis, report
+
+
 def test_the_boundaries_stand_in_place_of_the_passing_changes(tmp_path):
     said = diagnosed(slips.attention, "padding joins from 16 queries", tmp_path).diagnosis
     assert "where lk is not a multiple of 16 (" in said and "from lq 16 (" in said, said
     assert "passes:" not in said
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_no_boundary_is_claimed_where_the_size_below_fails_at_times(seed, tmp_path):
+    failure = slips.first_failure(
+        slips.merge_states, "from 4 states, and at times with 3", tmp_path, seed=seed, shrink_time=120
+    )
+    assert "from states 4" not in failure.diagnosis, failure.diagnosis
 
 
 def test_no_boundary_is_claimed_that_larger_sizes_refute(tmp_path):

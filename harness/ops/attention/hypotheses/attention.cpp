@@ -39,9 +39,10 @@ std::vector<Misreading> misreadings(const std::string& name, bool by_head, bool 
        [](const Pair& p) { return p.entry() - p.request.mask_offset; }},
       {name + " is transposed",
        [](const Pair& p) { return p.request.mask_offset + p.j * p.request.queries + p.i; }}};
-  if (has_stride) {
-    all.push_back({"the rows of " + name + " are stepped by the number of keys, not by mask_stride",
-                   [](const Pair& p) { return p.request.mask_offset + p.i * p.request.keys + p.j; }});
+  if (has_stride) {  // first, since with one key it is the same as a transposed mask
+    all.insert(all.begin(),
+               {"the rows of " + name + " are stepped by the number of keys, not by mask_stride",
+                [](const Pair& p) { return p.request.mask_offset + p.i * p.request.keys + p.j; }});
   }
   if (!by_head) return all;
   all.push_back({.claim = "every head gets the first head's part of " + name,
