@@ -13,18 +13,18 @@ void ignored_arguments(HypothesisTester& tester) {
   const Case& c = tester.c();
   for (const auto& input : c.inputs) {
     const std::string& name = input.first;
-    tester.as_if({cause_of_misreading(name), name + " is ignored", "the output is right without it"},
+    tester.as_if({cause_of_misreading(c, name), name + " is ignored", "the output is right without it"},
                  [&](Case& other, Contract& /*terms*/) { other.inputs.erase(name); });
   }
   for (const auto& param : c.params) {
     const std::string& name = param.first;
     if (name == "axes") continue;  // it changes only the report
     if (const bool* flag = std::get_if<bool>(&param.second)) {
-      tester.as_if_param({cause_of_misreading(name), name + " is not heeded",
+      tester.as_if_param({cause_of_misreading(c, name), name + " is not heeded",
                           fmt::format("the output matches {} {}", name, !*flag)},
                          name, !*flag);
     } else {
-      tester.as_if({cause_of_misreading(name), name + " is ignored", "the output matches its default"},
+      tester.as_if({cause_of_misreading(c, name), name + " is ignored", "the output matches its default"},
                    [&](Case& other, Contract& /*terms*/) { other.params.erase(name); });
     }
   }

@@ -52,7 +52,7 @@ std::string subscripted(const std::string& name, int rank, int axis, const std::
 
 bool is_descale(const std::string& name) { return name.ends_with("descale") || name.ends_with("_scale"); }
 
-cause::Name cause_of_misreading(const std::string& name) {
+cause::Name cause_of_misreading(const Case& c, const std::string& name) {
   static const std::map<std::string, cause::Name> own{
       {"sinks", cause::kSinkMissing},       {"alibi_slopes", cause::kAlibi},
       {"custom_mask", cause::kMask},        {"softcap", cause::kSoftcap},
@@ -61,6 +61,8 @@ cause::Name cause_of_misreading(const std::string& name) {
       {"temperature", cause::kScale},       {"format", cause::kFp8Format},
       {"pow2_scale", cause::kScaleRounded}, {"bias", cause::kMask},
       {"top_left", cause::kTopLeft}};
+  if (name == "bias" && c.inputs.contains("logits"))
+    return cause::kIgnoredArgument;  // a sampler's is no mask
   if (const auto found = own.find(name); found != own.end()) return found->second;
   return is_descale(name) ? cause::kDescale : cause::kIgnoredArgument;
 }
@@ -80,7 +82,7 @@ cause::Name cause_of_wrong_index(const Case& c, const std::string& name, int axi
   }
   const bool has_own =
       is_descale(name) || name == "alibi_slopes" || name == "custom_mask" || (has_queries && name == "bias");
-  return has_own ? cause_of_misreading(name) : cause::kWrongIndex;
+  return has_own ? cause_of_misreading(c, name) : cause::kWrongIndex;
 }
 
 }  // namespace attncheck

@@ -34,7 +34,7 @@ std::string subscripted(const std::string& name, int rank, int axis, const std::
 bool is_descale(const std::string& name);
 
 // The cause if an input or parameter is ignored or misapplied, and if an input is read at another index.
-cause::Name cause_of_misreading(const std::string& name);
+cause::Name cause_of_misreading(const Case& c, const std::string& name);
 cause::Name cause_of_wrong_index(const Case& c, const std::string& name, int axis);
 
 }  // namespace attncheck

@@ -64,7 +64,7 @@ class InputSearch {
                            const std::function<double(double, int64_t)>& change) {
       attempt(cause, name_ + words, [&] { return mapped(input_, change); });
     };
-    const cause::Name own = name_ == "sinks" ? cause::kWrongSink : cause_of_misreading(name_);
+    const cause::Name own = name_ == "sinks" ? cause::kWrongSink : cause_of_misreading(tester_.c(), name_);
     const bool is_index = input_.dtype == DType::i32 || input_.dtype == DType::i64;
     if (!is_index && !is_real(input_.dtype)) return;
     taken(own, " is taken as 0", [](double /*x*/, int64_t /*i*/) { return 0.0; });

@@ -63,7 +63,7 @@ void make_neutral(HypothesisTester& tester, const std::string& name) {
   if (!kernel.passes(with(values->neutral)) || !kernel.fails(with(values->lower)) ||
       !kernel.fails(with(values->higher)))
     return;
-  tester.accept({name == "sinks" ? cause::kWrongSink : cause_of_misreading(name), claim,
+  tester.accept({name == "sinks" ? cause::kWrongSink : cause_of_misreading(tester.c(), name), claim,
                  fmt::format("the case passes once that is {}, and fails at other values", values->words),
                  Evidence::circumstantial},
                 if_plainly_wrong(tester, Strength::strong));
