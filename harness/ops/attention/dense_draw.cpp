@@ -54,6 +54,7 @@ void draw_mask(AttentionSpec& s, Draw& d) {
   if (wants_one && s.mask == Mask::none && allowed.allows("custom_mask", true) &&
       (d.chance(0.25) || !allowed.allows("head_mask", false))) {
     s.mask = draw_pattern(d);
+    d.require("custom_mask", true);
     s.mask_dtype = dtype_named(d.choice("mask_dtype", {{"u8", 1}, {"bool", 1}}));
   }
   s.head_mask = d.flag_if(s.mask != Mask::none, "head_mask", 0.5);
