@@ -187,7 +187,8 @@ class CommandLine {
     seconds(app, "--timeout",
             "A longer call is a hang; default 60, or 600 if emulated or at full size on the host",
             run_.timeout);
-    seconds(app, "--shrink-time", "For each failure, and as long again for each part of its diagnosis; default 10",
+    seconds(app, "--shrink-time",
+            "For each failure, and as long again for each part of its diagnosis; default 10",
             run_.shrink_time, 0);
     number(app, "--jobs", "Cases at once; default " + usual_jobs, run_.jobs, 1, 256);
   }
