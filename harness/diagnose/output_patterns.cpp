@@ -306,7 +306,8 @@ class WrongOutput {
       }
       const double factor = given_[largest] / right_[largest];
       for (int64_t i = first; i < first + width; ++i) {
-        if (given_[i] != right_[i] && !(factor > 0 && is_near(given_[i] / factor, right_[i]))) return;
+        const bool is_scaled = factor > 0 && is_near(given_[i] / factor, right_[i]);
+        if (given_[i] != right_[i] && !is_scaled) return;
       }
     }
     claim(cause::kOutputScale, fmt::format("each wrong row of {} is off by a factor of its own", name_));

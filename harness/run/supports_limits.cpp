@@ -95,9 +95,10 @@ SettingLimits limits_against(const Setting& setting, size_t index, SettingCode c
 }
 
 // For refusals that no single value explains: the limit that excludes most of them, at the least cost in
-// cases that the kernel took. It excludes no faulty case.
+// cases that the kernel took. It excludes no faulty case. Questions gather at the edge of an earlier cut, so
+// moving that edge may cost most of the cases.
 std::optional<SettingLimit> cut_through(const Settings& settings, const TriedCases& refused,
-                                        const TriedCases& kept) {
+                                        const TriedCases& kept, const SettingLimits& cuts) {
   TriedCases faulty = kept;
   std::erase_if(faulty, [](const TriedCase* c) { return c->answer != KernelAnswer::faulty; });
   const TriedCases some(refused.begin(), refused.begin() + std::min(refused.size(), kRefusalsToCutBy));
@@ -109,7 +110,8 @@ std::optional<SettingLimit> cut_through(const Settings& settings, const TriedCas
         if (count_excluded(limit, faulty) > 0) continue;
         const double gain = static_cast<double>(count_excluded(limit, refused)) / std::ssize(refused);
         const double loss = static_cast<double>(count_excluded(limit, kept)) / std::ssize(kept);
-        if (loss > 0.75 * gain) continue;  // it hardly tells refusals from other cases
+        const bool moves_a_cut = gain == 1 && std::ranges::count(cuts, index, &SettingLimit::setting) > 0;
+        if (loss > 0.75 * gain && !moves_a_cut) continue;  // it hardly tells refusals from other cases
         const double score = gain - loss / 2;
         if (score <= best_score) continue;
         best = limit;
@@ -351,11 +353,11 @@ SettingLimits fit_limits(const Settings& settings, const std::vector<TriedCase>&
     for (auto limit = limits.rbegin(); limit != limits.rend(); ++limit)
       std::erase_if(unexplained, [&](const TriedCase* c) { return limit->excludes(*c); });
     if (unexplained.empty()) return one_for_each_setting(without_redundant(limits, refused));
-    const std::optional<SettingLimit> cut =
-        cuts.size() < kMostCombinations ? cut_through(settings, unexplained, kept) : std::nullopt;
-    if (!cut) return one_for_each_setting(without_redundant(without_cuts, refused));
+    const std::optional<SettingLimit> cut = cut_through(settings, unexplained, kept, cuts);
+    if (cut) cuts.push_back(*cut);
+    if (!cut || one_for_each_setting(cuts).size() > kMostCombinations)
+      return one_for_each_setting(without_redundant(without_cuts, refused));
     std::erase_if(kept, [&](const TriedCase* c) { return cut->excludes(*c); });
-    cuts.push_back(*cut);
     limits = harmless_limits(settings, kept);
     limits.insert(limits.end(), cuts.begin(), cuts.end());
   }

@@ -346,7 +346,7 @@ class LimitSearch {
     return !answer || (*answer == KernelAnswer::refused && excludes(limits_, cases_.back())) || refit();
   }
 
-  // With the run's own seed and size, these are the cases that the user will meet under the new contract.
+  // With the run's own size, these are like the cases that the user will meet under the new contract.
   bool verify() {
     const auto answer = try_case(next_index_++ % run_length_, {}, [&] { return within(limits_); });
     ++in_a_row_;

@@ -1,4 +1,6 @@
 // The reports of a run, and the list of known failures.
+#include <fmt/core.h>
+
 #include "core/json.h"
 #include "harness/run/known_failures.h"
 #include "property_tests/support/support.h"

@@ -49,7 +49,8 @@ def test_a_failure_is_shrunk_saved_and_replayed():
     assert "merges.py:wrong" in str(report)
     (again,) = attncheck.replay(failure.path, merges.wrong).failures
     assert (again.kind, again.case, again.path) == (failure.kind, failure.case, failure.path)
-    assert failure.diagnosis.startswith(again.diagnosis)  # only shrinking finds what the case passes with
+    assert failure.diagnosis.splitlines()[0] == again.diagnosis.splitlines()[0]
+    assert (failure.cause, again.cause) == ("constant-offset", "")  # a pattern needs several failures
     assert attncheck.replay(failure.path, merges.right).passed
 
 

@@ -145,7 +145,7 @@ def test_one_unsupported_instruction_leaves_the_run_undecided(run):
     ran = run("unsupported", "--cases", 20, "--json", "run.json")
     counts = report()["counts"]
     assert ran.returncode == 3 and "tex" in ran.stdout, ran.stdout
-    assert counts["fail"] == 0 and 0 < counts["skip"] < counts["pass"]
+    assert counts["fail"] == 0 and 0 < counts["skip"] <= counts["pass"]  # not most, which is undecided anyway
 
 
 def test_a_spent_budget_names_a_race_that_came_first(run):

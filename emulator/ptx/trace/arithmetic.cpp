@@ -137,7 +137,7 @@ void WarpTrace::follow_floating() {
 // B.
 NumberTag WarpTrace::follow_sum(int row, int column, Type a, Type b, Number sum, double result) {
   const int in_word = 4 / element_bytes(a);
-  for (int k = 0; k < 8 * in_word && !(std::isnan(sum.value) && sum.tag.story != 0); ++k) {
+  for (int k = 0; k < 8 * in_word && (!std::isnan(sum.value) || sum.tag.story == 0); ++k) {
     const int word = k / in_word;
     const Number left = number_in(row / 8 + word / 4 * 2, row % 8 * 4 + word % 4, a, k % in_word);
     const Number right = number_in(4 + word / 4, column * 4 + word % 4, b, k % in_word);

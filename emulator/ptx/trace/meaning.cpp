@@ -97,7 +97,7 @@ Meaning meaning_of_part(Meaning meaning, std::span<const Instruction> statement,
     meaning.operation = is_last ? Operation::add : Operation::mul;
   } else if (meaning.family == Family::bits && inputs == 1 && statement.size() > 1 &&
              instruction.run != move_handler(instruction.operands[0].is_wide()) &&
-             !(meaning.opcode == "mov" && index == 0)) {
+             (meaning.opcode != "mov" || index != 0)) {
     meaning.operation = Operation::other;  // the upper part of an unpacking, or an extension of a byte
   }
   if ((meaning.family == Family::select && inputs != 3) ||
