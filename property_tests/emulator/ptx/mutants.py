@@ -11,7 +11,7 @@ from collections import defaultdict
 
 # Some barriers stand next to another, so that each guards a function against any caller.
 LEAST_SHARE_CAUGHT = {"attention": 0.75, "mla_decode": 0.7, "topk": 0.65}
-CASES = 12
+CASES = 30
 
 
 def fates_of_mutants(program: str, backend: str, operation: str) -> dict[str, set[str]]:
