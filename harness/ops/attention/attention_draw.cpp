@@ -23,6 +23,11 @@ constexpr double kPathShare = 1.0 / 3;
 // features with large sizes far more often than chance would, and would otherwise take half as long again.
 constexpr double kUsualShare = 1.0 / 3;
 
+// Kernels have a path of their own for attention with no mask, as in an encoder. It needs several features
+// off and many queries, which the plan brings together about once a run. So from this case on, every 14th is
+// of that kind. The planner leaves those indices as they were drawn, and a short run keeps its small cases.
+constexpr int64_t kFirstEncoderCase = 63;
+
 // Pins can take a case past those caps, but not past this: 8 GB in 16 bits, in each of several copies.
 constexpr double kMostPinnedNumbers = 4e9;
 
@@ -166,8 +171,13 @@ class SpecDrawer {
   }
 
   void draw_features() {
-    s_.causal = !plain_ || d_.flag("causal", 0.6);
+    is_encoder_ = plain_ && context_.index >= kFirstEncoderCase && is_due(context_, 14, 7) &&
+                  d_.given().batch == nullptr && allows("causal", false);
+    s_.causal = !plain_ || d_.flag("causal", is_encoder_ ? 0 : 0.6);
     settings_of<AttentionSpec>().draw(s_, d_, context_);
+    // With no mask to hide a tile's padding, a softcap can bring it back. A low one shows that.
+    if (is_encoder_ && s_.softcap == 0 && allows("softcap", 1.5) && d_.chance(0.5))
+      require("softcap", s_.softcap = 1.5);
     if (d_.given().scale > 0) {
       s_.scale_factor = d_.given().scale * std::sqrt(static_cast<double>(s_.head_dim));
     } else if (d_.flag("custom_scale", 0.3)) {
@@ -176,14 +186,14 @@ class SpecDrawer {
     s_.negative_scale = d_.flag("negative_scale", 0.06);
     if (s_.negative_scale) d_.require("custom_scale", true);
     // Sinks and positions are where the paths go wrong, so they have more of both.
-    const Draw::Weighted slopes{{"none", is_long_sum() ? kSurely
-                                         : plain_      ? 86
-                                                       : 36},
+    const Draw::Weighted slopes{{"none", is_long_sum() || is_encoder_ ? kSurely
+                                         : plain_                     ? 86
+                                                                      : 36},
                                 {"head", 7},
                                 {"request", 7}};
     if (has("alibi")) s_.alibi = enum_named<Scope>("alibi", d_.choice("alibi", slopes), kScopeNames);
     s_.sinks = d_.flag("sinks", plain_ ? 0.16 : 0.35);
-    if (flag("custom_mask", 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
+    if (flag("custom_mask", is_encoder_ ? 0 : 0.16)) s_.mask = static_cast<Mask>(d_.between(1, 3));
     s_.positions = flag("positions", s_.mask == Mask::tree ? 0.8 : 0.04);
     s_.keep_own_key = !allows("empty_rows", true);
   }
@@ -279,11 +289,13 @@ class SpecDrawer {
     }
     const bool top_left = context_.contract.conventions.causal == CausalCorner::top_left;
     const auto keys_of = [&](int64_t id) {
+      if (is_encoder_ && id == 0 && length_class_ == Length::brief) return length(65, kManyTiles);
       return draw_keys(id == 0 || d_.chance(0.3) ? length_class_ : Length::brief);
     };
     s_.requests = draw_requests(d_, batch, keys_of, [&](int64_t id, int64_t keys) {
       int64_t drawn = std::max<int64_t>(draw_queries(keys, decode_share),
                                         id == 0 && (is_tiled || !has_no_queries(context_)) ? 1 : 0);
+      if (is_encoder_ && id == 0) drawn = std::min(keys, full_ ? 2048 : length(65, 200));
       if (is_cut_ && id == 0) drawn = std::max(drawn, std::min(keys, length(2, 300)));
       if (s_.positions || (s_.keep_own_key && may_hide_keys()) || !d_.allowed().allows("lq_above_lk", true))
         drawn = std::min(drawn, keys);
@@ -379,7 +391,8 @@ class SpecDrawer {
       longest = std::max(longest, request.keys);
       square = square && request.queries == request.keys;
     }
-    const double weight = square || context_.contract.conventions.causal != CausalCorner::top_left ? 1 : 0;
+    const bool is_aligned = square || context_.contract.conventions.causal != CausalCorner::top_left;
+    const double weight = is_aligned && !is_encoder_ ? 1 : 0;
     const auto window = [&] { return d_.chance(0.2) ? d_.between(0, 2) : length(1, longest + 2); };
     s_.window_left = optional("window_left", -1, is_long_sum() ? 0 : 0.25 * weight, window);
     s_.window_right = optional("window_right", -1, (s_.causal ? 0.04 : 0.3) * weight, window);
@@ -411,7 +424,7 @@ class SpecDrawer {
     const AllowedSettings& allowed = d_.allowed();
     const bool keep_square = context_.contract.conventions.causal == CausalCorner::top_left;
     const auto size = static_cast<size_t>(context_.size);
-    const bool is_large = length_class_ == Length::long_context || is_due(context_, 3, 1);
+    const bool is_large = length_class_ == Length::long_context || is_due(context_, 3, 1) || is_encoder_;
     const double share = !plain_ ? kPathShare : is_large ? 1 : kUsualShare;
     const double most_work = kMostWork[size] * (full_ ? 1 : share);
     for (int attempt = 0; attempt < 400 && !s_.requests.empty() && exceeds(most_work, kMostNumbers[size]);
@@ -507,7 +520,8 @@ class SpecDrawer {
   const DrawContext& context_;
   bool full_;
   bool plain_;
-  bool is_cut_ = false;  // into chunks
+  bool is_encoder_ = false;  // many queries that see every key
+  bool is_cut_ = false;      // into chunks
   Length length_class_ = Length::brief;
   int64_t keys_past_window_ = 0;  // for the first request of that class to take
   AttentionSpec s_;
