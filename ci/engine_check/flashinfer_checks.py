@@ -30,6 +30,8 @@ def _is_wrong_only_in(failed: Failed, rows: Any) -> bool:
     expected, mended = failed.reference(), {name: np.copy(x) for name, x in failed.case.actual.items()}
     mended["out"][rows] = expected["out"][rows]
     mended["lse"][rows] = expected["lse"][rows] / np.log(2)
+    if "alibi_slopes" in failed.case.inputs:  # FlashInfer's LSE then has another offset than the reference's
+        del mended["lse"]
     return failed.passes(mended)
 
 

@@ -294,5 +294,7 @@ def test_a_wrong_answer_among_refusals_is_shrunk_and_shown():
     report = attncheck.check("merge_states", kernel, **options)
     kinds = [failure.kind for failure in report.failures]
     assert kinds.count("error") > 5
-    assert "passes: " in report.failures[kinds.index("wrong")].diagnosis
+    wrong = report.failures[kinds.index("wrong")]
+    assert "passes: " in wrong.diagnosis or "when: " in wrong.diagnosis
+    assert wrong.cause in ("constant-offset", "")  # the offset is no weight of other keys
     assert "\n  wrong   out[" in str(report)

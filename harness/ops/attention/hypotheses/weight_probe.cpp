@@ -54,12 +54,12 @@ class WeightProbe {
     int64_t work = w_.store.problem.tokens * w_.store.problem.heads * std::ssize(own_places());
     for (const Tensor& tensor : w_.store.tensors) work += tensor.numel();
     if (work * (1 + std::ssize(own_places()) / width) <= kMostProbeWork) form_groups();
-    const int64_t calls = 1 + ceil_div(std::ssize(w_.groups), width);
+    const int64_t calls = 2 + ceil_div(std::ssize(w_.groups), width);
     if (w_.groups.empty() || calls > kMostProbeCalls || calls * work > kMostProbeWork) {
       tester_.abstain();
       return std::nullopt;
     }
-    if (!keeps_channels_apart(width)) return std::nullopt;
+    if (!adds_nothing() || !keeps_channels_apart(width)) return std::nullopt;
     for (int64_t first = 0; first < std::ssize(w_.groups); first += width) {
       if (!weigh(first, std::min(width, std::ssize(w_.groups) - first))) return std::nullopt;
     }
@@ -138,6 +138,15 @@ class WeightProbe {
   double read(const Tensor& output, const ProbedRow& row, int64_t channel) const {
     const int64_t token = w_.head->output_row(row.index) / w_.store.problem.heads;
     return output.rank() == 2 ? output.real(token, row.head) : output.real(token, row.head, channel);
+  }
+
+  // What a kernel adds to its output would read as a weight of every key.
+  bool adds_nothing() {
+    for (const Tensor& tensor : w_.store.tensors) tensor.fill(0);
+    const std::optional<Tensors> outputs = call();
+    return outputs && std::ranges::all_of(w_.rows, [&](const ProbedRow& row) {
+             return read(outputs->at("out"), row, 0) == 0;
+           });
   }
 
   // With the same value in every key, each row must be a multiple of that value.
