@@ -7,13 +7,13 @@ namespace {
 
 const Names& names() {
   static const Names all{"f64",  "f32", "f16", "bf16", "e4m3fn", "e4m3fnuz",
-                         "e5m2", "i32", "i64", "u8",   "bool"};
+                         "e5m2", "i32", "i64", "u8",   "bool",   "i8"};
   return all;
 }
 
 const Names& safetensors_names() {
   static const Names all{"F64",     "F32", "F16", "BF16", "F8_E4M3", "F8_E4M3FNUZ",
-                         "F8_E5M2", "I32", "I64", "U8",   "BOOL"};
+                         "F8_E5M2", "I32", "I64", "U8",   "BOOL",    "I8"};
   return all;
 }
 

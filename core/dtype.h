@@ -9,7 +9,7 @@
 namespace attncheck {
 
 // The values are those of attncheck_dtype in the C interface.
-enum class DType : uint8_t { f64, f32, f16, bf16, e4m3fn, e4m3fnuz, e5m2, i32, i64, u8, boolean };
+enum class DType : uint8_t { f64, f32, f16, bf16, e4m3fn, e4m3fnuz, e5m2, i32, i64, u8, boolean, i8 };
 
 constexpr bool is_real(DType dtype) { return dtype <= DType::e5m2; }
 constexpr bool is_fp8(DType dtype) { return dtype >= DType::e4m3fn && dtype <= DType::e5m2; }

@@ -30,6 +30,7 @@ constexpr Spellings kTypeSpellings[] = {
     {"i32", "int32 int32t"},
     {"i64", "int64 int64t long"},
     {"u8", "uint8 uint8t"},
+    {"i8", "int8 int8t"},
     {"bool", "boolean"},
 };
 

@@ -79,6 +79,9 @@ void write_run(DType dtype, std::byte* first, int64_t step, int64_t count, const
     case DType::f64: write_as([](double value) { return value; }); break;
     case DType::i64: write_as([](double value) { return static_cast<int64_t>(value); }); break;
     case DType::i32: write_as([](double value) { return static_cast<int32_t>(value); }); break;
+    case DType::i8:
+      write_as([](double value) { return static_cast<int8_t>(static_cast<int64_t>(value)); });
+      break;
     case DType::u8:
     case DType::boolean: write_as([](double value) { return static_cast<uint8_t>(value); }); break;
     default: with_format(dtype, [&]<DType kType>() { encode_run<kType>(first, step, count, values); });
@@ -189,6 +192,7 @@ double Tensor::read_real(const std::byte* element) const {
 
 int64_t Tensor::read_integer(const std::byte* element) const {
   if (dtype == DType::i32) return load<int32_t>(element);
+  if (dtype == DType::i8) return load<int8_t>(element);
   return dtype == DType::i64 ? load<int64_t>(element) : load<uint8_t>(element);
 }
 

@@ -1,4 +1,5 @@
-add_executable(attncheck-counts counted_backend.cpp limits.cpp main.cpp subjects.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(attncheck-counts ${sources})
 target_link_libraries(attncheck-counts PRIVATE attncheck_workloads attncheck_worker attncheck_emulator_device)
 target_compile_options(attncheck-counts PRIVATE ${no_optimize})
 unity_build(attncheck-counts)

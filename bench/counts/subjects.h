@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/workloads.h"
 #include "core/case_file.h"
 
 namespace attncheck::bench {
@@ -24,6 +25,19 @@ struct Subject {
   int64_t multiply_adds;  // that must be done
 };
 
+constexpr int kSlices = 32;
+
+struct Totals {
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t table_bytes = 0;
+};
+
+Totals totals_of(const Requests& requests, int64_t page_size);
+
+std::vector<Subject> attention_subjects();
+std::vector<Subject> mla_subjects();
+std::vector<Subject> indexer_subjects();
 std::vector<Subject> subjects();
 
 }  // namespace attncheck::bench

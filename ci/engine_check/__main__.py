@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import attncheck
-from engine_check import flashinfer_checks, sglang_checks, vllm_checks
+from engine_check import flashinfer_checks, paths, sglang_checks, vllm_checks
 from engine_check.check import Check, Failed
 
-CHECKS = vllm_checks.CHECKS | sglang_checks.CHECKS | flashinfer_checks.CHECKS
+CHECKS = vllm_checks.CHECKS | sglang_checks.CHECKS | flashinfer_checks.CHECKS | paths.CHECKS
 UNEXPLAINED = "UNEXPLAINED"
 
 

@@ -35,7 +35,8 @@ typedef enum attncheck_dtype {
   ATTNCHECK_I32 = 7,
   ATTNCHECK_I64 = 8,
   ATTNCHECK_U8 = 9,
-  ATTNCHECK_BOOL = 10
+  ATTNCHECK_BOOL = 10,
+  ATTNCHECK_I8 = 11
 } attncheck_dtype;
 
 /* The values are DLPack's. */

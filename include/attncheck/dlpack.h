@@ -12,7 +12,7 @@
 /* The codes are numbers because DLPack names bool only from 0.8, and FP8 from 1.1. */
 static inline DLDataType attncheck_dlpack_dtype(attncheck_dtype dtype) {
   static const DLDataType types[] = {{2, 64, 1}, {2, 32, 1}, {2, 16, 1}, {4, 16, 1}, {10, 8, 1}, {11, 8, 1},
-                                     {12, 8, 1}, {0, 32, 1}, {0, 64, 1}, {1, 8, 1},  {6, 8, 1}};
+                                     {12, 8, 1}, {0, 32, 1}, {0, 64, 1}, {1, 8, 1},  {6, 8, 1},  {0, 8, 1}};
   return types[dtype];
 }
 
@@ -34,7 +34,7 @@ static inline DLTensor attncheck_to_dlpack(const attncheck_tensor* tensor) {
 static inline attncheck_status attncheck_from_dlpack(const DLTensor* given, const char* name,
                                                      int64_t* strides, attncheck_tensor* tensor) {
   const int device = (int)given->device.device_type;
-  int dtype = ATTNCHECK_BOOL;
+  int dtype = ATTNCHECK_I8;
   int64_t compact = 1;
   for (; dtype >= 0; --dtype) {
     const DLDataType type = attncheck_dlpack_dtype((attncheck_dtype)dtype);

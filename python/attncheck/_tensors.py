@@ -30,6 +30,7 @@ _TYPES = {
     "i64": ("int64", 8),
     "u8": ("uint8", 1),
     "bool": ("bool", 1),
+    "i8": ("int8", 1),
 }
 _OUR_NAMES = {theirs: ours for ours, (theirs, _) in _TYPES.items()}
 _INTEGER_NAMES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}

@@ -19,7 +19,9 @@ int round_trip(DLTensor* given) {
   return tensor.dtype;
 }
 """
-TYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 int32 int64 uint8 bool"
+TYPES = (
+    "float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 int32 int64 uint8 bool int8"
+)
 
 
 def test_tensors_survive_a_round_trip():

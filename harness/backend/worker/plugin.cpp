@@ -15,8 +15,7 @@
 namespace attncheck {
 namespace {
 
-static_assert(static_cast<int>(DType::e5m2) == ATTNCHECK_E5M2 &&
-              static_cast<int>(DType::boolean) == ATTNCHECK_BOOL);
+static_assert(static_cast<int>(DType::e5m2) == ATTNCHECK_E5M2 && static_cast<int>(DType::i8) == ATTNCHECK_I8);
 
 // An error that a backend returns for a call's arguments, and not for a fault of its device.
 struct RefusedCall : BackendFailure {
