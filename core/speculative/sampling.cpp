@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/indices.h"
 
 namespace attncheck {
 namespace {
@@ -12,11 +13,18 @@ Coins read_coins(Arguments& in, const Params& params, int64_t batch, Axis each) 
   if (!params.contains("seed")) {
     if (!in.has("coins"))
       reject("input 'coins' is missing; a kernel that draws its own takes parameter 'seed'");
-    return {in.tensor("coins", {DType::f32}, {{"B", batch}, each}),
-            in.tensor("final_coins", {DType::f32}, {{"B", batch}})};
+    Coins given{in.tensor("coins", {DType::f32}, {{"B", batch}, each})};
+    if (!in.has("noise")) {
+      given.final_coins = in.tensor("final_coins", {DType::f32}, {{"B", batch}});
+    } else if (in.has("final_coins")) {
+      reject("input 'noise' replaces 'final_coins', but the case has both");
+    }
+    return given;
   }
   if (in.has("coins") || in.has("final_coins"))
     reject("parameter 'seed' is for a kernel that draws its own coins, but the case gives them as inputs");
+  if (in.has("noise"))
+    reject("parameter 'seed' is for a kernel that draws its own random numbers, but the case gives 'noise'");
   return {{}, {}, in.integer("seed", 0, 0)};
 }
 
@@ -30,6 +38,15 @@ void expect_coin(const Tensor& coins, const Shape& index) {
   const double coin = index.size() == 1 ? coins.real(index[0]) : coins.real(index[0], index[1]);
   if (std::isnan(coin) || coin < 0 || coin >= 1)
     reject("{}{} is {:.9g}, but a coin must be in [0,1)", coins.name, to_string(index), coin);
+}
+
+void expect_noise(const Tensor& noise, int64_t request) {
+  std::vector<double> values(noise.shape[1]);
+  noise.read_row(noise.at(request), values.data());
+  for (int64_t x = 0; x < noise.shape[1]; ++x) {
+    if (!std::isfinite(values[x])) reject_non_finite(noise.name, {request, x}, values[x]);
+    if (values[x] <= 0) reject("noise[{},{}] is {:g}, but must be above 0", request, x, values[x]);
+  }
 }
 
 void expect_probabilities(const Tensor& probs, int64_t request, int64_t row) {
@@ -102,31 +119,61 @@ void VerifySamplingArgs::check_values() const {
 }
 
 VerifyChainArgs VerifyChainArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, {"draft_tokens", "target_probs", "draft_probs", "coins", "final_coins"},
-               {"seed"});
+  Arguments in(inputs, params,
+               {"draft_tokens", "target_probs", "draft_probs", "coins", "final_coins", "draft_lens", "greedy",
+                "noise", "bonus_tokens"},
+               {"seed", "rule"});
   VerifyChainArgs a;
   a.target_probs = read_target(in, "S+1");
   const Axis batch{"B", a.batch()};
   const Axis steps{"S", a.steps()};
+  const Axis vocab{"V", a.vocab()};
   static_cast<Coins&>(a) = read_coins(in, params, a.batch(), steps);
-  a.draft_probs = in.optional_tensor("draft_probs", {DType::f32}, {batch, steps, {"V", a.vocab()}});
-  if (in.has("draft_tokens") || a.given() || !a.draft_probs)
+  a.draft_probs = in.optional_tensor("draft_probs", {DType::f32}, {batch, steps, vocab});
+  if (in.has("draft_tokens") || a.given() || !a.draft_probs || in.has("greedy"))
     a.draft_tokens = in.tensor("draft_tokens", kIndexTypes, {batch, steps});
+  a.draft_lens = in.optional_tensor("draft_lens", kIndexTypes, {batch});
+  a.greedy = in.optional_tensor("greedy", kMaskTypes, {batch});
+  a.noise = in.optional_tensor("noise", {DType::f32}, {batch, vocab});
+  a.bonus_tokens = in.optional_tensor("bonus_tokens", kIndexTypes, {batch});
+  if (params.contains("rule") && in.choice("rule", "token", kAcceptanceRules) == "block")
+    a.rule = AcceptanceRule::block;
   a.params = in.filled();
   return a;
 }
 
+int64_t VerifyChainArgs::draft_len(int64_t request) const {
+  return draft_lens ? checked_entry(*draft_lens, "a number of drafts", 0, steps(), request) : steps();
+}
+
+int64_t VerifyChainArgs::drafts(int64_t request) const {
+  const int64_t offered = draft_len(request);
+  for (int64_t s = 0; draft_tokens && s < offered; ++s) {
+    if (draft_tokens->integer(request, s) == -1) return s;
+  }
+  return offered;
+}
+
 void VerifyChainArgs::check_values() const {
-  const int64_t requests = distinct_requests(*this, {target_probs, draft_probs});
+  const int64_t requests = distinct_requests(*this, {target_probs, draft_probs, draft_lens, greedy});
   for (int64_t b = 0; b < batch(); ++b) {
-    for (int64_t s = 0; s < steps(); ++s) {
-      if (draft_tokens) expect_token(*draft_tokens, b, s, vocab());
-      if (given()) expect_coin(*coins, {b, s});
+    const int64_t count = drafts(b);
+    if (!given() && count != drafts(0)) {
+      reject(
+          "draft_tokens[{}] has {} and draft_tokens[0] has {}, but with 'seed' the batch must repeat one "
+          "request",
+          b, count_of(count, "draft"), drafts(0));
     }
-    if (given()) expect_coin(*final_coins, {b});
-    for (int64_t s = 0; b < requests && s <= steps(); ++s) {
+    for (int64_t s = 0; s < count; ++s) {
+      if (draft_tokens) expect_token(*draft_tokens, b, s, vocab());
+      if (given() && !is_greedy(b)) expect_coin(*coins, {b, s});
+    }
+    if (has_bonus(b)) checked_entry(*bonus_tokens, "a token", 0, vocab() - 1, b);
+    if (final_coins && draws(b)) expect_coin(*final_coins, {b});
+    if (noise && draws(b)) expect_noise(*noise, b);
+    for (int64_t s = 0, rows = b < requests ? target_rows(b) : 0; s < rows; ++s) {
       expect_probabilities(target_probs, b, s);
-      if (draft_probs && s < steps()) expect_probabilities(*draft_probs, b, s);
+      if (draft_probs && s < count && !is_greedy(b)) expect_probabilities(*draft_probs, b, s);
     }
   }
   if (!draft_probs) distinct_requests(*this, {draft_tokens});

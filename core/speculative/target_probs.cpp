@@ -60,12 +60,14 @@ void TargetLogits::check_row(int64_t request, int64_t node) const {
 }
 
 TargetProbsArgs TargetProbsArgs::read(const Tensors& inputs, const Params& params) {
-  const Arguments in(inputs, params, {"logits", "bias", "vocab_mask", "temperature", "top_k", "top_p"}, {});
+  const Arguments in(inputs, params,
+                     {"logits", "bias", "vocab_mask", "temperature", "top_k", "top_p", "min_p"}, {});
   const TargetLogits target = TargetLogits::read(in);
   const Axes each_request{{"B", target.batch()}};
   return {target, in.tensor("temperature", {DType::f32}, each_request),
           in.optional_tensor("top_k", kIndexTypes, each_request),
-          in.optional_tensor("top_p", {DType::f32}, each_request)};
+          in.optional_tensor("top_p", {DType::f32}, each_request),
+          in.optional_tensor("min_p", {DType::f32}, each_request)};
 }
 
 void TargetProbsArgs::check_values() const {
@@ -74,6 +76,8 @@ void TargetProbsArgs::check_values() const {
     if (temperature.real(b) < 0)
       reject("temperature[{}] is {:g}, but must be at least 0", b, temperature.real(b));
     if (top_p && !(top_p->real(b) > 0)) reject("top_p[{}] is {:g}, but must be above 0", b, top_p->real(b));
+    if (const double share = min_p ? min_p->real(b) : 0; std::isnan(share) || share < 0 || share > 1)
+      reject("min_p[{}] is {:g}, but must be from 0 to 1", b, share);
     for (int64_t node = 0; node < nodes(); ++node) check_row(b, node);
   }
 }

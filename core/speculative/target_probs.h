@@ -33,6 +33,7 @@ struct TargetProbsArgs : TargetLogits {
   Tensor temperature;           // [B]
   std::optional<Tensor> top_k;  // [B]
   std::optional<Tensor> top_p;  // [B]
+  std::optional<Tensor> min_p;  // [B]
 
   static TargetProbsArgs read(const Tensors& inputs, const Params& params);
   void check_values() const;

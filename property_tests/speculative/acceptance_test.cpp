@@ -46,7 +46,7 @@ TEST(AcceptanceValidation, BadTokensProbabilitiesAndCoinsAreNamed) {
   const Case chain = chain_case({1}, {0.5, 0.5, 1, 0}, {0, 1});
   EXPECT_TRUE(
       refused(with(fork_case(0, 1), "candidates", 2, 3), "candidates[0,2] is 3, but the vocabulary has 3"));
-  EXPECT_TRUE(refused(with(chain, "draft_tokens", 0, -1), "draft_tokens[0,0] is -1"));
+  EXPECT_TRUE(refused(with(chain, "draft_tokens", 0, -2), "draft_tokens[0,0] is -2"));
   EXPECT_TRUE(refused(with(chain, "draft_probs", 1, 0), "draft_probs[0,0] is all 0"));
   for (const Case& c : {fork_case(0, 1), chain}) {
     EXPECT_TRUE(refused(with(c, "target_probs", 1, kNaN), "target_probs[0,0,1] is NaN"));
