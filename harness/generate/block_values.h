@@ -1,4 +1,4 @@
-// Values on their way into FP8, placed where a conversion goes wrong.
+// Values on their way into codes, placed where a conversion goes wrong.
 #pragma once
 
 #include <span>

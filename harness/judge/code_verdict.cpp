@@ -13,25 +13,68 @@ using reference::kEps;
 // it comes from amax instead of from the scale, and the roundings of the product and of the quotient.
 constexpr double kReciprocalError = 8 * kEps;
 
-// Whether some arithmetic that the contract allows gives `code`.
-bool is_allowed(uint32_t code, float x, float scale, const Format& format, bool reciprocal) {
-  const double quotient = x / scale;
-  if (code == encode(format, quotient)) return true;
-  if (std::abs(x) < reference::kTiniest && code == encode(format, std::copysign(0.0, x)))
-    return true;  // flushed
+// For the KV caches with their own scales: up to three such reciprocals, and four roundings.
+constexpr double kChainError = 16 * kEps;
+
+bool is_power_of_two(float x) {
   int exponent = 0;
-  if (!reciprocal || std::frexp(scale, &exponent) == 0.5F) return false;  // a power of two's is exact
-  return code == encode(format, quotient * (1 - kReciprocalError)) ||
-         code == encode(format, quotient * (1 + kReciprocalError));
+  return std::frexp(x, &exponent) == 0.5F;
 }
 
-Verdict wrong_code(size_t index, uint32_t code, float x, float scale, const Format& format) {
-  const uint32_t expected = encode(format, x / scale);
-  const char* hint = code == encode(format, x * (1 / scale)) ? "; x * (1 / scale) gives that code" : "";
-  return Verdict::failure(
-      kind_of_wrong_number(decode(format, code)),
-      fmt::format("code {} is {:#04x} ({}), expected {:#04x} ({}) for {:.9g} / {:.9g} = {:.9g}{}", index,
-                  code, decode(format, code), expected, decode(format, expected), x, scale, x / scale, hint));
+// How a block's numbers become codes.
+struct Conversion {
+  CodeType type;
+  float divisor;
+  double error = 0;  // relative, of a quotient
+  bool inverts = false;
+
+  bool allows(uint32_t code, float x) const {
+    const double quotient = x / divisor;
+    if (code == type.encode(quotient)) return true;
+    if (std::abs(x) < reference::kTiniest && code == type.encode(std::copysign(0.0, x)))
+      return true;  // flushed
+    return code == type.encode(quotient * (1 - error)) || code == type.encode(quotient * (1 + error));
+  }
+
+  Verdict wrong_code(int64_t index, uint32_t code, float x) const {
+    const float quotient = reference::quotient_of(x, divisor, inverts);
+    const uint32_t expected = type.encode(quotient);
+    const char* hint = code == type.encode(x * (1 / divisor)) ? "; x * (1 / scale) gives that code" : "";
+    return Verdict::failure(
+        kind_of_wrong_number(type.decode(code)),
+        fmt::format("code {} is {:#04x} ({}), expected {:#04x} ({}) for {:.9g} / {:.9g} = {:.9g}{}", index,
+                    code, type.decode(code), expected, type.decode(expected), x, divisor, quotient, hint));
+  }
+
+  Verdict judge(std::span<const double> x, const std::byte* codes) const {
+    for (int64_t i = 0; i < std::ssize(x); ++i) {
+      const auto value = static_cast<float>(x[i]);
+      if (!allows(type.at(codes, i), value)) return wrong_code(i, type.at(codes, i), value);
+    }
+    return {};
+  }
+};
+
+// The reciprocal of a power of two is exact.
+double declared_error(float scale, const Contract& contract) {
+  return contract.arithmetic.scaling == Scaling::reciprocal && !is_power_of_two(scale) ? kReciprocalError : 0;
+}
+
+bool has_reciprocals(const BlockScaling& rule) { return rule.inverts || rule.has_tensor_scale; }
+
+// For a kernel that stored `scale`.
+Conversion conversion_of(float amax, const BlockScaling& rule, float scale, const Contract& contract) {
+  const CodeType type{rule.format};
+  if (!has_reciprocals(rule)) return {type, scale, declared_error(scale, contract)};
+  if (rule.has_tensor_scale) {
+    const bool exact = is_power_of_two(scale) && is_power_of_two(rule.tensor_scale);
+    return {type, scale * rule.tensor_scale, exact ? 0 : kChainError};
+  }
+  // A half may go to either neighbour in i8, so even an exact quotient has the allowance there.
+  const float divisor =
+      rule.scale_type == DType::f32 ? scale : reference::divisor_of(amax, rule, rule.divides);
+  const bool exact = rule.format != DType::i8 && is_power_of_two(scale) && amax == rule.top * scale;
+  return {type, divisor, exact ? 0 : kChainError, true};
 }
 
 std::string slot_name(int64_t slot, int64_t page_size) {
@@ -43,28 +86,38 @@ BlockScaling without_floor(BlockScaling rule) {
   return rule;
 }
 
+// The two scales that a kernel may store, which are usually one.
+std::pair<float, float> scales_of(float amax, const BlockScaling& rule) {
+  if (!rule.has_tensor_scale)
+    return {reference::scale_of(amax, rule, rule.divides), reference::scale_of(amax, rule, !rule.divides)};
+  const double quotient = amax / (double{rule.top} * rule.tensor_scale);
+  const CodeType type{rule.scale_type};
+  return {type.rounded(quotient * (1 - kChainError)), type.rounded(quotient * (1 + kChainError))};
+}
+
 bool is_scale_of(float amax, const BlockScaling& rule, float scale) {
-  const float usual = reference::scale_of(amax, rule, rule.divides);
-  if (scale == usual || scale == reference::scale_of(amax, rule, !rule.divides)) return true;
+  const auto [usual, other] = scales_of(amax, rule);
+  if (scale == usual || scale == other) return true;
   if (usual >= reference::kTiniest) return false;
+  if (rule.inverts) return scale >= 0 && scale <= reference::kTiniest;  // a subnormal one need not be flushed
+  if (rule.has_tensor_scale) return false;
   // Only without a floor. Zeros need no scale, and fp32 may flush a subnormal one or raise it by its
   // exponent.
   if (amax < reference::kTiniest) return scale >= 0 && std::isfinite(scale);
-  int exponent = 0;
-  return scale == 0 ||
-         (rule.pow2 && std::frexp(scale, &exponent) == 0.5F && scale > usual && scale <= reference::kTiniest);
+  return scale == 0 || (rule.pow2 && is_power_of_two(scale) && scale > usual && scale <= reference::kTiniest);
 }
 
 // Under a scale of 0, or one whose reciprocal may be infinite, the block is 0 whatever its codes, but for
 // NaN.
-Verdict judge_scaled_codes(std::span<const double> x, float scale, DType format, const std::byte* codes,
-                           const Contract& contract) {
-  const bool reciprocal = contract.arithmetic.scaling == Scaling::reciprocal;
-  if (scale >= reference::kTiniest || (scale > 0 && !reciprocal))
-    return judge_codes(x, scale, format, codes, contract);
-  for (size_t i = 0; i < x.size(); ++i) {
-    const auto code = static_cast<uint32_t>(codes[i]);
-    if (std::isfinite(decode(format_of(format), code))) continue;
+Verdict judge_scaled_codes(std::span<const double> x, const BlockScaling& rule, float scale,
+                           const std::byte* codes, const Contract& contract) {
+  const Conversion conversion = conversion_of(reference::amax_of(x), rule, scale, contract);
+  const bool reciprocal = contract.arithmetic.scaling == Scaling::reciprocal || has_reciprocals(rule);
+  if (scale > 0 && (conversion.divisor >= reference::kTiniest || !reciprocal))
+    return conversion.judge(x, codes);
+  for (int64_t i = 0; i < std::ssize(x); ++i) {
+    const uint32_t code = conversion.type.at(codes, i);
+    if (std::isfinite(conversion.type.decode(code))) continue;
     return Verdict::failure(FailureKind::not_finite,
                             fmt::format("code {} is {:#04x} (nan), expected a finite one for {:.9g} / {:.9g}",
                                         i, code, x[i], scale));
@@ -80,28 +133,19 @@ BlockScaling declared_scaling(const BlockScaling& rule, const Contract& contract
 
 Verdict judge_codes(std::span<const double> x, float scale, DType format, const std::byte* codes,
                     const Contract& contract) {
-  const bool reciprocal = contract.arithmetic.scaling == Scaling::reciprocal;
-  const Format bits = format_of(format);
-  for (size_t i = 0; i < x.size(); ++i) {
-    const auto code = static_cast<uint32_t>(codes[i]);
-    const auto value = static_cast<float>(x[i]);
-    if (!is_allowed(code, value, scale, bits, reciprocal)) return wrong_code(i, code, value, scale, bits);
-  }
-  return {};
+  return Conversion{{format}, scale, declared_error(scale, contract)}.judge(x, codes);
 }
 
 Verdict judge_block(std::span<const double> x, const BlockScaling& rule, const std::byte* codes,
                     const std::byte* scale_bytes, const Contract& contract) {
-  float scale = 0;
-  std::memcpy(&scale, scale_bytes, sizeof scale);
+  const float scale = ScaleType{rule.scale_type}.load(scale_bytes);
   const float amax = reference::amax_of(x);
   const BlockScaling declared = declared_scaling(rule, contract);
-  if (is_scale_of(amax, declared, scale)) return judge_scaled_codes(x, scale, rule.format, codes, contract);
-  const float usual = reference::scale_of(amax, declared, rule.divides);
-  const float other = reference::scale_of(amax, declared, !rule.divides);
+  if (is_scale_of(amax, declared, scale)) return judge_scaled_codes(x, rule, scale, codes, contract);
+  const auto [usual, other] = scales_of(amax, declared);
   const bool no_floor = amax >= reference::kTiniest && is_scale_of(amax, without_floor(rule), scale) &&
-                        !judge_scaled_codes(x, scale, rule.format, codes, contract).failed();
-  const bool unwritten = is_unwritten(scale_bytes, DType::f32);
+                        !judge_scaled_codes(x, rule, scale, codes, contract).failed();
+  const bool unwritten = rule.scale_type == DType::f32 && is_unwritten(scale_bytes, DType::f32);
   return Verdict::failure(
       kind_of_wrong_number(scale, unwritten),
       fmt::format("the scale {}, expected {:.9g}{} for an amax of {:.9g}{}",

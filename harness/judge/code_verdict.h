@@ -1,4 +1,4 @@
-// Verdicts on FP8 codes, on the scales of their blocks, and on the caches that hold them. A kernel's scale
+// Verdicts on codes, on the scales of their blocks, and on the caches that hold them. A kernel's scale
 // may come from either formula, and its codes are held to the scale that it wrote.
 #pragma once
 
