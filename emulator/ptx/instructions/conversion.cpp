@@ -11,7 +11,7 @@ namespace attncheck::emulator::ptx {
 namespace conversion {
 
 constexpr const char* kTypeNames =
-    "s8 u8 s16 u16 s32 u32 s64 u64 f16 f16x2 bf16 bf16x2 tf32 f32 f64 e4m3x2 e5m2x2";
+    "s8 u8 s16 u16 s32 u32 s64 u64 f16 f16x2 bf16 bf16x2 tf32 f32 f64 e4m3x2 e5m2x2 e2m1x2 ue8m0x2";
 
 // clang-format off
 template <class To, class From> To cast(From x) { return static_cast<To>(x); }
@@ -230,6 +230,7 @@ void decode_cvt(Statement& s) {
   const Type from = s.need_type(kTypeNames);
   const auto is_ieee = [](Type type) { return type == Type::f16 || type == Type::f32 || type == Type::f64; };
   const auto is_fp8 = [](Type type) { return type == Type::e4m3x2 || type == Type::e5m2x2; };
+  if (is_microscaling(to) || is_microscaling(from)) return decode_microscaling(s, to, from);
   if (!is_float(to) && !is_float(from)) return decode_between_integers(s, to, from);
   if (is_ieee(to) && !is_float(from)) return decode_integer_to_float(s, to, from);
   if (!is_float(to) && is_ieee(from)) return decode_float_to_integer(s, to, from);

@@ -49,6 +49,8 @@ void emit_fence(Statement& statement);
 void emit_trap(Statement& statement);
 void decode_copy_arrival(Statement& statement);  // cp.async.mbarrier
 
+void decode_microscaling(Statement& statement, Type to, Type from);  // cvt with e2m1x2 or ue8m0x2
+
 // Plain accesses of 2 or 4 bytes.
 Ref emit_load(Statement& statement, Space space, int bytes, Ref address);
 void emit_store(Statement& statement, Space space, int bytes, Ref address, Ref value);

@@ -60,7 +60,8 @@ Meaning meaning_of_form(std::string_view form) {
   }
   const auto has = [&](std::string_view word) { return std::ranges::count(words, word) > 0; };
   Meaning meaning{.opcode = std::string(words[0]),
-                  .family = family_of(words[0], std::ranges::any_of(types, is_float)),
+                  .family = family_of(words[0], std::ranges::any_of(types, is_float) &&
+                                                    std::ranges::none_of(types, is_microscaling)),
                   .operation = operation_of(words[0]),
                   .from = types.empty() ? Type::b32 : types.back(),
                   .to = types.empty() ? Type::b32 : types.front(),

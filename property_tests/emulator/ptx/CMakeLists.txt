@@ -16,8 +16,8 @@ foreach(recording ${recordings})
   set_tests_properties(ptx.recorded.${card} PROPERTIES LABELS cpu)
 endforeach()
 
-add_executable(attncheck-emulator-tests-ptx accesses.cpp control.cpp matrix_sums.cpp races.cpp reading.cpp
-  small_kernel.cpp tiles.cpp traces.cpp)
+add_executable(attncheck-emulator-tests-ptx accesses.cpp control.cpp matrix_sums.cpp microscaling.cpp races.cpp
+  reading.cpp small_kernel.cpp tiles.cpp traces.cpp)
 target_compile_options(attncheck-emulator-tests-ptx PRIVATE ${no_optimize})
 target_link_libraries(attncheck-emulator-tests-ptx PRIVATE attncheck_ptx_forms GTest::gtest_main)
 unity_build(attncheck-emulator-tests-ptx <gtest/gtest.h>)
