@@ -1,43 +1,85 @@
 #include "core/attention/attention.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "core/attention/request.h"
+#include "core/attention/seen_keys.h"
 #include "core/error.h"
 #include "core/limits.h"
-#include "core/parallel.h"
 
 namespace attncheck {
 namespace {
 
-// A cache in its given form, viewed as [pages,P,Hk,width].
-Tensor read_cache(const Arguments& in, const std::string& name, const DTypes& dtypes, KeyForm form,
-                  bool heads_first, const Axes& axes) {
-  const auto [pages, page_size, heads, width] = std::tie(axes[0], axes[1], axes[2], axes[3]);
-  if (form == KeyForm::ragged) {
-    if (in.has(name + "_cache"))
-      reject("'{}_cache' does not go with ragged keys, which are 'k' and 'v'", name);
-    return in.tensor(name, dtypes, {{"N", pages.size}, heads, width}).unsqueezed(1);
+// Ragged keys or values, viewed as pages of one key.
+Tensor read_ragged(const Arguments& in, const std::string& name, const DTypes& dtypes, const Axes& axes) {
+  for (const std::string& paged : {name + "_cache", name + "_scale_cache"}) {
+    if (in.has(paged)) reject("'{}' does not go with ragged keys, which are 'k' and 'v'", paged);
   }
-  if (heads_first)
-    return in.tensor(name + "_cache", dtypes, {pages, heads, page_size, width}).transposed(1, 2);
-  return in.tensor(name + "_cache", dtypes, axes);
+  return in.tensor(name, dtypes, axes).unsqueezed(1);
 }
 
-void read_keys(const Arguments& in, int64_t batch, AttentionArgs& a) {
+void read_keys(const Arguments& in, const KvForm& stored, int64_t batch, AttentionArgs& a) {
   const KeyForm form = Paging::form_of(in);
   const DTypes key_types =
       is_fp8(a.q.dtype) ? DTypes{a.q.dtype} : DTypes{a.q.dtype, DType::e4m3fn, DType::e4m3fnuz, DType::e5m2};
-  a.k = read_cache(in, "k", key_types, form, a.heads_first, {{"pages"}, {"P"}, {"Hk"}, {"D", a.head_dim()}});
-  a.v = read_cache(in, "v", {a.k.dtype}, form, a.heads_first,
-                   {{"pages", a.k.shape[0]}, {"P", a.k.shape[1]}, {"Hk", a.k.shape[2]}, {"Dv"}});
+  a.heads_first = stored.layout == KvLayout::hnd;
+  if (form == KeyForm::ragged) {
+    if (!stored.is_simple())
+      reject("this {} is for paged caches, but the keys are ragged",
+             stored.has_scales() ? "kv_format" : "layout");
+    a.k = read_ragged(in, "k", key_types, {{"N"}, {"Hk"}, {"D", a.head_dim()}});
+    a.v = read_ragged(in, "v", {a.k.dtype}, {{"N", a.k.shape[0]}, {"Hk", a.k.shape[2]}, {"Dv"}});
+  } else {
+    const KvCaches caches = KvCaches::read(in, stored, key_types, -1, a.head_dim(), -1);
+    a.k = caches.k.view();
+    a.v = caches.v.view();
+    if (!stored.is_simple()) a.caches = caches;
+  }
   if (a.kv_heads() == 0 || a.heads() % a.kv_heads() != 0) {
     reject("q has {}, which is no multiple of the {} of {}", count_of(a.heads(), "head"), a.kv_heads(),
            a.k.name);
   }
   expect_size("the head size of " + a.v.name, a.head_dim_v(), 1, limits::kHeadDim);
   a.paging = Paging::read(in, form, batch, a.k.shape[0], a.k.shape[1]);
+}
+
+void read_chosen(Arguments& in, const Params& params, AttentionArgs& a) {
+  a.chosen = in.optional_tensor("chosen", kIndexTypes, {{"T", a.tokens()}, {"1 or Hk"}, {"k"}});
+  if (a.chosen || params.contains("chosen_block"))
+    a.chosen_block = std::min(in.integer("chosen_block", 1, 1), limits::kTokens);
+  if (!a.chosen) {
+    if (a.chosen_block > 1) reject("chosen_block needs the input 'chosen'");
+    return;
+  }
+  if (a.chosen->shape[1] != 1 && a.chosen->shape[1] != a.kv_heads()) {
+    reject("chosen has {} for a query, but must have 1, or one for each of the {}",
+           count_of(a.chosen->shape[1], "list"), count_of(a.kv_heads(), "KV head"));
+  }
+  expect_size("the length of a list of chosen", a.chosen->shape[2], 0, limits::kTokens);
+}
+
+void read_chunks_and_spans(Arguments& in, const Params& params, AttentionArgs& a) {
+  if (params.contains("chunk")) a.chunk = std::min(in.integer("chunk", 0, 0), limits::kTokens);
+  if (params.contains("chunks_back")) a.chunks_back = in.integer("chunks_back", 0, 0);
+  if (a.chunks_back > 0 && a.chunk == 0) reject("chunks_back needs a chunk");
+  if (a.chunk > 0) a.chunks_back = std::min(a.chunks_back, ceil_div(limits::kTokens, a.chunk));
+  a.spans = in.optional_tensor("spans", kIndexTypes, {{"B", a.batch()}, {"m"}, {"ends", 2}});
+  if ((a.chunk > 0 || a.spans) && (a.custom_mask || a.positions))
+    reject("{} does not go with {}", a.spans ? "spans" : "chunk",
+           a.custom_mask ? "custom_mask" : "positions");
+}
+
+void read_output(Arguments& in, const Tensors& inputs, AttentionArgs& a) {
+  a.out_dtype =
+      dtype_named(in.choice("out_dtype", name_of(default_out_dtype(a.q.dtype)), names_of(kInputTypes)));
+  if (!in.has("out_scale")) return;
+  if (!is_fp8(a.out_dtype))
+    reject("out_dtype is {}, but only an FP8 output takes an out_scale", name_of(a.out_dtype));
+  const bool scalar = inputs.at("out_scale").rank() == 0;
+  a.out_scale = scalar ? in.tensor("out_scale", {DType::f32}, {}).unsqueezed(0)
+                       : in.tensor("out_scale", {DType::f32}, {{"size", 1}});
 }
 
 void read_mask_and_bias(const Arguments& in, const Tensors& inputs, AttentionArgs& a) {
@@ -75,7 +117,7 @@ void check_dense(const AttentionArgs& a, const std::vector<Request>& requests) {
 // NaN and +inf may stand only where the masks hide the key from every head that the entry serves.
 void check_bias(const AttentionArgs& a, const Request& request) {
   if (request.queries * request.keys == 0) return;
-  const int64_t heads = a.has_head_mask() && !a.has_head_bias() ? a.heads() : 1;
+  const int64_t heads = a.heads_see_alike() || a.has_head_bias() ? 1 : a.heads();
   const Tensor one_query = a.bias->slice(1, 0, request.keys);
   std::vector<double> entries(request.keys);
   for (int64_t n = 0; n < a.bias->shape[0] * request.queries; ++n) {
@@ -105,72 +147,15 @@ void check_positions(const AttentionArgs& a, const Tensor& positions, const Requ
   }
 }
 
-int64_t first_key(const Request& request) {
-  return request.queries == 0 ? request.keys : request.range(0).begin;
-}
-
-// The quick way through most of a cache, on all threads. Gives the page size for each page that a request
-// fills and that is finite throughout, and 0 for the others.
-std::vector<int32_t> scan_full_pages(const AttentionArgs& a, const Tensor& cache,
-                                     const std::vector<Request>& requests) {
-  constexpr int64_t kTaskBytes = 4 << 20;
-  const int64_t pages = a.paging.pages;
-  std::vector<int32_t> slots(pages, 0);
-  if (pages == 0) return slots;
-  Tensor run = cache.select(0, 0);
-  // Whatever the order of its axes, a page then lies within one run of its own size.
-  if (run.span() != run.numel() || std::ranges::min(run.strides) < 0) return slots;
-  run.shape = {run.numel()};
-  run.strides = {1};
-  const auto page_size = static_cast<int32_t>(a.paging.page_size);
-  for (const Request& request : requests) {
-    for (int64_t index = first_key(request) / page_size; index < request.keys / page_size; ++index)
-      slots[a.paging.page(request.index, index)] = page_size;
-  }
-  const int64_t per_task = ceil_div(kTaskBytes, run.bytes());
-  parallel_for(ceil_div(pages, per_task), [&](int64_t task) {
-    for (int64_t page = task * per_task; page < std::min(pages, (task + 1) * per_task); ++page) {
-      if (slots[page] > 0 && run.first_non_finite(cache.at(page)) >= 0) slots[page] = 0;
-    }
-  });
-  return slots;
-}
-
-// Finds NaN or infinity in a key that some query sees. A clean page is scanned once, however often it is
-// shared.
-void check_cache(const AttentionArgs& a, const Tensor& cache, const std::vector<Request>& requests) {
-  const int64_t page_size = a.paging.page_size;
-  std::vector<int32_t> clean_slots = scan_full_pages(a, cache, requests);  // of each page, from its start
-  const auto check_slot = [&](const Request& request, int64_t key, Slot slot) {
-    bool is_clean = true;
-    for (int64_t head = 0; head < a.kv_heads(); ++head) {
-      const int64_t channel = cache.first_non_finite(cache.at(slot.page, slot.offset, head));
-      if (channel < 0) continue;
-      is_clean = false;
-      if (!request.is_seen(key, head)) {
-        if (a.heads_see_alike()) break;
-        continue;
-      }
-      Shape index{slot.page, slot.offset, head, channel};
-      if (a.paging.form == KeyForm::ragged) {
-        index.erase(index.begin() + 1);
-      } else if (a.headless) {
-        index.erase(index.begin() + 2);
-      } else if (a.heads_first) {
-        std::swap(index[1], index[2]);
-      }
-      reject_non_finite(cache.name, index, cache.real(slot.page, slot.offset, head, channel));
-    }
-    return is_clean;
-  };
-  for (const Request& request : requests) {
-    for (int64_t index = first_key(request) / page_size; index * page_size < request.keys; ++index) {
-      const int64_t page = a.paging.page(request.index, index);
-      int32_t& clean = clean_slots[page];
-      const int64_t end = std::min(page_size, request.keys - index * page_size);
-      for (int64_t offset = clean; offset < end; ++offset) {
-        if (check_slot(request, index * page_size + offset, {page, offset}) && offset == clean) ++clean;
-      }
+void check_spans(const Tensor& spans) {
+  for (int64_t b = 0; b < spans.shape[0]; ++b) {
+    for (int64_t n = 0; n < spans.shape[1]; ++n) {
+      const int64_t first = spans.integer(b, n, 0);
+      if (first >= 0 || spans.integer(b, n, 1) <= first) continue;
+      reject(
+          "spans[{},{}] is from {} to {}, but a span starts at 0 or later, unless its last is not above its "
+          "first",
+          b, n, first, spans.integer(b, n, 1));
     }
   }
 }
@@ -188,8 +173,9 @@ void check_per_request(const Tensor& tensor, const std::vector<Request>& request
 }  // namespace
 
 AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
-  Names names{"scale",     "causal",     "window_left", "window_right", "layout",
-              "out_dtype", "num_splits", "top_left",    "axes",         "mask_stride"};
+  Names names{"scale",     "causal",     "window_left",  "window_right", "layout",
+              "out_dtype", "num_splits", "top_left",     "axes",         "mask_stride",
+              "kv_format", "swizzle_v",  "chosen_block", "chunk",        "chunks_back"};
   names.insert(names.end(), LogitParams::kNames.begin(), LogitParams::kNames.end());
   Arguments in(inputs, params, kAttentionInputs, names);
   AttentionArgs a;
@@ -201,8 +187,7 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   expect_size("the length of cu_seqlens_q", a.cu_seqlens_q.shape[0], 1, limits::kRequests + 1);
   const int64_t batch = a.cu_seqlens_q.shape[0] - 1;
 
-  a.heads_first = in.choice("layout", "NHD", {"NHD", "HND"}) == "HND";
-  read_keys(in, batch, a);
+  read_keys(in, KvForm::read(in, params), batch, a);
   a.q_descale = in.per_head("q_descale", {DType::f32}, batch, {"Hk", a.kv_heads()}, true);
   a.k_descale = in.per_head("k_descale", {DType::f32}, batch, {"Hk", a.kv_heads()}, true);
   a.v_descale = in.per_head("v_descale", {DType::f32}, batch, {"Hk", a.kv_heads()}, true);
@@ -210,14 +195,15 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
   a.sinks = in.optional_tensor("sinks", kOutputTypes, {{"H", a.heads()}});
   read_mask_and_bias(in, inputs, a);
   a.positions = in.optional_tensor("positions", kIndexTypes, {{"T", a.tokens()}});
+  read_chosen(in, params, a);
+  read_chunks_and_spans(in, params, a);
 
   a.scale = in.real("scale", 1 / std::sqrt(static_cast<double>(a.head_dim())));
   a.read_logit_params(in);
   a.causal = in.flag("causal", false);
   a.window_left = std::clamp<int64_t>(in.integer("window_left", -1), -1, 2 * limits::kPosition);
   a.window_right = std::clamp<int64_t>(in.integer("window_right", -1), -1, 2 * limits::kPosition);
-  a.out_dtype =
-      dtype_named(in.choice("out_dtype", name_of(default_out_dtype(a.q.dtype)), names_of(kOutputTypes)));
+  read_output(in, inputs, a);
   a.num_splits = in.integer("num_splits", 0, 0);
   read_dense_params(in, params, a);
   a.params = in.filled();
@@ -227,6 +213,10 @@ AttentionArgs AttentionArgs::read(const Tensors& inputs, const Params& params) {
 AttentionArgs AttentionArgs::read_causal(const Tensors& inputs, Params params, const Params& own,
                                          const Names& takes) {
   std::erase_if(params, [&](const auto& param) { return own.contains(param.first); });
+  // These operations take neither attention's striped layouts nor its FP8 outputs.
+  Arguments narrower(inputs, params, kAttentionInputs, takes);
+  narrower.choice("layout", "NHD", {"NHD", "HND"});
+  narrower.choice("out_dtype", "f32", names_of(kOutputTypes));
   params["causal"] = true;
   AttentionArgs a = read(inputs, params);
   std::erase_if(a.params, [&](const auto& param) { return !contains(takes, param.first); });
@@ -246,7 +236,11 @@ void AttentionArgs::check_values() const {
              count_of(request.keys, "key"));
     }
     if (positions) check_positions(*this, *positions, request);
+    if (chosen) request.chosen->check(request.index, request.first_token, request.keys, chosen_block);
   }
+  if (spans) check_spans(*spans);
+  if (out_scale && !(std::isfinite(out_scale->real(0)) && out_scale->real(0) >= FLT_MIN))
+    reject("out_scale is {}, but must be finite and at least 2^-126", out_scale->real(0));
   for (const auto& tensor : {custom_mask, bias}) {
     if (!tensor || tensor->shape.back() == pairs) continue;
     reject("{} has {} entries{}, but the requests' Lq*{} add up to {}", tensor->name, tensor->shape.back(),
@@ -264,10 +258,7 @@ void AttentionArgs::check_values() const {
       reject_non_finite("sinks", {head}, sinks->real(head));  // -inf is no sink
   }
   expect_finite(q.slice(0, 0, cu_seqlens_q.integer(batch())));
-  check_cache(*this, k, requests);
-  const bool inside_keys =
-      v.data == k.data && v.strides == k.strides && v.shape[3] <= k.shape[3];  // as in MLA
-  if (!inside_keys) check_cache(*this, v, requests);
+  expect_finite_keys(*this, requests);
 }
 
 std::vector<Output> AttentionArgs::outputs() const {

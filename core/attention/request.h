@@ -1,15 +1,20 @@
 // One request of a batch, on the host: its lengths, and which query sees which key.
 #pragma once
 
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "core/attention/attention.h"
+#include "core/attention/chosen.h"
 
 namespace attncheck {
 
 struct KeyRange {
   int64_t begin;
   int64_t end;
+
+  bool holds(int64_t j) const { return begin <= j && j < end; }
 };
 
 struct Request {
@@ -19,6 +24,7 @@ struct Request {
   int64_t queries;
   int64_t keys;
   int64_t mask_offset;
+  std::shared_ptr<const ChosenBlocks> chosen = {};  // if the case has that input
 
   int64_t query_position(int64_t i) const {
     if (args->positions) return args->positions->integer(first_token + i);
@@ -34,8 +40,10 @@ struct Request {
   int64_t mask_entries() const { return queries * mask_stride(); }
   int64_t pair(int64_t i, int64_t j) const { return mask_offset + i * mask_stride() + j; }
 
-  // By the windows, and the mask or else `causal`.
+  // By every rule but the bias: `chosen`, the windows, chunks and spans, and the mask or else `causal`.
   bool passes_masks(int64_t i, int64_t j, int64_t head) const {
+    if (chosen && !chosen->has(i, head / args->group(), j / args->chosen_block)) return false;
+    if (args->chunk > 0 || args->spans) return range(i).holds(j);
     const int64_t ahead = key_position(j) - query_position(i);
     if (args->window_left >= 0 && ahead < -args->window_left) return false;
     if (args->window_right >= 0 && ahead > args->window_right) return false;
@@ -43,20 +51,30 @@ struct Request {
     return ahead <= 0 || !args->causal;
   }
 
-  // The query head matters only if the mask or the bias has a row for each.
+  // The query head matters only if the mask, the bias or `chosen` differs between heads.
   bool visible(int64_t i, int64_t j, int64_t head = 0) const {
     return passes_masks(i, j, head) && (!args->bias || args->bias_at(head, pair(i, j)) != -kInfinity);
   }
   bool visible_in_some_head(int64_t i, int64_t j) const;
 
-  // Without a mask, a bias or positions, a query sees all of its range.
-  bool is_dense() const { return !args->custom_mask && !args->bias && !args->positions; }
+  // Without a mask, a bias, positions or `chosen`, a query sees all of its range.
+  bool is_dense() const { return !args->custom_mask && !args->bias && !args->positions && !args->chosen; }
 
-  // Query i sees no key outside this range.
+  // Query i sees no key outside this range. Neither of its ends falls as i grows.
   KeyRange range(int64_t i) const;
-  bool is_empty_row(int64_t i) const;              // in some head
-  bool is_seen(int64_t j) const;                   // by any query
-  bool is_seen(int64_t j, int64_t kv_head) const;  // by any query, in a head that reads this one
+
+  // The keys of some sorted blocks of `chosen` that lie `within` a range, with neighbours joined.
+  std::vector<KeyRange> keys_of(std::span<const int32_t> blocks, KeyRange within) const;
+
+  // The range of query i, or what `chosen` leaves of it.
+  std::vector<KeyRange> runs(int64_t i, int64_t kv_head) const {
+    return chosen ? keys_of(chosen->of_query(i, kv_head), range(i)) : std::vector{range(i)};
+  }
+
+  bool is_empty_row(int64_t i) const;                // in some head
+  bool is_listed(int64_t j, int64_t kv_head) const;  // `chosen`, if any, has its block for some query
+  bool is_seen(int64_t j) const;                     // by any query
+  bool is_seen(int64_t j, int64_t kv_head) const;    // by any query, in a head that reads this one
 };
 
 std::vector<Request> requests_of(const AttentionArgs& args);
