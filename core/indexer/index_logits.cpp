@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "core/error.h"
 #include "core/limits.h"
@@ -46,33 +45,6 @@ void check_ragged_keys(const IndexLogitsArgs& a) {
 }
 
 }  // namespace
-
-KeyPages KeyPages::of(const IndexCache& cache, DType format) {
-  KeyPages keys{cache.code_bytes(), cache.scale_bytes()};
-  keys.codes.dtype = format;
-  return keys;
-}
-
-KeyPages KeyPages::ragged(const Tensor& k, const std::optional<Tensor>& k_scale) {
-  KeyPages keys{k.unsqueezed(1), k_scale};
-  if (keys.scale_bytes) {
-    Tensor& bytes = *keys.scale_bytes;
-    bytes.dtype = DType::u8;
-    bytes.shape = {k.shape[0], 1, IndexCache::kScaleBytes};
-    bytes.strides = {bytes.strides[0] * IndexCache::kScaleBytes, 0, 1};
-  }
-  return keys;
-}
-
-float KeyPages::scale(Slot slot) const {
-  float value = 1;
-  if (scale_bytes) std::memcpy(&value, scale_bytes->at(slot.page, slot.offset), sizeof value);
-  return value;
-}
-
-bool KeyPages::is_finite(Slot slot) const {
-  return std::isfinite(scale(slot)) && codes.first_non_finite(codes.at(slot.page, slot.offset)) < 0;
-}
 
 PagedRequests PagedRequests::read(const Arguments& in, int64_t pages, int64_t page_size) {
   const Tensor offsets = in.tensor("cu_seqlens_q", kIndexTypes, {{"B+1"}});

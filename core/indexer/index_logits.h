@@ -9,19 +9,6 @@
 
 namespace attncheck {
 
-// The indexer's keys, as views. Ragged keys are pages of one.
-struct KeyPages {
-  Tensor codes;                       // [pages,P,d]
-  std::optional<Tensor> scale_bytes;  // u8 [pages,P,4], since a cache's scales need not be aligned
-
-  static KeyPages of(const IndexCache& cache, DType format);
-  static KeyPages ragged(const Tensor& k, const std::optional<Tensor>& k_scale);
-
-  // These read elements.
-  float scale(Slot slot) const;
-  bool is_finite(Slot slot) const;
-};
-
 // The keys that one row scores, which are also its valid columns.
 struct KeyWindow {
   int64_t request = 0;

@@ -145,7 +145,8 @@ struct Stores {
     if (to.k) k = Rows(*to.k);
     if (to.q_codes) q_codes = ByteRows(*to.q_codes);
     if (to.mapping && quantizes) {
-      index_cache = {to.cache, *to.mapping, head_dim};
+      index_cache = {{to.cache, head_dim, to.cache.shape[1] / (head_dim + IndexCache::kScaleBytes)},
+                     *to.mapping};
       slots = index_cache.slots;
     } else if (to.mapping) {
       plain_cache = Rows(to.cache);
@@ -167,8 +168,7 @@ struct Stores {
     const Slots::Place place = slots(token);
     if (place.page < 0) return;
     if (quantizes) {
-      index_cache.pages.store(index_cache.page(place), index_cache.first_code(place) + column,
-                              quantizer.encode(values, scale));
+      index_cache.store_codes(place, column, quantizer.encode(values, scale));
       if (column == 0) index_cache.store_scale(place, scale);
     } else {
       plain_cache.store<kChunk>(plain_cache.offset(place.page, place.offset), column, values);

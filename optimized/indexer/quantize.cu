@@ -1,4 +1,5 @@
 // `quantize` and `write_index_cache`. A group of lanes takes one block, and finds its amax by shuffles.
+#include "core/indexer/quantize.h"
 #include "optimized/common/call.h"
 #include "optimized/gpu/launch.h"
 #include "optimized/indexer/index_cache.h"
@@ -40,8 +41,9 @@ struct WriteIndexCache {
 
   GPU_DEVICE void operator()() const {
     const Slots::Place place = cache.slots(group.row());
+    const ByteRows& pages = cache.pages.rows;
     const float scale = quantizer.block(group, k, k.offset(group.row(), 0), place.page >= 0 ? k.width : 0,
-                                        cache.pages, cache.page(place), cache.first_code(place));
+                                        pages, pages.table.offset(place.page), place.offset * k.width);
     if (place.page >= 0 && group.column() == 0) cache.store_scale(place, scale);
   }
 };
@@ -62,10 +64,8 @@ void run_quantize(const Call& call) {
 void run_write_index_cache(const Call& call) {
   const auto args = WriteIndexCacheArgs::read(call.inputs, call.params);
   const int64_t head_dim = args.cache.head_dim;
-  const WriteIndexCache kernel{LaneGroup(head_dim),
-                               Quantizer(args.scaling),
-                               rows_of(args.k),
-                               {args.cache.bytes, args.mapping, head_dim}};
+  const WriteIndexCache kernel{
+      LaneGroup(head_dim), Quantizer(args.scaling), rows_of(args.k), {args.cache, args.mapping}};
   gpu::launch(kernel, kernel.group.grid(kernel.cache.slots.count), call.stream);
 }
 
