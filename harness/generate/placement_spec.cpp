@@ -193,7 +193,12 @@ Tensor PlacementSpec::poisoned(const std::string& name, DType dtype, const Shape
 }
 
 void PlacementSpec::apply(Case& c, const CaseInfo& info, const Contract& contract) const {
-  const Tensors tensors = shapes_of(c, info);
+  Tensors tensors = shapes_of(c, info);
+  for (const std::string& name : info.whole_pages) {  // each page is laid out as one row
+    Tensor& cache = tensors.at(name);
+    cache.shape = {cache.shape[0], cache.shape[1] * cache.shape[2]};
+    cache.strides = compact_strides(cache.shape);
+  }
   const KeyedRandom random(seed);
   Placement placement{{}, {}, poison, calls, seed};
   for (const auto& [name, tensor] : tensors) {
@@ -225,6 +230,10 @@ void PlacementSpec::apply(Case& c, const CaseInfo& info, const Contract& contrac
     if (may_stride && move_rows_far(placement, tensors, group, far, contract.alignment)) break;
   }
   if (far_heads) move_heads_far(placement, tensors, info, turn / 3, contract.alignment);
+  for (const std::string& name : info.whole_pages) {
+    if (const auto found = placement.layouts.find(name); found != placement.layouts.end())
+      found->second.strides = {found->second.strides[0], c.inputs.at(name).shape[2], 1};
+  }
   c.placement = placement.to_json();
 }
 

@@ -42,6 +42,7 @@ struct CaseInfo {
 
   // How a generated case may be placed.
   Names permutable;        // tensors whose last axis may be strided too
+  Names whole_pages;       // caches [pages,P,bytes] that may have gaps between their pages, but none inside
   std::vector<Names> far;  // groups that take turns to lie far: the caches by page, others by their stride
   int64_t most_far_rows = INT64_MAX;  // each far row costs a page of memory, so larger tensors stay near
 };
