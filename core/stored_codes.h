@@ -38,6 +38,8 @@ struct CodeType {
 struct ScaleType {
   DType dtype;  // f32, f16, e4m3fn, or u8 for e8m0
 
+  size_t size() const { return std::min<size_t>(size_of(dtype), sizeof(float)); }
+
   // e8m0 takes only powers of two, which need no rounding.
   float rounded(float scale) const {
     if (dtype == DType::u8 || dtype == DType::f32) return scale;
@@ -46,14 +48,14 @@ struct ScaleType {
 
   float load(const std::byte* bytes) const {
     uint32_t code = 0;
-    std::memcpy(&code, bytes, size_of(dtype));
+    std::memcpy(&code, bytes, size());
     if (dtype == DType::f32) return std::bit_cast<float>(code);
     return static_cast<float>(dtype == DType::u8 ? e8m0::decode(code) : decode(format_of(dtype), code));
   }
   void store(std::byte* bytes, float scale) const {
     const uint32_t code =
         dtype == DType::u8 ? e8m0::encode(std::max(scale, 0x1p-127F)) : encode(format_of(dtype), scale);
-    std::memcpy(bytes, &code, size_of(dtype));
+    std::memcpy(bytes, &code, size());
   }
 };
 
