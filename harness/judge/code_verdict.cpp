@@ -90,7 +90,7 @@ BlockScaling without_floor(BlockScaling rule) {
 std::pair<float, float> scales_of(float amax, const BlockScaling& rule) {
   if (!rule.has_tensor_scale)
     return {reference::scale_of(amax, rule, rule.divides), reference::scale_of(amax, rule, !rule.divides)};
-  const double quotient = amax / (double{rule.top} * rule.tensor_scale);
+  const double quotient = double{amax} / (rule.top * rule.tensor_scale);
   const CodeType type{rule.scale_type};
   return {type.rounded(quotient * (1 - kChainError)), type.rounded(quotient * (1 + kChainError))};
 }
@@ -164,25 +164,35 @@ std::string place_of(std::string_view cache, int64_t page_size, const SlotMappin
   return fmt::format("{}, {}, from {}[{}]", cache, slot_name(store.slot, page_size), source, store.token);
 }
 
+SlottedCache SlottedCache::of_rows(std::string_view name, int64_t page_size) {
+  return {std::string(name), page_size, [page_size](const Tensor& cache, int64_t slot) {
+            return std::vector{cache.select(0, slot / page_size).select(0, slot % page_size)};
+          }};
+}
+
+void SlottedCache::copy_slot(int64_t slot, const Tensor& from, const Tensor& to) const {
+  const std::vector<Tensor> sources = views_of(from, slot);
+  const std::vector<Tensor> targets = views_of(to, slot);
+  for (size_t i = 0; i < sources.size(); ++i) targets[i].copy_from(sources[i]);
+}
+
+Verdict judge_other_slots(const SlottedCache& cache, const Tensor& before, const Tensor& after,
+                          const SlotMapping& mapping) {
+  const Tensor undone = after.clone();
+  for (const SlotMapping::Store& store : mapping.stores()) cache.copy_slot(store.slot, before, undone);
+  const int64_t changed = first_difference(before, undone);
+  if (changed < 0) return {};
+  const auto has_same_bits = [](const Tensor& a, const Tensor& b) { return first_difference(a, b) < 0; };
+  int64_t slot = unravel(changed, before.shape)[0] * cache.page_size;
+  while (std::ranges::equal(cache.views_of(before, slot), cache.views_of(undone, slot), has_same_bits)) ++slot;
+  return Verdict::failure(FailureKind::wrong,
+                          fmt::format("{} changed in {}, which {}", cache.name, slot_name(slot, cache.page_size),
+                                      slot == mapping.reserved ? "is reserved" : "no token goes to"));
+}
+
 Verdict judge_other_slots(std::string_view name, const Tensor& before, const Tensor& after,
                           const SlotMapping& mapping) {
-  const int64_t page_size = before.shape[1];
-  const std::vector<SlotMapping::Store> stores = mapping.stores();
-  const Tensor undone = after.clone();
-  for (const SlotMapping::Store& store : stores) {
-    const auto slot_of = [&](const Tensor& cache) {
-      return cache.select(0, store.slot / page_size).select(0, store.slot % page_size);
-    };
-    slot_of(undone).copy_from(slot_of(before));
-  }
-  if (const int64_t changed = first_difference(before, undone); changed >= 0) {
-    const Shape at = unravel(changed, before.shape);
-    const int64_t slot = at[0] * page_size + at[1];
-    return Verdict::failure(FailureKind::wrong,
-                            fmt::format("{} changed in {}, which {}", name, slot_name(slot, page_size),
-                                        slot == mapping.reserved ? "is reserved" : "no token goes to"));
-  }
-  return {};
+  return judge_other_slots(SlottedCache::of_rows(name, before.shape[1]), before, after, mapping);
 }
 
 }  // namespace attncheck

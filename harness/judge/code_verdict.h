@@ -2,6 +2,7 @@
 // may come from either formula, and its codes are held to the scale that it wrote.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "core/block_scaling.h"
@@ -27,7 +28,20 @@ Verdict in_output(const std::string& name, const Shape& index, Verdict failure);
 std::string place_of(std::string_view cache, int64_t page_size, const SlotMapping::Store& store,
                      std::string_view source);
 
-// The slots that no token goes to must keep their bits. `before` and `after` are [pages,P,...].
+// A cache whose pages lie along axis 0, and how to find a slot in any tensor of its shape.
+struct SlottedCache {
+  std::string name;
+  int64_t page_size = 1;
+  std::function<std::vector<Tensor>(const Tensor& cache, int64_t slot)> views_of;
+
+  static SlottedCache of_rows(std::string_view name, int64_t page_size);  // [pages,P,...]
+
+  void copy_slot(int64_t slot, const Tensor& from, const Tensor& to) const;
+};
+
+// The slots that no token goes to must keep their bits. In the second, the tensors are [pages,P,...].
+Verdict judge_other_slots(const SlottedCache& cache, const Tensor& before, const Tensor& after,
+                          const SlotMapping& mapping);
 Verdict judge_other_slots(std::string_view name, const Tensor& before, const Tensor& after,
                           const SlotMapping& mapping);
 

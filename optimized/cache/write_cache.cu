@@ -1,23 +1,26 @@
 // `write_kv_cache` and `write_mla_cache`, in one launch each.
 #include "core/cache/write_cache.h"
 
+#include "optimized/cache/kv_stores.h"
+#include "optimized/cache/store_entry.h"
 #include "optimized/common/call.h"
-#include "optimized/common/store_codes.h"
 #include "optimized/gpu/launch.h"
 
 namespace attncheck::optimized {
 namespace {
 
 // K or V; or a latent or its rotary numbers.
-struct Part {
+struct RowPart {
+  static constexpr const char* kName = "write_cache";
+
   Rows rows;   // [T,heads,width]
   Rows cache;  // [pages,P,heads,width]
   Reals scale;
   int64_t chunks;  // of one token
 
-  explicit Part(const CachePart& part)
+  explicit RowPart(const CachePart& part)
       : rows(rows_of(part.rows)),
-        cache(part.cache),
+        cache(part.cache.view()),
         scale(part.scale),
         chunks(part.heads() * part.width() / kChunk) {}
 
@@ -39,8 +42,9 @@ struct Part {
 };
 
 // One thread for every eight numbers of the two parts.
+template <class Part>
 struct WriteCache {
-  static constexpr const char* kName = "write_cache";
+  static constexpr const char* kName = Part::kName;
   static constexpr int kThreads = 128;
   static constexpr int kSharedBytes = 0;
 
@@ -63,78 +67,87 @@ struct WriteCache {
   }
 };
 
-// A group of 16 lanes for each block of a token's latent, and one more for its rotary numbers.
+// One lane for every eight numbers of an entry. Each token starts a new group of lanes.
 struct WritePacked {
   static constexpr const char* kName = "write_packed_cache";
   static constexpr int kThreads = LaneGroup::kThreads;
   static constexpr int kSharedBytes = 0;
 
-  LaneGroup group;
-  Quantizer quantizer;
-  Rows latent;  // [T,blocks,128]
+  Rows latent;
   Rows rope;
-  ByteRows cache;
   Slots slots;
-  int64_t blocks;
-  int64_t scales_offset;
-  int64_t rope_offset;
+  EntryStore store;
+  int64_t lanes;  // of one token
 
   GPU_DEVICE void operator()() const {
-    const int64_t token = group.row() / (blocks + 1);
-    const int64_t block = group.row() % (blocks + 1);
-    const Slots::Place place = slots(token);
-    const int64_t entry = cache.table.offset(place.page, place.offset);
-    const bool quantizes = place.page >= 0 && block < blocks;
-    const float scale = quantizer.block(group, latent, latent.offset(token, block),
-                                        quantizes ? latent.width : 0, cache, entry, block * latent.width);
-    if (quantizes && group.column() == 0) cache.table.data.store(entry + scales_offset + block * 4, scale);
-    if (place.page >= 0 && block == blocks) write_rope(token, entry);
+    const int64_t index = int64_t{gpu::block_x()} * kThreads + gpu::thread_id();
+    const int64_t token = index / lanes;
+    const int column = static_cast<int>(index % lanes) * kChunk;
+    const Slots::Place place = column < latent.width + rope.width ? slots(token) : Slots::Place{-1, 0};
+    float values[kChunk] = {};
+    if (place.page >= 0 && column < latent.width) {
+      latent.load_chunk(latent.offset(token, 0), column, values);
+    } else if (place.page >= 0) {
+      rope.load_chunk(rope.offset(token, 0), column - latent.width, values);
+    }
+    store(place, column, values);
   }
+};
 
-  GPU_DEVICE void write_rope(int64_t token, int64_t entry) const {
-    for (int column = group.column(); column < rope.width; column += group.width()) {
-      float v[kChunk];
-      rope.load_chunk(rope.offset(token, 0), column, v);
-      GPU_UNROLL
-      for (int i = 0; i < kChunk; i += 4) {
-        cache.store(entry, rope_offset + 2 * (column + i),
-                    {{gpu::pack<gpu::BF16>(v[i], v[i + 1]), gpu::pack<gpu::BF16>(v[i + 2], v[i + 3])}});
-      }
+// A group of lanes for each block of numbers. The grid's y is 0 for K, and 1 for V.
+struct WriteScaled {
+  static constexpr const char* kName = "write_scaled_cache";
+  static constexpr int kThreads = LaneGroup::kThreads;
+  static constexpr int kSharedBytes = 0;
+
+  ScaledPart k;
+  ScaledPart v;
+  Slots slots;
+  Quantizer quantizer;
+
+  GPU_DEVICE void operator()() const {
+    if (gpu::block_y() == 0) {
+      k.write(slots, quantizer);
+    } else {
+      v.write(slots, quantizer);
     }
   }
 };
 
+template <class Part>
 void write_parts(const CachePart& first, const CachePart& second, const SlotMapping& mapping, void* stream) {
-  const WriteCache kernel{Part(first), Part(second), Slots(mapping, first.page_size()),
-                          Fp8Encoder(first.cache.dtype)};
+  const WriteCache<Part> kernel{Part(first), Part(second), Slots(mapping, first.page_size()),
+                                Fp8Encoder(first.code_type())};
   const int64_t threads = kernel.slots.count * (kernel.first.chunks + kernel.second.chunks);
-  gpu::launch(kernel, {ceil_div(threads, WriteCache::kThreads)}, stream);
+  gpu::launch(kernel, {ceil_div(threads, WriteCache<Part>::kThreads)}, stream);
 }
 
 void run_kv(const Call& call) {
   const auto args = WriteKvCacheArgs::read(call.inputs, call.params);
-  write_parts(args.k, args.v, args.mapping, call.stream);
+  if (args.form().has_stripes()) {
+    write_parts<StripedPart>(args.k, args.v, args.mapping, call.stream);
+  } else if (args.form().has_scales()) {
+    const WriteScaled kernel{ScaledPart(args.k), ScaledPart(args.v), Slots(args.mapping, args.page_size()),
+                             Quantizer(args.k.scaling())};
+    const int64_t tokens = kernel.slots.count;
+    gpu::launch(kernel, {std::max(kernel.k.grid(tokens).x, kernel.v.grid(tokens).x), 2}, call.stream);
+  } else {
+    write_parts<RowPart>(args.k, args.v, args.mapping, call.stream);
+  }
 }
 
 void run_mla(const Call& call) {
   const auto args = WriteMlaCacheArgs::read(call.inputs, call.params);
   if (!args.packed()) {
     const std::vector<CachePart> parts = args.parts();
-    write_parts(parts[0], parts[1], args.mapping, call.stream);
+    write_parts<RowPart>(parts[0], parts[1], args.mapping, call.stream);
     return;
   }
   const PackedEntry entry = args.entry();
-  const Tensor latent = in_blocks(args.latent, PackedEntry::kBlock);
-  const WritePacked kernel{LaneGroup(PackedEntry::kBlock),
-                           Quantizer(args.scaling),
-                           rows_of(latent),
-                           rows_of(args.k_rope),
-                           ByteRows(args.kv_cache),
-                           Slots(args.mapping, args.page_size()),
-                           entry.blocks(),
-                           entry.scales_offset(),
-                           entry.rope_offset()};
-  gpu::launch(kernel, kernel.group.grid(kernel.slots.count * (entry.blocks() + 1)), call.stream);
+  const WritePacked kernel{rows_of(args.latent), rows_of(args.k_rope), Slots(args.mapping, args.page_size()),
+                           EntryStore(entry, args.scaling, args.kv_cache),
+                           round_up(entry.latent_dim + entry.rope_dim, entry.block()) / kChunk};
+  gpu::launch(kernel, {ceil_div(kernel.slots.count * kernel.lanes, WritePacked::kThreads)}, call.stream);
 }
 
 }  // namespace
@@ -142,7 +155,8 @@ void run_mla(const Call& call) {
 Launcher write_kv_cache_launcher() {
   return {"write_kv_cache",
           R"({"supports": {
-    "head_dim": {"multiple_of": 8}, "head_dim_v": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8
+    "head_dim": {"multiple_of": 8}, "head_dim_v": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8,
+    "kv_format": "any", "swizzle_v": "any", "stripes": "any"
   }})",
           run_kv};
 }
@@ -150,7 +164,8 @@ Launcher write_kv_cache_launcher() {
 Launcher write_mla_cache_launcher() {
   return {"write_mla_cache",
           R"({"supports": {
-    "latent_dim": {"multiple_of": 8}, "rope_dim": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8
+    "latent_dim": {"multiple_of": 8}, "rope_dim": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8,
+    "cache_format": "any"
   }})",
           run_mla};
 }

@@ -158,31 +158,34 @@ Tensor stored_values(const CachePart& part, const SlotMapping& mapping) {
     for (const double x : row_of(rows, rows.at(n / part.heads(), n % part.heads())))
       values.push_back(static_cast<float>(x) / scale);
   }
-  return tensor(part.cache.dtype, rows.shape, values);
+  return tensor(part.code_type(), rows.shape, values);
 }
 
 TEST(Laws, WriteThenAttendIsRaggedAttentionOnTheStoredValues) {
   KernelUnderTest writer("write_kv_cache");
   KernelUnderTest attention("attention");
-  for_cases(writer.source({"dtype=bf16", "family=normal"}), 20, [&](Case c) {
-    const auto drawn = WriteKvCacheArgs::read(c.inputs, c.params);
-    const Tensors table = as_one_request(c, drawn.k.cache.shape[0], drawn.k.page_size());
-    const auto a = WriteKvCacheArgs::read(c.inputs, c.params);
-    Case ragged{"attention",
-                {{"causal", true}},
-                {{"q", normal(DType::bf16, {3, 2 * a.k.heads(), a.k.width()})},
-                 {"cu_seqlens_q", Tensor::of(DType::i32, {0, 3})}}};
-    if (a.k.scale)
-      ragged.inputs.insert({{"k_descale", c.inputs.at("k_scale")}, {"v_descale", c.inputs.at("v_scale")}});
-    Case paged = ragged;
-    paged.params["layout"] = c.params.at("layout");
-    paged.inputs.merge(writer.outputs(c));
-    paged.inputs.insert(table.begin(), table.end());
-    ragged.inputs.insert({{"k", stored_values(a.k, a.mapping)},
-                          {"v", stored_values(a.v, a.mapping)},
-                          {"cu_seqlens_k", Tensor::of(DType::i32, {0, table.at("seq_lens").integer(0)})}});
-    EXPECT_TRUE(attention.same(attention.outputs(paged), attention.outputs(ragged)));
-  });
+  for_cases(writer.source({"dtype=bf16", "family=normal", "kv_format=plain", "stripes=none"}), 20,
+            [&](Case c) {
+              const auto drawn = WriteKvCacheArgs::read(c.inputs, c.params);
+              const Tensors table = as_one_request(c, drawn.k.cache.pages(), drawn.k.page_size());
+              const auto a = WriteKvCacheArgs::read(c.inputs, c.params);
+              Case ragged{"attention",
+                          {{"causal", true}},
+                          {{"q", normal(DType::bf16, {3, 2 * a.k.heads(), a.k.width()})},
+                           {"cu_seqlens_q", Tensor::of(DType::i32, {0, 3})}}};
+              if (a.k.scale)
+                ragged.inputs.insert(
+                    {{"k_descale", c.inputs.at("k_scale")}, {"v_descale", c.inputs.at("v_scale")}});
+              Case paged = ragged;
+              paged.params["layout"] = c.params.at("layout");
+              paged.inputs.merge(writer.outputs(c));
+              paged.inputs.insert(table.begin(), table.end());
+              ragged.inputs.insert(
+                  {{"k", stored_values(a.k, a.mapping)},
+                   {"v", stored_values(a.v, a.mapping)},
+                   {"cu_seqlens_k", Tensor::of(DType::i32, {0, table.at("seq_lens").integer(0)})}});
+              EXPECT_TRUE(attention.same(attention.outputs(paged), attention.outputs(ragged)));
+            });
 }
 
 TEST(Laws, WriteThenMlaDecodeIsRaggedAttentionOnTheStoredValues) {

@@ -10,6 +10,26 @@ bool has_entry(const Tensor& slots, int64_t slot) {
   return false;
 }
 
+// `take_over` copies the slot from the kernel's caches, in `after`, into the given ones.
+void as_if_reserved_slot_held(
+    HypothesisTester& tester,
+    const std::function<void(int64_t slot, const Case& after, const Case& before)>& take_over) {
+  const Case& c = tester.c();
+  const auto param = c.params.find("reserved_slot");
+  const int64_t slot = param == c.params.end() ? -1 : as_integer(param->second).value_or(-1);
+  if (slot < 0 || !has_entry(c.inputs.at("slot_mapping"), slot)) return;
+  tester.as_if({cause::kIgnoredArgument, "reserved_slot is ignored", "only the slot of the padding is wrong"},
+               [&](Case& before, Contract& /*terms*/) {
+                 Case after = c;
+                 for (const auto& [name, output] : c.actual) {
+                   if (!c.inputs.contains(name)) continue;
+                   before.inputs[name] = c.inputs.at(name).clone();
+                   after.inputs[name] = output.compact();
+                 }
+                 take_over(slot, after, before);
+               });
+}
+
 }  // namespace
 
 Setting reserved_slot_setting() {
@@ -22,25 +42,19 @@ int64_t draw_reserved_slot(Draw& d) {
 }
 
 void reserved_slot_hypothesis(HypothesisTester& tester, SlotViews views_of) {
-  const Case& c = tester.c();
-  const auto param = c.params.find("reserved_slot");
-  const int64_t slot = param == c.params.end() ? -1 : as_integer(param->second).value_or(-1);
-  if (slot < 0 || !has_entry(c.inputs.at("slot_mapping"), slot)) return;
-  const auto slot_in = [slot](const Tensor& cache) {
-    return cache.select(0, slot / cache.shape[1]).select(0, slot % cache.shape[1]);
-  };
-  tester.as_if({cause::kIgnoredArgument, "reserved_slot is ignored", "only the slot of the padding is wrong"},
-               [&](Case& before, Contract& /*terms*/) {
-                 Case after = c;
-                 for (const auto& [name, output] : c.actual) {
-                   if (!c.inputs.contains(name)) continue;
-                   before.inputs[name] = c.inputs.at(name).clone();
-                   after.inputs[name] = output.compact();
-                 }
-                 const std::vector<Tensor> written = views_of(after);
-                 const std::vector<Tensor> given = views_of(before);
-                 for (size_t i = 0; i < given.size(); ++i) slot_in(given[i]).copy_from(slot_in(written[i]));
-               });
+  as_if_reserved_slot_held(tester, [&](int64_t slot, const Case& after, const Case& before) {
+    const std::vector<Tensor> written = views_of(after);
+    const std::vector<Tensor> given = views_of(before);
+    for (size_t i = 0; i < given.size(); ++i)
+      SlottedCache::of_rows(given[i].name, given[i].shape[1]).copy_slot(slot, written[i], given[i]);
+  });
+}
+
+void reserved_slot_hypothesis(HypothesisTester& tester, const std::vector<SlottedCache>& caches) {
+  as_if_reserved_slot_held(tester, [&](int64_t slot, const Case& after, const Case& before) {
+    for (const SlottedCache& cache : caches)
+      cache.copy_slot(slot, after.inputs.at(cache.name), before.inputs.at(cache.name));
+  });
 }
 
 }  // namespace attncheck

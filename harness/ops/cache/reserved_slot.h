@@ -6,6 +6,7 @@
 #include "core/case_file.h"
 #include "harness/diagnose/hypothesis_tester.h"
 #include "harness/generate/draw.h"
+#include "harness/judge/code_verdict.h"
 
 namespace attncheck {
 
@@ -17,5 +18,6 @@ using SlotViews = std::vector<Tensor> (*)(const Case&);
 
 // Fits if padding goes to the reserved slot, and the outputs are right but for that slot.
 void reserved_slot_hypothesis(HypothesisTester& tester, SlotViews views_of);
+void reserved_slot_hypothesis(HypothesisTester& tester, const std::vector<SlottedCache>& caches);
 
 }  // namespace attncheck

@@ -51,7 +51,7 @@ SettingRows<SlotSpec, SlotArgs> SlotSpec::settings() {
   return table;
 }
 
-SlotSpec SlotSpec::draw(Draw& d, const DrawContext& context, int64_t width) {
+SlotSpec SlotSpec::draw(Draw& d, const DrawContext& context, int64_t width, int64_t page_unit) {
   const int64_t most = 2 + (context.size == Size::full ? 4'000'000 : 40'000) / width;
   SlotSpec s;
   s.seed = d.bits();
@@ -61,7 +61,8 @@ SlotSpec SlotSpec::draw(Draw& d, const DrawContext& context, int64_t width) {
                : d.log_between(1, std::min<int64_t>(most, context.size == Size::full ? 8192 : 140));
   });
   s.page_size = d.integer(
-      "page_size", [&] { return d.chance(0.3) ? d.between(2, 70) : d.one_of({1, 1, 16, 32, 64, 64}); });
+      "page_size", [&] { return round_up(d.chance(0.3) ? d.between(2, 70) : d.one_of({1, 1, 16, 32, 64, 64}), page_unit); });
+  if (s.page_size % page_unit != 0) d.rule_out("page_size");
   s.index_dtype = dtype_named(d.choice("index_dtype", {{"i64", 2}, {"i32", 1}}));
   s.padding = d.flag("padding", s.tokens > 1 ? 0.55 : 0);
   s.extra_rows = d.flag("extra_rows", s.tokens > 2 ? 0.3 : 0);
@@ -142,8 +143,11 @@ Tensor SlotSpec::rows(DType dtype, const Shape& token_shape, Poison poison,
 }
 
 void SlotSpec::fill_cache(const Tensor& cache, Poison poison) const {
-  const bool bytes = cache.dtype == DType::u8;
-  cache.fill(bytes ? (poison == Poison::nan ? 0xff : 0x7b) : poison_value(cache.dtype, poison));
+  if (is_real(cache.dtype)) {
+    cache.fill(poison_value(cache.dtype, poison));
+  } else {
+    std::memset(cache.data, poison == Poison::nan ? 0xff : 0x7b, cache.bytes());
+  }
   const int64_t row_bytes = cache.shape.back() * size_of(cache.dtype);
   for (int64_t first = 0; first < cache.bytes(); first += row_bytes) {
     const KeyedRandom row = KeyedRandom(seed)("cache")[first / row_bytes];

@@ -38,8 +38,8 @@ struct SlotSpec {
 
   static SettingRows<SlotSpec, SlotArgs> settings();
 
-  // A token has `width` numbers.
-  static SlotSpec draw(Draw& draw, const DrawContext& context, int64_t width);
+  // A token has `width` numbers, and a page a multiple of `page_unit` tokens.
+  static SlotSpec draw(Draw& draw, const DrawContext& context, int64_t width, int64_t page_unit = 1);
   std::vector<SlotSpec> shrinks() const;
 
   int64_t pages() const { return std::max(ceil_div(tokens, page_size) + 2, reserved_slot / page_size + 1); }

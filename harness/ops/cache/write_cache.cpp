@@ -1,7 +1,8 @@
 #include "reference/cache/write_cache.h"
-#include "harness/judge/code_verdict.h"
 #include "harness/ops/cache/reserved_slot.h"
+#include "harness/ops/cache/slotted_caches.h"
 #include "harness/ops/cache/write_cache_spec.h"
+#include "harness/ops/cache/write_cache_verdict.h"
 #include "harness/ops/define.h"
 
 namespace attncheck {
@@ -30,58 +31,31 @@ struct InPlace : Base {
     write(with(caches));
     return caches;
   }
+
+  Verdict judge(const Contract& contract, const Tensors& actual) const {
+    Verdict verdict = judge_stores(with(actual), contract);
+    for (const SlottedCache& cache : slotted_caches(*this)) {
+      if (verdict.failed()) break;
+      verdict = judge_other_slots(cache, inputs.at(cache.name).compact(), actual.at(cache.name), Base::mapping);
+    }
+    return verdict;
+  }
 };
 
-// Numbers that are only copied, or rounded to the type of `stored`.
-Verdict judge_copy(const std::vector<double>& x, const Tensor& stored) {
-  const Tensor expected = Tensor::zeros(stored.dtype, stored.shape);
-  expected.write_row(expected.data, x.data());
-  const int64_t i = first_difference(expected, stored);
-  if (i < 0) return {};
-  return Verdict::failure(
-      kind_of_wrong_number(stored.real(i)),
-      fmt::format("number {} is {:.9g}, expected {:.9g}", i, stored.real(i), expected.real(i)));
-}
-
-// `after` has the cache as the kernel left it.
-Verdict judge_part(const CachePart& after, const SlotMapping& mapping, const Contract& contract) {
-  for (const SlotMapping::Store& store : mapping.stores()) {
-    const Tensor slot =
-        after.cache.select(0, store.slot / after.page_size()).select(0, store.slot % after.page_size());
-    for (int64_t head = 0; head < after.heads(); ++head) {
-      const std::vector<double> x = reference::row_of(after.rows, after.rows.at(store.token, head));
-      const Verdict verdict = is_fp8(slot.dtype) ? judge_codes(x, reference::scale_of(after, head),
-                                                               slot.dtype, slot.at(head), contract)
-                                                 : judge_copy(x, slot.select(0, head));
-      if (!verdict.failed()) continue;
-      return located(place_of(slot.name, after.page_size(), store, after.rows.name) +
-                         (after.heads() > 1 ? fmt::format(", head {}", head) : ""),
-                     verdict);
-    }
-  }
-  return {};
-}
-
-Verdict judge_packed(const WriteMlaCacheArgs& after, const Contract& contract) {
-  constexpr int64_t kBlock = PackedEntry::kBlock;
-  const PackedEntry layout = after.entry();
-  for (const SlotMapping::Store& store : after.mapping.stores()) {
-    const auto place = [&](const char* source) {
-      return place_of("kv_cache", after.page_size(), store, source);
-    };
-    const PackedParts entry(
-        layout, after.kv_cache.at(store.slot / after.page_size(), store.slot % after.page_size()));
-    const std::vector<double> latent = reference::row_of(after.latent, after.latent.at(store.token));
-    for (int64_t b = 0; b < layout.blocks(); ++b) {
-      const Verdict verdict = judge_block(std::span(latent).subspan(b * kBlock, kBlock), after.scaling,
-                                          entry.codes.at(b * kBlock), entry.scales.at(b), contract);
-      if (verdict.failed()) return located(fmt::format("{}, block {}", place("latent"), b), verdict);
-    }
-    const Verdict verdict =
-        judge_copy(reference::row_of(after.k_rope, after.k_rope.at(store.token)), entry.rope);
-    if (verdict.failed()) return located(place("k_rope"), verdict);
-  }
-  return {};
+// `code_rows` gives the bytes of e2m1 codes that were stored, in a case's compact caches.
+template <class Args, class CodeRows>
+void swapped_codes_hypothesis(HypothesisTester& tester, const Args& args, CodeRows code_rows) {
+  tester.as_if({cause::kMisplacedOutput, "the two e2m1 codes of each byte are swapped",
+                "the even-numbered one belongs in the low four bits"},
+               [&](Case& other, Contract& /*terms*/) {
+                 other.actual = cloned(other.actual);
+                 const auto after = args.with(other.actual);
+                 for (const SlotMapping::Store& store : args.mapping.stores()) {
+                   for (const std::span<std::byte> row : code_rows(after, store.slot)) {
+                     for (std::byte& pair : row) pair = pair << 4U | pair >> 4U;
+                   }
+                 }
+               });
 }
 
 }  // namespace
@@ -92,34 +66,42 @@ struct WriteKvCacheOp {
   using Spec = KvCacheSpec;
 
   static Contract::Schema schema() {
-    return {.inputs = {"k", "v", "slot_mapping", "k_cache", "v_cache", "k_scale", "v_scale"},
+    return {.inputs = {"k", "v", "slot_mapping", "k_cache", "v_cache", "k_scale", "v_scale", "k_scale_cache", "v_scale_cache"},
             .fields = {"scaling"}};
   }
 
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
-    CaseInfo info = slots_of(a).describe({"k_cache", "v_cache"}, {"k", "v"});
-    info.summary += fmt::format("; {}; {} of {}/{}; {} to {}", a.heads_first ? "HND" : "NHD",
-                                count_of(a.k.heads(), "head"), a.k.width(), a.v.width(),
-                                name_of(a.k.rows.dtype), name_of(a.k.cache.dtype));
-    info.row_tensors = {"k", "v", "k_cache", "v_cache"};
+    const KvForm& form = a.form();
+    Names caches;
+    for (const Output& output : a.outputs()) caches.push_back(output.name);
+    CaseInfo info = slots_of(a).describe(caches, {"k", "v"});
+    info.summary += fmt::format("; {}; {} of {}/{}; {} to {}", kKvLayoutNames[static_cast<size_t>(form.layout)],
+                                count_of(a.k.heads(), "head"), a.k.width(), a.v.width(), name_of(a.k.rows.dtype),
+                                form.format == KvFormat::nvfp4 ? "e2m1" : name_of(a.k.code_type()));
+    info.row_tensors = {"k", "v"};
+    // The last axis of stripes is no row of a head, and bytes have an alignment of their own.
+    if (!form.has_stripes() && form.format != KvFormat::nvfp4)
+      info.row_tensors.insert(info.row_tensors.end(), {"k_cache", "v_cache"});
     return info;
   }
 
   static Tensors solve(const Args& a) { return a.written_by(reference::write_kv_cache); }
 
   static Verdict judge(const Args& before, const Contract& contract, const Tensors& actual) {
-    const WriteKvCacheArgs after = before.with(actual);
-    Verdict stored =
-        both(judge_part(after.k, after.mapping, contract), judge_part(after.v, after.mapping, contract));
-    if (stored.failed()) return stored;
-    return both(judge_other_slots("k_cache", before.k.cache, after.k.cache, after.mapping),
-                judge_other_slots("v_cache", before.v.cache, after.v.cache, after.mapping));
+    return before.judge(contract, actual);
   }
 
   static void hypotheses(HypothesisTester& tester) {
-    reserved_slot_hypothesis(tester, [](const Case& c) {
-      const auto a = WriteKvCacheArgs::read(c.inputs, c.params);
-      return std::vector{a.k.cache, a.v.cache};
+    const Args a = Args::read(tester.c().inputs, tester.c().params);
+    reserved_slot_hypothesis(tester, slotted_caches(a));
+    if (a.form().format != KvFormat::nvfp4) return;
+    swapped_codes_hypothesis(tester, a, [](const WriteKvCacheArgs& after, int64_t slot) {
+      std::vector<std::span<std::byte>> rows;
+      for (const CachePart* part : {&after.k, &after.v}) {
+        const Tensor codes = slot_view(part->cache.codes, slot);
+        for (int64_t head = 0; head < part->heads(); ++head) rows.emplace_back(codes.at(head), codes.shape[2]);
+      }
+      return rows;
     });
   }
 };
@@ -144,22 +126,34 @@ struct WriteMlaCacheOp {
     info.row_tensors = {"latent"};
     if (entry.rope_dim > 0) info.row_tensors.emplace_back("k_rope");
     if (!a.packed()) info.row_tensors.emplace_back("kv_cache");
+    if (entry.is_split()) info.whole_pages = {"kv_cache"};
     return info;
   }
 
   static Tensors solve(const Args& a) { return a.written_by(reference::write_mla_cache); }
 
   static Verdict judge(const Args& before, const Contract& contract, const Tensors& actual) {
-    const WriteMlaCacheArgs after = before.with(actual);
-    const Verdict stored = after.packed() ? judge_packed(after, contract)
-                                          : both(judge_part(after.parts()[0], after.mapping, contract),
-                                                 judge_part(after.parts()[1], after.mapping, contract));
-    return stored.failed() ? stored
-                           : judge_other_slots("kv_cache", before.kv_cache, after.kv_cache, after.mapping);
+    return before.judge(contract, actual);
+  }
+
+  // A kernel may leave anything in the spare byte of an entry that it stores.
+  static Tensors defined_outputs(const Args& a, const Contract& /*contract*/, const Tensors& actual) {
+    const PackedEntry layout = a.entry();
+    if (layout.spare_bytes() == 0) return actual;
+    const Tensor cache = actual.at("kv_cache").clone();
+    for (const SlotMapping::Store& store : a.mapping.stores())
+      PackedParts(layout, cache, store.slot).scales.data[layout.scale_bytes()] = std::byte{0};
+    return {{"kv_cache", cache}};
   }
 
   static void hypotheses(HypothesisTester& tester) {
-    reserved_slot_hypothesis(tester, [](const Case& c) { return std::vector{c.inputs.at("kv_cache")}; });
+    const Args a = Args::read(tester.c().inputs, tester.c().params);
+    reserved_slot_hypothesis(tester, slotted_caches(a));
+    if (a.format != CacheFormat::v41_fp4) return;
+    swapped_codes_hypothesis(tester, a, [](const WriteMlaCacheArgs& after, int64_t slot) {
+      const Tensor codes = PackedParts(after.entry(), after.kv_cache, slot).codes;
+      return std::vector{std::span(codes.data, codes.numel())};
+    });
   }
 };
 

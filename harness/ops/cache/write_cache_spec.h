@@ -3,6 +3,7 @@
 
 #include "core/cache/write_cache.h"
 #include "harness/generate/block_values.h"
+#include "harness/ops/cache/kv_form_spec.h"
 #include "harness/ops/cache/slot_spec.h"
 
 namespace attncheck {
@@ -20,9 +21,10 @@ struct KvCacheSpec {
   int64_t kv_heads = 1;
   int64_t head_dim = 8;
   int64_t head_dim_v = 8;
-  std::optional<DType> fp8;  // the cache's type, if it is not the input's
+  std::optional<DType> fp8;  // the cache's type, if it is not the input's and the form does not say
   Scale scale = Scale::none;
   Layout layout = Layout::tokens_first;
+  KvFormSpec form;
   BlockValues values;
   SlotSpec slots;
   PlacementSpec placement;
@@ -33,6 +35,12 @@ struct KvCacheSpec {
   static KvCacheSpec draw(Draw& draw, const DrawContext& context);
   std::vector<KvCacheSpec> shrinks() const;
   Case build(const Contract& contract) const;
+
+ private:
+  DType code_type() const { return form.code_type().value_or(fp8.value_or(values.dtype)); }
+  void draw_head_dims(Draw& draw);
+  bool fits_form() const;
+  void add_part(Case& c, KvPart part, const Contract& contract) const;
 };
 
 struct MlaCacheSpec {
@@ -41,6 +49,7 @@ struct MlaCacheSpec {
   std::optional<DType> narrow;  // the cache's type, if it is not the input's: FP8, or u8 for a packed one
   bool scaled = false;
   bool pow2_scale = false;
+  CacheFormat format = CacheFormat::v32;
   BlockValues values;
   SlotSpec slots;
   PlacementSpec placement;
