@@ -19,13 +19,20 @@ def unused(name: str, *attributes: str) -> None:
     module(name, **{attribute: type(attribute, (), {"__new__": None}) for attribute in attributes})
 
 
-def bare_packages(*names: str) -> None:
-    """The packages and those above them, without their __init__.py, which import the whole engine."""
-    engine = names[0].partition(".")[0]
+def _root_of(engine: str) -> Path:
+    if engine in sys.modules:
+        return Path(sys.modules[engine].__path__[0])
     spec = importlib.util.find_spec(engine)
     if spec is None or not spec.submodule_search_locations:
         raise ImportError(f"{engine} is not installed; ci/engines installs it")
-    root = Path(spec.submodule_search_locations[0])
+    return Path(spec.submodule_search_locations[0])
+
+
+def bare_packages(*names: str) -> None:
+    """The packages and those above them, without their __init__.py, which import the whole engine."""
+    engine = names[0].partition(".")[0]
+    root = _root_of(engine)
     for parts in (name.split(".") for name in names):
         for depth in range(1, len(parts) + 1):
-            module(".".join(parts[:depth]), __path__=[str(root.joinpath(*parts[1:depth]))])
+            if (package := ".".join(parts[:depth])) not in sys.modules:
+                module(package, __path__=[str(root.joinpath(*parts[1:depth]))])
