@@ -325,14 +325,16 @@ class CommandLine {
 
   void add_bias() {
     CLI::App* app = command(app_, "bias", "The exact bias of a sampled acceptance rule, without its coins",
-                            [this] { return bias(files_.files.at(0), thresholds_); });
+                            [this] { return bias(files_.files.at(0), rule_params_); });
     cases(app, "CASE", "A case file")->required()->expected(1)->allow_extra_args(false);
     for (const std::string kind : {"single", "acc"}) {
       const std::string name = "--threshold-" + kind;
       option(app, name, "X", "In place of the case's own", [this, name, kind](const std::string& text) {
-        thresholds_["threshold_" + kind] = number_from(text, name, 0.0, 1.0);
+        rule_params_["threshold_" + kind] = number_from(text, name, 0.0, 1.0);
       });
     }
+    option(app, "--rule", "token|block", "In place of a chain's own",
+           [this](const std::string& text) { rule_params_["rule"] = text; });
   }
 
   void add_backend_commands() {
@@ -363,7 +365,7 @@ class CommandLine {
   std::function<int()> action_;
   RunOptions run_;
   FileOptions files_;
-  Params thresholds_;
+  Params rule_params_;
   FaultOptions faults_;
   MutationOptions mutation_;
   ReportPaths reports_;

@@ -75,7 +75,7 @@ void make_alike(HypothesisTester& tester, const std::string& name) {
   const Tensor& input = tester.c().inputs.at(name);
   const std::string claim = fmt::format("the wrong entry of {} is read", name);
   const bool is_by_row =
-      is_descale(name) || contains({"sinks", "alibi_slopes", "temperature", "top_k", "top_p"}, name);
+      is_descale(name) || contains({"sinks", "alibi_slopes", "temperature", "top_k", "top_p", "min_p"}, name);
   if (!is_by_row || input.numel() < 2 || !tester.wants_claim(claim)) return;
   const int64_t tried = std::min(input.numel(), kMostTried);
   for (int64_t n = 0; n < tried; ++n) {

@@ -40,7 +40,7 @@ std::vector<RowField> fields_of(const Case& c, const std::string& input) {
   if (!is_real(tensor.dtype)) return {};
   if (input.ends_with("_probs")) return whole_row(Holds::probabilities);
   const bool holds_factors = input.ends_with("scale") || input.ends_with("coins") ||
-                             contains({"alibi_slopes", "temperature", "top_p"}, input);
+                             contains({"alibi_slopes", "temperature", "top_p", "min_p", "noise"}, input);
   return whole_row(holds_factors ? Holds::factors : Holds::numbers);
 }
 

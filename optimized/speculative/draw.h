@@ -21,7 +21,7 @@ struct CoinSource {
     return coins.present ? coins(request, index) : own(request, 3 * index);
   }
   GPU_DEVICE float to_finish(int request) const {
-    return coins.present ? final_coins(request) : own(request, 1);
+    return final_coins.present ? final_coins(request) : own(request, 1);
   }
   GPU_DEVICE float to_draft(int request, int index) const { return own(request, 3 * index + 2); }
 
@@ -37,6 +37,12 @@ struct CoinSource {
     return static_cast<float>(left >> 8U) * 0x1p-24F;
   }
 };
+
+GPU_DEVICE ThreadScores load_probs(const Table<const float>& probs, int request, int row, int vocab,
+                                   ScoreIndices tokens, gpu::Site site = gpu::Site::current()) {
+  return FloatRow<const float>{probs.data + probs.offset(request, row), probs.strides[2], vocab}.load(
+      tokens, 0, site);
+}
 
 // A thread's weights lie within one aligned run of this many tokens.
 inline constexpr int kDrawSpan = 64 * kThreadScores;
@@ -116,13 +122,12 @@ GPU_DEVICE int draw_token(int vocab, float coin, Weights weights_of) {
 }
 
 // From the weights that a rejection leaves, weights_of(tokens, true), or if those are all 0 from the
-// target's. NaN can leave neither with a sum, and then gives token 0.
-template <class Members, class Weights>
-GPU_DEVICE int draw_final_token(int vocab, float coin, Weights weights_of) {
+// target's. draw(weights_of) gives a token or -1. NaN can leave neither with a sum, and then gives token 0.
+template <class Draw, class Weights>
+GPU_DEVICE int draw_final_token(Draw draw, Weights weights_of) {
   int token = -1;
   for (int attempt = 0; attempt < 2 && token < 0; ++attempt)
-    token = draw_token<Members>(vocab, coin,
-                                [&](ScoreIndices tokens) { return weights_of(tokens, attempt == 0); });
+    token = draw([&](ScoreIndices tokens) { return weights_of(tokens, attempt == 0); });
   return gpu::max(token, 0);
 }
 

@@ -1,7 +1,7 @@
 // One block a row, and no sort. One sweep finds the maximum and copies the highest scores to a shortlist in
 // shared memory. Each cut is a least score, found by a radix select on that list, or on the row if the list
-// falls short: top-k counts tokens, and top-p weighs them in fixed point. Integer atomics and ordered sums
-// give the same bits on every run.
+// falls short: top-k counts tokens, and top-p weighs them in fixed point. Min-p needs no select. Integer
+// atomics and ordered sums give the same bits on every run.
 #include "optimized/common/call.h"
 #include "optimized/common/logarithms.h"
 #include "optimized/common/shortlist.h"
@@ -46,6 +46,11 @@ class Weights {
   float rate_;
 };
 
+// The score whose weight is `share` of the largest. It is halved on the way, so that it stays finite.
+GPU_DEVICE float score_at_share(float most, float temperature, float share) {
+  return gpu::min(2 * (most / 2 + temperature / 2 * (gpu::min(gpu::log2(share), 0.0F) * kLn2)), most);
+}
+
 // A sum to reach, in whole units. A token counts for weight * per_weight + per_token, rounded down.
 struct Cut {
   uint32_t target;
@@ -75,6 +80,7 @@ struct TargetProbs {
   Indices top_k;
   bool wide_top_k;
   Table<const float> top_p;
+  Table<const float> min_p;
   Table<float> probs;
   int nodes;
 
@@ -84,9 +90,10 @@ struct TargetProbs {
     const bool greedy = temperature(row.request) == 0;
     const int k = wanted_top_k(row.request);
     const float p = top_p.present ? top_p(row.request) : 1;
+    const float share = min_p.present ? min_p(row.request) : 0;
 
     Top top;
-    if (!greedy && (k > 0 || p < 1)) top.aim(row, k > 0 ? k : Top::kCapacity / 3);
+    if (!greedy && (k > 0 || p < 1 || share > 0)) top.aim(row, k > 0 ? k : Top::kCapacity / 3);
     const Argmax best = survey(row, top);
     if (greedy) {
       clear(out);
@@ -99,6 +106,9 @@ struct TargetProbs {
     float total = 0;
     for (bool by_count = k > 0, by_mass = p < 1;; by_count = false) {
       if (!by_count) {
+        if (!by_mass && share > 0)
+          weights.least =
+              gpu::max(weights.least, score_at_share(best.score, temperature(row.request), share));
         total = total_of(row, top, weights);
         if (!by_mass) break;
         by_mass = false;
@@ -184,6 +194,7 @@ void launch_rows(const TargetProbsArgs& args, const Call& call) {
                                      Indices(args.top_k),
                                      args.top_k && args.top_k->dtype == DType::i64,
                                      Table<const float>(args.top_p),
+                                     Table<const float>(args.min_p),
                                      Table<float>(call.outputs.at("probs")),
                                      static_cast<int>(args.nodes())};
   gpu::launch(kernel, {args.batch() * args.nodes()}, call.stream);
@@ -198,7 +209,7 @@ void run_target_probs(const Call& call) {
 }  // namespace
 
 Launcher target_probs_launcher() {
-  return {"target_probs", R"({"supports": {"bias_dtype": "any"}})", run_target_probs};
+  return {"target_probs", R"({"supports": {"bias_dtype": "any", "min_p": "any"}})", run_target_probs};
 }
 
 }  // namespace attncheck::optimized

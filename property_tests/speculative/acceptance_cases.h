@@ -63,6 +63,34 @@ inline Case with(Case c, const std::string& name, int64_t flat, double value) {
   return c;
 }
 
+inline Case plus(Case c, const std::string& name, const Tensor& input) {
+  c.inputs[name] = input;
+  return c;
+}
+
+inline Case tuned(Case c, const std::string& name, const Value& value) {
+  c.params[name] = value;
+  return c;
+}
+
+// Gives a chain of one request an input that has one index or flag.
+inline Case with_entry(Case c, const std::string& name, double value) {
+  return plus(std::move(c), name, Tensor::full(name == "greedy" ? DType::u8 : DType::i32, {1}, value));
+}
+
+inline Case with_noise(Case c, const Numbers& noise) {
+  c.inputs.erase("final_coins");
+  return plus(std::move(c), "noise", tensor(DType::f32, {1, std::ssize(noise)}, noise));
+}
+
+// Two drafts under the block rule: r is 1/2 and then 1/4, and h is 1/5 and then 1/4. The residuals are
+// (0, 1/4, 1/4) and (0, 1/8, 0), and the last row of p is token 2's.
+inline Case block_case(double first_coin, double second_coin) {
+  Case c = chain_case({0, 0}, {0.5, 0.25, 0.25, 0.25, 0.25, 0.5, 0, 0, 1}, {1, 0, 0, 0.5, 0, 0.5});
+  c.inputs["coins"] = tensor(DType::f32, {1, 2}, {first_coin, second_coin});
+  return tuned(c, "rule", "block");
+}
+
 // A batch of copies of the case's one request.
 inline Case repeated(Case c, int64_t batch) {
   for (auto& [name, one] : c.inputs) {

@@ -189,7 +189,11 @@ TEST(LawsOfAcceptance, OwnCoinsPassByDistribution) {
   std::optional<Backend> backend;
   if (subject() != "reference") backend.emplace(subject());
   const std::string drafting = R"({"conventions": {"coins": "own"}, "supports": {"own_drafts": "any"}})";
-  for (const auto& [op, contract] : {std::pair{"verify_sampling", kOwnCoins}, {"verify_chain", drafting}}) {
+  const std::string blocks =
+      R"({"conventions": {"coins": "own"}, "supports": {"own_drafts": "any", "rule": "block",
+      "draft_lens": "any", "cut_drafts": "any", "greedy": "any", "bonus_tokens": "any"}})";
+  for (const auto& [op, contract] :
+       {std::pair{"verify_sampling", kOwnCoins}, {"verify_chain", drafting}, {"verify_chain", blocks}}) {
     const CaseSource source = source_of(op, {}, contract);
     for_cases(source, 6, [&](const Case& c) {
       CaseCheck check(c, source.contract);

@@ -17,16 +17,6 @@ CaseCheck examine(const Case& c) {
   return rejects([&] { examine(c); }, text);
 }
 
-Case plus(Case c, const std::string& name, const Tensor& input) {
-  c.inputs[name] = input;
-  return c;
-}
-
-Case tuned(Case c, const std::string& name, const Value& value) {
-  c.params[name] = value;
-  return c;
-}
-
 TEST(AcceptanceValidation, BadLinksAreNamed) {
   const Case c = fork_case(0, 1);
   EXPECT_TRUE(refused(with(c, "next_sibling", 2, 1), "next_sibling[0,2] is 1, which closes a cycle"));
@@ -203,6 +193,9 @@ TEST(AcceptanceBias, RandomTreesAndChainsAreLossless) {
                                           "threshold_single=false", "threshold_acc=false"}),
             40, lossless);
   for_cases(source_of("verify_chain", {"large_vocab=false"}), 40, lossless);
+  const std::string forms = R"({"supports": {"rule": "block", "draft_lens": "any", "cut_drafts": "any",
+                                             "greedy": "any", "bonus_tokens": "any", "noise": "any"}})";
+  for_cases(source_of("verify_chain", {"large_vocab=false", "poison=stale"}, forms), 20, lossless);
 }
 
 TEST(AcceptanceBias, ThresholdsAndDuplicatesHaveTheBiasWorkedOutByHand) {

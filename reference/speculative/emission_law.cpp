@@ -10,9 +10,6 @@
 namespace attncheck::reference {
 namespace {
 
-// Coins may lie on a grid of 2^-23, and an interval has two ends; a decision and a draw make four.
-constexpr double kCoinGrid = 4 * 0x1p-23;
-
 // Calls visit(coin, length) for the intervals into which ascending `boundaries` cut [0,1).
 void integrate(std::vector<double> boundaries, const std::function<void(double, double)>& visit) {
   boundaries.push_back(1);
@@ -24,13 +21,6 @@ void integrate(std::vector<double> boundaries, const std::function<void(double, 
     visit(middle < to ? middle : from, to - from);
     from = to;
   }
-}
-
-StepLaw law_of_target(std::vector<double> p) {
-  const double sum = std::accumulate(p.begin(), p.end(), 0.0);
-  for (double& value : p) value /= sum;
-  std::vector<double> none(p.size());
-  return {std::move(p), {}, std::move(none), kCoinGrid};
 }
 
 void add_final_token(StepLaw& law, const WeightedSampler& lottery, double rejected) {
@@ -49,9 +39,14 @@ std::vector<double> StepLaw::emitted() const {
   return all;
 }
 
-void for_each_reached(
-    const Law& law,
-    const std::function<void(int64_t node, int64_t depth, double reach, const StepLaw&)>& visit) {
+StepLaw law_of_target(std::vector<double> p) {
+  const double sum = std::accumulate(p.begin(), p.end(), 0.0);
+  for (double& value : p) value /= sum;
+  std::vector<double> none(p.size());
+  return {std::move(p), {}, std::move(none), kCoinGrid};
+}
+
+void for_each_reached(const Law& law, const StepVisitor& visit) {
   std::map<int64_t, double> level{{0, 1.0}};  // the nodes at this depth, and the chance of reaching each
   for (int64_t depth = 0; !level.empty(); ++depth) {
     std::map<int64_t, double> deeper;
@@ -99,7 +94,8 @@ Law chain_law(const VerifyChainArgs& args, int64_t request, bool drafting) {
   return [&args, request, drafting](int64_t position, int64_t /*depth*/) {
     const ChainRule rule(args, request, position);
     StepLaw law = law_of_target(rule.p);
-    double rejected = position == args.steps() ? 1 : 0;
+    const bool has_draft = position < args.drafts(request);
+    double rejected = has_draft ? 0 : 1;
     const auto try_draft = [&](int64_t draft, double chance) {
       integrate({rule.q[draft] > 0 ? rule.p[draft] / rule.q[draft] : 0}, [&](double coin, double length) {
         if (rule.accepts(draft, coin)) {
@@ -109,13 +105,13 @@ Law chain_law(const VerifyChainArgs& args, int64_t request, bool drafting) {
         }
       });
     };
-    if (position < args.steps() && drafting) {
+    if (has_draft && drafting) {
       const WeightedSampler drafts(rule.q);
       for (int64_t x = 0; x < args.vocab(); ++x) {
         if (rule.q[x] > 0) try_draft(x, rule.q[x] / drafts.total());
       }
       law.rounding += 2 * draw_slack(drafts) / drafts.total() + kCoinGrid;
-    } else if (position < args.steps()) {
+    } else if (has_draft) {
       try_draft(args.draft_tokens->integer(request, position), 1);
     }
     law.rounding += 8 * kEps;  // of u * q against p

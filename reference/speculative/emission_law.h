@@ -9,6 +9,9 @@
 
 namespace attncheck::reference {
 
+// Coins may lie on a grid of 2^-23, and an interval has two ends; a decision and a draw make four.
+inline constexpr double kCoinGrid = 4 * 0x1p-23;
+
 // What happens at a node or position, given that it is reached.
 struct StepLaw {
   struct Acceptance {
@@ -28,17 +31,22 @@ struct StepLaw {
 // Of one request. `depth` is the number of drafts accepted before the node.
 using Law = std::function<StepLaw(int64_t node, int64_t depth)>;
 
-// Visits each node that the rule can reach, parents first. `reach` is the chance that it does.
-void for_each_reached(
-    const Law& law,
-    const std::function<void(int64_t node, int64_t depth, double reach, const StepLaw&)>& visit);
+// `reach` is the chance that the rule gets to the node.
+using StepVisitor = std::function<void(int64_t node, int64_t depth, double reach, const StepLaw&)>;
+
+// Visits each node that the rule can reach, parents first.
+void for_each_reached(const Law& law, const StepVisitor& visit);
+
+// With the target `p`, and no outcome yet.
+StepLaw law_of_target(std::vector<double> p);
 
 // These refer to `args`, and ignore its coins.
 
 // With `distinct_only`, a child is passed over if an earlier sibling has its token.
 Law tree_law(const VerifySamplingArgs& args, int64_t request, bool distinct_only = false);
 
-// With `drafting`, each draft is drawn from q; without, the request's own are taken as fixed.
+// Of the token rule. With `drafting`, each draft is drawn from q; without, the request's own are taken as
+// fixed.
 Law chain_law(const VerifyChainArgs& args, int64_t request, bool drafting);
 
 }  // namespace attncheck::reference

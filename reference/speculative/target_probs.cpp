@@ -32,7 +32,8 @@ double nucleus_edge(const Eigen::ArrayXd& p, double mass) {
 Sampler Sampler::of(const TargetProbsArgs& args, int64_t request) {
   const int64_t k = args.top_k ? args.top_k->integer(request) : 0;
   return {args.temperature.real(request), k <= 0 ? args.vocab() : std::min(k, args.vocab()),
-          args.top_p ? std::min(args.top_p->real(request), 1.0) : 1};
+          args.top_p ? std::min(args.top_p->real(request), 1.0) : 1,
+          args.min_p ? args.min_p->real(request) : 0};
 }
 
 std::vector<double> Sampler::probabilities(const std::vector<double>& scores) const {
@@ -47,6 +48,7 @@ std::vector<double> Sampler::probabilities(const std::vector<double>& scores) co
   p = normalized(((z - z.maxCoeff()) / temperature).unaryExpr([](double x) { return std::exp(x); }));
   if (top_k < z.size()) p = normalized((z >= descending(z)[top_k - 1]).select(p, 0));
   if (top_p < 1) p = normalized((p >= nucleus_edge(p, top_p)).select(p, 0));
+  if (min_p > 0) p = normalized(((z - z.maxCoeff()) / temperature >= std::log(min_p)).select(p, 0));
   return result;
 }
 

@@ -11,6 +11,7 @@ struct Sampler {
   double temperature = 1;
   int64_t top_k = 0;  // from 1 to V
   double top_p = 1;   // off if 1
+  double min_p = 0;   // off if 0
 
   static Sampler of(const TargetProbsArgs& args, int64_t request);
   std::vector<double> probabilities(const std::vector<double>& scores) const;

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "harness/judge/element_verdict.h"
+#include "harness/ops/speculative/draw_verdict.h"
 #include "harness/ops/speculative/path_verdict.h"
 #include "reference/speculative/slack.h"
 
@@ -11,40 +12,6 @@ namespace attncheck {
 namespace {
 
 using reference::Step;
-
-// `excess` is how far the coin lies on the wrong side of a boundary; `describe` is called on a failure.
-template <class Describe>
-Verdict within(double excess, double slack, const Describe& describe) {
-  if (excess <= slack) return {.share = std::max(excess, 0.0) / slack};
-  return {Outcome::fail, FailureKind::wrong, describe(), excess / slack};
-}
-
-Verdict judge_draw(const reference::WeightedSampler& sampler, const std::vector<double>& p, double coin,
-                   int64_t token) {
-  const double slack = reference::draw_slack(sampler);
-  const bool may_vanish = sampler.total() <= slack;  // all its weights may be flushed
-  if (may_vanish && p[token] > 0) {
-    if (std::ranges::count(p, 0.0) + 1 == std::ssize(p)) return {};
-    return {
-        Outcome::weak, FailureKind::none,
-        fmt::format("any possible final token would pass, since its weights sum to {:.2g}, which fp32 may "
-                    "flush to 0; weights that sum to more than 1e-30 would decide it",
-                    sampler.total())};
-  }
-  const double mark = coin * sampler.total();
-  const double excess = std::max(sampler.before(token) - mark, mark - sampler.through(token));
-  const bool possible = sampler.weights()[token] > 0;
-  return within(possible ? excess : kInfinity, slack, [&] {
-    const std::string why =
-        possible        ? fmt::format("which needs a coin from {:.9g} to {:.9g}, ± {:.2g}",
-                                      sampler.before(token) / sampler.total(),
-                                      sampler.through(token) / sampler.total(), slack / sampler.total())
-        : p[token] == 0 ? "whose probability is 0"
-                        : "to which the rejection leaves no weight";
-    return fmt::format("the final token is {}, {}; the coin, {:.9g}, gives token {}", token, why, coin,
-                       sampler.draw(coin));
-  });
-}
 
 Verdict judge_node(const VerifySamplingArgs& args, int64_t request, int64_t depth, const Step& step) {
   const reference::TreeRule rule(
@@ -64,7 +31,7 @@ Verdict judge_node(const VerifySamplingArgs& args, int64_t request, int64_t dept
     if (accepted ? p == 0 : p >= must_pass) excess = kInfinity;
     if (accepted && p >= may_pass) excess = 0;
     verdict = both(
-        verdict, within(excess, reference::boundary_slack(args, rule, place), [&] {
+        verdict, within_slack(excess, reference::boundary_slack(args, rule, place), [&] {
           return fmt::format(
               "it {} node {}, token {} of probability {:.9g}; the coin is {:.9g}, the boundary {:.9g} and "
               "threshold_single {:g}",
@@ -73,29 +40,8 @@ Verdict judge_node(const VerifySamplingArgs& args, int64_t request, int64_t dept
         }));
     if (accepted) return verdict;
   }
-  return both(verdict,
-              judge_draw(rule.after_rejection(), rule.p, args.final_coins->real(request), step.token));
-}
-
-Verdict judge_position(const VerifyChainArgs& args, int64_t request, const Step& step) {
-  const reference::ChainRule rule(args, request, step.node);
-  const bool accepted = step.next >= 0;
-  Verdict verdict;
-  if (step.node < args.steps()) {
-    const int64_t draft = args.draft_tokens->integer(request, step.node);
-    const double coin = args.coins->real(request, step.node);
-    const double p = rule.p[draft];
-    const double q = rule.q[draft];
-    const double excess = !accepted ? p - coin * q : p == 0 ? kInfinity : coin * q - p;
-    // One product, or an approximate division that is off by a few units; any of the three may be flushed.
-    verdict = within(excess, 8 * reference::kEps * p + reference::kTiniest * (2 + q), [&] {
-      return fmt::format("it {} token {}, with p {:.9g}, q {:.9g} and a coin of {:.9g}",
-                         accepted ? "accepts" : "rejects", draft, p, q, coin);
-    });
-  }
-  if (accepted) return verdict;
-  return both(verdict,
-              judge_draw(rule.after_rejection(), rule.p, args.final_coins->real(request), step.token));
+  return both(verdict, judge_draw(FinalWeights(rule.after_rejection()), rule.p,
+                                  args.final_coins->real(request), step.token));
 }
 
 }  // namespace
@@ -105,14 +51,6 @@ Verdict judge_tree_decisions(const VerifySamplingArgs& args, const Tensors& actu
                      [&](int64_t request, int64_t depth, const Step& step) {
                        return located(fmt::format("node {}", step.node),
                                       judge_node(args, request, depth, step));
-                     });
-}
-
-Verdict judge_chain_decisions(const VerifyChainArgs& args, const Tensors& actual) {
-  return judge_steps(args.batch(), chain_paths(args.draft_tokens, args.vocab(), actual),
-                     [&](int64_t request, int64_t /*depth*/, const Step& step) {
-                       return located(fmt::format("position {}", step.node),
-                                      judge_position(args, request, step));
                      });
 }
 

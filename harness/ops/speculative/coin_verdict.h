@@ -8,6 +8,5 @@
 namespace attncheck {
 
 Verdict judge_tree_decisions(const VerifySamplingArgs& args, const Tensors& actual);
-Verdict judge_chain_decisions(const VerifyChainArgs& args, const Tensors& actual);
 
 }  // namespace attncheck

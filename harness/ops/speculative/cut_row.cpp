@@ -142,6 +142,21 @@ void cut_by_mass(const Ties& ties, double top_p, AtTie rule, Quotas& quotas) {
   }
 }
 
+// A token stays if its logit is no more than -ln(min_p) below that of any other. Eight roundings cover the
+// logarithm and a product, or the two probabilities and a product.
+void cut_by_share(const Ties& ties, double min_p, Quotas& quotas) {
+  const double edge = std::log(min_p);
+  const double slack = 8 * kEps * (1 - edge);
+  for (size_t i = 0; ties.size() > 1 && i < ties.size(); ++i) {
+    const Tie& rival = ties[i == 0 ? 1 : 0];
+    if (ties[i].most - rival.least < edge - slack) {
+      quotas[i] = {};
+    } else if (ties[i].least - rival.most < edge + slack) {
+      quotas[i].may_be_none = true;
+    }
+  }
+}
+
 // Where a cut is in doubt the kernel is followed, but what surely outranks a token that stays must stay too.
 void follow_kernel(Ties& ties, const Quotas& quotas) {
   double lowest_kept = kInfinity;
@@ -184,6 +199,7 @@ CutRow::CutRow(const std::vector<double>& scores, const reference::Sampler& samp
       if (least_misfit == 0) break;
       Quotas quotas = cut_by_count(ties, static_cast<double>(sampler.top_k), by_count);
       if (sampler.top_p < 1) cut_by_mass(ties, sampler.top_p, by_mass, quotas);
+      if (sampler.min_p > 0) cut_by_share(ties, sampler.min_p, quotas);
       follow_kernel(ties, quotas);
       if (const double tokens = misfit(ties, flushed()); tokens < least_misfit) {
         least_misfit = tokens;

@@ -1,4 +1,4 @@
-// Which tokens of a row top-k and top-p keep, judged as a choice. docs/internals/bounds/speculative.md
+// Which tokens of a row top-k, top-p and min-p keep, judged as a choice. docs/internals/bounds/speculative.md
 // derives the rules.
 #pragma once
 

@@ -8,8 +8,10 @@
 
 #include "core/error.h"
 #include "harness/ops/speculative/accept_length.h"
+#include "harness/ops/speculative/chain_verdict.h"
 #include "harness/ops/speculative/counts.h"
 #include "harness/ops/speculative/path_verdict.h"
+#include "reference/speculative/block_law.h"
 
 namespace attncheck {
 namespace {
@@ -78,13 +80,13 @@ class Trials {
   Trials(int64_t count, int64_t steps, const char* place)
       : count_(count), steps_(steps), place_(place), tally_(steps) {}
 
-  // Fails outputs that no decisions could have given, and a token that the target rules out, unless it is an
-  // accepted draft and `accepts_anything`.
-  Verdict read(const PathReader& paths, const Tensor& target_probs, bool accepts_anything) {
+  // Fails outputs that no decisions could have given, and a token that the target rules out, unless
+  // the step `needs_no_probability`.
+  Verdict read(const PathReader& paths, const Tensor& target_probs,
+               const std::function<bool(const Step&)>& needs_no_probability) {
     return judge_steps(count_, paths, [&](int64_t /*trial*/, int64_t depth, const Step& step) {
       tally_.add(depth, step);
-      if (target_probs.real(0, step.node, step.token) > 0 || (accepts_anything && step.next >= 0))
-        return Verdict{};
+      if (needs_no_probability(step) || target_probs.real(0, step.node, step.token) > 0) return Verdict{};
       return Verdict::failure(
           FailureKind::wrong,
           fmt::format("{} {}: it emits token {}, whose probability is 0", place_, step.node, step.token));
@@ -93,7 +95,11 @@ class Trials {
 
   // `first` is for the root, and `later` for the other nodes.
   Verdict judge(const reference::Law& law, Acceptance first, Acceptance later) const {
-    const AcceptLengths lengths(tally_.trials_by_length, law);
+    return judge(law, first, later, mean_length(law, steps_));
+  }
+
+  Verdict judge(const reference::Law& law, Acceptance first, Acceptance later, MeanLength of_rule) const {
+    const AcceptLengths lengths(tally_.trials_by_length, of_rule);
     Verdict verdict = judge_counts(law, first, later);
     if (!verdict.failed() && lengths.is_shorter(kDistributionFalseAlarms / 4)) {
       verdict = Verdict::failure(FailureKind::wrong,
@@ -165,11 +171,33 @@ bool are_drawn(const VerifyChainArgs& args) {
   if (!args.draft_probs) return false;
   if (!args.draft_tokens || first_other_request(*args.draft_tokens) >= 0) return true;
   double chance = 1;  // of one trial's drafts
-  for (int64_t s = 0; s < args.steps(); ++s) {
+  for (int64_t s = 0; s < args.drafts(0); ++s) {
     const reference::WeightedSampler q(reference::row_of(*args.draft_probs, 0, s));
     chance *= q.weights()[args.draft_tokens->integer(0, s)] / q.total();
   }
   return std::pow(chance, args.batch()) >= 0.75;
+}
+
+// Each trial may have its own bonus token, which the reader of paths checks. It is counted as the first's.
+PathReader paths_with_one_bonus(const VerifyChainArgs& args, const Tensors& actual) {
+  return [&args, read = chain_paths(args, actual)](int64_t trial, reference::Path& path) {
+    Verdict verdict = read(trial, path);
+    if (!verdict.failed() && path.back().node == args.target_rows(0))
+      path.back().token = args.bonus_tokens->integer(0);
+    return verdict;
+  };
+}
+
+// On drafts that are drawn from q, the block rule emits each token as often as the token rule does.
+reference::Law law_of_trials(const VerifyChainArgs& args, bool drafting) {
+  reference::Law by_tokens = reference::chain_law(args, 0, drafting);
+  if (args.rule == AcceptanceRule::token) return by_tokens;
+  return [by_tokens, own = drafting ? by_tokens : reference::block_law(args, 0),
+          rounding = reference::block_rounding(args, 0)](int64_t position, int64_t depth) {
+    StepLaw law = own(position, depth);
+    law.rounding = by_tokens(position, depth).rounding + rounding;
+    return law;
+  };
 }
 
 }  // namespace
@@ -180,7 +208,8 @@ Verdict judge_tree_distribution(const VerifySamplingArgs& args, const Tensors& a
   if (args.batch() == 0) return {};
   Trials trials(args.batch(), args.tree.steps, "node");
   Verdict verdict =
-      trials.read(tree_paths(args.tree, args.vocab(), actual), args.target_probs, args.threshold_single == 0);
+      trials.read(tree_paths(args.tree, args.vocab(), actual), args.target_probs,
+                  [&](const Step& step) { return args.threshold_single == 0 && step.next >= 0; });
   if (verdict.failed()) return verdict;
   verdict = trials.judge(reference::tree_law(args, 0), Acceptance::equal, Acceptance::equal);
   const bool is_relaxed = args.threshold_single < 1 || args.threshold_acc != 1;
@@ -199,17 +228,21 @@ Verdict judge_tree_distribution(const VerifySamplingArgs& args, const Tensors& a
 
 Verdict judge_chain_distribution(const VerifyChainArgs& args, const Tensors& actual) {
   if (args.batch() == 0) return {};
-  Trials trials(args.batch(), args.steps(), "position");
+  if (!args.draws(0)) return judge_chain_decisions(args, actual);  // nothing is random
+  Trials trials(args.batch(), args.drafts(0), "position");
   Verdict verdict =
-      trials.read(chain_paths(args.draft_tokens, args.vocab(), actual), args.target_probs, false);
+      trials.read(paths_with_one_bonus(args, actual), args.target_probs,
+                  [bonus = args.target_rows(0)](const Step& step) { return step.node == bonus; });
   if (verdict.failed()) return verdict;
   if (are_drawn(args)) {
     // No lossless rule accepts a first draft more often than ours, and only later drafts can make up for
     // less.
-    return trials.judge(reference::chain_law(args, 0, true),
-                        args.steps() == 1 ? Acceptance::equal : Acceptance::at_most, Acceptance::any);
+    const reference::Law law = law_of_trials(args, true);
+    return trials.judge(
+        law, args.drafts(0) == 1 ? Acceptance::equal : Acceptance::at_most, Acceptance::any,
+        args.rule == AcceptanceRule::block ? mean_block_length(args) : mean_length(law, args.drafts(0)));
   }
-  verdict = trials.judge(reference::chain_law(args, 0, false), Acceptance::equal, Acceptance::equal);
+  verdict = trials.judge(law_of_trials(args, false), Acceptance::equal, Acceptance::equal);
   if (!verdict.failed() || !args.draft_probs) return verdict;
   return {
       Outcome::weak, FailureKind::none,

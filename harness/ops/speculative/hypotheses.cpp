@@ -7,40 +7,100 @@
 #include "harness/diagnose/hypothesis_tester.h"
 #include "harness/ops/speculative/hypotheses.h"
 #include "harness/ops/speculative/probs_verdict.h"
+#include "reference/speculative/block_rule.h"
 #include "reference/speculative/sampling.h"
+#include "reference/speculative/target_probs.h"
 
 namespace attncheck {
 namespace {
 
-// The token that a kernel would draw, given the request and the position at which it stopped.
+// Of a request that the kernel stopped after so many drafts.
 using FinalDraw = std::function<reference::WeightedSampler(int64_t request, int64_t stop)>;
+using ExplainsToken = std::function<bool(int64_t request, int64_t stop, int64_t token)>;
 
-// Fits if the outputs pass once every final token that `sampler` explains is put right.
-void consider_draw(HypothesisTester& tester, const VerifyChainArgs& args, const Hypothesis& hypothesis,
-                   const FinalDraw& sampler) {
-  constexpr double kRounding = 1e-5;
+// What the target's row is multiplied by in the residual.
+double ratio_at(const VerifyChainArgs& args, int64_t request, int64_t stop) {
+  if (args.rule == AcceptanceRule::token || args.is_greedy(request)) return 1;
+  return reference::block_ratios(args, request, reference::drafts_of(args, request))[stop];
+}
+
+// Fits if the outputs pass once every final token that it `explains` is put right.
+void consider_final_token(HypothesisTester& tester, const VerifyChainArgs& args, const Hypothesis& hypothesis,
+                          const ExplainsToken& explains) {
   tester.as_if(hypothesis, [&](Case& other, Contract& /*terms*/) {
     const Tensor tokens = other.actual["tokens"] = other.actual["tokens"].clone();
     for (int64_t b = 0; b < args.batch(); ++b) {
       const int64_t stop = other.actual["accept_length"].integer(b);
-      if (stop < 0 || stop > args.steps()) return;
-      const int64_t token = tokens.integer(b, stop);
-      const double coin = args.final_coins->real(b);
-      const reference::WeightedSampler taken = sampler(b, stop);
-      const bool is_explained = token >= 0 && token < args.vocab() && taken.weights()[token] > 0 &&
-                                taken.before(token) <= (coin + kRounding) * taken.total() &&
-                                taken.through(token) >= (coin - kRounding) * taken.total();
-      if (!is_explained) continue;
-      const int64_t right = reference::ChainRule(args, b, stop).after_rejection().draw(coin);
-      tokens.write(tokens.at(b, stop), static_cast<double>(right));
+      if (stop < 0 || stop > args.drafts(b)) return;
+      if (!explains(b, stop, tokens.integer(b, stop))) continue;
+      const reference::WeightedSampler right =
+          reference::ChainRule(args, b, stop).after_rejection(ratio_at(args, b, stop));
+      tokens.write(tokens.at(b, stop), static_cast<double>(reference::draw_last_token(args, b, right)));
     }
   });
+}
+
+// The kernel would draw from `sampler`.
+void consider_draw(HypothesisTester& tester, const VerifyChainArgs& args, const Hypothesis& hypothesis,
+                   const FinalDraw& sampler) {
+  constexpr double kRounding = 1e-5;
+  consider_final_token(tester, args, hypothesis, [&](int64_t b, int64_t stop, int64_t token) {
+    if (token < 0 || token >= args.vocab() || args.is_greedy(b) || stop == args.target_rows(b)) return false;
+    const reference::WeightedSampler taken = sampler(b, stop);
+    if (args.noise) return taken.race(reference::noise_of(args, b)) == token;
+    const double coin = args.final_coins->real(b);
+    return taken.weights()[token] > 0 && taken.before(token) <= (coin + kRounding) * taken.total() &&
+           taken.through(token) >= (coin - kRounding) * taken.total();
+  });
+}
+
+void consider_cut_requests(HypothesisTester& tester, const VerifyChainArgs& args) {
+  const auto ends_at_cut = [&](int64_t b, int64_t stop) {
+    return args.is_cut_short(b) && stop == args.drafts(b);
+  };
+  if (args.bonus_tokens) {
+    consider_final_token(
+        tester, args, {cause::kWrongPosition, "a request that a draft of -1 cut short takes its bonus token"},
+        [&](int64_t b, int64_t stop, int64_t token) {
+          return ends_at_cut(b, stop) && token == args.bonus_tokens->integer(b);
+        });
+  }
+  if (!args.draft_probs) return;
+  consider_draw(tester, args,
+                {cause::kResidual, "at a draft of -1 the token is drawn from max(p - q, 0), not from p"},
+                [&](int64_t b, int64_t stop) {
+                  const reference::ChainRule rule(args, b, stop);
+                  if (!ends_at_cut(b, stop)) return rule.after_rejection(ratio_at(args, b, stop));
+                  std::vector<double> rest = reference::row_of(*args.draft_probs, b, stop);
+                  for (size_t x = 0; x < rest.size(); ++x) rest[x] = std::fdim(rule.p[x], rest[x]);
+                  return reference::WeightedSampler(rest, rule.p);
+                });
+}
+
+// Top-p then goes by the mass that min-p leaves.
+void consider_early_min_p(HypothesisTester& tester, const TargetProbsArgs& args) {
+  if (!args.min_p || !args.top_p) return;
+  tester.as_if(
+      {cause::kSelectionShort, "min-p is applied before top-p"}, [&](Case& other, Contract& /*terms*/) {
+        const Tensor logits = other.inputs["logits"] = args.logits.clone();
+        for (int64_t b = 0; b < args.batch(); ++b) {
+          const reference::Sampler alone{args.temperature.real(b), args.vocab(), 1, args.min_p->real(b)};
+          for (int64_t node = 0; node < args.nodes(); ++node) {
+            const std::vector<double> p = alone.probabilities(args.scores(b, node));
+            for (int64_t x = 0; x < args.vocab(); ++x) {
+              if (p[x] == 0) logits.write(logits.at(b, node, x), -kInfinity);
+            }
+          }
+        }
+        other.inputs.erase("min_p");
+      });
 }
 
 // Rounding can leave the last running sum below a coin that is just under 1. The token that a kernel then
 // emits may well be what another distribution gives for that coin.
 bool needs_highest_coin(const HypothesisTester& tester) {
   constexpr double kHighest = 1 - 0x1p-20;
+  if (!tester.c().inputs.contains("final_coins")) return false;
   const Tensor& coins = tester.c().inputs.at("final_coins");
   return std::ranges::all_of(std::array{0.3, 0.7, 0.999}, [&](double lower) {
     Case lowered = tester.c();
@@ -58,16 +118,19 @@ void target_probs_hypotheses(HypothesisTester& tester) {
   const Tensor& probs = tester.c().actual.at("probs");
   const Tensor kept = probs.reshaped({probs.numel()});
   const double exp_error = tester.contract().arithmetic_for(DType::f32, DType::f32).exp_error;
-  if (!keeps_too_few(TargetProbsArgs::read(tester.c().inputs, tester.c().params), probs, exp_error)) return;
-  tester.as_if({cause::kSelectionShort, "top-k or top-p keeps too few tokens",
-                "their probabilities are right for that set", Evidence::fitted},
-               [&](Case& other, Contract& /*terms*/) {
-                 other.inputs["logits"] = mapped(other.inputs["logits"], [&](double x, int64_t i) {
-                   return kept.real(i) > 0 ? x : -kInfinity;
-                 });
-                 if (other.inputs.erase("top_k") + other.inputs.erase("top_p") == 0)
-                   reject("there is no cut");
-               });
+  const auto args = TargetProbsArgs::read(tester.c().inputs, tester.c().params);
+  if (!keeps_too_few(args, probs, exp_error)) return;
+  consider_early_min_p(tester, args);
+  tester.as_if(
+      {cause::kSelectionShort,
+       args.min_p ? "top-k, top-p or min-p keeps too few tokens" : "top-k or top-p keeps too few tokens",
+       "their probabilities are right for that set", Evidence::fitted},
+      [&](Case& other, Contract& /*terms*/) {
+        other.inputs["logits"] = mapped(
+            other.inputs["logits"], [&](double x, int64_t i) { return kept.real(i) > 0 ? x : -kInfinity; });
+        if (other.inputs.erase("top_k") + other.inputs.erase("top_p") + other.inputs.erase("min_p") == 0)
+          reject("there is no cut");
+      });
 }
 
 void coin_hypotheses(HypothesisTester& tester) {
@@ -91,7 +154,7 @@ void coin_hypotheses(HypothesisTester& tester) {
     if (tester.rerunner().passes(lowered)) tester.accept({cause::kInclusiveTest, claim}, Strength::fair);
   }
   for (const char* name : {"coins", "final_coins"}) {
-    if (!tester.wants(cause::kInclusiveTest)) continue;
+    if (!c.inputs.contains(name) || !tester.wants(cause::kInclusiveTest)) continue;
     Case raised = tester.c();
     raised.inputs[name] = mapped(raised.inputs[name], [](double coin, int64_t /*i*/) {
       const float next = std::nextafter(static_cast<float>(coin), 1.0F);
@@ -108,21 +171,23 @@ void verify_chain_hypotheses(HypothesisTester& tester) {
   coin_hypotheses(tester);
   const auto args = VerifyChainArgs::read(tester.c().inputs, tester.c().params);
   if (!args.given() || needs_highest_coin(tester)) return;
-  const std::vector<std::pair<const char*, std::function<int64_t(int64_t)>>> positions{
-      {"position 0", [](int64_t /*stop*/) { return 0; }},
-      {"the position before", [](int64_t stop) { return std::max<int64_t>(stop - 1, 0); }},
-      {"the position after", [&](int64_t stop) { return std::min(stop + 1, args.steps()); }},
-      {"the last position", [&](int64_t /*stop*/) { return args.steps(); }}};
+  const std::vector<std::pair<const char*, std::function<int64_t(int64_t, int64_t)>>> positions{
+      {"position 0", [](int64_t /*stop*/, int64_t /*last*/) { return 0; }},
+      {"the position before", [](int64_t stop, int64_t /*last*/) { return std::max<int64_t>(stop - 1, 0); }},
+      {"the position after", [](int64_t stop, int64_t last) { return std::min(stop + 1, last); }},
+      {"the last position", [](int64_t /*stop*/, int64_t last) { return last; }}};
   for (const auto& position : positions) {
     const Hypothesis hypothesis{
         cause::kWrongPosition,
         fmt::format("the final token is drawn from the distributions of {}", position.first)};
     consider_draw(tester, args, hypothesis, [&](int64_t b, int64_t stop) {
-      const reference::ChainRule rule(args, b, position.second(stop));
-      return stop == args.steps() ? reference::WeightedSampler(rule.p) : rule.after_rejection();
+      const reference::ChainRule rule(args, b, position.second(stop, args.drafts(b)));
+      return stop == args.drafts(b) ? reference::WeightedSampler(rule.p)
+                                    : rule.after_rejection(ratio_at(args, b, stop));
     });
     consider_draw(tester, args, hypothesis, [&](int64_t b, int64_t stop) {
-      return reference::ChainRule(args, b, position.second(stop)).after_rejection();
+      return reference::ChainRule(args, b, position.second(stop, args.drafts(b)))
+          .after_rejection(ratio_at(args, b, stop));
     });
   }
   consider_draw(tester, args,
@@ -130,6 +195,12 @@ void verify_chain_hypotheses(HypothesisTester& tester) {
                 [&](int64_t b, int64_t stop) {
                   return reference::WeightedSampler(reference::ChainRule(args, b, stop).p);
                 });
+  if (args.rule == AcceptanceRule::block) {
+    consider_draw(
+        tester, args, {cause::kResidual, "the token is drawn from max(p - q, 0), not from max(r * p - q, 0)"},
+        [&](int64_t b, int64_t stop) { return reference::ChainRule(args, b, stop).after_rejection(); });
+  }
+  consider_cut_requests(tester, args);
 }
 
 }  // namespace attncheck

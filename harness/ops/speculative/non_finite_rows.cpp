@@ -41,6 +41,7 @@ std::vector<int64_t> rows_to_spoil(int64_t count, KeyedRandom random) {
 }
 
 void spoil_probabilities(const TokenRows& rows, KeyedRandom random) {
+  if (rows.empty()) return;
   for (const int64_t i : rows_to_spoil(std::ssize(rows), random))
     spoil_values(rows[i], random("token").below(rows[i].shape[0]), true, random);
 }
@@ -64,9 +65,10 @@ TokenRows probabilities_of(const VerifySamplingArgs& a, int64_t request) {
 
 TokenRows probabilities_of(const VerifyChainArgs& a, int64_t request) {
   TokenRows rows;
-  for (int64_t s = 0; s <= a.steps(); ++s) {
+  const int64_t sampled = a.sampled_drafts(request);
+  for (int64_t s = 0, used = a.target_rows(request); s < used; ++s) {
     rows.push_back(a.target_probs.select(0, request).select(0, s));
-    if (a.draft_probs && s < a.steps()) rows.push_back(a.draft_probs->select(0, request).select(0, s));
+    if (a.draft_probs && s < sampled) rows.push_back(a.draft_probs->select(0, request).select(0, s));
   }
   return rows;
 }

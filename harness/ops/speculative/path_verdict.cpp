@@ -63,22 +63,33 @@ PathReader tree_paths(const DraftTree& tree, int64_t vocab, const Tensors& actua
   };
 }
 
-PathReader chain_paths(const std::optional<Tensor>& drafts, int64_t vocab, const Tensors& actual) {
-  return [&drafts, vocab, &actual](int64_t b, reference::Path& path) {
-    if (Verdict verdict = judge_length(actual, "tokens", b); verdict.failed()) return verdict;
-    const int64_t length = actual.at("accept_length").integer(b);
-    for (int64_t position = 0; position <= length; ++position) {
-      const int64_t token = actual.at("tokens").integer(b, position);
-      if (position < length && drafts && token != drafts->integer(b, position)) {
-        return wrong_entry(
-            actual, "tokens", {b, position},
-            fmt::format("the draft, {}, as accept_length is {}", drafts->integer(b, position), length));
-      }
-      if (token < 0 || token >= vocab) return wrong_entry(actual, "tokens", {b, position}, any_token(vocab));
-      path.push_back({position, token, position < length ? position + 1 : -1});
-    }
-    return Verdict{};
-  };
+PathReader chain_paths(const VerifyChainArgs& args, const Tensors& actual) {
+  return
+      [&args, &drafts = args.draft_tokens, vocab = args.vocab(), &actual](int64_t b, reference::Path& path) {
+        if (Verdict verdict = judge_length(actual, "tokens", b); verdict.failed()) return verdict;
+        const int64_t length = actual.at("accept_length").integer(b);
+        if (const int64_t count = args.drafts(b); length > count)
+          return wrong_entry(actual, "accept_length", {b},
+                             fmt::format("0 to {}, the request's number of drafts", count));
+        if (length == args.target_rows(b) &&
+            actual.at("tokens").integer(b, length) != args.bonus_tokens->integer(b)) {
+          return wrong_entry(
+              actual, "tokens", {b, length},
+              fmt::format("the bonus token, {}, as all drafts are accepted", args.bonus_tokens->integer(b)));
+        }
+        for (int64_t position = 0; position <= length; ++position) {
+          const int64_t token = actual.at("tokens").integer(b, position);
+          if (position < length && drafts && token != drafts->integer(b, position)) {
+            return wrong_entry(
+                actual, "tokens", {b, position},
+                fmt::format("the draft, {}, as accept_length is {}", drafts->integer(b, position), length));
+          }
+          if (token < 0 || token >= vocab)
+            return wrong_entry(actual, "tokens", {b, position}, any_token(vocab));
+          path.push_back({position, token, position < length ? position + 1 : -1});
+        }
+        return Verdict{};
+      };
 }
 
 Verdict judge_steps(

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string_view>
 
-#include "core/speculative/draft_tree.h"
+#include "core/speculative/sampling.h"
 #include "harness/types/verdict.h"
 #include "reference/speculative/verify_greedy.h"
 
@@ -15,8 +15,7 @@ using PathReader = std::function<Verdict(int64_t request, reference::Path& path)
 
 PathReader tree_paths(const DraftTree& tree, int64_t vocab, const Tensors& actual);
 
-// `drafts` is absent if the kernel drew them.
-PathReader chain_paths(const std::optional<Tensor>& drafts, int64_t vocab, const Tensors& actual);
+PathReader chain_paths(const VerifyChainArgs& args, const Tensors& actual);
 
 // The first failure among the steps of all paths, or else the first that is weak. `judge` is told how many
 // drafts were accepted before.

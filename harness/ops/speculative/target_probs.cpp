@@ -38,12 +38,26 @@ double some_top_p(KeyedRandom random, const TargetProbsArgs& args, int64_t reque
   return std::accumulate(p.begin(), edge, 0.0) + step * *(edge - 1);
 }
 
+// Half the time, at or next to the share of a token that the other cuts leave in the first row.
+double some_min_p(KeyedRandom random, const TargetProbsArgs& args, int64_t request) {
+  if (random("usual").chance(0.5))
+    return std::array{0.05, 0.1, 0.02, 0.5, 1.0, 0.0, 1e-6, random[0].uniform()}[random.below(8)];
+  std::vector<double> p = reference::Sampler::of(args, request).probabilities(args.scores(request, 0));
+  std::erase(p, 0.0);
+  const auto edge =
+      p.begin() + 1 + random("edge").below(std::min<int64_t>(std::ssize(p), 2 << random.below(8)));
+  std::partial_sort(p.begin(), edge, p.end(), std::greater{});
+  const double factor = std::array{1.0, 1.001, 0.999, 1.05, 0.95}[random("side").below(5)];
+  return std::min(factor * *(edge - 1) / p[0], 1.0);
+}
+
 struct TargetProbsSpec : RowsSpec {
   int64_t nodes = 1;
   LogitsSpec logits;
   bool greedy = false;
   bool top_k = false;
   bool top_p = false;
+  bool min_p = false;
 
   bool operator==(const TargetProbsSpec&) const = default;
 
@@ -57,6 +71,7 @@ struct TargetProbsSpec : RowsSpec {
     rows.add(Setting::flag("greedy")).member(&S::greedy).read(has_greedy_request).chance(0.2).shown();
     rows.add(Setting::flag("top_k")).member(&S::top_k).input().chance(0.55).shown();
     rows.add(Setting::flag("top_p")).member(&S::top_p).input().chance(0.55).shown();
+    rows.add(Setting::opt_in(Setting::flag("min_p"), false)).member(&S::min_p).input().chance(0.4).shown();
     return rows;
   }
 
@@ -91,6 +106,7 @@ struct TargetProbsSpec : RowsSpec {
     c.inputs["temperature"] = Tensor::zeros(DType::f32, {batch});
     if (top_k) c.inputs["top_k"] = Tensor::zeros(index_dtype, {batch});
     if (top_p) c.inputs["top_p"] = Tensor::full(DType::f32, {batch}, 1);
+    if (min_p) c.inputs["min_p"] = Tensor::zeros(DType::f32, {batch});
     const TargetProbsArgs a = TargetProbsArgs::read(c.inputs, c.params);
     for (int64_t b = 0; b < batch; ++b) {
       const KeyedRandom random = request_random(b);
@@ -102,6 +118,7 @@ struct TargetProbsSpec : RowsSpec {
       a.temperature.write(a.temperature.at(b), cold ? 0 : warmth);
       if (top_k) a.top_k->write(a.top_k->at(b), static_cast<double>(some_top_k(random("top_k"), vocab)));
       if (top_p) a.top_p->write(a.top_p->at(b), some_top_p(random("top_p"), a, b));
+      if (min_p) a.min_p->write(a.min_p->at(b), some_min_p(random("min_p"), a, b));
     }
     return c;
   }
@@ -132,7 +149,7 @@ struct TargetProbsOp {
   static std::optional<SingleRequest> single_request(const Case& c, const Args& a, int64_t pick) {
     if (a.batch() < 2) return std::nullopt;
     return one_row(c, KeyedRandom(pick).below(a.batch()),
-                   {"logits", "bias", "vocab_mask", "temperature", "top_k", "top_p"});
+                   {"logits", "bias", "vocab_mask", "temperature", "top_k", "top_p", "min_p"});
   }
 
   static constexpr auto hypotheses = target_probs_hypotheses;

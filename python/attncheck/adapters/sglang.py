@@ -16,6 +16,7 @@ from attncheck.adapters._shared import Params, Tensors, caches_of
 
 __all__ = [
     "act_quant",
+    "block_sampling",
     "build_tree",
     "chain_sampling",
     "decode_attention",
@@ -203,11 +204,7 @@ def tree_sampling(inputs: Tensors, params: Params, outputs: Tensors) -> None:
     )
 
 
-_CHAIN = {"supports": {"draft_probs": True, "far_offsets": False}}
-
-
-@attncheck.kernel("verify_chain", contract=_CHAIN, framework="torch", device="cuda")
-def chain_sampling(inputs: Tensors, params: Params) -> Tensors:
+def _verify_chain(inputs: Tensors, **options: bool) -> Tensors:
     """The kernel takes the chain as a tree whose root is not read."""
     candidates = torch.nn.functional.pad(inputs["draft_tokens"].long(), (1, 0))
     tokens = _filled(-1, torch.int32, *candidates.shape)
@@ -227,5 +224,21 @@ def chain_sampling(inputs: Tensors, params: Params) -> Tensors:
         threshold_single=1.0,
         threshold_acc=1.0,
         deterministic=True,
+        **options,
     )
     return {"tokens": tokens, "accept_length": accept_length}
+
+
+_CHAIN = attncheck.contract(supports={"draft_probs": True, "far_offsets": False})
+_BLOCK = attncheck.contract(_CHAIN, supports={"rule": "block", "impossible_drafts": "any"})
+
+
+@attncheck.kernel("verify_chain", contract=_CHAIN, framework="torch", device="cuda")
+def chain_sampling(inputs: Tensors, params: Params) -> Tensors:
+    return _verify_chain(inputs)
+
+
+@attncheck.kernel("verify_chain", contract=_BLOCK, framework="torch", device="cuda")
+def block_sampling(inputs: Tensors, params: Params) -> Tensors:
+    """From 128 requests on it runs one kernel, and below that three, which split each row."""
+    return _verify_chain(inputs, block_verification=True)
