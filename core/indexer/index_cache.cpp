@@ -19,10 +19,6 @@ Tensor by_slot(const IndexCache& cache, int64_t first, int64_t width) {
   return view;
 }
 
-const std::byte* tile_row(const Tensor& shuffled, Slot slot, int64_t tile) {
-  return shuffled.at(slot.page, slot.offset / kShuffleTile, slot.offset % kShuffleTile, tile);
-}
-
 void read_mxfp4(const KeyPages& keys, const Tensor& scales, Slot slot, double* numbers) {
   static constexpr auto kValues = [] {
     std::array<double, 16> values{};
@@ -126,7 +122,7 @@ void KeyPages::read(Slot slot, double* numbers) const {
     read_mxfp4(*this, *scale_bytes, slot, numbers);
   } else if (form == IndexForm::shuffled) {
     for (int64_t tile = 0; tile < codes.shape[3]; ++tile)
-      codes.read_row(tile_row(codes, slot, tile), numbers + tile * kShuffleTile);
+      codes.read_row(tile_row(slot, tile), numbers + tile * kShuffleTile);
   } else {
     codes.read_row(codes.at(slot.page, slot.offset), numbers);
   }
@@ -152,7 +148,7 @@ bool KeyPages::is_finite(Slot slot) const {
   if (form == IndexForm::mxfp4) return true;
   if (form == IndexForm::rows) return codes.first_non_finite(codes.at(slot.page, slot.offset)) < 0;
   for (int64_t tile = 0; tile < codes.shape[3]; ++tile) {
-    if (codes.first_non_finite(tile_row(codes, slot, tile)) >= 0) return false;
+    if (codes.first_non_finite(tile_row(slot, tile)) >= 0) return false;
   }
   return true;
 }

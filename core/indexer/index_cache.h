@@ -70,6 +70,9 @@ struct KeyPages {
 
   int64_t page_size() const { return codes.shape[1] * (form == IndexForm::shuffled ? kShuffleTile : 1); }
   int64_t head_dim() const;
+  std::byte* tile_row(Slot slot, int64_t tile) const {  // the 16 codes that a shuffled key has in a tile
+    return codes.at(slot.page, slot.offset / kShuffleTile, slot.offset % kShuffleTile, tile);
+  }
 
   // The rest read elements. A key is scale() times the d numbers of read(). MXFP4's scales are part of its
   // numbers, and leave a scale() of 1.

@@ -9,6 +9,9 @@ namespace attncheck {
 
 inline constexpr int64_t kWidestRow = int64_t{1} << 20;  // of x, and of the inputs of a projection
 
+// Of the indexer's rules, only MXFP4's keeps its codes in bytes of no type.
+constexpr bool is_mxfp4(const BlockScaling& scaling) { return scaling.format == DType::u8; }
+
 struct QuantizeArgs {
   Tensor x;  // [T,n]
   BlockScaling scaling;

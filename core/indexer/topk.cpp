@@ -2,15 +2,34 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <set>
 
 #include "core/error.h"
 #include "core/indices.h"
+#include "core/limits.h"
 
 namespace attncheck {
 namespace {
 
 Tensor columns_of(const TopkArgs& a, int64_t row) {
   return a.logits.select(0, row).slice(0, a.start(row), a.start(row) + a.lengths.integer(row));
+}
+
+void check_position(const TopkArgs& a, const Tensor& positions, int64_t row) {
+  const int64_t position = positions.integer(row);
+  if (position < 0 || position > limits::kPosition)
+    reject("positions[{}] is {}, but must be from 0 to {}", row, position, limits::kPosition);
+  if (const int64_t groups = (position + 1) / a.expand; a.lengths.integer(row) > groups) {
+    reject("lengths[{0}] is {1}, but positions[{0}] is {2}, which ends only {3} of {4}", row,
+           a.lengths.integer(row), position, count_of(groups, "group"), a.expand);
+  }
+}
+
+// One past the last token that the row may list.
+int64_t tokens_spanned(const TopkArgs& a, int64_t row) {
+  const TokenRange open = a.open_group(row);
+  return open.size() > 0 ? open.end : a.lengths.integer(row) * a.expand;
 }
 
 void check_window(const TopkArgs& a, int64_t row) {
@@ -27,15 +46,25 @@ void check_window(const TopkArgs& a, int64_t row) {
   const std::vector<double> scores = a.is_finite(row) ? std::vector<double>{} : a.window(row);
   const auto nan = std::ranges::find_if(scores, [](double score) { return std::isnan(score); });
   if (nan != scores.end()) reject_non_finite("logits", {row, start + (nan - scores.begin())}, kNaN);
+  if (a.positions) check_position(a, *a.positions, row);
   const int64_t offset = a.offsets ? a.offsets->integer(row) : 0;
-  if (offset < 0 || offset > INT32_MAX - length + 1)
+  if (offset < 0 || offset > INT32_MAX - tokens_spanned(a, row) + 1)
     reject("offsets[{}] is {}, but the row's indices must be from 0 to {}", row, offset, INT32_MAX);
 }
 
-// The first `used` entries of a request are distinct slots.
-void check_slots(const Tensor& table, int64_t b, int64_t used) {
+// The entries of a request's table that its rows may list.
+struct UsedEntries {
+  int64_t first = 0;  // so many
+  std::set<int64_t> of_open_groups;
+};
+
+// They are distinct slots.
+void check_slots(const Tensor& table, int64_t b, const UsedEntries& used) {
+  std::vector<int64_t> columns(used.first);
+  std::iota(columns.begin(), columns.end(), 0);
+  columns.insert(columns.end(), used.of_open_groups.lower_bound(used.first), used.of_open_groups.end());
   std::vector<std::pair<int64_t, int64_t>> entries;
-  for (int64_t j = 0; j < used; ++j) {
+  for (const int64_t j : columns) {
     const int64_t slot = table.integer(b, j);
     if (slot < 0 || slot > INT32_MAX)
       reject("page_table[{}][{}] is {}, but a slot must be from 0 to {}", b, j, slot, INT32_MAX);
@@ -51,15 +80,21 @@ void check_slots(const Tensor& table, int64_t b, int64_t used) {
 void check_page_table(const TopkArgs& a, const Tensor& table, const Tensor& cu_seqlens_q) {
   expect_offsets(cu_seqlens_q, a.tokens(), "logits");
   const int64_t batch = table.shape[0];
-  std::vector<int64_t> used(batch);
+  std::vector<UsedEntries> used(batch);
   for (int64_t row = 0; row < a.tokens(); ++row) {
+    const int64_t spanned = tokens_spanned(a, row);
+    if (spanned == 0) continue;
     const int64_t length = a.lengths.integer(row);
-    if (length == 0) continue;
+    const auto claim = [&] {
+      return a.expand == 1 ? fmt::format("lengths[{}] is {}", row, length)
+                           : fmt::format("row {} may list token {}", row, spanned - 1);
+    };
     const int64_t b = a.request_of(row);
-    if (b == batch) reject("lengths[{}] is {}, but cu_seqlens_q gives that row no request", row, length);
-    if (length > table.shape[1])
-      reject("lengths[{}] is {}, but page_table has {}", row, length, count_of(table.shape[1], "column"));
-    used[b] = std::max(used[b], length);
+    if (b == batch) reject("{}, but cu_seqlens_q gives that row no request", claim());
+    if (spanned > table.shape[1]) reject("{}, but page_table has {}", claim(), count_of(table.shape[1], "column"));
+    used[b].first = std::max(used[b].first, length * a.expand);
+    const TokenRange open = a.open_group(row);
+    for (int64_t token = open.begin; token < open.end; ++token) used[b].of_open_groups.insert(token);
   }
   for (int64_t b = 0; b < batch; ++b) check_slots(table, b, used[b]);
 }
@@ -69,10 +104,10 @@ void check_page_table(const TopkArgs& a, const Tensor& table, const Tensor& cu_s
 int64_t read_k(Arguments& arguments) { return required_size(arguments, "k", 1, limits::kRequests); }
 
 TopkArgs TopkArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, {"logits", "lengths", "starts", "offsets", "page_table", "cu_seqlens_q"},
-               {"k"});
+  Arguments in(inputs, params, {"logits", "lengths", "starts", "offsets", "page_table", "cu_seqlens_q", "positions"},
+               {"k", "expand"});
   TopkArgs a;
-  a.logits = in.tensor("logits", {DType::f32}, {{"T"}, {"N"}});
+  a.logits = in.tensor("logits", {DType::f32, DType::bf16}, {{"T"}, {"N"}});
   expect_size("the number of rows", a.tokens(), 0, limits::kTokens);
   expect_size("the number of columns", a.logits.shape[1], 0, limits::kTokens);
   const Axes per_row{{"T", a.tokens()}};
@@ -87,6 +122,10 @@ TopkArgs TopkArgs::read(const Tensors& inputs, const Params& params) {
     a.page_table = table;
   }
   a.k = read_k(in);
+  if (params.contains("expand")) a.expand = in.integer("expand", 1);
+  expect_size("parameter 'expand'", a.expand, 1, kMostExpansion);
+  a.positions = in.optional_tensor("positions", kIndexTypes, per_row);
+  if (a.expand > 1 && !a.positions) reject("parameter 'expand' is {}, which needs the input 'positions'", a.expand);
   a.params = in.filled();
   return a;
 }
@@ -94,6 +133,11 @@ TopkArgs TopkArgs::read(const Tensors& inputs, const Params& params) {
 void TopkArgs::check_values() const {
   for (int64_t row = 0; row < tokens(); ++row) check_window(*this, row);
   if (page_table && cu_seqlens_q) check_page_table(*this, *page_table, *cu_seqlens_q);
+}
+
+TokenRange TopkArgs::open_group(int64_t row) const {
+  const int64_t end = positions ? positions->integer(row) + 1 : 0;
+  return {end - end % expand, end};
 }
 
 std::vector<double> TopkArgs::window(int64_t row) const {

@@ -9,8 +9,12 @@ namespace {
 using Holds = RowField::Holds;
 
 std::vector<RowField> fields_of_page(const KeyPages& keys) {
-  const int64_t page_size = keys.codes.shape[1];
-  return {{Holds::numbers, keys.codes.dtype, page_size * keys.codes.shape[2]},
+  const int64_t page_size = keys.page_size();
+  if (keys.form == IndexForm::mxfp4) {
+    return {{Holds::any_bits, DType::u8, page_size * keys.codes.shape[2]},
+            {Holds::factors, DType::u8, page_size * keys.scale_bytes->shape[2]}};
+  }
+  return {{Holds::numbers, keys.codes.dtype, page_size * keys.head_dim()},
           {Holds::factors, DType::f32, page_size}};
 }
 
@@ -37,6 +41,8 @@ std::vector<RowField> fields_of(const Case& c, const std::string& input) {
   if (input == "vocab_mask") return whole_row(Holds::any_bits);
   if (tensor.dtype == DType::u8 && (input.ends_with("cache") || input == "x"))
     return fields_of_bytes(c, tensor);
+  if (tensor.dtype == DType::u8 && c.op == "index_logits")
+    return whole_row(input.ends_with("scale") ? Holds::factors : Holds::any_bits);
   if (!is_real(tensor.dtype)) return {};
   if (input.ends_with("_probs")) return whole_row(Holds::probabilities);
   const bool holds_factors = input.ends_with("scale") || input.ends_with("coins") ||

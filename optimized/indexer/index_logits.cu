@@ -25,7 +25,7 @@ constexpr int kMostHeadTiles = gpu::kLanes == 32 ? 16 : 12;  // of a block, by i
 struct alignas(16) Window {
   int begin;
   int end;
-  int64_t logits;  // the offset of key 0's
+  int64_t logits;  // the offset of key 0's, in bytes
 };
 
 struct alignas(8) Query {
@@ -102,9 +102,8 @@ class KeyStream {
     const IndexKeys::Place place{keys_.block_table.present ? page_.get() : next_.entry, next_.offset};
     const int64_t row = keys_.row(place);
     GPU_UNROLL
-    for (int s = 0; s < kQuarters; ++s) rows_[s].start(keys_.codes, from_quarter(row, s));
-    if (keys_.scales.present)
-      scale_ = keys_.scales.data.template fetch<float>(keys_.scales.offset(place.page, place.offset));
+    for (int s = 0; s < kQuarters; ++s) rows_[s].start(keys_.codes, from_quarter(row, s), keys_.shuffled ? kShuffleTile : 1);
+    if (keys_.scales.present) start_scales(keys_.scales.data + keys_.scales.offset(place.page, place.offset));
     advance();
     start_page();
   }
@@ -112,9 +111,16 @@ class KeyStream {
   GPU_DEVICE WarpKeys finish() const {
     WarpKeys taken;
     GPU_UNROLL
-    for (int s = 0; s < kQuarters; ++s)
-      rows_[s].finish(keys_.codes.dtype, taken.tiles[s / gpu::kTileRows], s % gpu::kTileRows);
-    taken.scale = keys_.scales.present ? scale_.get() : 1;
+    for (int s = 0; s < kQuarters; ++s) {
+      auto& parts = taken.tiles[s / gpu::kTileRows];
+      if constexpr (Quarter::kBlockScaled) {
+        const uint32_t scales = from_quarter(scales_.get(), s);
+        rows_[s].finish(scales >> (8 * Quarter::block_in(keys_.codes)) & 0xffU, parts, s % gpu::kTileRows);
+      } else {
+        rows_[s].finish(keys_.codes.dtype, parts, s % gpu::kTileRows);
+      }
+    }
+    taken.scale = !Quarter::kBlockScaled && keys_.scales.present ? gpu::bit_cast<float>(scales_.get()) : 1;
     return taken;
   }
 
@@ -125,6 +131,15 @@ class KeyStream {
   };
 
   GPU_DEVICE TablePlace place_of(int key) const { return {key / keys_.page_size, key % keys_.page_size}; }
+
+  GPU_DEVICE void start_scales(const gpu::Global<const std::byte>& bytes) {
+    if (!Quarter::kBlockScaled || keys_.scales_in_words) {
+      scales_ = bytes.fetch<uint32_t>(0);
+    } else {
+      const int blocks = keys_.codes.width / (kMxfp4Block / 2);
+      scales_ = gpu::Pending(gather_bytes(bytes, keys_.scales.strides[2], blocks));
+    }
+  }
 
   GPU_DEVICE void start_page() {
     if (keys_.block_table.present) page_ = pages_.fetch(next_.entry * keys_.block_table.strides[1]);
@@ -145,17 +160,19 @@ class KeyStream {
   TablePlace last_;
   TablePlace next_;
   gpu::Pending<int32_t> page_;
-  gpu::Pending<float> scale_;
+  gpu::Pending<uint32_t> scales_;  // of the lane's own key: one in fp32, or up to four in e8m0
   Quarter rows_[kQuarters];
 };
 
 struct Scoring {
   TokenList list;
   Rows q;
-  Table<const float> weights;
+  Table<const uint8_t> q_scale;
+  Reals weights;
   IndexKeys keys;
   KeyWindows windows;
-  Table<float> logits;
+  Table<std::byte> logits;
+  bool narrow_logits;
   int heads;
   int head_tiles;  // of a token
   int tokens;      // of a block
@@ -181,7 +198,7 @@ struct Scoring {
     const int begin = windows.ks.present ? windows.ks(token) : 0;
     const int end = windows.ks.present ? windows.ke(token)
                                        : keys_up_to(windows.cu_seqlens_q, windows.seq_lens, windows.requests,
-                                                    request, token);
+                                                    request, token) / windows.ratio;
     const int64_t row = list.logits_row(entry(slot), token);
     shared_windows().store(slot, Window{begin, end, logits.offset(row, windows.from_ks ? -begin : 0)});
     shared_queries().store(slot, Query{token, request});
@@ -206,14 +223,13 @@ struct Scoring {
   }
 };
 
-// Grid: (a few tokens, split). FP8 is widened to fp16.
-template <class T, int kNumberBytes, int kUnitBytes>
+// Grid: (a few tokens, split). FP8 is widened to fp16, and MXFP4 to bf16.
+template <class T, class Quarter, int kBlocks>
 struct IndexLogits : Scoring {
   static constexpr const char* kName = "index_logits";
   static constexpr int kThreads = kWarps * gpu::kLanes;
   static constexpr int kSharedBytes = HeadTile::bytes_before(kMostHeadTiles);
-  static constexpr int kResidentBlocks = kNumberBytes == 1 ? kFp8Blocks : 2;
-  using Quarter = RowQuarter<T, kNumberBytes, kUnitBytes>;
+  static constexpr int kResidentBlocks = kBlocks;
 
   GPU_DEVICE void operator()() const {
     if (gpu::thread_id() < tokens) describe(gpu::thread_id());
@@ -248,8 +264,13 @@ struct IndexLogits : Scoring {
     if (gpu::max(first, window.begin) >= wanted_end) return;
     const float logit = weighted_sum(mine, slot) * mine.scale;
     const int key = first + own_key();
-    if (key >= window.begin && key < wanted_end)
-      logits.data.store(window.logits + logits.offset(0, key), logit);
+    if (key < window.begin || key >= wanted_end) return;
+    const int64_t at = window.logits + logits.offset(0, key);
+    if (narrow_logits) {
+      logits.data.store(at, static_cast<uint16_t>(gpu::pack<gpu::BF16>(logit, 0)));
+    } else {
+      logits.data.store(at, logit);
+    }
   }
 
   // Channels past the width are zeros, which cancel the finite numbers that the keys repeat there.
@@ -258,21 +279,25 @@ struct IndexLogits : Scoring {
     if (window.begin >= window.end) return;
     const int token = shared_queries().load(index / head_tiles).token;
     const int first = index % head_tiles * gpu::kTile;
+    const auto head_of_row = [&](int r) { return gpu::min(first + gpu::tile_row(r), heads - 1); };
     Quarter rows[gpu::kTileRows];
     GPU_UNROLL
-    for (int r = 0; r < gpu::kTileRows; ++r)
-      rows[r].start(q, q.offset(token, gpu::min(first + gpu::tile_row(r), heads - 1)));
+    for (int r = 0; r < gpu::kTileRows; ++r) rows[r].start(q, q.offset(token, head_of_row(r)));
     gpu::Vector<float, gpu::kTileColumns> four{};
     GPU_UNROLL
     for (int c = 0; c < gpu::kTileColumns; ++c) {
       const int head = first + gpu::tile_column(c);
-      if (gpu::tile_row(0) == 0 && head < heads) four.at[c] = weights(token, head);
+      if (gpu::tile_row(0) == 0 && head < heads) four.at[c] = weights.value_or(1, token, head);
     }
     gpu::Operand parts[kParts];
     GPU_UNROLL
     for (int r = 0; r < gpu::kTileRows; ++r) {
       rows[r].zero_from(first + gpu::tile_row(r) < heads ? q.width : 0);
-      rows[r].finish(q.dtype, parts, r);
+      if constexpr (Quarter::kBlockScaled) {
+        rows[r].finish(q_scale(token, head_of_row(r), Quarter::block_in(q)), parts, r);
+      } else {
+        rows[r].finish(q.dtype, parts, r);
+      }
     }
     HeadTile(index).fill(parts, four);
   }
@@ -316,18 +341,25 @@ int64_t splits_for(int64_t blocks, int64_t columns, const gpu::Device& device) {
   return std::clamp<int64_t>(waves * wave / blocks, 1, most);
 }
 
+// Of bytes [pages,P,n]: the lowest bit that is set says how their rows are aligned.
+int64_t address_bits(const Tensor& bytes) {
+  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(bytes.data)) | bytes.strides[0] |
+         (bytes.shape[1] > 1 ? bytes.strides[1] : 0);
+}
+
 void run_index_logits(const Call& call) {
   const auto args = IndexLogitsArgs::read(call.inputs, call.params);
   LogitsJob job{{.count = args.tokens()},
                 args.q,
-                args.weights,
+                args.has_weights ? std::optional(args.weights) : std::nullopt,
                 {args.keys, args.paged ? Indices(args.paged->paging.table) : Indices()},
                 {},
-                call.outputs.at("logits")};
+                call.outputs.at("logits"), args.q_scale};
   if (args.paged) {
     job.windows.cu_seqlens_q = Indices(args.paged->cu_seqlens_q);
     job.windows.seq_lens = Indices(args.paged->paging.lengths);
     job.windows.requests = static_cast<int>(args.paged->paging.batch);
+    job.windows.ratio = static_cast<int>(args.paged->ratio);
   } else {
     job.windows = {Indices(args.ks), Indices(args.ke)};
   }
@@ -337,12 +369,22 @@ void run_index_logits(const Call& call) {
 }  // namespace
 
 IndexKeys::IndexKeys(const KeyPages& keys, Indices table)
-    : scales(keys.scale_bytes), block_table(table), page_size(static_cast<int>(keys.codes.shape[1])) {
-  const Tensor& given = keys.codes;
-  const auto address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(given.data)) | given.strides[0];
-  // FP8 rows may be aligned to 4 bytes only, as on pages of one key.
-  const bool in_words = is_fp8(given.dtype) && table.present && address_bits % 8 == 4;
-  if (!in_words) {
+    : scales(keys.scale_bytes),
+      block_table(table),
+      page_size(static_cast<int>(keys.page_size())),
+      shuffled(keys.form == IndexForm::shuffled),
+      scales_in_words(keys.scale_bytes && keys.scale_bytes->shape[2] == 4 && scales.strides[2] == 1 &&
+                      address_bits(*keys.scale_bytes) % 4 == 0) {
+  Tensor given = keys.codes;
+  if (shuffled) {  // the same bytes, as if they were rows
+    given.shape = {given.shape[0], page_size, keys.head_dim()};
+    given.strides = {given.strides[0], keys.head_dim(), 1};
+  }
+  // Rows of FP8 may be aligned to 4 bytes only, as on pages of one key, and those of MXFP4 not at all.
+  const int64_t misalignment = address_bits(given) % 8;
+  const bool is_loose = keys.form == IndexForm::mxfp4 ? misalignment != 0 && given.strides[2] == 1
+                                                      : is_fp8(given.dtype) && table.present && misalignment == 4;
+  if (!is_loose) {
     codes = Rows(given);
     return;
   }
@@ -354,7 +396,8 @@ IndexKeys::IndexKeys(const KeyPages& keys, Indices table)
 
 void launch_index_logits(const LogitsJob& job, const Call& call) {
   const auto heads = static_cast<int>(job.q.shape[1]);
-  if (heads > kMostHeads || job.q.shape[2] > kMostChannels || job.q.shape[2] % kChunk != 0)
+  const bool mxfp4 = job.q_scale.has_value();
+  if (heads > kMostHeads || job.q.shape[2] * (mxfp4 ? 2 : 1) > kMostChannels || job.q.shape[2] % kChunk != 0)
     throw gpu::Unsupported("the logits kernel takes up to 128 heads, of up to 128 numbers in multiples of 8");
   const int head_tiles = gpu::ceil_div(heads, gpu::kTile);
   const int tokens = tokens_per_block(job, head_tiles);
@@ -363,10 +406,10 @@ void launch_index_logits(const LogitsJob& job, const Call& call) {
   const int64_t splits = splits_for(blocks, job.logits.shape[1], call.setup->device);
   const Scoring scoring{job.list,
                         Rows(job.q),
-                        Table<const float>(job.weights),
+                        Table<const uint8_t>(job.q_scale), Reals(job.weights),
                         job.keys,
                         job.windows,
-                        Table<float>(job.logits),
+                        Table<std::byte>(job.logits), job.logits.dtype == DType::bf16,
                         heads,
                         head_tiles,
                         tokens,
@@ -376,21 +419,24 @@ void launch_index_logits(const LogitsJob& job, const Call& call) {
     gpu::launch(kernel, {blocks, splits}, call.stream,
                 {kWarps * gpu::kLanes, HeadTile::bytes_before(tokens * head_tiles)});
   };
-  if (job.q.dtype == DType::f16) {
-    launch(IndexLogits<gpu::F16, 2, 16>{scoring});
+  if (mxfp4) {
+    launch(IndexLogits<gpu::BF16, Fp4Quarter, kFp8Blocks>{scoring});
+  } else if (job.q.dtype == DType::f16) {
+    launch(IndexLogits<gpu::F16, RowQuarter<gpu::F16, 2, 16>, 2>{scoring});
   } else if (job.q.dtype == DType::bf16) {
-    launch(IndexLogits<gpu::BF16, 2, 16>{scoring});
+    launch(IndexLogits<gpu::BF16, RowQuarter<gpu::BF16, 2, 16>, 2>{scoring});
   } else if (scoring.q.whole_vectors && job.keys.codes.whole_vectors) {
-    launch(IndexLogits<gpu::F16, 1, 16>{scoring});
+    launch(IndexLogits<gpu::F16, RowQuarter<gpu::F16, 1, 16>, kFp8Blocks>{scoring});
   } else {
-    launch(IndexLogits<gpu::F16, 1, 4>{scoring});
+    launch(IndexLogits<gpu::F16, RowQuarter<gpu::F16, 1, 4>, kFp8Blocks>{scoring});
   }
 }
 
 Launcher index_logits_launcher() {
   return {"index_logits",
           R"({"supports": {
-    "heads": {"max": 128}, "head_dim": {"max": 128, "multiple_of": 8}, "alignment": 8
+    "heads": {"max": 128}, "head_dim": {"max": 128, "multiple_of": 8}, "mxfp4": "any", "plain_cache": "any",
+    "layout": "any", "ratio": "any", "weights_dtype": "any", "out_dtype": "any", "alignment": 8
   }})",
           run_index_logits};
 }

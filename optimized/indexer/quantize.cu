@@ -16,16 +16,17 @@ struct Quantize {
   Quantizer quantizer;
   Rows x;  // [T,blocks,block]
   ByteRows codes;
-  Table<float> scales;
+  Table<std::byte> scales;
   int64_t tokens;
   int64_t blocks;
+  int64_t block_bytes;  // of codes
 
   GPU_DEVICE void operator()() const {
     const int64_t token = group.row() / blocks;
     const int64_t block = group.row() % blocks;
     const float scale = quantizer.block(group, x, x.offset(token, block), token < tokens ? x.width : 0, codes,
-                                        codes.table.offset(token), block * x.width);
-    if (token < tokens && group.column() == 0) scales.data.store(scales.offset(token, block), scale);
+                                        codes.table.offset(token), block * block_bytes);
+    if (token < tokens && group.column() == 0) quantizer.store_scale(scales.data, scales.offset(token, block), scale);
   }
 };
 
@@ -36,15 +37,27 @@ struct WriteIndexCache {
 
   LaneGroup group;
   Quantizer quantizer;
-  Rows k;
+  Rows k;  // [T,blocks,block]
   IndexCacheWriter cache;
+  int blocks;
 
   GPU_DEVICE void operator()() const {
-    const Slots::Place place = cache.slots(group.row());
-    const ByteRows& pages = cache.pages.rows;
-    const float scale = quantizer.block(group, k, k.offset(group.row(), 0), place.page >= 0 ? k.width : 0,
-                                        pages, pages.table.offset(place.page), place.offset * k.width);
-    if (place.page >= 0 && group.column() == 0) cache.store_scale(place, scale);
+    const int64_t token = group.row() / blocks;
+    const auto block = static_cast<int>(group.row() % blocks);
+    const Slots::Place place = cache.slots(token);
+    const int width = place.page >= 0 ? k.width : 0;
+    float values[kChunk] = {};
+    float amax = 0;
+    for (int c = group.column(); c < width; c += group.width()) {
+      k.load_chunk(k.offset(token, block), c, values);
+      amax = gpu::max(amax, chunk_amax(values));
+    }
+    const Quantizer::Scale scale = quantizer.stored_scale(group.reduce(amax, gpu::Max{}));
+    for (int c = group.column(); c < width; c += group.width()) {
+      if (width > group.width()) k.load_chunk(k.offset(token, block), c, values);
+      cache.store_codes(place, block * width + c, quantizer.codes(values, scale.divisor));
+    }
+    if (place.page >= 0 && group.column() == 0) cache.store_scale(place, scale.stored, block);
   }
 };
 
@@ -55,29 +68,33 @@ void run_quantize(const Call& call) {
                         Quantizer(args.scaling),
                         rows_of(x),
                         ByteRows(call.outputs.at("codes")),
-                        Table<float>(call.outputs.at("scales")),
+                        Table<std::byte>(call.outputs.at("scales")),
                         args.tokens(),
-                        args.blocks()};
+                        args.blocks(), args.scaling.code_bytes(args.block)};
   gpu::launch(kernel, kernel.group.grid(args.tokens() * args.blocks()), call.stream);
 }
 
 void run_write_index_cache(const Call& call) {
   const auto args = WriteIndexCacheArgs::read(call.inputs, call.params);
-  const int64_t head_dim = args.cache.head_dim;
-  const WriteIndexCache kernel{
-      LaneGroup(head_dim), Quantizer(args.scaling), rows_of(args.k), {args.cache, args.mapping}};
-  gpu::launch(kernel, kernel.group.grid(kernel.cache.slots.count), call.stream);
+  const WriteIndexCache kernel{LaneGroup(args.cache.block()),
+                               Quantizer(args.scaling),
+                               rows_of(in_blocks(args.k, args.cache.block())),
+                               {args.cache, args.mapping},
+                               static_cast<int>(args.cache.blocks())};
+  gpu::launch(kernel, kernel.group.grid(kernel.cache.slots.count * kernel.blocks), call.stream);
 }
 
 }  // namespace
 
 Launcher quantize_launcher() {
-  return {"quantize", R"({"supports": {"block": {"multiple_of": 8}, "alignment": 8}})", run_quantize};
+  return {"quantize", R"({"supports": {"block": {"multiple_of": 8}, "mxfp4": "any", "alignment": 8}})", run_quantize};
 }
 
 Launcher write_index_cache_launcher() {
   return {"write_index_cache",
-          R"({"supports": {"head_dim": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8}})",
+          R"({"supports": {
+    "head_dim": {"multiple_of": 8}, "mxfp4": "any", "layout": "any", "reserved_slot": "any", "alignment": 8
+  }})",
           run_write_index_cache};
 }
 

@@ -15,14 +15,43 @@ namespace {
 // Stands for no score: a NaN, which compares false. Its key is 0, so it ranks last in a sample.
 GPU_DEVICE float absent() { return gpu::bit_cast<float>(~0U); }
 
-// Sweeps begin at a multiple of 16 bytes, which may be before the window.
+// A row of f32 or bf16 scores. Sweeps begin at a whole quad in memory, which may be before the window.
 struct ScoreWindow {
-  FloatRow<const float> scores;
+  FloatRow<const float> floats;
+  gpu::Global<const uint16_t> halves;
+  bool narrow;
 
-  GPU_DEVICE int begin() const { return -scores.skew(); }
-  GPU_DEVICE int end() const { return scores.length; }
+  GPU_DEVICE int begin() const { return narrow ? -skew_of_halves() : -floats.skew(); }
+  GPU_DEVICE int end() const { return floats.length; }
   GPU_DEVICE ThreadScores load(ScoreIndices columns, gpu::Site site = gpu::Site::current()) const {
-    return scores.load(columns, absent(), site);
+    return narrow ? load_halves(columns, site) : floats.load(columns, absent(), site);
+  }
+
+ private:
+  GPU_DEVICE int skew_of_halves() const {
+    return static_cast<int>(reinterpret_cast<uintptr_t>(halves.address()) / sizeof(uint16_t) % kQuad);
+  }
+
+  // Every quad of a sweep or a sample is aligned.
+  GPU_DEVICE ThreadScores load_halves(ScoreIndices columns, gpu::Site site) const {
+    if (!columns.splits_no_quad(end())) {
+      return one_by_one<kQuad>(columns, [&](int column) {
+        return column >= 0 && column < end() ? widen(halves.load(column, site), DType::bf16) : absent();
+      });
+    }
+    gpu::Words<2> quads[kQuads];
+    GPU_UNROLL
+    for (int i = 0; i < kQuads; ++i) {
+      quads[i] = {{~0U, ~0U}};  // NaN
+      if (columns[i * kQuad] < end()) quads[i] = halves.load<gpu::Words<2>>(columns[i * kQuad], site);
+    }
+    ThreadScores scores;
+    GPU_UNROLL
+    for (int i = 0; i < kThreadScores; ++i) {
+      const uint32_t pair = quads[i / kQuad].at[i / 2 % 2];
+      scores.at[i] = gpu::bit_cast<float>(i % 2 == 0 ? pair << 16U : pair & 0xffff0000U);
+    }
+    return scores;
   }
 };
 
@@ -34,15 +63,20 @@ struct Topk {
   static constexpr int kSharedBytes = Top::kSharedBytes;
 
   TokenList list;
-  Table<const float> logits;
+  gpu::Global<const float> floats;  // the logits, as either type
+  gpu::Global<const uint16_t> halves;
+  int64_t row_stride;
+  bool narrow;
   Indices lengths;
   Indices starts;
   Indices offsets;
   Indices page_table;
   Indices cu_seqlens_q;
+  Indices positions;
   Table<int32_t> indices;
   int requests;
   int k;
+  int expand;
 
   GPU_DEVICE void operator()() const {
     const int token = list.token(gpu::block_x());
@@ -50,19 +84,33 @@ struct Topk {
     const int length = lengths(token);
     const int offset = offsets.present ? offsets(token) : 0;
     const int request = page_table.present ? find_request(cu_seqlens_q, requests, token) : 0;
-    const auto write = [&](int column, int j) {
+    const auto store = [&](int column, int j) {
       const int mapped = j < 0 ? -1 : page_table.present ? page_table(request, j) : j + offset;
       indices.data.store(indices.offset(token, column), mapped);
     };
+    const auto write = [&](int rank, int place) {
+      GPU_NO_UNROLL
+      for (int i = 0; i < expand; ++i) store(rank * expand + i, place < 0 ? -1 : place * expand + i);
+    };
+    end_row(token, gpu::min(length, k) * expand, store);
     if (length <= k) {
-      for (int j = gpu::thread_id(); j < k; j += kThreads) write(j, j < length ? j : -1);
+      for (int j = gpu::thread_id(); j < length * expand; j += kThreads) store(j, j);
       return;
     }
     const int64_t first =
-        logits.offset(list.logits_row(gpu::block_x(), token), starts.present ? starts(token) : 0);
-    const ScoreWindow window{{logits.data + first, 1, length}};
+        list.logits_row(gpu::block_x(), token) * row_stride + (starts.present ? starts(token) : 0);
+    const ScoreWindow window{{floats + first, 1, length}, halves + first, narrow};
     const Top top = shortlist(window);
     collect(window, top, find_cut(window, top), write);
+  }
+
+  // After the chosen tokens come those of the open group, and then the padding.
+  template <class Store>
+  GPU_DEVICE void end_row(int token, int chosen, Store store) const {
+    const int end = expand > 1 ? positions(token) + 1 : 0;
+    const int open = end % expand;
+    for (int i = gpu::thread_id(); chosen + i < (k + 1) * expand - 1; i += kThreads)
+      store(chosen + i, i < open ? end - open + i : -1);
   }
 
   GPU_DEVICE Top shortlist(const ScoreWindow& window) const {
@@ -122,7 +170,9 @@ void run_topk(const Call& call) {
                .page_table = Indices(args.page_table),
                .cu_seqlens_q = Indices(args.cu_seqlens_q),
                .requests = args.page_table ? static_cast<int>(args.page_table->shape[0]) : 0,
-               .indices = call.outputs.at("indices")},
+               .indices = call.outputs.at("indices"),
+               .positions = Indices(args.positions),
+               .expand = static_cast<int>(args.expand)},
               call.stream);
 }
 
@@ -131,12 +181,16 @@ void run_topk(const Call& call) {
 void launch_topk(const TopkJob& job, void* stream) {
   if (job.logits.shape[1] > 1 && job.logits.strides[1] != 1)
     throw gpu::Unsupported("the rows of logits must be contiguous");
-  gpu::launch(Topk{job.list, Table<const float>(job.logits), job.lengths, job.starts, job.offsets,
-                   job.page_table, job.cu_seqlens_q, Table<int32_t>(job.indices), job.requests,
-                   static_cast<int>(job.indices.shape[1])},
+  const auto k = static_cast<int>(job.indices.shape[1] / job.expand);
+  gpu::launch(Topk{job.list, global_view<const float>(job.logits), global_view<const uint16_t>(job.logits),
+                   job.logits.strides[0], job.logits.dtype == DType::bf16, job.lengths, job.starts,
+                   job.offsets, job.page_table, job.cu_seqlens_q, job.positions, Table<int32_t>(job.indices),
+                   job.requests, k, job.expand},
               {job.list.count}, stream);
 }
 
-Launcher topk_launcher() { return {"topk", "{}", run_topk}; }
+Launcher topk_launcher() {
+  return {"topk", R"({"supports": {"dtype": "any", "expand": "any", "short_windows": "any"}})", run_topk};
+}
 
 }  // namespace attncheck::optimized

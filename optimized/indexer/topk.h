@@ -30,7 +30,9 @@ struct TopkJob {
   Indices page_table;
   Indices cu_seqlens_q;
   int requests = 0;
-  Tensor indices;  // [T,k]
+  Tensor indices;  // [T,k*expand + expand - 1]
+  Indices positions;
+  int expand = 1;
 };
 
 void launch_topk(const TopkJob& job, void* stream);

@@ -118,7 +118,7 @@ TEST(Laws, PaddingSlotsChangeNothing) {
 TEST(Laws, TheIndexCacheHoldsWhatQuantizeGives) {
   KernelUnderTest writer("write_index_cache");
   KernelUnderTest quantizer("quantize");
-  for_cases(writer.source(), 20, [&](const Case& c) {
+  for_cases(writer.source({"mxfp4=false", "layout=plain"}), 20, [&](const Case& c) {
     const auto a = WriteIndexCacheArgs::read(c.inputs, c.params);
     const IndexCache cache = a.cache.in(writer.outputs(c).at("cache"));
     Case keys{"quantize", c.params, {{"x", stored_rows(a.k, a.mapping)}}};

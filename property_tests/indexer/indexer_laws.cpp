@@ -17,7 +17,7 @@ Tensor normal(DType dtype, const Shape& shape, KeyedRandom random) {
 
 TEST(LawsOfTopk, ALargerKKeepsTheScoresOfASmallerOne) {
   KernelUnderTest topk("topk");
-  for_cases(topk.source({"transform=none", "long_rows=false"}), 12, [&](Case c) {
+  for_cases(topk.source({"transform=none", "long_rows=false", "expand=1"}), 12, [&](Case c) {
     const TopkArgs args = TopkArgs::read(c.inputs, c.params);
     const Tensor fewer = topk.outputs(c).at("indices");
     c.params["k"] = args.k + 7;
@@ -68,10 +68,11 @@ TEST(LawsOfTopk, TiesThatJustFillABufferAreAllRanked) {
 
 TEST(LawsOfIndexLogits, PagedAndRaggedKeysGiveTheSameLogits) {
   KernelUnderTest subject("index_logits");
-  for_cases(subject.source({"form=paged", "batch=1", "padding=false", "long_context=false"}), 10,
-            [&](const Case& c) {
+  for_cases(subject.source({"form=paged", "batch=1", "padding=false", "long_context=false", "mxfp4=false",
+                            "plain_cache=false", "layout=plain", "out_dtype=f32"}),
+            10, [&](const Case& c) {
               const IndexLogitsArgs args = IndexLogitsArgs::read(c.inputs, c.params);
-              const int64_t keys = c.inputs.at("seq_lens").integer(0);
+              const int64_t keys = args.paged->keys(0);
               const Tensor k = Tensor::zeros(args.q.dtype, {args.columns(), args.head_dim()});
               const Tensor k_scale = Tensor::zeros(DType::f32, {args.columns()});
               for (int64_t j = 0; j < keys; ++j) {
@@ -84,7 +85,7 @@ TEST(LawsOfIndexLogits, PagedAndRaggedKeysGiveTheSameLogits) {
               const Case ragged{c.op,
                                 {},
                                 {{"q", args.q},
-                                 {"weights", args.weights},
+                                 {"weights", args.weights.clone()},
                                  {"k", k},
                                  {"k_scale", k_scale},
                                  {"ks", Tensor::zeros(DType::i32, {args.tokens()})},

@@ -81,8 +81,8 @@ TEST(LogitsValidation, SaysWhatAndWhere) {
   EXPECT_TRUE(
       refuses(paged, "cache", Tensor::zeros(DType::u8, {bytes[0], bytes[1] + 1}), "multiple of d + 4"));
   EXPECT_TRUE(refuses(paged, "block_table", ints({0, 99}).reshaped({1, 2}), "block_table[0][1] is 99"));
-  EXPECT_TRUE(
-      refuses(paged, "q", Tensor::zeros(DType::bf16, paged.inputs.at("q").shape), "to go with a cache"));
+  EXPECT_TRUE(refuses(paged, "q", Tensor::zeros(DType::bf16, paged.inputs.at("q").shape),
+                      "cache is u8, but must be bf16"));
 }
 
 // The reference as a kernel, on a changed call. It gives the outputs that the call asks for.

@@ -87,14 +87,19 @@ class Snapshot:
     def _page_axis(self) -> int:
         return 1 if self._op == "dcp_attention" else 0
 
+    def _index_key_bytes(self) -> int:
+        width = int(self.live["k" if self._op in _CACHE_WRITES else "q"].shape[-1])
+        if "q_scale" in self.live:
+            return width + int(self.live["q_scale"].shape[-1])
+        return width // 2 + width // 32 if self.params.get("format") == "mxfp4" else width + _SCALE_BYTES
+
     def _page_size(self) -> int:
         """The tokens that one entry of a table stands for."""
         shape = self.live[self._caches[0]].shape
         if self._op == "dcp_attention":
             return int(shape[0] * shape[2])
         if self._caches == ["cache"]:
-            head_dim = self.live["k" if self._op in _CACHE_WRITES else "q"].shape[-1]
-            return int(shape[1] // (head_dim + _SCALE_BYTES))
+            return int(shape[1] if len(shape) == 3 else shape[1] // self._index_key_bytes())
         return int(shape[2 if self.params.get("layout") == "HND" else 1])
 
     def _indices(self, name: str) -> Indices:
@@ -139,5 +144,7 @@ class Snapshot:
         else:
             name = "block_table"
             lengths = self._indices("context_lens" if self._op == "dcp_attention" else "seq_lens")
+            if self._op == "index_logits":
+                lengths = lengths // self.params.get("ratio", 1)
             used = np.arange(self._indices(name).shape[1]) * self._page_size() < lengths[:, None]
         self._keep(self._renumber(name, used, 1))

@@ -16,8 +16,8 @@ constexpr int64_t kBlock = 96;  // keys at a time
 class RowBound {
  public:
   RowBound(const Matrix& q, const VectorXd& weights, const Arithmetic& arithmetic, const QueryError* error,
-           int64_t token, int64_t logits)
-      : worst_(std::in_place, q, weights, arithmetic, error, token) {
+           int64_t token, int64_t logits, LogitsForm form)
+      : worst_(std::in_place, q, weights, arithmetic, error, token, form) {
     if (error != nullptr && error->noise != nullptr)
       noise_.emplace(q, weights, arithmetic, *error, token, logits);
   }
@@ -50,13 +50,15 @@ Bounded score(const IndexLogitsArgs& a, const Arithmetic* arithmetic, const Quer
   Bounded logits{Tensor::full(DType::f64, shape, -kInfinity),
                  arithmetic != nullptr ? Tensor::full(DType::f64, shape, kNaN) : Tensor{}};
   const std::vector<KeyWindow> windows = a.windows();
+  const LogitsForm form{a.is_mxfp4(), a.out_dtype != DType::f32};
   parallel_for(a.tokens(), [&](int64_t token) {
     const auto [request, begin, end] = windows[token];
     if (begin == end) return;
-    const Matrix q = heads_of(a.q, token);
+    const Matrix q = heads_of(a.queries(), token);
     const VectorXd weights = vector_of(a.weights, token);
     std::optional<RowBound> bound;
-    if (arithmetic != nullptr) bound.emplace(q, weights, *arithmetic, error, token, logits.value.numel());
+    if (arithmetic != nullptr)
+      bound.emplace(q, weights, *arithmetic, error, token, logits.value.numel(), form);
     for (int64_t first = begin; first < end; first += kBlock) {
       const KeyBlock keys(a, request, first, std::min(kBlock, end - first));
       const Matrix dots = product(keys.k, q);

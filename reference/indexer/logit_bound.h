@@ -15,7 +15,8 @@ struct KeyBlock {
 };
 
 // One token's part of a [T,H,d] tensor, with one column for each head; and of a [T,n] tensor.
-Matrix heads_of(const Tensor& q, int64_t token);
+Matrix heads_of(const KeyPages& q, int64_t token);
+inline Matrix heads_of(const Tensor& q, int64_t token) { return heads_of(KeyPages{q, std::nullopt}, token); }
 Eigen::VectorXd vector_of(const Tensor& tensor, int64_t token);
 
 // What the kernel's own arithmetic does to one row of logits.
@@ -39,22 +40,29 @@ struct ScoringError {
   }
 };
 
+struct LogitsForm {
+  bool mxfp4 = false;
+  bool narrow = false;  // the logits are bf16
+};
+
 class WorstCaseBound {
  public:
   WorstCaseBound(const Matrix& q, const Eigen::VectorXd& weights, const Arithmetic& arithmetic,
-                 const QueryError* error, int64_t token);
+                 const QueryError* error, int64_t token, LogitsForm form);
 
   // `dots` has a row for each key and a column for each head.
   Eigen::ArrayXd operator()(const KeyBlock& keys, const Matrix& dots) const;
 
  private:
   const Arithmetic& arithmetic_;
+  double flush_below_;
   ScoringError scoring_;
   Eigen::ArrayXd weight_size_;
   Matrix q_size_;
   Matrix q_error_;
   Eigen::ArrayXd with_small_q_;  // [H]: the error of alignment, per unit of a key's largest number
   Eigen::ArrayXd with_small_k_;  // [H]: and if the subnormal factor is the key's
+  Matrix with_blocks_;  // [d/32,H]: for MXFP4 instead, per unit of the largest number in a key's block
 };
 
 }  // namespace attncheck::reference

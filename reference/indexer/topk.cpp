@@ -34,13 +34,6 @@ Places candidates(std::span<const double> scores, int64_t k) {
   return first_places(std::ssize(scores));
 }
 
-Places names_of(const TopkArgs& args, int64_t row, Places places) {
-  const int64_t offset = args.offsets ? args.offsets->integer(row) : 0;
-  const int64_t request = args.request_of(row);
-  for (int64_t& j : places) j = args.page_table ? args.page_table->integer(request, j) : j + offset;
-  return places;
-}
-
 }  // namespace
 
 double nth_largest(std::vector<double> values, int64_t n) {
@@ -63,13 +56,27 @@ Places top_places(std::span<const double> scores, int64_t k) {
 }
 
 Places index_names(const TopkArgs& args, int64_t row) {
-  return names_of(args, row, first_places(args.lengths.integer(row)));
+  const TokenNames name_of_token(args, row);
+  Places names = first_places(args.lengths.integer(row));
+  for (int64_t& j : names) j = name_of_token(j * args.expand);
+  return names;
+}
+
+Places listed_tokens(const TopkArgs& args, int64_t row, std::span<const int64_t> places) {
+  const TokenNames name_of_token(args, row);
+  Places names;
+  const auto list = [&](TokenRange range) {
+    for (int64_t token = range.begin; token < range.end; ++token) names.push_back(name_of_token(token));
+  };
+  for (const int64_t j : places) list({j * args.expand, (j + 1) * args.expand});
+  list(args.open_group(row));
+  return names;
 }
 
 Tensor topk(const TopkArgs& args) {
-  Tensor indices = Tensor::full(DType::i32, {args.tokens(), args.k}, -1);
+  Tensor indices = Tensor::full(DType::i32, {args.tokens(), args.width()}, -1);
   parallel_for(args.tokens(), [&](int64_t row) {
-    const Places names = names_of(args, row, top_places(args.window(row), args.k));
+    const Places names = listed_tokens(args, row, top_places(args.window(row), args.k));
     std::ranges::copy(names, reinterpret_cast<int32_t*>(indices.at(row)));
   });
   return indices;

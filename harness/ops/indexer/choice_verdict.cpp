@@ -28,7 +28,7 @@ class Row {
       : args_(args),
         indices_(indices),
         row_(row),
-        offset_(args.offsets ? args.offsets->integer(row) : 0),
+        name_of_token_(args, row),
         low_(args.window(row)),
         raised_(radius != nullptr ? low_ : std::vector<double>{}),
         high_(radius != nullptr ? raised_ : low_),
@@ -71,24 +71,24 @@ class Row {
  private:
   double score_to_beat() const { return nth_largest({high_.begin(), high_.end()}, args_.k + 1); }
 
-  int64_t name_of(int64_t j) const { return args_.page_table ? slots_[j] : offset_ + j; }
+  int64_t name_of(int64_t j) const { return name_of_token_(j * args_.expand); }
 
   // Or -1, if no key of the row has that name.
   int64_t place_of(int64_t name) const {
-    if (!args_.page_table) return name >= offset_ && name - offset_ < length() ? name - offset_ : -1;
+    if (!args_.page_table) {
+      const int64_t token = name - name_of(0);
+      return token >= 0 && token % args_.expand == 0 && token / args_.expand < length() ? token / args_.expand : -1;
+    }
     const auto found = std::ranges::lower_bound(by_slot_, name, {}, [&](int64_t j) { return slots_[j]; });
     return found != by_slot_.end() && slots_[*found] == name ? *found : -1;
   }
 
-  // The count, the padding, the window and repeats.
+  // The count, the window and repeats; and then what follows from the chosen places.
   Verdict read_entries() {
-    const int64_t count = std::min(length(), args_.k);
-    for (int64_t column = 0; column < args_.k; ++column) {
+    const int64_t count = args_.chosen(row_);
+    std::vector<int64_t> places;
+    for (int64_t column = 0; column < count * args_.expand; column += args_.expand) {
       const int64_t name = indices_.integer(row_, column);
-      if (column >= count) {
-        if (name == -1) continue;
-        return wrong(column, fmt::format("the padding -1, since the row has {}", count_of(length(), "key")));
-      }
       if (name == -1) {
         return wrong(column, fmt::format("a key, since the row must choose {} of its {}", count, length()));
       }
@@ -97,6 +97,23 @@ class Row {
       if (columns_[j] >= 0)
         return wrong(column, fmt::format("another key than indices[{},{}]", row_, columns_[j]));
       columns_[j] = static_cast<int32_t>(column);
+      places.push_back(j);
+    }
+    return compare_entries(reference::listed_tokens(args_, row_, places));
+  }
+
+  Verdict compare_entries(const std::vector<int64_t>& listed) const {
+    for (int64_t column = 0; column < args_.width(); ++column) {
+      const bool is_padding = column >= std::ssize(listed);
+      if (indices_.integer(row_, column) == (is_padding ? -1 : listed[column])) continue;
+      if (is_padding) {
+        return wrong(column, fmt::format("the padding -1, since the row has {}",
+                                         args_.expand > 1 ? count_of(std::ssize(listed), "token") + " to list"
+                                                          : count_of(length(), "key")));
+      }
+      const bool is_open = column >= args_.chosen(row_) * args_.expand;
+      return wrong(column, fmt::format("{}, token {} of {} group", listed[column], column % args_.expand,
+                                       is_open ? "the open" : "its"));
     }
     return {};
   }
@@ -131,6 +148,7 @@ class Row {
   }
 
   std::string window_text() const {
+    if (args_.expand > 1) return fmt::format("the first token of one of the row's {}", count_of(length(), "group"));
     if (!args_.page_table)
       return fmt::format("a key of the row, from {} to {}", name_of(0), name_of(length() - 1));
     return fmt::format("one of the first {} of page_table[{}]", count_of(length(), "slot"),
@@ -144,7 +162,7 @@ class Row {
   const TopkArgs& args_;
   const Tensor& indices_;
   int64_t row_;
-  int64_t offset_;
+  reference::TokenNames name_of_token_;
   std::vector<int64_t> slots_;    // of the keys, if there is a page table
   std::vector<int64_t> by_slot_;  // the keys, in the order of those
   std::vector<double> low_;

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/limits.h"
+#include "core/microscaling.h"
 #include "harness/generate/pages.h"
 #include "harness/generate/schedule.h"
 
@@ -18,12 +19,15 @@ constexpr int64_t kStubKeys = 2;
 constexpr int64_t kMostLogits = int64_t{1} << 24;
 constexpr int64_t kMostNumbers = 4'000'000'000;
 
-int64_t propose_keys(Draw& d, const IndexBatch::Sizes& sizes, int64_t page_size, int64_t most) {
+// In tokens, of which the last few may be too few for a key.
+int64_t propose_keys(Draw& d, const IndexBatch::Sizes& sizes, int64_t page_size, int64_t most_tokens) {
+  const int64_t most = std::max<int64_t>(most_tokens / sizes.ratio, 1);
   const int64_t keys = d.chance(0.08)  ? d.between(0, 1)
                        : d.chance(0.2) ? sizes.edge + d.between(-1, 1)
                        : d.chance(0.3) ? at_edge(d, {page_size, 16, 64, 256, 512}, 3)
                                        : sizes.edge + d.log_between(1, most);
-  return std::min({keys, sizes.edge + most, sizes.most_keys});
+  const int64_t open = sizes.ratio > 1 && d.chance(0.7) ? d.between(1, sizes.ratio - 1) : 0;
+  return std::min({keys, sizes.edge + most, sizes.most_keys}) * sizes.ratio + open;
 }
 
 // Decode, a few draft tokens, a chunk, or the whole prompt.
@@ -42,10 +46,11 @@ std::string range_text(const std::vector<int64_t>& values, std::string_view one,
   return (least < most ? fmt::format("{} to ", least) : "") + count_of(most, one, many);
 }
 
-bool shares_first_pages(const Paging& paging) {
+bool shares_first_pages(const PagedRequests& requests) {
+  const Paging& paging = requests.paging;
   std::set<int64_t> first_pages;
   for (int64_t b = 0; b < paging.batch; ++b) {
-    if (paging.keys(b) > 0 && !first_pages.insert(paging.page(b, 0)).second) return true;
+    if (requests.keys(b) > 0 && !first_pages.insert(paging.page(b, 0)).second) return true;
   }
   return false;
 }
@@ -70,7 +75,7 @@ CaseInfo IndexBatchArgs::describe(int64_t cache_width, const Contract& contract)
   return {
       .summary = fmt::format("{}: {}, {}; page {}", count_of(std::ssize(all), "request"),
                              range_text(lengths_of(all, &RequestSpec::queries), "query", "queries"),
-                             range_text(lengths_of(all, &RequestSpec::keys), "key"), paged->paging.page_size),
+                             range_text(lengths_of(all, &RequestSpec::keys), paged->ratio > 1 ? "token" : "key"), paged->paging.page_size),
       .row_tensors = cache_width % contract.alignment == 0 ? Names{"cache"} : Names{},
       .caches = {"cache"},
       .tables = {"block_table"}};
@@ -90,7 +95,7 @@ SettingRows<IndexBatch, IndexBatchArgs> IndexBatch::settings() {
           [](const A& a) { return a.paged->cu_seqlens_q.integer(a.paged->paging.batch) < a.tokens; }))
       .shown();
   rows.add(Setting::flag("shared_pages")).member(&S::shared_pages).read(if_paged([](const A& a) {
-    return shares_first_pages(a.paged->paging);
+    return shares_first_pages(*a.paged);
   }));
   rows.add_index_dtype().member(&S::index_dtype);
   return rows;
@@ -112,12 +117,13 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   const bool full = context.size == Size::full;
   sizes.tokens = std::min(sizes.tokens, kMostLogits / (sizes.long_keys + 1));  // every row has its columns
   IndexBatch s;
+  s.ratio = sizes.ratio;
   s.index_dtype = dtype_named(d.choice("index_dtype", {{"i32", 4}, {"i64", 1}}));
   s.spare = d.one_of({0, 1, 1, 3});
   bool lq_above_lk = false;
   if (sizes.paged) {
     s.page_size =
-        d.integer("page_size", [&] { return d.chance(0.8) ? d.one_of({64, 64, 1}) : d.log_between(2, 130); });
+        d.integer("page_size", [&] { return round_up(d.chance(0.8) ? d.one_of({64, 64, 1}) : d.log_between(2, 130), sizes.page_unit); });
     s.padding = d.flag("padding", 0.15) ? d.between(1, 3) : 0;
     s.shared_pages = d.flag("shared_pages", 0.25);
     lq_above_lk = d.flag("lq_above_lk", 0.15);
@@ -134,14 +140,14 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   const auto is_stub = [&](int64_t id) {
     return lq_above_lk && id == (lead + 1) % batch;
   };  // it pads a batch
-  const auto least_cached = [&](int64_t id) { return s.shared_pages && id < 2 ? s.page_size : 0; };
-  const int64_t pairs = sizes.pairs / std::max<int64_t>(batch, 1);
+  const auto least_cached = [&](int64_t id) { return s.shared_pages && id < 2 ? s.page_size * s.ratio : 0; };
+  const int64_t pairs = sizes.pairs * s.ratio / std::max<int64_t>(batch, 1);
   const auto keys_of = [&](int64_t id) {
     if (id == lead && sizes.long_keys > 0) return sizes.long_keys;
     if (is_stub(id)) return d.between(0, kStubKeys);
     const int64_t keys = propose_keys(d, sizes, s.page_size,
-                                      std::clamp<int64_t>(pairs / 2, 1, full ? kLongIndexContext : 1200));
-    const int64_t least = std::max(id == lead ? std::max(sizes.edge + 1, sizes.least_queries) : 0,
+                                      std::clamp<int64_t>(pairs / 2, 1, full ? kLongIndexContext : std::min(1200 * s.ratio, kLongIndexContext)));
+    const int64_t least = std::max(id == lead ? std::max((sizes.edge + 1) * s.ratio, sizes.least_queries) : 0,
                                    least_cached(id) > 0 ? least_cached(id) + 3 : 0);
     return std::min(std::max(std::min(keys, kLongIndexContext), least), sizes.most_keys);
   };
@@ -163,7 +169,7 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   if (std::max(s.tokens(), 128 * std::ssize(s.requests)) > kMostNumbers / (s.longest() + s.page_size))
     d.rule_out(given ? "at most 4e9 numbers in a case" : "lk");
   if (given && s.shared_pages) {
-    const auto has_page = [&](const RequestSpec& request) { return request.cached() >= s.page_size; };
+    const auto has_page = [&](const RequestSpec& request) { return request.cached() >= s.page_size * s.ratio; };
     d.require("shared_pages", has_page(s.requests[0]) && std::ranges::count_if(s.requests, has_page) > 1);
   }
   return s;
@@ -187,10 +193,13 @@ int64_t IndexBatch::tokens() const {
 
 PagedRequests IndexBatch::add_tables(Tensors& inputs, KeyedRandom random, Poison poison) const {
   PageOptions options{.page_keys = page_size, .spare = spare, .shuffle = random};
-  for (const RequestSpec& request : requests) {  // only whole pages of cached keys are shared
-    options.shared.push_back(shared_pages ? std::min(request.cached(), requests[0].cached()) / page_size : 0);
+  Requests in_keys = requests;
+  for (RequestSpec& request : in_keys) {  // only whole pages of cached keys are shared
+    const int64_t common = shared_pages ? std::min(request.cached(), requests[0].cached()) : 0;
+    options.shared.push_back(common / ratio / page_size);
+    request.keys /= ratio;
   }
-  const PageTable pages(requests, options);
+  const PageTable pages(in_keys, options);
   const Tensor table = inputs["block_table"] =
       Tensor::full(index_dtype, pages.block_table_shape(), poison_value(index_dtype, poison));
   pages.write_block_table(table);
@@ -201,15 +210,22 @@ PagedRequests IndexBatch::add_tables(Tensors& inputs, KeyedRandom random, Poison
            page_size,
            {},
            table,
-           inputs["seq_lens"] = Tensor::of(index_dtype, lengths_of(requests, &RequestSpec::keys))}};
+           inputs["seq_lens"] = Tensor::of(index_dtype, lengths_of(requests, &RequestSpec::keys))}, ratio};
 }
 
-IndexCache unused_cache(const Paging& paging, int64_t head_dim, DType format, Poison poison) {
-  const Tensor bytes =
-      Tensor::zeros(DType::u8, {paging.pages, paging.page_size * (head_dim + IndexCache::kScaleBytes)});
+uint8_t unused_e8m0(Poison poison) {
+  return poison == Poison::nan ? e8m0::kNanCode : e8m0::encode(poison_value(DType::f32, poison));
+}
+
+IndexCache unused_cache(const Paging& paging, int64_t head_dim, DType format, Poison poison, IndexForm form) {
+  IndexCache cache = IndexCache::zeros(paging.pages, paging.page_size, head_dim, form);
+  if (form == IndexForm::mxfp4) {
+    cache.bytes.fill(kUnusedFp4Codes);
+    cache.scale_bytes().fill(unused_e8m0(poison));
+    return cache;
+  }
   const auto code = static_cast<int>(encode(format_of(format), poison_value(format, poison)));
-  std::memset(bytes.data, code, bytes.bytes());
-  IndexCache cache{bytes, head_dim, paging.page_size};
+  std::memset(cache.bytes.data, code, cache.bytes.bytes());
   const auto scale = static_cast<float>(poison_value(DType::f32, poison));
   for (int64_t slot = 0; slot < paging.pages * paging.page_size; ++slot)
     std::memcpy(cache.scale_at(slot), &scale, sizeof scale);
@@ -223,7 +239,12 @@ void store_key(const KeyPages& keys, Slot slot, std::span<double> codes, double 
   } else {
     for (double& code : codes) code *= scale;
   }
-  keys.codes.write_row(keys.codes.at(slot.page, slot.offset), codes.data());
+  if (keys.form != IndexForm::shuffled) {
+    keys.codes.write_row(keys.codes.at(slot.page, slot.offset), codes.data());
+    return;
+  }
+  for (int64_t tile = 0; tile < keys.codes.shape[3]; ++tile)
+    keys.codes.write_row(keys.tile_row(slot, tile), codes.data() + tile * kShuffleTile);
 }
 
 }  // namespace attncheck

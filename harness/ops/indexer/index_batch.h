@@ -33,12 +33,15 @@ struct IndexBatch {
     int64_t long_keys = 0;          // of one request, or 0
     int64_t least_queries = 1;      // of one request, whatever the cost
     bool paged = true;
+    int64_t page_unit = 1;  // the page size should be a multiple of it
+    int64_t ratio = 1;
   };
 
   Requests requests;
   int64_t page_size = 1;
   int64_t padding = 0;  // rows past the last request
   int64_t spare = 0;    // unused pages, and columns of the table
+  int64_t ratio = 1;    // tokens to a key. A request's `keys` counts tokens
   bool shared_pages = false;
   DType index_dtype = DType::i32;
 
@@ -59,7 +62,12 @@ struct IndexBatch {
 };
 
 // A cache whose codes and scales are all poison.
-IndexCache unused_cache(const Paging& paging, int64_t head_dim, DType format, Poison poison);
+IndexCache unused_cache(const Paging& paging, int64_t head_dim, DType format, Poison poison,
+                        IndexForm form = IndexForm::rows);
+
+// The bytes that stand for poison in MXFP4, where only a scale can be NaN.
+inline constexpr uint8_t kUnusedFp4Codes = 0x75;
+uint8_t unused_e8m0(Poison poison);
 
 // Without scales, the key's numbers are multiplied by `scale`.
 void store_key(const KeyPages& keys, Slot slot, std::span<double> codes, double scale);

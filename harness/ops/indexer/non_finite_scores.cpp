@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "core/error.h"
 #include "harness/ops/indexer/index_batch.h"
@@ -95,9 +96,11 @@ void NonFiniteTopk::make_finite(const TopkArgs& a, int64_t row) {
 
 Verdict NonFiniteTopk::judge_range(const TopkArgs& a, int64_t row, const Tensors& actual) {
   const Tensor& indices = actual.at("indices");
-  std::vector<int64_t> names = reference::index_names(a, row);
+  std::vector<int64_t> places(a.lengths.integer(row));
+  std::iota(places.begin(), places.end(), 0);
+  std::vector<int64_t> names = reference::listed_tokens(a, row, places);
   std::ranges::sort(names);
-  for (int64_t column = 0; column < a.k; ++column) {
+  for (int64_t column = 0; column < a.width(); ++column) {
     const int64_t name = indices.integer(row, column);
     if (name == -1 || std::ranges::binary_search(names, name)) continue;
     return out_of_range("indices", indices, {row, column},
@@ -107,10 +110,11 @@ Verdict NonFiniteTopk::judge_range(const TopkArgs& a, int64_t row, const Tensors
 }
 
 // Those rows become empty.
-bool NonFiniteTopk::excuse(const TopkArgs& /*a*/, const std::vector<int64_t>& rows, Case& finite,
+bool NonFiniteTopk::excuse(const TopkArgs& a, const std::vector<int64_t>& rows, Case& finite,
                            const Tensors& actual) {
   for (const int64_t row : rows) {
     finite.inputs.at("lengths").slice(0, row, row + 1).fill(0);
+    if (a.positions) finite.inputs.at("positions").slice(0, row, row + 1).fill(a.expand - 1);
     actual.at("indices").select(0, row).fill(-1);
   }
   return true;

@@ -6,14 +6,16 @@
 #include "harness/ops/cache/reserved_slot.h"
 #include "harness/ops/cache/slot_spec.h"
 #include "harness/ops/define.h"
+#include "harness/ops/indexer/index_forms.h"
 
 namespace attncheck {
 namespace {
 
-// The parameters `format` and `pow2_scale`.
+// The parameters `format` and `pow2_scale`. MXFP4 is a setting of its own, which a contract has to name.
 struct ScalingSpec {
   DType format = DType::e4m3fn;
   bool pow2 = false;
+  bool mxfp4 = false;
 
   bool operator==(const ScalingSpec&) const = default;
 
@@ -22,16 +24,26 @@ struct ScalingSpec {
     SettingRows<S, BlockScaling> rows;
     rows.add(Setting::choice("format", {"e4m3fn", "e4m3fnuz"}))
         .member(&S::format)
-        .read(&BlockScaling::format)
+        .read([](const BlockScaling& a) { return is_mxfp4(a) ? std::nullopt : std::optional(a.format); })
         .weights({{"e4m3fn", 3}, {"e4m3fnuz", 2}})
         .shrinks_to("e4m3fn");
-    rows.add(Setting::flag("pow2_scale")).member(&S::pow2).read(&BlockScaling::pow2).chance(0.45).shown();
+    rows.add(Setting::flag("pow2_scale"))
+        .member(&S::pow2)
+        .read([](const BlockScaling& a) { return is_mxfp4(a) ? std::nullopt : std::optional(a.pow2); })
+        .chance(0.45)
+        .shown();
+    rows.add(mxfp4_setting()).member(&S::mxfp4).read(is_mxfp4);
     return rows;
   }
 
-  static ScalingSpec draw(Draw& d, const DrawContext& context) {
-    ScalingSpec s;
-    settings_of<ScalingSpec>().draw(s, d, context);
+  // `mxfp4` is drawn before the sizes, which depend on it.
+  static ScalingSpec draw(Draw& d, const DrawContext& context, bool mxfp4) {
+    ScalingSpec s{.mxfp4 = mxfp4};
+    if (mxfp4) {
+      for (const char* name : {"format", "pow2_scale"}) d.leave_out(name);
+    } else {
+      settings_of<ScalingSpec>().draw(s, d, context);
+    }
     return s;
   }
 
@@ -41,9 +53,13 @@ struct ScalingSpec {
     return shrinks.take();
   }
 
-  BlockScaling rule() const { return BlockScaling::of_indexer(format, pow2); }
-  Params params() const { return {{"format", name_of(format)}, {"pow2_scale", pow2}}; }
+  BlockScaling rule() const { return mxfp4 ? BlockScaling::of_mxfp4() : BlockScaling::of_indexer(format, pow2); }
+  Params params() const {
+    return mxfp4 ? Params{{"format", std::string("mxfp4")}} : Params{{"format", name_of(format)}, {"pow2_scale", pow2}};
+  }
 };
+
+std::string format_name(const BlockScaling& scaling) { return is_mxfp4(scaling) ? "mxfp4" : name_of(scaling.format); }
 
 // The steps that follow those of the sizes.
 template <class Spec>
@@ -82,17 +98,20 @@ struct QuantizeSpec {
     const bool real = is_due(context, 25, 3);  // a model's hidden size, by blocks or by tokens
     QuantizeSpec s;
     s.seed = d.bits();
+    const bool mxfp4 = d.flag("mxfp4", 0.3);
     s.block = d.integer("block", [&] {
+      if (mxfp4) return kMxfp4Block;
       if (real) return d.one_of({128, 128, 7168});
       return d.chance(0.5) ? 128 : d.chance(0.5) ? 8 * d.between(1, 70) : d.one_of({32, 64, 256, 512});
     });
+    if (mxfp4 && s.block != kMxfp4Block) d.rule_out("block");
     s.blocks = d.integer("blocks", [&] { return real ? ceil_div(7168, s.block) : d.log_between(1, 9); });
     if (s.block * s.blocks > kWidestRow) d.rule_out("blocks");
     const int64_t most = 2 + (context.size == Size::full ? 8'000'000 : 40'000) / (s.block * s.blocks);
     s.tokens = d.integer("tokens", [&] {
       return is_empty_case(context) ? 0 : d.log_between(1, std::min<int64_t>(most, 8192));
     });
-    s.scaling = ScalingSpec::draw(d, context);
+    s.scaling = ScalingSpec::draw(d, context, mxfp4);
     s.values = BlockValues::draw(d, true);
     s.placement = PlacementSpec::draw(d, context);
     return s;
@@ -101,7 +120,7 @@ struct QuantizeSpec {
   std::vector<QuantizeSpec> shrinks() const {
     Shrinks<QuantizeSpec> shrinks(*this);
     for (const auto size : {&QuantizeSpec::tokens, &QuantizeSpec::blocks}) shrinks.lower(size, 1);
-    shrinks.lower_to(&QuantizeSpec::block, {8, 32, 128});
+    if (!scaling.mxfp4) shrinks.lower_to(&QuantizeSpec::block, {8, 32, 128});
     shrink_quantized(shrinks);
     return shrinks.take();
   }
@@ -127,8 +146,11 @@ struct IndexCacheSpec {
   ScalingSpec scaling;
   BlockValues values;
   PlacementSpec placement;
+  IndexLayout layout = IndexLayout::plain;
 
   bool operator==(const IndexCacheSpec&) const = default;
+
+  IndexForm form() const { return index_form(scaling.mxfp4, layout); }
 
   static SettingRows<IndexCacheSpec, WriteIndexCacheArgs> settings() {
     using S = IndexCacheSpec;
@@ -141,34 +163,46 @@ struct IndexCacheSpec {
         .classes(size_classes::kHeadDim)
         .tile(size_classes::kChannelTile)
         .read([](const A& a) { return a.cache.head_dim; });
+    rows.add(index_layout_setting()).member(&S::layout).read([](const A& a) { return layout_of(a.cache.form); }).shown();
     return rows;
   }
 
   static IndexCacheSpec draw(Draw& d, const DrawContext& context) {
+    const bool mxfp4 = d.flag("mxfp4", 0.2);
+    const IndexLayout layout = draw_index_layout(d, mxfp4 ? 0 : 0.35);
+    if (mxfp4 && layout != IndexLayout::plain) d.rule_out("layout");
+    const int64_t unit = head_unit(index_form(mxfp4, layout));
     const int64_t head_dim =
-        d.integer("head_dim", [&] { return d.chance(0.6) ? 128 : 8 * d.log_between(1, 40); });
-    return {head_dim, SlotSpec::draw(d, context, head_dim), ScalingSpec::draw(d, context),
-            BlockValues::draw(d, true), PlacementSpec::draw(d, context)};
+        d.integer("head_dim", [&] { return d.chance(0.6) ? 128 : round_up(8 * d.log_between(1, 40), unit); });
+    const IndexCacheSpec s{head_dim, SlotSpec::draw(d, context, head_dim), ScalingSpec::draw(d, context, mxfp4),
+                           BlockValues::draw(d, true), PlacementSpec::draw(d, context), layout};
+    if (const char* size = size_against(s.form(), head_dim, s.slots.page_size)) d.rule_out(size);
+    return s;
   }
 
   std::vector<IndexCacheSpec> shrinks() const {
     Shrinks<IndexCacheSpec> shrinks(*this);
     shrinks.part(&IndexCacheSpec::slots);
     shrinks.lower_to(&IndexCacheSpec::head_dim, {8, 32, 128});
+    settings_of<IndexCacheSpec>().shrink(shrinks);
     shrink_quantized(shrinks);
-    return shrinks.take();
+    std::vector<IndexCacheSpec> simpler = shrinks.take();
+    std::erase_if(simpler, [](const IndexCacheSpec& s) { return size_against(s.form(), s.head_dim, s.slots.page_size) != nullptr; });
+    return simpler;
   }
 
   Case build(const Contract& contract) const {
-    const Tensor k = slots.rows(values.dtype, {head_dim}, placement.poison_for("k", contract),
-                                [&](std::span<double> row, int64_t token, int64_t /*head*/) {
-                                  values.fill(row, scaling.rule(), KeyedRandom(slots.seed)[token]);
-                                });
-    const Tensor cache =
-        Tensor::zeros(DType::u8, {slots.pages(), slots.page_size * (head_dim + IndexCache::kScaleBytes)});
-    slots.fill_cache(cache, placement.poison_for("cache", contract));
+    const IndexCache cache = IndexCache::zeros(slots.pages(), slots.page_size, head_dim, form());
+    const auto fill = [&](std::span<double> row, int64_t token, int64_t /*head*/) {
+      const KeyedRandom random = KeyedRandom(slots.seed)[token];
+      for (int64_t b = 0; b < cache.blocks(); ++b)
+        values.fill(row.subspan(b * cache.block(), cache.block()), scaling.rule(), b == 0 ? random : random("block")[b]);
+    };
+    const Tensor k = slots.rows(values.dtype, {head_dim}, placement.poison_for("k", contract), fill);
+    slots.fill_cache(cache.bytes, placement.poison_for("cache", contract));
     Case c = slots.start_case(scaling.params());
-    c.inputs.insert({{"k", k}, {"cache", cache}});
+    if (layout == IndexLayout::shuffled) c.params["layout"] = std::string("shuffled");
+    c.inputs.insert({{"k", k}, {"cache", cache.bytes}});
     return c;
   }
 };
@@ -185,7 +219,7 @@ struct QuantizeOp {
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
     return {.summary = fmt::format("{}; {} of {}; {} to {}", count_of(a.tokens(), "token"),
                                    count_of(a.blocks(), "block"), a.block, name_of(a.x.dtype),
-                                   name_of(a.scaling.format)),
+format_name(a.scaling)),
             .row_tensors = {"x", "codes"},
             .far = {{"x"}, {"codes", "scales"}}};
   }
@@ -199,7 +233,7 @@ struct QuantizeOp {
       const std::vector<double> row = reference::row_of(a.x, a.x.at(t));
       for (int64_t b = 0; b < a.blocks(); ++b) {
         const Verdict verdict = judge_block(std::span(row).subspan(b * a.block, a.block), a.scaling,
-                                            codes.at(t, b * a.block), scales.at(t, b), contract);
+                                            codes.at(t, a.scaling.code_bytes(b * a.block)), scales.at(t, b), contract);
         if (verdict.failed()) return located(fmt::format("row {}, block {}", t, b), verdict);
       }
     }
@@ -221,7 +255,7 @@ struct WriteIndexCacheOp {
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
     CaseInfo info = slots_of(a).describe({"cache"}, {"k"});
     info.summary += fmt::format("; keys of {}; {} to {}", a.cache.head_dim, name_of(a.k.dtype),
-                                name_of(a.scaling.format));
+format_name(a.scaling));
     info.row_tensors = {"k"};
     return info;
   }
@@ -229,17 +263,25 @@ struct WriteIndexCacheOp {
   static Tensors solve(const Args& a) { return {{"cache", reference::write_index_cache(a)}}; }
 
   static Verdict judge(const Args& a, const Contract& contract, const Tensors& actual) {
-    const IndexCache cache = a.cache.in(actual.at("cache").compact());
+    const IndexCache before = a.cache.unshuffled();
+    const IndexCache after = a.cache.in(actual.at("cache").compact()).unshuffled();
     for (const SlotMapping::Store& store : a.mapping.stores()) {
-      const Verdict verdict = judge_block(reference::row_of(a.k, a.k.at(store.token)), a.scaling,
-                                          cache.codes_at(store.slot), cache.scale_at(store.slot), contract);
-      if (verdict.failed()) return located(place_of("cache", cache.page_size, store, "k"), verdict);
+      const std::vector<double> key = reference::row_of(a.k, a.k.at(store.token));
+      for (int64_t b = 0; b < after.blocks(); ++b) {
+        const Verdict verdict = judge_block(std::span(key).subspan(b * after.block(), after.block()), a.scaling,
+                                            after.codes_at(store.slot, b), after.scale_at(store.slot, b), contract);
+        if (!verdict.failed()) continue;
+        const std::string block = after.blocks() > 1 ? fmt::format(", block {}", b) : "";
+        return located(place_of("cache", after.page_size, store, "k") + block, verdict);
+      }
     }
-    return both(judge_other_slots("a code of cache", a.cache.code_bytes(), cache.code_bytes(), a.mapping),
-                judge_other_slots("a scale of cache", a.cache.scale_bytes(), cache.scale_bytes(), a.mapping));
+    return both(judge_other_slots("a code of cache", before.code_bytes(), after.code_bytes(), a.mapping),
+                judge_other_slots("a scale of cache", before.scale_bytes(), after.scale_bytes(), a.mapping));
   }
 
   static void hypotheses(HypothesisTester& tester) {
+    const bool is_shuffled = Args::read(tester.c().inputs, tester.c().params).cache.form == IndexForm::shuffled;
+    if (is_shuffled) return;  // a slot's codes are then no slice of the cache
     reserved_slot_hypothesis(tester, [](const Case& c) {
       const IndexCache cache = Args::read(c.inputs, c.params).cache;
       return std::vector{cache.code_bytes(), cache.scale_bytes()};

@@ -64,7 +64,7 @@ struct TopkOp {
   }
 
   static Chunks chunks(const Case& c, const Args& a, int64_t seed) {
-    return row_chunks(c, a.tokens(), {"logits", "lengths", "starts", "offsets"}, seed);
+    return row_chunks(c, a.tokens(), {"logits", "lengths", "starts", "offsets", "positions"}, seed);
   }
 
   using NonFinite = NonFiniteTopk;

@@ -25,8 +25,9 @@ Shortfall shortfall_of(const TopkArgs& args, const Tensor& indices) {
     for (size_t j = 0; j < names.size(); ++j) unchosen[names[j]] = scores[j];
     double cut = kInfinity;
     for (const int64_t j : reference::top_places(scores, args.k)) cut = std::min(cut, scores[j]);
-    for (int64_t column = 0; column < args.k; ++column) {
-      const int64_t name = indices.integer(row, column);
+    // With `expand`, the open group follows the last place.
+    for (int64_t rank = 0; rank < (args.expand > 1 ? args.chosen(row) : args.k); ++rank) {
+      const int64_t name = indices.integer(row, rank * args.expand);
       if (name == -1) continue;
       const auto chosen = unchosen.extract(name);
       if (chosen.empty()) return {.is_orderly = false};
@@ -98,6 +99,15 @@ void scores_in_16_bits(HypothesisTester& tester, const TopkArgs& args, DType dty
   tester.accept(hypothesis, Strength::slight, is_confirmed ? kConfirmingBits : 0);
 }
 
+void open_group_left_out(HypothesisTester& tester, const TopkArgs& args) {
+  tester.as_if({cause::kKeysDropped, "the tokens of the open group are left out", "the rest is right"},
+               [&](Case& other, Contract& /*terms*/) {
+                 const Tensor positions = other.inputs["positions"] = args.positions->clone();
+                 for (int64_t row = 0; row < args.tokens(); ++row)
+                   positions.slice(0, row, row + 1).fill(std::max(args.open_group(row).begin, args.expand) - 1);
+               });
+}
+
 }  // namespace
 
 void topk_hypotheses(HypothesisTester& tester) {
@@ -106,11 +116,14 @@ void topk_hypotheses(HypothesisTester& tester) {
   tester.as_if({cause::kExtraKeys, "padding is not -1, so that it would be attended to", "the rest is right"},
                [&](Case& other, Contract& /*terms*/) {
                  other.actual["indices"] = mapped(other.actual["indices"], [&](double index, int64_t i) {
-                   return i % args.k < args.lengths.integer(i / args.k) ? index : -1;
+                   const int64_t row = i / args.width();
+                   return i % args.width() < args.chosen(row) * args.expand + args.open_group(row).size() ? index : -1;
                  });
                });
+  if (args.expand > 1) open_group_left_out(tester, args);
   const Shortfall found = shortfall_of(args, tester.c().actual.at("indices"));
   if (!found.is_orderly || (found.is_short && found.is_wrong)) return;
+  if (args.expand > 1 && !found.is_short && !found.is_wrong) return;  // the places are right
   // It takes the kernel to show that crowded scores are to blame.
   const Evidence of_crowding = tester.rerunner().has_kernel() ? Evidence::fitted : Evidence::circumstantial;
   const Hypothesis hypothesis =

@@ -18,6 +18,14 @@ const Names kScoresNames{"normal", "clustered", "ties", "zeros", "extreme", "sor
 constexpr int64_t kRealK = 2048;
 constexpr int64_t kLongestRow = 262144;
 constexpr int64_t kMostScores = 4'000'000'000;
+constexpr int64_t kLeastSlots = int64_t{1} << 26;  // that a page table's entries are spread over
+constexpr int64_t kMostLaterGroups = 3;            // that are whole, but lie past a row's window
+
+// Of the tokens of all rows. A quick run stays quick, unless it has no smaller `expand` to take.
+int64_t most_expanded(const Draw& d, const DrawContext& context) {
+  return context.size == Size::quick && d.allowed().allows("expand", int64_t{1}) ? 4'000'000
+                                                                                 : kMostScores / 16;
+}
 
 // Real-size cases are placed by index, so that any 50 in a row hold each.
 Theme theme_of(const DrawContext& context) {
@@ -35,6 +43,13 @@ int64_t propose_length(Draw& d, Theme theme, int64_t k, bool is_long, bool full)
   if (d.chance(0.35)) return d.one_of({0, 1, k - 1, k, k + 1, k + 1});
   if (d.chance(0.25)) return (int64_t{32} << d.between(0, full ? 8 : 7)) + d.between(-1, 1);
   return k + d.log_between(1, full ? 12000 : 4000);
+}
+
+bool has_short_windows(const TopkArgs& args) {
+  for (int64_t row = 0; args.expand > 1 && row < args.tokens(); ++row) {
+    if (args.lengths.integer(row) * args.expand < args.open_group(row).begin) return true;
+  }
+  return false;
 }
 
 bool has_infinite_scores(const TopkArgs& args) {
@@ -68,6 +83,19 @@ SettingRows<TopkSpec, TopkArgs> TopkSpec::settings() {
       .shown();
   table.add(Setting::flag("infinite_scores")).member(&S::infinite_scores).read(has_infinite_scores);
   table.add(Setting::choice("family", kScoresNames)).member(&S::family).shrinks_to("normal");
+  table.add(Setting::opt_in(Setting::choice("dtype", {"f32", "bf16"}, "f32"), "f32"))
+      .member(&S::dtype)
+      .read([](const A& a) { return a.logits.dtype; })
+      .weights({{"f32", 4}, {"bf16", 1}})
+      .shown();
+  table.add(Setting::opt_in(Setting::integer("expand", 1, A::kMostExpansion, 1), int64_t{1}))
+      .member(&S::expand)
+      .read(&A::expand)
+      .chance(0.2, [](Draw& d) -> Value { return d.one_of({4, 4, 2, 3, 16}); })
+      .shown();
+  table.add(Setting::opt_in(Setting::flag("short_windows"), false))
+      .member(&S::short_windows)
+      .read(has_short_windows);
   table.add_index_dtype().member(&S::index_dtype).weights({{"i32", 4}, {"i64", 1}});
   return table;
 }
@@ -83,6 +111,10 @@ TopkSpec TopkSpec::draw(Draw& d, const DrawContext& context) {
   s.draw_rows(d, context, theme);
   s.spare_columns = d.one_of({0, 0, 1, 3, 70});
   settings_of<TopkSpec>().draw(s, d, context);
+  const int64_t widest = (std::max(s.k, most_keys(s.rows)) + kMostLaterGroups + 1) * s.expand;
+  if (s.expand > 1 && (widest > kLeastSlots || std::ssize(s.rows) * widest > most_expanded(d, context)))
+    d.rule_out("expand");
+  s.short_windows = d.flag_if(s.expand > 1 && !s.rows.empty(), "short_windows", 0.4);
   s.draw_values(d, context, theme);
   return s;
 }
@@ -140,6 +172,7 @@ std::vector<TopkSpec> TopkSpec::shrinks() const {
   for (int64_t i = 0; i < tokens; ++i)
     shrinks.lower(rows[i].keys, 0, [i](S& s, int64_t length) { s.rows[i].keys = length; });
   shrinks.lower(&S::k, 1);
+  shrinks.lower_to(&S::expand, {2});
   return shrinks.take();
 }
 
@@ -147,6 +180,16 @@ KeyedRandom TopkSpec::random_of(const RequestSpec& row) const { return KeyedRand
 
 int64_t TopkSpec::start_of(const RequestSpec& row) const {
   return starts ? random_of(row)("start").below(300) : 0;
+}
+
+// The open group has any size, and is often empty or nearly whole.
+int64_t TopkSpec::position_of(const RequestSpec& row) const {
+  const KeyedRandom random = random_of(row)("position");
+  const int64_t later = short_windows && (row.id == 0 || random("later").chance(0.5))
+                            ? 1 + random("groups").below(kMostLaterGroups)
+                            : 0;
+  const int64_t open = random("edge").chance(0.4) ? random.below(2) * (expand - 1) : random.below(expand);
+  return std::max<int64_t>((row.keys + later) * expand + open - 1, 0);
 }
 
 // `style` picks among the variants of the family, by row. `share` is the part of the row that is chosen.
@@ -194,37 +237,52 @@ void TopkSpec::add_page_table(Tensors& inputs, const Contract& contract) const {
     if (i + 1 == std::ssize(rows) || random_of(rows[i])("last").chance(0.4)) cu_seqlens_q.push_back(i + 1);
   }
   const int64_t batch = std::ssize(cu_seqlens_q) - 1;
+  int64_t context = 0;
+  for (const RequestSpec& row : rows)
+    context = std::max(context, expand > 1 ? position_of(row) + 1 : row.keys);
   const Tensor table =
-      placement.poisoned("page_table", index_dtype, {batch, most_keys(rows) + spare_columns}, contract);
+      placement.poisoned("page_table", index_dtype, {batch, context + spare_columns}, contract);
   for (int64_t b = 0; b < batch; ++b) {
-    int64_t used = 0;
-    for (int64_t i = cu_seqlens_q[b]; i < cu_seqlens_q[b + 1]; ++i) used = std::max(used, rows[i].keys);
     const KeyedRandom random = KeyedRandom(seed)("slots")[b];
-    const int64_t slots = int64_t{1} << (random("wide").chance(0.3) ? 31 : 26);
+    const int64_t slots = random("wide").chance(0.3) ? int64_t{1} << 31 : kLeastSlots;
     const int64_t step = 2 * random("step").below(slots / 2) + 1;  // odd, so no slot repeats
-    for (int64_t j = 0; j < used; ++j)
-      table.write(table.at(b, j), static_cast<double>((random.below(slots) + j * step) % slots));
+    const auto write = [&](TokenRange range) {
+      for (int64_t j = range.begin; j < range.end; ++j)
+        table.write(table.at(b, j), static_cast<double>((random.below(slots) + j * step) % slots));
+    };
+    int64_t used = 0;
+    for (int64_t i = cu_seqlens_q[b]; i < cu_seqlens_q[b + 1]; ++i) {
+      used = std::max(used, rows[i].keys);
+      const int64_t end = position_of(rows[i]) + 1;
+      write({end - end % expand, end});
+    }
+    write({0, used * expand});
   }
   inputs["page_table"] = table;
   inputs["cu_seqlens_q"] = Tensor::of(index_dtype, cu_seqlens_q);
 }
 
 Case TopkSpec::build(const Contract& contract) const {
-  std::vector<int64_t> lengths, firsts, offsets;
+  std::vector<int64_t> lengths, firsts, offsets, positions;
   int64_t columns = 0;
   for (const RequestSpec& row : rows) {
     lengths.push_back(row.keys);
     firsts.push_back(start_of(row));
+    positions.push_back(position_of(row));
     offsets.push_back(random_of(row)("offset").below(int64_t{1} << (row.id % 2 == 0 ? 12 : 30)));
     columns = std::max(columns, start_of(row) + row.keys);
   }
   const Tensor logits =
-      placement.poisoned("logits", DType::f32, {std::ssize(rows), columns + spare_columns}, contract);
+      placement.poisoned("logits", dtype, {std::ssize(rows), columns + spare_columns}, contract);
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
     const Tensor window = logits.select(0, i).slice(0, firsts[i], firsts[i] + lengths[i]);
     window.write_row(window.data, scores_of(rows[i]).data());
   }
   Case c{.params = {{"k", k}}, .inputs = {{"logits", logits}, {"lengths", Tensor::of(index_dtype, lengths)}}};
+  if (expand > 1) {
+    c.params["expand"] = expand;
+    c.inputs["positions"] = Tensor::of(index_dtype, positions);
+  }
   if (starts) c.inputs["starts"] = Tensor::of(index_dtype, firsts);
   if (transform == Transform::offsets) c.inputs["offsets"] = Tensor::of(index_dtype, offsets);
   if (transform == Transform::page_table) add_page_table(c.inputs, contract);

@@ -19,6 +19,9 @@ struct TopkSpec {
 
   uint64_t seed = 0;
   int64_t k = 1;
+  int64_t expand = 1;
+  bool short_windows = false;
+  DType dtype = DType::f32;
   Requests rows;  // `keys` is a row's length
   int64_t spare_columns = 0;
   bool starts = false;
@@ -40,6 +43,7 @@ struct TopkSpec {
   void draw_values(Draw& d, const DrawContext& context, Theme theme);
   KeyedRandom random_of(const RequestSpec& row) const;
   int64_t start_of(const RequestSpec& row) const;
+  int64_t position_of(const RequestSpec& row) const;
   double score(int64_t style, double share, double along, KeyedRandom n) const;
   std::vector<double> scores_of(const RequestSpec& row) const;
   void add_page_table(Tensors& inputs, const Contract& contract) const;
