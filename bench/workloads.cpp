@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/keyed_random.h"
+#include "core/mla/listed_cache.h"
 
 namespace attncheck::bench {
 namespace {
@@ -78,6 +79,24 @@ Tensor index_cache(const IndexShape& s, int64_t pages) {
   return cache;
 }
 
+// Its numbers are about 1 in size. Any byte is two e2m1 codes, so those are FP8 codes too.
+Tensor packed_cache(std::string_view label, const PackedEntry& entry, int64_t pages, int64_t page_size) {
+  const Tensor cache = Tensor::zeros(DType::u8, {pages, page_size, entry.bytes()});
+  const Tensor codes = normal(label, DType::e4m3fn, {pages * page_size, entry.code_bytes()}, 64);
+  const Tensor tails = normal(label, PackedEntry::kRope, {pages * page_size, entry.tail()});
+  const KeyedRandom random = KeyedRandom(0)(label)("scales");
+  for (int64_t slot = 0; slot < pages * page_size; ++slot) {
+    const PackedParts parts(entry, cache, slot);
+    std::copy_n(codes.at(slot), entry.code_bytes(), parts.codes.data);
+    std::copy_n(tails.at(slot), entry.tail_bytes(), parts.rope.data);
+    for (int64_t b = 0; b < entry.blocks(); ++b) {
+      const auto exponent = static_cast<int>(random[slot][b].below(3));
+      parts.set_scale(b, std::ldexp(entry.code_type() == DType::u8 ? 0.125 : 0x1p-7, exponent));
+    }
+  }
+  return cache;
+}
+
 }  // namespace
 
 int64_t causal_pairs(const Requests& requests) {
@@ -98,9 +117,24 @@ Case mla_decode_case(const MlaShape& s) {
   auto [inputs, tokens, pages] = page_out(s.requests, s.page_size);
   inputs["q"] = normal("q", DType::bf16, {tokens, s.heads, s.latent_dim + s.rope_dim});
   inputs["kv_cache"] = normal("kv_cache", s.cache, {pages, s.page_size, s.latent_dim + s.rope_dim});
-  return {.op = "mla_decode",
-          .params = {{"scale", 1 / std::sqrt(192.0)}, {"latent_dim", s.latent_dim}},
-          .inputs = inputs};
+  Params params{{"scale", 1 / std::sqrt(192.0)}, {"latent_dim", s.latent_dim}};
+  if (s.window_left >= 0) params["window_left"] = s.window_left;
+  return {.op = "mla_decode", .params = params, .inputs = inputs};
+}
+
+Case sparse_mla_case(const SparseShape& s) {
+  Case c{.op = "sparse_mla",
+         .params = {{"scale", 1 / std::sqrt(512.0)}, {"latent_dim", s.lists[0].entry().latent_dim}},
+         .inputs = {{"q", normal("q", DType::bf16, {s.tokens, s.heads, s.head_dim()})}}};
+  for (size_t n = 0; n < s.lists.size(); ++n) {
+    const ListNames& names = n == 0 ? kFirstList : kExtraList;
+    const SparseShape::List& list = s.lists[n];
+    const int64_t pages = ceil_div(s.tokens * list.topk, s.page_size);
+    c.params[names.format] = name_of(list.format);
+    c.inputs[names.cache] = packed_cache(names.cache, list.entry(), pages, s.page_size);
+    c.inputs[names.indices] = page_out(Requests(s.tokens, {1, list.topk}), 1).inputs.at("block_table");
+  }
+  return c;
 }
 
 Case index_logits_case(const IndexShape& s) {

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/cache/packed_entry.h"
 #include "core/case_file.h"
 
 namespace attncheck::bench {
@@ -34,6 +35,25 @@ struct MlaShape {
   int64_t rope_dim = 64;
   int64_t page_size = 64;
   DType cache = DType::bf16;
+  int64_t window_left = -1;
+};
+
+// One packed cache or two, with bf16 queries. No two tokens list the same slot.
+struct SparseShape {
+  struct List {
+    CacheFormat format;
+    int64_t topk;
+
+    PackedEntry entry() const { return {512, format == CacheFormat::v32 ? 64 : 0, format}; }
+  };
+
+  int64_t tokens;
+  std::vector<List> lists;
+  int64_t heads = 16;
+  int64_t page_size = 64;
+
+  int64_t head_dim() const { return lists[0].entry().latent_dim + lists[0].entry().rope_dim; }
+  int64_t keys() const { return lists[0].topk + (lists.size() > 1 ? lists[1].topk : 0); }  // of a token
 };
 
 // In e4m3fn, and paged unless the case says ragged. The last three sizes are for the whole layer alone.
@@ -56,6 +76,7 @@ struct TopkShape {
 
 Case attention_case(const AttentionShape& shape);
 Case mla_decode_case(const MlaShape& shape);
+Case sparse_mla_case(const SparseShape& shape);
 Case index_logits_case(const IndexShape& shape);
 Case ragged_index_logits_case(const IndexShape& shape);
 Case indexer_case(const IndexShape& shape);

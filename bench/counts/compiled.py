@@ -11,7 +11,7 @@ from binaries import Kernel, Unreadable, read_kernels
 # Each must have an instance on every target, and all of its instances are held.
 MULTIPLYING = [
     *(f"{kernel}<{t}, {d}" for kernel in ("Decode", "Prefill") for t in ("BF16", "F16") for d in (64, 128)),
-    *(f"{kernel}<{t}" for kernel in ("MlaDecode", "IndexLogits") for t in ("BF16", "F16")),
+    *(f"{kernel}<{t}" for kernel in ("MlaDecode", "SparseMla", "IndexLogits") for t in ("BF16", "F16")),
     "IndexLogits<F16, 1, 16",  # FP8
 ]
 MERGING = ["MergeSplits", "MergeParts"]

@@ -18,12 +18,52 @@ Subject mla_decode(int64_t heads, DType cache, Bound bound) {
           causal_pairs(s.requests) * heads * (width + s.latent_dim)};
 }
 
+// Of 128 requests of 6,000 keys. The window starts inside a page and a tile.
+Subject windowed_mla_decode() {
+  constexpr int64_t kSeen = 2048;
+  const MlaShape s{.requests = Requests(128 / kSlices, {1, 6000}), .window_left = kSeen - 1};
+  const Totals t = totals_of(Requests(s.requests.size(), {1, kSeen}), s.page_size);
+  const int64_t width = s.latent_dim + s.rope_dim;
+  return {"mla_decode/window",
+          [s] { return mla_decode_case(s); },
+          kSlices,
+          Bound::bytes,
+          (t.queries * s.heads + t.keys) * 2 * width + t.table_bytes,
+          t.keys * s.heads * (width + s.latent_dim)};
+}
+
+// Of 256 tokens with 16 heads. A scattered entry fills its first and last sectors only in part.
+Subject sparse_mla(const std::vector<SparseShape::List>& lists) {
+  const SparseShape s{256 / kSlices, lists};
+  Names formats;
+  int64_t bytes = s.heads * s.head_dim() * 2;
+  for (const SparseShape::List& list : lists) {
+    formats.push_back(name_of(list.format));
+    bytes += list.topk * (list.entry().bytes() + 4);
+  }
+  return {.name = "sparse_mla/" + join(formats, "+"),
+          .build = [s] { return sparse_mla_case(s); },
+          .slices = kSlices,
+          .bound = Bound::bytes,
+          .bytes = s.tokens * bytes,
+          .multiply_adds = s.tokens * s.keys() * s.heads * (s.head_dim() + lists[0].entry().latent_dim)};
+}
+
 }  // namespace
 
 std::vector<Subject> mla_subjects() {
+  using enum CacheFormat;
   return {
-      mla_decode(16, DType::bf16, Bound::bytes), mla_decode(16, DType::e4m3fn, Bound::bytes),
+      mla_decode(16, DType::bf16, Bound::bytes),
+      mla_decode(16, DType::e4m3fn, Bound::bytes),
       mla_decode(128, DType::bf16, Bound::nothing),  // several blocks share each key, through the L2 cache
+      windowed_mla_decode(),
+      sparse_mla({{v32, 2048}}),
+      sparse_mla({{v4, 512}}),
+      sparse_mla({{v41, 512}}),
+      sparse_mla({{v41_fp4, 512}}),
+      sparse_mla({{v4, 128}, {v4, 512}}),
+      sparse_mla({{v41, 128}, {v41_fp4, 512}}),
   };
 }
 

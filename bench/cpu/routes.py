@@ -103,6 +103,29 @@ def bf16_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensors:
     return {"out": out.bfloat16(), "lse": (top + total.log())[..., 0]}
 
 
+def v4_entries(cache: Tensor, slots: Tensor, numbers: Tensor) -> Tensor:
+    """The entries in these slots of a "v4" cache, as [k,512]. `numbers` has each FP8 code's value."""
+    page_size = cache.shape[1]
+    fronts, scales = cache.flatten(1).tensor_split([576 * page_size], 1)
+    places = (slots // page_size, slots % page_size)
+    front = fronts.unflatten(1, (page_size, 576))[places]
+    exponents = scales.unflatten(1, (page_size, 8))[places][:, :7, None].to(numbers.dtype) - 127
+    codes = numbers.index_select(0, front[:, :448].flatten().int()).view(-1, 7, 64)
+    tail = front[:, 448:].view(torch.bfloat16).to(numbers.dtype)
+    return torch.cat([codes.mul_(exponents.exp2_()).flatten(1), tail], 1)
+
+
+def sparse_mla(case: Case, one: Callable[..., Tensors], dtype: torch.dtype = torch.float64) -> Tensors:
+    x = case.inputs
+    numbers = torch.arange(256, dtype=torch.uint8).view(FP8).to(dtype)
+    lists = [(x["kv_cache"], x["indices"]), (x["extra_cache"], x["extra_indices"])]
+    results = []
+    for token, q in enumerate(x["q"]):
+        k = torch.cat([v4_entries(cache, slots[token], numbers) for cache, slots in lists])[None]
+        results.append(one(q[:, None].to(dtype), k, k, case.params["scale"]))
+    return {name: torch.stack([result[name][:, 0] for result in results]) for name in results[0]}
+
+
 def index_cache(cache: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
     """Views of the codes' bytes, [pages,P,d], and of the scales, [pages,P]."""
     split = cache.shape[1] // (head_dim + 4) * head_dim
@@ -179,6 +202,10 @@ TYPES = {"plain": torch.float64, "kernel": torch.float32}
 ROUTES: dict[str, dict[str, Callable[[Case], Tensors]]] = {
     "attention": ATTENTION,
     "mla_decode": ATTENTION,
+    "sparse_mla": {
+        "matmul": partial(sparse_mla, one=matmul),
+        "kernel": partial(sparse_mla, one=bf16_kernel, dtype=torch.float32),
+    },
     "index_logits": {route: partial(index_logits, dtype=dtype) for route, dtype in TYPES.items()},
     "indexer": {route: partial(indexer, dtype=dtype) for route, dtype in TYPES.items()},
     "topk": dict.fromkeys(TYPES, topk),

@@ -20,6 +20,13 @@ Workload mla_decode(const MlaShape& s) {
           {"plain", "fused", "matmul"}};
 }
 
+Workload sparse_mla(const SparseShape& s) {
+  return {"sparse_mla",
+          [s] { return sparse_mla_case(s); },
+          4.0 * s.tokens * s.heads * s.head_dim() * s.keys(),
+          {"matmul"}};
+}
+
 Workload index_logits(const IndexShape& s) {
   return {"index_logits",
           [s] { return index_logits_case(s); },
@@ -63,6 +70,7 @@ std::vector<Workload> workloads(bool smoke) {
           attention("prefill", batch(1, 2048, 2048), {"plain", "fused"}),
           attention("long_prefill", batch(1, 512, 131072), {}, true),
           mla_decode({batch(32, 1, 4096)}),
+          sparse_mla({size(128), {{CacheFormat::v4, 128}, {CacheFormat::v4, 512}}, 64}),
           index_logits(index),
           indexer(index),
           topk("topk", {size(256), size(65536), size(2048)}),

@@ -72,12 +72,19 @@ double PackedParts::scale(int64_t block) const {
 }
 
 void PackedParts::set_scale(int64_t block, double value) const {
-  scales.write(scales.at(block), scales.dtype == DType::u8 ? e8m0::encode(value) : value);
+  if (scales.dtype == DType::u8) value = std::isnan(value) ? e8m0::kNanCode : e8m0::encode(value);
+  scales.write(scales.at(block), value);
 }
 
 void PackedParts::read_unscaled(double* numbers) const {
   if (codes.dtype == DType::u8) {
-    for (int64_t i = 0; i < layout.coded(); ++i) numbers[i] = e2m1::decode(e2m1::code_at(codes.data, i));
+    static constexpr auto kValues = [] {  // so that no branch depends on a sign
+      std::array<double, 2 * e2m1::kSign> values{};
+      for (uint32_t code = 0; code < values.size(); ++code) values[code] = e2m1::decode(code);
+      return values;
+    }();
+    const int64_t count = layout.coded();
+    for (int64_t i = 0; i < count; ++i) numbers[i] = kValues[e2m1::code_at(codes.data, i)];
   } else {
     codes.read_row(codes.data, numbers);
   }

@@ -66,39 +66,24 @@ void read_cache(Arguments& in, const Tensors& inputs, Axis entry, const Tensor* 
   a.out_dtype = read_out_dtype(in, a.q.dtype);
 }
 
-void check_entry(const SparseMlaArgs& a, int64_t slot) {
-  const Shape place{slot / a.page_size(), slot % a.page_size()};
-  if (!a.is_packed()) {
-    const int64_t channel = a.kv_cache.first_non_finite(a.entry(slot));
-    if (channel >= 0)
-      reject_non_finite("kv_cache", {place[0], place[1], channel},
-                        a.kv_cache.real(place[0], place[1], channel));
-    return;
+std::optional<ListedCache> read_extra_list(Arguments& in, const Params& params, const SparseMlaArgs& a) {
+  if (!in.has(kExtraList.cache)) {
+    for (const char* name : {kExtraList.indices, kExtraList.length, kExtraList.format}) {
+      if (in.has(name) || params.contains(name)) reject("'{}' is given, but there is no 'extra_cache'", name);
+    }
+    return std::nullopt;
   }
-  const PackedParts parts(a.layout(), a.entry(slot));
-  for (const Tensor* part : {&parts.codes, &parts.scales, &parts.rope}) {
-    const int64_t i = part->first_non_finite(part->data);
-    if (i >= 0)
-      reject_non_finite(fmt::format("kv_cache{}.{}", to_string(place), part->name), {i}, part->real(i));
-  }
-  // With R = 0 an entry is as wide as DeepSeek V4.1's, whose one-byte exponents read as fp32 numbers of 2^64
-  // or more, unless its block is under 10^-7. No fp32 product of two such numbers is finite.
-  constexpr double kLeastMisread = 0x1p64;
-  for (int64_t b = 0; a.layout().rope_dim == 0 && b < a.layout().blocks(); ++b) {
-    if (std::abs(parts.scales.real(b)) < kLeastMisread) continue;
-    reject(
-        "kv_cache{}.scales[{}] is {:.3g}, but must be under 2^64. A packed entry has an fp32 scale for every "
-        "128 "
-        "codes; a cache with an e8m0 scale for every 32, as DeepSeek V4.1's, is as wide but is not supported",
-        to_string(place), b, parts.scales.real(b));
-  }
+  ListedCache extra{.names = kExtraList, .packing = a.packing};
+  extra.packing.format = read_cache_format(in, params, kExtraList.format, a.packing.format);
+  extra.read_list(in, {a.kv_cache.dtype}, a.tokens());
+  return extra;
 }
 
 }  // namespace
 
 MlaArgs MlaArgs::read_decode(const Tensors& inputs, const Params& params) {
   Arguments in(inputs, params, kMlaDecodeInputs,
-               {"scale", "latent_dim", "causal", "out_dtype", "num_splits"});
+               {"scale", "latent_dim", "causal", "out_dtype", "num_splits", "window_left"});
   MlaArgs mla;
   AttentionArgs& a = mla.attention;
   if (in.has("q_nope") || in.has("q_rope")) {
@@ -114,6 +99,8 @@ MlaArgs MlaArgs::read_decode(const Tensors& inputs, const Params& params) {
   if (in.has("v_descale")) a.v_descale = read_descale(in, inputs, "v_descale", a.batch());
   a.custom_mask = in.optional_tensor("custom_mask", kMaskTypes, {{"sum of Lq*Lk"}});
   a.num_splits = in.integer("num_splits", 0, 0);
+  if (params.contains("window_left"))
+    a.window_left = std::clamp<int64_t>(in.integer("window_left", -1), -1, 2 * limits::kPosition);
   a.params = in.filled();
   return mla;
 }
@@ -152,26 +139,24 @@ std::vector<Output> MlaArgs::outputs() const {
 }
 
 SparseMlaArgs SparseMlaArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, kSparseMlaInputs, {"scale", "latent_dim", "out_dtype"});
+  Arguments in(inputs, params, kSparseMlaInputs,
+               {"scale", "latent_dim", "out_dtype", "cache_format", "extra_format"});
   SparseMlaArgs a;
   a.q = read_queries(in, "q", kInputTypes, "C+R");
   a.latent_dim = read_latent_dim(in, nullptr, a.q.shape[2]);
+  a.packing = {a.latent_dim, a.rope_dim(), read_cache_format(in, params)};
+  if (is_fp8(a.q.dtype) && a.packing.format != CacheFormat::v32) {
+    reject("q is {}, but cache_format \"{}\" needs f32, f16 or bf16", name_of(a.q.dtype),
+           name_of(a.packing.format));
+  }
   DTypes types = entry_types(a.q.dtype);
   if (!is_fp8(a.q.dtype)) types.push_back(DType::u8);
-  a.kv_cache = in.tensor("kv_cache", types, {{"pages"}, {"P"}, {"entry"}});
-  if (a.is_packed() && a.latent_dim % PackedEntry::kBlock != 0)
-    reject("latent_dim is {}, but a packed cache needs a multiple of {}", a.latent_dim, PackedEntry::kBlock);
-  expect_shape(
-      a.kv_cache,
-      {{"pages"}, {"P"}, a.is_packed() ? Axis{"C+C/32+2R", a.layout().bytes()} : Axis{"C+R", a.q.shape[2]}});
-  if (a.is_packed() && a.kv_cache.numel() > 0 && a.kv_cache.strides[2] != 1)
-    reject("the bytes of a packed entry must be contiguous, but kv_cache has strides {}",
-           to_string(a.kv_cache.strides));
-  expect_size("the page size", a.page_size(), 1, limits::kTokens);
-  expect_size("the number of slots", a.kv_cache.shape[0] * a.page_size(), 0, INT32_MAX);
-  a.indices = in.tensor("indices", kIndexTypes, {{"T", a.tokens()}, {"k"}});
-  expect_size("the length of a row of indices", a.topk(), 0, limits::kTokens);
-  a.topk_length = in.optional_tensor("topk_length", kIndexTypes, {{"T", a.tokens()}});
+  a.read_list(in, types, a.tokens());
+  a.extra = read_extra_list(in, params, a);
+  a.q_descale = read_descale(in, inputs, "q_descale", 1);
+  a.kv_descale = read_descale(in, inputs, "kv_descale", 1);
+  if (a.kv_descale && a.is_packed())
+    reject("kv_cache is packed and holds its own scales, so it takes no kv_descale");
   a.sinks = in.optional_tensor("sinks", kOutputTypes, {{"H", a.heads()}});
   a.scale = read_scale(in);
   a.out_dtype = read_out_dtype(in, a.q.dtype);
@@ -180,18 +165,9 @@ SparseMlaArgs SparseMlaArgs::read(const Tensors& inputs, const Params& params) {
 }
 
 void SparseMlaArgs::check_values() const {
-  const int64_t slots = kv_cache.shape[0] * page_size();
-  std::vector<bool> checked(slots);
-  for (int64_t t = 0; t < tokens(); ++t) {
-    expect_size(fmt::format("topk_length[{}]", t), listed(t), 0, topk());
-    for (int64_t i = 0; i < listed(t); ++i) {
-      const int64_t slot = indices.integer(t, i);
-      if (slot >= slots)
-        reject("indices[{}][{}] is {}, but kv_cache has {}", t, i, slot, count_of(slots, "slot"));
-      if (slot < 0 || checked[slot]) continue;
-      check_entry(*this, slot);
-      checked[slot] = true;
-    }
+  for (const ListedCache* list : lists()) list->check_list();
+  for (const auto& descale : {q_descale, kv_descale}) {
+    if (descale) expect_finite(*descale);
   }
   for (int64_t head = 0; sinks && head < heads(); ++head) {
     if (const double sink = sinks->real(head); !(sink < kInfinity)) reject_non_finite("sinks", {head}, sink);

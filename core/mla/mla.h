@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/attention/attention.h"
-#include "core/cache/packed_entry.h"
+#include "core/mla/listed_cache.h"
 
 namespace attncheck {
 
@@ -16,7 +16,9 @@ inline const Names kMlaDecodeInputs{"q",          "q_nope",           "q_rope", 
 inline const Names kMlaPrefillInputs{"q",          "cu_seqlens_q", "kv_cache",   "block_table",
                                      "seq_lens",   "kv_indptr",    "kv_indices", "kv_last_page_len",
                                      "kv_descale", "kv_b_proj"};
-inline const Names kSparseMlaInputs{"q", "kv_cache", "indices", "topk_length", "sinks"};
+inline const Names kSparseMlaInputs{"q",         "kv_cache",    "indices",       "topk_length",
+                                    "sinks",     "extra_cache", "extra_indices", "extra_length",
+                                    "q_descale", "kv_descale"};
 
 // Attention on one KV head: `k` views the cache's whole entries, and `v` their latents.
 struct MlaArgs {
@@ -40,12 +42,13 @@ struct MlaArgs {
   }
 };
 
-struct SparseMlaArgs {
-  Tensor q;                           // [T,H,C+R]
-  Tensor kv_cache;                    // [pages,P,C+R], or [pages,P,bytes] if packed
-  Tensor indices;                     // [T,k]
-  std::optional<Tensor> topk_length;  // [T]
-  std::optional<Tensor> sinks;        // [H]
+// It is its own first cache.
+struct SparseMlaArgs : ListedCache {
+  Tensor q;  // [T,H,C+R]
+  std::optional<ListedCache> extra;
+  std::optional<Tensor> sinks;       // [H]
+  std::optional<Tensor> q_descale;   // [1,1]
+  std::optional<Tensor> kv_descale;  // [1,1]
   double scale = 1;
   int64_t latent_dim = 0;
   DType out_dtype = DType::f32;
@@ -58,14 +61,23 @@ struct SparseMlaArgs {
   int64_t tokens() const { return q.shape[0]; }
   int64_t heads() const { return q.shape[1]; }
   int64_t rope_dim() const { return q.shape[2] - latent_dim; }
-  int64_t page_size() const { return kv_cache.shape[1]; }
-  int64_t topk() const { return indices.shape[1]; }
-  bool is_packed() const { return kv_cache.dtype == DType::u8; }
-  PackedEntry layout() const { return {latent_dim, rope_dim()}; }
 
-  // How many entries of a token's list count. It reads an element.
-  int64_t listed(int64_t token) const { return topk_length ? topk_length->integer(token) : topk(); }
-  std::byte* entry(int64_t slot) const { return kv_cache.at(slot / page_size(), slot % page_size()); }
+  std::vector<const ListedCache*> lists() const {
+    if (extra) return {this, &*extra};
+    return {this};
+  }
+
+  // A token's keys are its first list, and then its second. These read elements.
+  struct Key {
+    const ListedCache* list;
+    int64_t slot;  // negative if the key is skipped
+  };
+  int64_t keys(int64_t token) const { return listed(token) + (extra ? extra->listed(token) : 0); }
+  Key key(int64_t token, int64_t j) const {
+    const int64_t first = listed(token);
+    return j < first ? Key{this, indices.integer(token, j)}
+                     : Key{&*extra, extra->indices.integer(token, j - first)};
+  }
 };
 
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/limits.h"
+#include "core/microscaling.h"
 #include "harness/baseline/element_text.h"
 #include "harness/baseline/filler.h"
 #include "harness/baseline/recipe.h"
@@ -23,12 +24,14 @@ std::vector<double> sample_of(const Tensor& tensor, int64_t offset, const RowFie
   const int64_t row_bytes = tensor.shape.back() * size_of(tensor.dtype);
   const int64_t rows = tensor.bytes() / row_bytes;
   const Tensor numbers{field.dtype};
-  const double huge = poison_value(field.dtype, Poison::huge);
+  const bool is_e8m0 = field.dtype == DType::u8;
+  const double huge = poison_value(is_e8m0 ? DType::f32 : field.dtype, Poison::huge);
   const double stale = poison_value(field.dtype, Poison::stale);
   std::vector<double> sample;
   for (int64_t i = 0; i < kDraws && field.count > 0; ++i) {
     const std::byte* first = tensor.data + mix(0, i) % rows * row_bytes + offset;
-    const double value = numbers.read_real(first + mix(1, i) % field.count * size_of(field.dtype));
+    double value = numbers.read_real(first + mix(1, i) % field.count * size_of(field.dtype));
+    if (is_e8m0 && value != 0) value = e8m0::decode(static_cast<uint32_t>(value));
     if (value != 0 && value != huge && value != stale && value < kInfinity) sample.push_back(value);
   }
   return sample;
@@ -37,11 +40,14 @@ std::vector<double> sample_of(const Tensor& tensor, int64_t offset, const RowFie
 // Scales and coins may have to be positive, powers of two or below 1, so they keep some of their own values.
 Json factors_like(const std::vector<double>& sample, DType dtype) {
   constexpr size_t kChoices = 16;
+  const auto code_of = [&](double value) {
+    return dtype == DType::u8 ? e8m0::encode(value) : encode(format_of(dtype), value);
+  };
   std::vector<int64_t> choices;
   for (const double value : sample) {
-    if (value > 0 && choices.size() < kChoices) choices.push_back(encode(format_of(dtype), value));
+    if (value > 0 && choices.size() < kChoices) choices.push_back(code_of(value));
   }
-  if (choices.empty()) choices.push_back(encode(format_of(dtype), 0.5));
+  if (choices.empty()) choices.push_back(code_of(0.5));
   return {{"kind", "choice"}, {"choices", choices}};
 }
 

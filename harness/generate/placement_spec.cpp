@@ -205,7 +205,7 @@ void PlacementSpec::apply(Case& c, const CaseInfo& info, const Contract& contrac
     if (info.aliases.contains(name)) continue;
     int64_t alignment = contains(info.row_tensors, name) ? contract.alignment : 1;
     // A cache of bytes holds wider numbers too, so its rows stay as aligned as they are when it is compact.
-    if (tensor.dtype == DType::u8 && contains(info.caches, name))
+    if (tensor.dtype == DType::u8 && (contains(info.caches, name) || name.ends_with("_cache")))
       alignment = std::max(alignment, std::gcd(tensor.shape.back(), int64_t{16}));
     if (strided && tensor.rank() > 1) {
       placement.layouts[name] =

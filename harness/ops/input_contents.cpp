@@ -18,14 +18,23 @@ std::vector<RowField> fields_of_page(const KeyPages& keys) {
           {Holds::factors, DType::f32, page_size}};
 }
 
+// Where a page has several split entries, its rows differ in their fields, so it has none.
+std::vector<RowField> fields_of_entries(const ListedCache& list) {
+  const PackedEntry entry = list.layout();
+  const RowField codes{entry.code_type() == DType::u8 ? Holds::any_bits : Holds::numbers, entry.code_type(),
+                       entry.code_bytes()};
+  const RowField tail{Holds::numbers, PackedEntry::kRope, entry.tail()};
+  if (!entry.is_split()) return {codes, {Holds::factors, entry.scale_type(), entry.blocks()}, tail};
+  if (list.page_size() > 1) return {};
+  return {codes, tail, {Holds::factors, entry.scale_type(), entry.blocks() + entry.spare_bytes()}};
+}
+
 std::vector<RowField> fields_of_bytes(const Case& c, const Tensor& bytes) {
   if (c.op == "index_logits") return fields_of_page(IndexLogitsArgs::read(c.inputs, c.params).keys);
   if (c.op == "indexer") return fields_of_page(IndexerArgs::read(c.inputs, c.params).keys_in(bytes));
   if (c.op == "sparse_mla") {
-    const PackedEntry entry = SparseMlaArgs::read(c.inputs, c.params).layout();
-    return {{Holds::numbers, PackedEntry::kCode, entry.latent_dim},
-            {Holds::factors, PackedEntry::kScale, entry.blocks()},
-            {Holds::numbers, PackedEntry::kRope, entry.rope_dim}};
+    const auto args = SparseMlaArgs::read(c.inputs, c.params);
+    return fields_of_entries(bytes.data == args.kv_cache.data ? args : *args.extra);
   }
   return {{Holds::any_bits, bytes.dtype, bytes.shape.back()}};  // the others only write or copy bytes
 }

@@ -16,13 +16,16 @@ constexpr int kInvariantKeys = 256;
 
 struct Tile {
   Span queries;
-  int keys;      // that it sees, rounded up to a granule or to the request's end
-  int granules;  // at least 1: a tile that sees nothing still has outputs to write
+  int first_key;  // at the start of a granule
+  int keys;       // that it sees from there on, rounded up to a granule or to the request's end
+  int granules;   // at least 1: a tile that sees nothing still has outputs to write
 
   GPU_DEVICE Tile(const Sequence& sequence, const PlanRules& rules, int first_query)
       : queries{first_query, gpu::min(first_query + rules.q_tile, sequence.queries)} {
-    const int seen = gpu::ceil_div(sequence.keys_seen_by_any(queries).end, rules.kv_granularity);
-    keys = gpu::min(seen * rules.kv_granularity, sequence.keys);
+    const Span span = sequence.keys_seen_by_any(queries);
+    first_key = span.begin - span.begin % rules.kv_granularity;
+    const int seen = gpu::ceil_div(span.end - first_key, rules.kv_granularity);
+    keys = gpu::min(seen * rules.kv_granularity, sequence.keys - first_key);
     granules = gpu::max(seen, 1);
   }
 
@@ -130,8 +133,9 @@ struct PlanSplits {
         put(plan.work, row, 0, request);
         put(plan.work, row, 1, tile.queries.begin);
         put(plan.work, row, 2, tile.queries.end);
-        put(plan.work, row, 3, cuts.first_granule(part) * rules.kv_granularity);
-        put(plan.work, row, 4, gpu::min(cuts.first_granule(part + 1) * rules.kv_granularity, tile.keys));
+        put(plan.work, row, 3, tile.first_key + cuts.first_granule(part) * rules.kv_granularity);
+        put(plan.work, row, 4,
+            tile.first_key + gpu::min(cuts.first_granule(part + 1) * rules.kv_granularity, tile.keys));
       }
       start += tile.length();
     }
@@ -177,6 +181,7 @@ void launch_planner(const Tensor& cu_seqlens_q, const Paging& paging, const Plan
   batch.cu_seqlens_q = Indices(cu_seqlens_q);
   batch.set_paging(paging);
   batch.window_right = rules.causal ? 0 : kUnbounded;
+  if (rules.window_left >= 0) batch.window_left = rules.window_left;
   gpu::launch(PlanSplits{batch, rules, plan}, {}, stream);
 }
 

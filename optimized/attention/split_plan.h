@@ -19,6 +19,8 @@ struct PlanRules {
   int invariant_keys = 0;
 
   int least_share = 1;  // of a worker, in queries times granules; a small batch leaves the last workers idle
+
+  int window_left = -1;  // unless it is negative, a tile's parts start at the granule where its window does
 };
 
 // A row of `work`. The ranges are half-open and local to the request.

@@ -116,13 +116,15 @@ class LatentBlock {
 
   // A Stager works like an EntryStager, on the offsets that locate(key) gives; kNoRow makes an entry zeros.
   // to_logits(scores, warp_row, first, loaded) scales and masks the dot products with the keys from `first`
-  // on. Bit j of `loaded` is set if key first + j has an offset.
+  // on. Bit j of `loaded` is set if key first + j has an offset. A further call adds its keys to the softmax.
   template <class Stager, class Locate, class ToLogits>
   GPU_DEVICE void attend(Span keys, const Stager& idle_stager, Locate locate, ToLogits to_logits) {
     if (keys.begin >= keys.end) return;
     gpu::barrier();  // a persistent block may still be reading its last tile
-    stage_queries();
-    clear_spare_columns();
+    if (!has_queries_) {
+      stage_queries();
+      clear_spare_columns();
+    }
     locate_keys(keys, locate);
     gpu::wait_copies<0>();
     uint32_t loaded = 0;
@@ -141,7 +143,7 @@ class LatentBlock {
         loaded = static_cast<uint32_t>(
             gpu::ballot(offsets().load(located + gpu::lane_id() % kLatentKeys) != kNoRow));
       }
-      if (step < 0) take_queries(tile);
+      if (step < 0 && !has_queries_) take_queries(tile);
       const bool working = step >= 0 && has_rows();
       LatentScores scores = {};
       if (working) {
@@ -155,11 +157,12 @@ class LatentBlock {
         softmax_.update(scores);
         accumulate(scores, tile);
       }
-      if (!more) return;
+      if (!more) break;
       if (located + kLatentKeys == kLocatedKeys) locate_keys({next + kLatentKeys, keys.end}, locate);
       if constexpr (kBuffers == 1) gpu::barrier();
       stager.finish(next_tile);
     }
+    has_queries_ = true;
   }
 
   GPU_DEVICE void write(const Destination& to) {
@@ -282,6 +285,7 @@ class LatentBlock {
   const Batch& batch_;
   const Rows& q_rope_;
   const BlockRows<Keys>& rows_;
+  bool has_queries_ = false;
   gpu::Operand q_[kDepthTiles] = {};
   OnlineSoftmax<kValueTiles> softmax_;
 };

@@ -31,7 +31,6 @@ GPU_DEVICE Batch without_other_features(Batch batch) {
   batch.positions.present = false;
   batch.transforms = {};
   batch.shard.context_lens.present = false;
-  batch.window_left = kUnbounded;
   return batch;
 }
 #else
@@ -68,10 +67,12 @@ struct MlaDecode {
     sequence.find_mask();
     const BlockRows<Sequence> rows(plain, sequence, 0, first_row, end_row);
     Block block(batch, q_rope, rows);
-    const Span keys{work.kv_begin, gpu::min(work.kv_end, sequence.keys_seen_by_any(rows.tokens()).end)};
+    // A part starts at a granule, wherever the window does. The keys between the two may hold NaN.
+    const Span seen = sequence.keys_seen_by_any(rows.tokens());
+    const Span keys{work.kv_begin, gpu::min(work.kv_end, seen.end)};
     block.attend(
         keys, EntryStager<T>(batch.k, teams),
-        [&](int key) { return sequence.locate(batch.k, key, 0, rows.tokens()); },
+        [&](int key) { return key < seen.begin ? kNoRow : sequence.locate(batch.k, key, 0, rows.tokens()); },
         [&](LatentScores& scores, int warp_row, int first, uint32_t /*loaded*/) {
           rows.apply_mask_and_bias(scores, warp_row, first, keys.end);
         });
@@ -139,6 +140,7 @@ PlanRules rules_for(const AttentionArgs& a, const Setup& setup) {
   PlanRules rules{.q_tile = static_cast<int>(std::max<int64_t>(1, teams_for(a, setup).rows() / a.heads())),
                   .kv_granularity = kGranule,
                   .causal = a.causal && !a.custom_mask};
+  rules.window_left = static_cast<int>(std::min<int64_t>(a.window_left, kUnbounded));
   int64_t splits = kMostSplits;
   if (setup.batch_invariant) {
     splits = 1;
@@ -219,7 +221,7 @@ Launcher mla_decode_launcher() {
     "dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"],
     "latent_dim": {"max": 512, "multiple_of": 16}, "rope_dim": {"max": 64, "multiple_of": 8},
-    "mixed_indices": "any", "wide_descale": "any", "negative_scale": "any",
+    "mixed_indices": "any", "wide_descale": "any", "negative_scale": "any", "window_left": "any",
     "alignment": 8
   }})",
           run_mla_decode, mla_decode_workspace_bytes};

@@ -1,4 +1,4 @@
-// Sparse MLA. A block takes up to 32 heads of one token and one split of its list, and gathers those entries
+// Sparse MLA. A block takes up to 32 heads of one token and one split of its lists, and gathers those entries
 // into shared memory, dequantizing packed ones on the way. merge_states joins the splits.
 #include <algorithm>
 
@@ -14,26 +14,50 @@ namespace {
 constexpr int kMostSparseSplits = 16;
 constexpr int kWorthSplitting = 128;  // entries
 
+// A cache, and every token's list of its slots.
 struct Lists {
   Indices indices;  // [T,k]
   Indices lengths;  // [T]; may be absent
-  int topk;
-  bool wide;  // int64, whose sign is in the high half
+  int topk = 0;
+  int first_key = 0;  // where the list starts among a token's keys: at a whole tile
+  bool wide = false;  // int64, whose sign is in the high half
+  Rows plain;
+  PackedCache packed;  // if absent, the cache is `plain`
+  Divisor by_page_size;
+
+  Lists() = default;
+  Lists(const ListedCache& list, int64_t first)
+      : indices(list.indices),
+        lengths(list.topk_length),
+        topk(static_cast<int>(list.topk())),
+        first_key(static_cast<int>(first)),
+        wide(list.indices.dtype == DType::i64),
+        plain(list.is_packed() ? Rows() : Rows(list.kv_cache)),
+        packed(list.is_packed() ? PackedCache(list.kv_cache, list.layout()) : PackedCache()),
+        by_page_size(list.page_size()) {}
+
+  GPU_DEVICE int length(int token) const { return lengths.present ? lengths(token) : topk; }
+
+  // What the cache's stager takes. A skipped entry is staged as zeros: any slot read in its place could hold
+  // NaN.
+  GPU_DEVICE int64_t locate(int token, int key) const {
+    const int64_t at = indices.offset(token, key);
+    const int slot = wide && indices.data.load(at + 1) < 0 ? -1 : indices.data.load(at);
+    if (slot < 0) return kNoRow;
+    return packed.present ? slot : plain.offset(by_page_size.quotient(slot), by_page_size.remainder(slot));
+  }
 };
 
-// One token's list, as a request of one query whose key j is the j-th entry.
+int64_t first_extra_key(const SparseMlaArgs& a) { return round_up(a.topk(), kLatentKeys); }
+
+int64_t keys_of_token(const SparseMlaArgs& a) {
+  return a.extra ? first_extra_key(a) + a.extra->topk() : a.topk();
+}
+
+// One token, as a request of one query whose key j is the j-th entry of a list.
 struct List {
-  const Lists& lists;
   int index;
   int first_token;
-
-  GPU_DEVICE int length() const { return lists.lengths.present ? lists.lengths(index) : lists.topk; }
-
-  // Negative for an entry that is skipped.
-  GPU_DEVICE int slot(int key) const {
-    const int64_t at = lists.indices.offset(index, key);
-    return lists.wide && lists.indices.data.load(at + 1) < 0 ? -1 : lists.indices.data.load(at);
-  }
 
   static GPU_DEVICE Span keys_seen_by_all(Span /*tokens*/) { return {0, 0}; }
 };
@@ -61,9 +85,8 @@ struct SparseMla {
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kSharedBytes = Block::kSharedBytes;
 
-  Batch batch;  // its output holds a state for each split
-  Lists lists;
-  PackedCache packed;  // if absent, the cache is batch.k
+  Batch batch;     // its output holds a state for each split
+  Lists lists[2];  // without a second cache, the second is empty
   LatentTeams teams;
   int split_size;
 
@@ -71,30 +94,27 @@ struct SparseMla {
     const int head_tiles = gpu::ceil_div(batch.group, kLatentRows);
     const int token = gpu::block_x() / head_tiles;
     const int first_head = gpu::block_x() % head_tiles * kLatentRows;
-    const List list{lists, token, token};
+    const List list{token, token};
     const BlockRows<List> rows(batch, list, 0, first_head, gpu::min(first_head + kLatentRows, batch.group));
     const Rows no_rope;
     Block block(batch, no_rope, rows);
-    const int begin = gpu::block_y() * split_size;
-    const EitherStager<T> stager{packed.entries.present, {batch.k, teams}, PackedStager<T>(packed)};
-    block.attend(
-        {begin, gpu::min(begin + split_size, list.length())}, stager,
-        [&](int key) { return locate(list.slot(key)); },
-        [&](LatentScores& scores, int /*warp_row*/, int /*first*/, uint32_t loaded) {
-          to_logits(scores, loaded);
-        });
+    GPU_NO_UNROLL
+    for (int n = 0; n < 2; ++n) {
+      const Lists& own = lists[n];
+      const int begin = gpu::block_y() * split_size - own.first_key;
+      const EitherStager<T> stager{own.packed.present, {own.plain, teams}, PackedStager<T>(own.packed)};
+      block.attend(
+          {gpu::max(begin, 0), gpu::min(begin + split_size, own.length(token))}, stager,
+          [&](int key) { return own.locate(token, key); },
+          [&](LatentScores& scores, int /*warp_row*/, int /*first*/, uint32_t loaded) {
+            rows.apply_scale(scores);
+            hide_skipped(scores, loaded);
+          });
+    }
     block.write({batch.output, token, gpu::block_y(), /*with_sink=*/gpu::block_y() == 0});
   }
 
-  // A skipped entry is staged as zeros: any slot read in its place could hold NaN.
-  GPU_DEVICE int64_t locate(int slot) const {
-    if (slot < 0) return kNoRow;
-    const int page = batch.by_page_size.quotient(slot);
-    const int offset = batch.by_page_size.remainder(slot);
-    return packed.entries.present ? packed.entries.offset(page, offset) : batch.k.offset(page, offset);
-  }
-
-  GPU_DEVICE void to_logits(LatentScores& scores, uint32_t loaded) const {
+  static GPU_DEVICE void hide_skipped(LatentScores& scores, uint32_t loaded) {
     const uint32_t mine = loaded >> gpu::tile_column(0);
     GPU_UNROLL
     for (int i = 0; i < kLatentKeys / gpu::kTile * gpu::kTileColumns; ++i) {
@@ -102,7 +122,7 @@ struct SparseMla {
       const int c = i % gpu::kTileColumns;
       const bool seen = (mine >> (n * gpu::kTile + gpu::tile_column(c) - gpu::tile_column(0)) & 1U) != 0;
       GPU_UNROLL
-      for (auto& row : scores[n].at) row[c] = seen ? row[c] * (batch.scale * kLog2E) : -gpu::kInf;
+      for (auto& row : scores[n].at) row[c] = seen ? row[c] : -gpu::kInf;
     }
   }
 };
@@ -121,7 +141,7 @@ struct SparseScratch {
     const int64_t wave = int64_t{setup.device.multiprocessors} * teams.resident_blocks();
     const int64_t busy = std::max<int64_t>(1, wave / std::max<int64_t>(blocks, 1));
     splits = std::clamp<int64_t>(
-        ceil_div(a.topk(), kWorthSplitting), 1,
+        ceil_div(keys_of_token(a), kWorthSplitting), 1,
         setup.batch_invariant ? kMostSparseSplits / 2 : std::min<int64_t>(busy, kMostSparseSplits));
     const int64_t states = splits == 1 ? 0 : splits;
     outs = workspace.take("the partial outputs", DType::f32, {states, a.tokens(), a.heads(), a.latent_dim});
@@ -137,18 +157,17 @@ void launch_kernels(const SparseMlaArgs& a, const Call& call) {
   const Tensor lses = scratch.lses.transposed(0, 1).transposed(1, 2);
   Batch batch;
   batch.q = Rows(a.q);
-  if (!a.is_packed()) batch.k = Rows(a.kv_cache);
+  batch.q_descale = Reals(a.q_descale);
+  batch.k_descale = batch.v_descale = Reals(a.kv_descale);
   batch.output = scratch.splits == 1 ? output_states(call) : States{Rows(outs), Table<float>(lses)};
   batch.sinks = Reals(a.sinks);
-  batch.by_page_size = Divisor(a.page_size());
   batch.group = static_cast<int>(a.heads());
   batch.scale = static_cast<float>(a.scale);
   const SparseMla<T> kernel{
       batch,
-      {Indices(a.indices), Indices(a.topk_length), static_cast<int>(a.topk()), a.indices.dtype == DType::i64},
-      a.is_packed() ? PackedCache(a.kv_cache, a.layout()) : PackedCache(),
+      {Lists(a, 0), a.extra ? Lists(*a.extra, first_extra_key(a)) : Lists()},
       scratch.teams,
-      static_cast<int>(round_up(ceil_div(a.topk(), scratch.splits), kLatentKeys))};
+      static_cast<int>(round_up(ceil_div(keys_of_token(a), scratch.splits), kLatentKeys))};
   gpu::launch(kernel, {scratch.blocks, scratch.splits}, call.stream, scratch.teams.size());
   if (scratch.splits > 1) launch_merge_states(scratch.outs, scratch.lses, call);
 }
@@ -177,6 +196,8 @@ Launcher sparse_mla_launcher() {
     "kv_dtype": ["f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2", "packed"],
     "latent_dim": {"max": 512, "multiple_of": 16}, "rope_dim": {"max": 64, "multiple_of": 8},
     "sink_dtype": "any", "mixed_indices": "any", "negative_scale": "any",
+    "cache_format": "any", "descale": "any", "wide_descale": "any", "extra_cache": "any",
+    "extra_format": "any", "extra_topk": "any", "extra_page_size": "any", "extra_length": "any",
     "alignment": 8
   }})",
           run_sparse_mla, sparse_mla_workspace_bytes};

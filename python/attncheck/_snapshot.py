@@ -59,7 +59,8 @@ class Snapshot:
         is_paged = op in (*_READ_BY_TABLE, *_CACHE_WRITES, "sparse_mla")
         self._caches = [name for name in _CACHES if is_paged and name in self.live]
         self.in_place = self._caches if op in _CACHE_WRITES else []
-        self.inputs = {name: host_copy(x) for name, x in self.live.items() if name not in self._caches}
+        paged = (*self._caches, "extra_cache")
+        self.inputs = {name: host_copy(x) for name, x in self.live.items() if name not in paged}
         if not self._caches:
             return
         if op in _CACHE_WRITES:  # a stray write may land in any page
@@ -67,7 +68,10 @@ class Snapshot:
                 cache = self.live[name]
                 self.inputs[name] = cache.detach().clone() if _is_torch(cache) else cache.copy()
         elif op == "sparse_mla":
-            self._keep_listed_slots()
+            self._keep_listed_slots("indices", "topk_length")
+            if "extra_cache" in self.live:  # which has pages of its own
+                self._caches = ["extra_cache"]
+                self._keep_listed_slots("extra_indices", "extra_length")
         else:
             self._keep_pages_in_table()
 
@@ -129,12 +133,12 @@ class Snapshot:
         for name in self._caches:
             self.inputs[name] = _take(self.live[name], pages, self._page_axis)
 
-    def _keep_listed_slots(self) -> None:
-        slots = self._indices("indices")
+    def _keep_listed_slots(self, lists: str, lengths: str) -> None:
+        slots = self._indices(lists)
         used = slots >= 0
-        if "topk_length" in self.inputs:
-            used &= np.arange(slots.shape[1]) < self._indices("topk_length")[:, None]
-        self._keep(self._renumber("indices", used, self._page_size()))
+        if lengths in self.inputs:
+            used &= np.arange(slots.shape[1]) < self._indices(lengths)[:, None]
+        self._keep(self._renumber(lists, used, self._page_size()))
 
     def _keep_pages_in_table(self) -> None:
         if "kv_indptr" in self.inputs:

@@ -209,6 +209,17 @@ def test_only_the_pages_in_use_are_saved():
     assert "names page 1000, but k_cache has 100 pages" in recorder.errors[0]
 
 
+def test_each_cache_of_sparse_mla_keeps_its_own_listed_pages():
+    first, second = torch.randn(9, 4, 8), torch.randn(20, 2, 8)
+    inputs = {"q": torch.randn(1, 1, 8), "kv_cache": first, "indices": [[21, -1]], "extra_cache": second}
+    inputs |= {"extra_indices": [[30, 5, 12]], "extra_length": [2]}
+    recorder = attncheck.record("sparse_mla")
+    kernel = recorder(lambda inputs, params: attncheck.reference("sparse_mla", inputs, params)["out"].float())
+    kernel(inputs, {"scale": 0.3, "latent_dim": 8})
+    saved = expect_right(recorder.paths[0]).inputs
+    assert torch.equal(saved["kv_cache"], first[[5]]) and torch.equal(saved["extra_cache"], second[[2, 15]])
+
+
 @pytest.mark.parametrize("strays", [False, True])
 def test_a_cache_write_keeps_the_pages_that_it_should_not_have_changed(strays):
     def write(inputs, params, outputs):

@@ -1,6 +1,7 @@
 #include "reference/mla/mla.h"
 
 #include <cmath>
+#include <ranges>
 
 #include "reference/attention/attention.h"
 #include "reference/attention/computed_head.h"
@@ -125,72 +126,105 @@ class ProjectedHead : public ComputedHead {
 };
 
 // One token, whose key j is the j-th slot that it lists. Row h is head h.
-class ListedHead : public ComputedHead {
+template <class Base>
+class ListedRows : public Base {
  public:
-  ListedHead(std::shared_ptr<const SparseMlaArgs> args, std::shared_ptr<ComputedBlocks> blocks, int64_t token)
-      : ComputedHead(std::move(blocks), args->listed(token)), args_(std::move(args)), token_(token) {
-    request = token;
-    channels_per_error = args_->is_packed() ? PackedEntry::kBlock : 1;
-    rows = args_->heads();
-    head_dim = args_->q.shape[2];
-    head_dim_v = args_->latent_dim;
-    scale = args_->scale;
-    inexact = args_->is_packed();
+  template <class... ForBase>
+  ListedRows(std::shared_ptr<const SparseMlaArgs> args, int64_t token, ForBase... for_base)
+      : Base(std::move(for_base)...), args_(std::move(args)), token_(token) {
+    this->request = token;
+    this->rows = args_->heads();
+    this->head_dim = args_->q.shape[2];
+    this->head_dim_v = args_->latent_dim;
+    this->key_scale = this->value_scale = args_->kv_descale ? args_->kv_descale->real(0, 0) : 1;
+    this->scale = args_->scale * (args_->q_descale ? args_->q_descale->real(0, 0) : 1) * this->key_scale;
   }
 
   void query(int64_t row, double* values) const override {
     args_->q.read_row(args_->q.at(token_, row), values);
   }
-  KeyRange range(int64_t /*row*/) const override { return {0, args_->listed(token_)}; }
+  KeyRange range(int64_t /*row*/) const override { return {0, args_->keys(token_)}; }
+  bool is_plain() const override { return skips_none_; }
   void bias(int64_t /*row*/, int64_t first, std::span<double> biases) const override {
-    for (int64_t i = 0; i < std::ssize(biases); ++i) biases[i] = slot_of(first + i) < 0 ? -kInfinity : 0;
+    for (int64_t i = 0; i < std::ssize(biases); ++i)
+      biases[i] = !skips_none_ && listed(first + i).slot < 0 ? -kInfinity : 0;
   }
   double sink(int64_t row) const override { return args_->sinks ? args_->sinks->real(row) : -kInfinity; }
-  int64_t output_row(int64_t row) const override { return token_ * rows + row; }
+  int64_t output_row(int64_t row) const override { return token_ * this->rows + row; }
 
- private:
-  int64_t slot_of(int64_t j) const { return args_->indices.integer(token_, j); }
-
-  ComputedBlock compute(int64_t first, int64_t count) const override {
-    Matrix numbers = Matrix::Zero(count, head_dim);  // codes, where there are scales
-    Matrix scales = Matrix::Zero(count, inexact ? args_->layout().blocks() : 0);
-    for (int64_t j = 0; j < count; ++j) {
-      const int64_t slot = slot_of(first + j);
-      if (slot >= 0) read_entry(args_->entry(slot), numbers.row(j).data(), scales.row(j).data());
-    }
-    ComputedBlock block{times(numbers, scales)};
-    block.values = block.keys.leftCols(head_dim_v);
-    if (inexact) {  // a kernel may round the products to q's type, and before that the scales
-      const DType dtype = args_->q.dtype;
-      const Matrix once = rounded_to(dtype, block.keys);
-      const Matrix twice = rounded_to(dtype, times(numbers, rounded_to(dtype, scales)));
-      block.key_errors = (once - block.keys).cwiseAbs().cwiseMax((twice - block.keys).cwiseAbs());
-      block.value_errors = block.key_errors.leftCols(head_dim_v);
-      block.value_drifts = (twice - block.keys).leftCols(head_dim_v);
-    }
-    return block;
-  }
-
-  void read_entry(std::byte* entry, double* numbers, double* scales) const {
-    if (!args_->is_packed()) {
-      args_->kv_cache.read_row(entry, numbers);
-      return;
-    }
-    const PackedParts parts(args_->layout(), entry);
-    parts.codes.read_row(parts.codes.data, numbers);
-    parts.scales.read_row(parts.scales.data, scales);
-    parts.rope.read_row(parts.rope.data, numbers + head_dim_v);
-  }
-
-  static Matrix times(Matrix numbers, const Matrix& scales) {
-    for (int64_t b = 0; b < scales.cols(); ++b)
-      numbers.middleCols(b * PackedEntry::kBlock, PackedEntry::kBlock).array().colwise() *=
-          scales.col(b).array();
-    return numbers;
-  }
+ protected:
+  SparseMlaArgs::Key listed(int64_t j) const { return args_->key(token_, j); }
 
   std::shared_ptr<const SparseMlaArgs> args_;
+
+ private:
   int64_t token_;
+  bool skips_none_ = std::ranges::all_of(std::views::iota(int64_t{0}, args_->keys(token_)),
+                                         [this](int64_t j) { return listed(j).slot >= 0; });
+};
+
+// The entries' exact numbers.
+class ListedHead : public ListedRows<Head> {
+ public:
+  using ListedRows::ListedRows;
+
+  void key(int64_t j, double* numbers) const override {
+    if (const auto [list, slot] = listed(j); slot >= 0) {
+      list->read_entry(slot, numbers);
+    } else {
+      std::fill_n(numbers, head_dim, 0.0);
+    }
+  }
+  void value(int64_t j, double* numbers) const override { values({j, j + 1}, numbers); }
+  void values(KeyRange run, double* numbers) const override {
+    if (head_dim_v == head_dim) {
+      keys(run, numbers);
+      return;
+    }
+    Eigen::ArrayXd entry(head_dim);
+    for (int64_t j = run.begin; j < run.end; ++j) {
+      key(j, entry.data());
+      numbers = std::copy_n(entry.data(), head_dim_v, numbers);
+    }
+  }
+  double bias_magnitude(int64_t /*row*/, int64_t /*j*/) const override { return 0; }
+};
+
+// Packed entries, whose products a kernel may round to q's type, and before that their scales.
+class DequantizedHead : public ListedRows<ComputedHead> {
+ public:
+  DequantizedHead(const std::shared_ptr<const SparseMlaArgs>& args, int64_t token,
+                  std::shared_ptr<ComputedBlocks> blocks)
+      : ListedRows(args, token, std::move(blocks), args->keys(token)) {
+    inexact = true;
+    for (const ListedCache* list : args->lists())
+      channels_per_error = std::max(channels_per_error, list->layout().block());
+  }
+
+ private:
+  ComputedBlock compute(int64_t first, int64_t count) const override {
+    const DType dtype = args_->q.dtype;
+    ComputedBlock block{Matrix::Zero(count, head_dim)};
+    Matrix twice = block.keys;
+    for (int64_t j = 0; j < count; ++j) {
+      const auto [list, slot] = listed(first + j);
+      if (slot < 0) continue;
+      const PackedParts parts = list->parts(slot);
+      parts.decode(block.keys.row(j).data());
+      parts.read_unscaled(twice.row(j).data());
+      Matrix scales(1, parts.layout.blocks());
+      for (int64_t b = 0; b < scales.size(); ++b) scales(b) = parts.scale(b);
+      scales = rounded_to(dtype, scales);
+      const int64_t width = parts.layout.block();
+      for (int64_t b = 0; b < scales.size(); ++b) twice.row(j).segment(b * width, width) *= scales(b);
+    }
+    const Matrix drifts = rounded_to(dtype, std::move(twice)) - block.keys;
+    block.values = block.keys.leftCols(head_dim_v);
+    block.key_errors = (rounded_to(dtype, block.keys) - block.keys).cwiseAbs().cwiseMax(drifts.cwiseAbs());
+    block.value_errors = block.key_errors.leftCols(head_dim_v);
+    block.value_drifts = drifts.leftCols(head_dim_v);
+    return block;
+  }
 };
 
 }  // namespace
@@ -216,12 +250,17 @@ Problem mla_prefill_problem(const MlaArgs& args, const std::optional<Arithmetic>
   return problem;
 }
 
-Problem sparse_mla_problem(const SparseMlaArgs& args) {
+Problem sparse_mla_problem(const SparseMlaArgs& args, bool with_errors) {
   const auto shared = std::make_shared<const SparseMlaArgs>(args);
   const auto blocks = std::make_shared<ComputedBlocks>();
   Problem problem{args.tokens(), args.heads(), args.latent_dim, {}, "token"};
-  for (int64_t token = 0; token < args.tokens(); ++token)
-    problem.parts.push_back(std::make_shared<ListedHead>(shared, blocks, token));
+  for (int64_t token = 0; token < args.tokens(); ++token) {
+    if (with_errors && args.is_packed()) {
+      problem.parts.push_back(std::make_shared<DequantizedHead>(shared, token, blocks));
+    } else {
+      problem.parts.push_back(std::make_shared<ListedHead>(shared, token));
+    }
+  }
   return problem;
 }
 

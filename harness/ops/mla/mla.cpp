@@ -74,6 +74,10 @@ struct MlaDecodeSpec : MlaSpec {
     auto rows = dense_settings<MlaDecodeSpec, MlaDecodeArgs>({"custom_mask", "mask_dtype", "num_splits"});
     rows.add(Setting::flag("split_q")).read([](const MlaArgs& a) { return a.q_rope.has_value(); }).shown();
     rows.add(Setting::flag("v_descale")).input().shown();
+    rows.add(Setting::opt_in(Setting::integer("window_left", -1, 2 * limits::kPosition, -1), int64_t{-1}))
+        .classes({size_classes::kKeyTile})
+        .read([](const MlaArgs& a) { return a.attention.window_left; })
+        .shown();
     return rows;
   }
 

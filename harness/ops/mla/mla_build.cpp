@@ -91,6 +91,7 @@ Case MlaSpec::build(const Contract& contract) const {
       shorten(c.inputs.at("kv_descale"));
   } else {
     c.params["num_splits"] = attention.num_splits;
+    if (attention.window_left >= 0) c.params["window_left"] = attention.window_left;
   }
   return c;
 }

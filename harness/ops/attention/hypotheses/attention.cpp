@@ -307,17 +307,6 @@ int64_t context_keys(const Request& request) { return request.keys - request.que
 
 int64_t context_or_new(const Request& request, int64_t key) { return key < context_keys(request) ? 0 : 1; }
 
-// The same packed cache, with every scale changed.
-Tensor with_scales(const SparseMlaArgs& args, double (*round)(double)) {
-  SparseMlaArgs copy = args;
-  copy.kv_cache = args.kv_cache.clone();
-  for (int64_t slot = 0; slot < copy.kv_cache.shape[0] * copy.page_size(); ++slot) {
-    const Tensor scales = PackedParts(copy.layout(), copy.entry(slot)).scales;
-    scales.copy_from(mapped(scales, [&](double x, int64_t /*i*/) { return std::exp2(round(std::log2(x))); }));
-  }
-  return copy.kv_cache;
-}
-
 }  // namespace
 
 void attention_hypotheses(HypothesisTester& tester) {
@@ -381,31 +370,6 @@ void mla_hypotheses(HypothesisTester& tester) {
     });
   }
   attention.roundings(context_keys);
-}
-
-void sparse_mla_hypotheses(HypothesisTester& tester) {
-  const auto args = SparseMlaArgs::read(tester.c().inputs, tester.c().params);
-  const reference::Problem problem = reference::sparse_mla_problem(args);
-  const SoftmaxRows rows(tester, problem, problem,
-                         tester.contract().arithmetic_for(args.q.dtype, args.out_dtype));
-  softmax_hypotheses(rows, 1);
-  softmax_roundings(rows, {args.q.dtype});
-  tester.as_if_input({cause::kExtraKeys, "a negative index attends to slot 0"}, "indices",
-                     [](double slot, int64_t /*i*/) { return std::max(slot, 0.0); });
-  if (!args.is_packed()) return;
-  const std::vector<std::pair<const char*, double (*)(double)>> roundings{
-      {"down", [](double x) { return std::floor(x); }},
-      {"up", [](double x) { return std::ceil(x); }},
-      {"off", [](double x) { return std::round(x); }},
-      {"off",
-       [](double x) { return std::floor(x + std::log2(4.0 / 3)); }}};  // half way is 1.5, not the root of 2
-  for (const auto& rounding : roundings) {
-    tester.as_if({cause::kScaleRounded,
-                  fmt::format("the cache's scales are rounded {} to powers of two", rounding.first)},
-                 [&](Case& other, Contract& /*terms*/) {
-                   other.inputs["kv_cache"] = with_scales(args, rounding.second);
-                 });
-  }
 }
 
 void merge_states_hypotheses(HypothesisTester& tester) {

@@ -10,7 +10,6 @@ void cascade_attention_hypotheses(HypothesisTester& tester);
 void dcp_attention_hypotheses(HypothesisTester& tester);
 void merge_states_hypotheses(HypothesisTester& tester);
 void mla_hypotheses(HypothesisTester& tester);
-void sparse_mla_hypotheses(HypothesisTester& tester);
 
 // Which keys the wrong rows really weighed.
 void attention_probes(HypothesisTester& tester);
@@ -18,6 +17,5 @@ void cascade_attention_probes(HypothesisTester& tester);
 void dcp_attention_probes(HypothesisTester& tester);
 void merge_states_probes(HypothesisTester& tester);
 void mla_probes(HypothesisTester& tester);
-void sparse_mla_probes(HypothesisTester& tester);
 
 }  // namespace attncheck

@@ -65,26 +65,6 @@ ValueStore latent_store(const Case& c) {
   return paged_store(args.attention, reference::mla_decode_problem(args), /*is_apart=*/false);
 }
 
-// Each token is a request, whose keys are the slots that it lists.
-ValueStore listed_store(const Case& c) {
-  const auto args = SparseMlaArgs::read(c.inputs, c.params);
-  Tensor values = args.kv_cache.unsqueezed(2).slice(3, 0, args.latent_dim);
-  if (args.is_packed()) {
-    values.dtype = PackedEntry::kCode;
-    for (int64_t slot = 0; slot < args.kv_cache.shape[0] * args.page_size(); ++slot)
-      PackedParts(args.layout(), args.entry(slot)).scales.fill(1);
-  }
-  ValueStore store{reference::sparse_mla_problem(args), {values}};
-  for (int64_t token = 0; token < args.tokens(); ++token) {
-    auto& places = store.requests.emplace_back();
-    for (int64_t j = 0; j < args.listed(token); ++j) {
-      const int64_t slot = args.indices.integer(token, j);
-      places.push_back({0, slot < 0 ? -1 : slot / args.page_size(), slot % args.page_size()});
-    }
-  }
-  return store;
-}
-
 // Each token is a request, whose keys are the states.
 ValueStore merged_store(const Case& c) {
   const auto args = MergeStatesArgs::read(c.inputs, c.params);
@@ -114,7 +94,5 @@ void merge_states_probes(HypothesisTester& tester) { probe_keys(tester, merged_s
 void mla_probes(HypothesisTester& tester) {
   probe_keys(tester, tester.c().inputs.contains("kv_b_proj") ? projected_store : latent_store);
 }
-
-void sparse_mla_probes(HypothesisTester& tester) { probe_keys(tester, listed_store); }
 
 }  // namespace attncheck
