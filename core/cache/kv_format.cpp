@@ -221,6 +221,11 @@ Tensor KvCache::view() const {
 }
 
 void KvCache::read_codes(Slot slot, int64_t head, double* values) const {
+  const std::byte* first = codes.at(slot, head);
+  if (codes.given.dtype == DType::i8 && codes.column.stride == 1) {  // a loop that the compiler vectorizes
+    std::copy_n(reinterpret_cast<const int8_t*>(first), codes.column.size, values);
+    return;
+  }
   if (form.format != KvFormat::nvfp4) return codes.read(slot, head, values);
   static const auto pairs = [] {
     std::array<std::array<double, 2>, 256> table{};
@@ -230,7 +235,6 @@ void KvCache::read_codes(Slot slot, int64_t head, double* values) const {
     }
     return table;
   }();
-  const std::byte* first = codes.at(slot, head);
   for (int64_t c = 0; c < codes.column.size; ++c)
     std::ranges::copy(pairs[std::to_integer<size_t>(first[c * codes.column.stride])], values + 2 * c);
 }

@@ -53,14 +53,23 @@ std::string subscripted(const std::string& name, int rank, int axis, const std::
 bool is_descale(const std::string& name) { return name.ends_with("descale") || name.ends_with("_scale"); }
 
 cause::Name cause_of_misreading(const Case& c, const std::string& name) {
-  static const std::map<std::string, cause::Name> own{
-      {"sinks", cause::kSinkMissing},       {"alibi_slopes", cause::kAlibi},
-      {"custom_mask", cause::kMask},        {"softcap", cause::kSoftcap},
-      {"causal", cause::kCausalOffset},     {"window_left", cause::kWindow},
-      {"window_right", cause::kWindow},     {"scale", cause::kScale},
-      {"temperature", cause::kScale},       {"format", cause::kFp8Format},
-      {"pow2_scale", cause::kScaleRounded}, {"bias", cause::kMask},
-      {"top_left", cause::kTopLeft}};
+  static const std::map<std::string, cause::Name> own{{"sinks", cause::kSinkMissing},
+                                                      {"alibi_slopes", cause::kAlibi},
+                                                      {"custom_mask", cause::kMask},
+                                                      {"softcap", cause::kSoftcap},
+                                                      {"causal", cause::kCausalOffset},
+                                                      {"window_left", cause::kWindow},
+                                                      {"window_right", cause::kWindow},
+                                                      {"scale", cause::kScale},
+                                                      {"temperature", cause::kScale},
+                                                      {"format", cause::kFp8Format},
+                                                      {"pow2_scale", cause::kScaleRounded},
+                                                      {"bias", cause::kMask},
+                                                      {"top_left", cause::kTopLeft},
+                                                      {"chosen", cause::kMask},
+                                                      {"spans", cause::kMask},
+                                                      {"chunk", cause::kMask},
+                                                      {"chunks_back", cause::kMask}};
   if (name == "bias" && c.inputs.contains("logits"))
     return cause::kIgnoredArgument;  // a sampler's is no mask
   if (const auto found = own.find(name); found != own.end()) return found->second;
@@ -75,7 +84,7 @@ cause::Name cause_of_wrong_index(const Case& c, const std::string& name, int axi
   if (has_queries && contains({"k", "v", "k_cache", "v_cache", "kv_cache", "cache"}, name)) {
     const int rank = c.inputs.at(name).rank();
     const auto layout = c.params.find("layout");
-    const bool heads_first = rank == 4 && layout != c.params.end() && layout->second == Value("HND");
+    const bool heads_first = rank >= 4 && layout != c.params.end() && layout->second != Value("NHD");
     if (rank > 2 && name != "kv_cache" && name != "cache" && axis == (heads_first ? 1 : rank - 2))
       return cause::kKvHead;
     return axis < rank - 1 ? cause::kWrongKeys : cause::kWrongIndex;

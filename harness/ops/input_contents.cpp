@@ -47,7 +47,8 @@ std::vector<RowField> fields_of(const Case& c, const std::string& input) {
   const auto whole_row = [&](Holds holds) {
     return std::vector<RowField>{{holds, tensor.dtype, tensor.shape.back()}};
   };
-  if (input == "vocab_mask") return whole_row(Holds::any_bits);
+  if (input.ends_with("_scale_cache")) return whole_row(Holds::factors);
+  if (input == "vocab_mask" || tensor.dtype == DType::i8) return whole_row(Holds::any_bits);
   if (tensor.dtype == DType::u8 && (input.ends_with("cache") || input == "x"))
     return fields_of_bytes(c, tensor);
   if (tensor.dtype == DType::u8 && c.op == "index_logits")

@@ -44,6 +44,7 @@ void visit_arithmetic(ArithmeticType& a, Visitor& v) {
   v.integer("accumulator_span", a.accumulator_span, 0, INT32_MAX);
   v.integer("accumulator_block", a.accumulator_block, 1, 32);
   v.flag("flushes_subnormals", a.flushes_subnormals);
+  v.flag("v_scale_on_weights", a.v_scale_on_weights);
   v.choice("scaling", a.scaling, {"divide", "reciprocal"});
 }
 
@@ -304,7 +305,9 @@ std::string Contract::to_json() const {
 
 Contract Contract::for_case(const SettingValues& setting_values) const {
   const std::string dtype = choice_of(setting_values, "dtype");
-  const Arithmetic shared = with_fields_of(choice_of(setting_values, "kv_dtype"), by_kv_dtype, arithmetic);
+  std::string cache = choice_of(setting_values, "kv_format");  // one with scales goes by its format
+  if (cache.empty() || cache == "plain") cache = choice_of(setting_values, "kv_dtype");
+  const Arithmetic shared = with_fields_of(cache, by_kv_dtype, arithmetic);
   Contract own = *this;
   own.arithmetic = with_fields_of(dtype, by_dtype, shared);
   own.by_dtype = own.by_kv_dtype = {};

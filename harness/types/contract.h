@@ -48,6 +48,7 @@ struct Contract {
     int64_t accumulator_span = 0;
     int64_t accumulator_block = 1;
     bool flushes_subnormals = false;
+    bool v_scale_on_weights = false;
     Scaling scaling = Scaling::divide;
   };
 

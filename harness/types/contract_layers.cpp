@@ -105,18 +105,24 @@ Contract::FieldsByType take_fields_by_type(Json& contract, const char* table, co
   const Json given = contract["arithmetic"][table];
   contract["arithmetic"].erase(table);
   expect_object(given, table);
+  // A cache with scales goes by its `kv_format`.
+  const Names formats = std::string_view(table) == "by_kv_dtype" ? Names{"token", "q8_0", "nvfp4"} : Names{};
   for (const auto& entry : given.items()) {
-    known_spelling(fmt::format("type in {}", table), entry.key(), type_keys());
+    if (!contains(formats, entry.key()))
+      known_spelling(fmt::format("type in {}", table), entry.key(), type_keys());
     expect_fields(entry.value(), fmt::format("{}.{}", table, entry.key()), known);
   }
   Contract::FieldsByType found;
-  for (const DType type : kInputTypes) {
-    Json fields = is_fp8(type) ? given.value("fp8", Json::object()) : Json::object();
-    fields.update(given.value(name_of(type), Json::object()));
+  Names keys = names_of(kInputTypes);
+  keys.insert(keys.end(), formats.begin(), formats.end());
+  for (const std::string& key : keys) {
+    const bool is_narrow = !contains(formats, key) && is_fp8(dtype_named(key));
+    Json fields = is_narrow ? given.value("fp8", Json::object()) : Json::object();
+    fields.update(given.value(key, Json::object()));
     for (const std::string& name : known) {
       if (!contains(wanted, name)) fields.erase(name);
     }
-    if (!fields.empty()) found[name_of(type)] = to_text(fields);
+    if (!fields.empty()) found[key] = to_text(fields);
   }
   return found;
 }

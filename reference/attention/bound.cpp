@@ -16,10 +16,9 @@ double growth(const Arithmetic& a) {
 
 // Whatever its logits, a kernel's output is a mean of its values and 0, times a factor below this. An
 // addition cannot err by more than it adds, and nor can a rounding by more than the weight.
-double widening(const Arithmetic& a, double keys) {
-  return (1 + a.weights.relative + std::min(1.0, keys * a.weights.absolute)) *
-         (1 + std::min(1.0, 4 * a.gamma(keys))) * (1 + std::min(1.0, value_accumulation(a, keys))) *
-         growth(a);
+double widening(const Arithmetic& a, double keys, double underflow) {
+  return (1 + a.weights.relative + std::min(1.0, keys * underflow)) * (1 + std::min(1.0, 4 * a.gamma(keys))) *
+         (1 + std::min(1.0, value_accumulation(a, keys))) * growth(a);
 }
 
 // With errors this large in every logit, the weights can be anything, and only the values limit the output.
@@ -43,6 +42,14 @@ std::vector<ChannelError> ranges_alone(const Head& head, const RowLogits& logits
   return errors;
 }
 
+// `keys` are in their own order, after the sink.
+std::vector<Logit> reordered(const std::vector<Logit>& keys, const std::vector<KeyRange>& runs) {
+  const auto from = [&](int64_t key) { return std::ranges::lower_bound(keys, key, {}, &Logit::key); };
+  std::vector<Logit> listed(keys.begin(), from(0));
+  for (const KeyRange run : runs) listed.insert(listed.end(), from(run.begin), from(run.end));
+  return listed;
+}
+
 }  // namespace
 
 // A rounding error is uniform within +-g, so sub-Gaussian with variance g^2/3. Then a sum of independent
@@ -54,8 +61,22 @@ ErrorModel::ErrorModel(const Arithmetic& arithmetic, int64_t elements)
 
 RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, double lse,
                            std::span<const int64_t> channels) const {
+  RowLogits logits = logits_with_errors(head, row, arithmetic_);
+  RowBound bound = bound_in_order(head, logits, out, lse, channels);
+  const std::vector<KeyRange> order = head.other_order(row);
+  if (order.empty()) return bound;
+  logits.keys = reordered(logits.keys, order);
+  const RowBound other = bound_in_order(head, logits, out, lse, channels);
+  for (size_t i = 0; i < channels.size(); ++i)
+    bound.out[i] = {std::max(bound.out[i].below, other.out[i].below),
+                    std::max(bound.out[i].above, other.out[i].above)};
+  bound.lse = std::max(bound.lse, other.lse);
+  return bound;
+}
+
+RowBound ErrorModel::bound_in_order(const Head& head, const RowLogits& logits, const double* out, double lse,
+                                    std::span<const int64_t> channels) const {
   const Arithmetic& a = arithmetic_;
-  const RowLogits logits = logits_with_errors(head, row, a);
   const int64_t count = std::ssize(logits.keys);
   const auto n = static_cast<double>(count);
   RowBound bound{.out = std::vector<ElementBound>(channels.size()), .keys = count};
@@ -77,7 +98,7 @@ RowBound ErrorModel::bound(const Head& head, int64_t row, const double* out, dou
                                    (n + static_cast<double>(logits.weightless)) * kTiniest);
   const double underflow_of_values = a.kv.absolute + unit * 2 * n * a.value_accumulator.absolute;
   const double grown = growth(a);
-  const double widened = widening(a, n);
+  const double widened = widening(a, n, weights.underflow);
   // fmin passes over a NaN, which is what overflowing weights leave.
   for (size_t i = 0; i < channels.size(); ++i) {
     const ChannelError& e = errors[i];

@@ -1,6 +1,7 @@
 // The error bound of one attention row. docs/internals/verdict.md derives it, under the same names.
 #pragma once
 
+#include "reference/attention/logit_errors.h"
 #include "reference/attention/softmax.h"
 #include "reference/attention/state.h"
 
@@ -19,6 +20,9 @@ class ErrorModel {
   void least(const SolvedRows& solved, int64_t r, const State& allowance, int64_t row) const;
 
  private:
+  RowBound bound_in_order(const Head& head, const RowLogits& logits, const double* out, double lse,
+                          std::span<const int64_t> channels) const;
+
   Arithmetic arithmetic_;
   double lambda_;
 };

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -31,6 +32,9 @@ class Head : public LogitParams {
       1;  // neighbouring channels of such a key that can err alike, by sharing a scale
   bool interleaves_passes = false;  // a kernel's passes take keys in turns, as pass_of() says
   bool has_bias = false;            // bias() includes the input of that name
+  bool has_codes = false;           // keys and values are codes times scales, which a kernel may keep apart
+  bool scales_weights = false;      // it may multiply a weight by value_unit() before it rounds that
+  int64_t rows_alike = 0;  // if not 0, the rows come in groups of this many, each with its own runs()
 
   virtual ~Head() = default;
 
@@ -54,12 +58,22 @@ class Head : public LogitParams {
   // The part of that which is known with its sign: a kernel's value may or may not have moved by this.
   virtual void value_drift(int64_t /*j*/, double* drifts) const { std::fill_n(drifts, head_dim_v, 0.0); }
 
+  // If `has_codes`: the largest magnitude among the scales of a key, or of a value.
+  virtual double key_unit(int64_t /*j*/) const { return 1; }
+  virtual double value_unit(int64_t /*j*/) const { return 1; }
+
   virtual int64_t pass_of(int64_t /*j*/) const { return 0; }
 
   // The row sees no key outside this range.
   virtual KeyRange range(int64_t row) const = 0;
 
-  // Whether every row is known to see all of its range, with a bias of 0.
+  // Nor outside these, which are in order.
+  virtual std::vector<KeyRange> runs(int64_t row) const { return {range(row)}; }
+
+  // The same keys in another order in which a kernel may take them. Empty if there is none.
+  virtual std::vector<KeyRange> other_order(int64_t /*row*/) const { return {}; }
+
+  // Whether every row is known to see all of its runs, with a bias of 0.
   virtual bool is_plain() const { return false; }
 
   // What is added to the logits of keys first, first + 1, ...: -inf for a key that the row does not see.
@@ -74,6 +88,14 @@ class Head : public LogitParams {
   virtual int64_t output_row(int64_t row) const = 0;
 };
 
+// An FP8 output holds out / scale, clamped.
+struct ScaledOutput {
+  double scale = 1;
+  double limit = kInfinity;
+
+  double of(double out) const { return std::clamp(out / scale, -limit, limit); }
+};
+
 struct Problem {
   int64_t tokens = 0;
   int64_t heads = 0;
@@ -81,6 +103,7 @@ struct Problem {
   std::vector<std::shared_ptr<const Head>> parts;  // a row that none of them writes is padding
   const char* unit = "request";                    // what Head::request counts
   DenseAxes axes;
+  std::optional<ScaledOutput> scaled_output = {};
 };
 
 }  // namespace attncheck::reference

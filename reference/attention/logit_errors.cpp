@@ -55,12 +55,14 @@ class DotErrors {
                              .matrix()
                              .dot((k.abs() + k_error_).matrix());
     }
-    const double aligned = (q_aligned_ * k.abs().max(a_.least_normal)).sum() + logit.query + logit.operand;
+    // An operand may be the key or its code.
+    least_key_ = a_.least_normal * (head_.has_codes ? std::max(1.0, head_.key_unit(j)) : 1);
+    const double aligned = (q_aligned_ * k.abs().max(least_key_)).sum() + logit.query + logit.operand;
     // No partial sum exceeds both the positive and the negative products, and the smaller of those is this.
     const double cancelled = std::max(0.0, size - std::abs(logit.x)) / 2;
     const double narrow = a_.narrow_error(terms_) * (aligned - cancelled);
     logit.arithmetic =
-        kAddition * terms_ * aligned +
+        kAddition * (terms_ + (head_.has_codes ? 1 : 0)) * aligned +
         (narrow > 0 && a_.narrow_block > 1 ? std::min(narrow, lost_in_blocks(logit, k, narrow)) : narrow);
     return logit;
   }
@@ -80,7 +82,7 @@ class DotErrors {
       cuts += static_cast<double>(alike + 2);
     }
     const double partial = (sums + std::abs(logit.x)) / 2;
-    const double product = (q_aligned_ * k.abs().max(a_.least_normal)).maxCoeff();
+    const double product = (q_aligned_ * k.abs().max(least_key_)).maxCoeff();
     return a_.narrow_step * cuts * (std::max(partial, product) + logit.delta() + narrow);
   }
 
@@ -104,6 +106,7 @@ class DotErrors {
   ArrayXd q_size_, q_aligned_, q_flushed_, q_error_;  // each times |scale|
   double terms_ = 0;
   double k_underflow_ = 0;
+  double least_key_ = 0;  // a matrix unit aligns a smaller number of the present key as if it were this large
 };
 
 void apply_softcap(Logit& logit, double cap, double tanh_error) {
@@ -139,8 +142,11 @@ RowLogits logits_with_errors(const Head& head, int64_t row, const Arithmetic& ar
   std::vector<double> biases(end - begin);
   head.bias(row, begin, biases);
   DotErrors dots(head, row, arithmetic);
-  RowLogits found{.query_errors = dots.query_errors(), .extent = end - begin, .top = head.sink(row)};
-  found.keys.reserve(end - begin + 1);
+  RowLogits found{.query_errors = dots.query_errors(),
+                  .extent = end - begin,
+                  .scales_weights = head.scales_weights,
+                  .top = head.sink(row)};
+  if (head.rows_alike == 0) found.keys.reserve(end - begin + 1);
   if (head.sink(row) > -kInfinity) found.keys.push_back({-1, head.sink(row)});
 
   Matrix run_keys(kRun, head.head_dim);
@@ -162,6 +168,7 @@ RowLogits logits_with_errors(const Head& head, int64_t row, const Arithmetic& ar
     if (head.has_bias && biases[j - begin] != 0 && arithmetic.kv.rounds())
       logit.arithmetic += arithmetic.query.relative * (std::abs(logit.x) + logit.delta());
     if (head.interleaves_passes) logit.pass = head.pass_of(j);
+    if (head.has_codes) logit.value_unit = head.value_unit(j);
     found.top = std::max(found.top, logit.x);
     found.keys.push_back(logit);
   }

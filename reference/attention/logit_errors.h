@@ -26,6 +26,7 @@ struct Logit {
   double slope = 0;         // of x, against scale * q.k
   double slope_error = 0;   // how far that may move within the logit's error
   int64_t pass = 0;
+  double value_unit = 1;  // the head's
 
   double delta() const { return arithmetic + query + operand + underflow; }
 };
@@ -34,6 +35,7 @@ struct RowLogits {
   std::vector<Logit> keys;      // the sink, then the visible keys, pass by pass
   Eigen::ArrayXd query_errors;  // [D], of scale * q
   int64_t extent = 0;           // from the first key that may be visible to the last
+  bool scales_weights = false;  // the head's
   double top = 0;               // the largest logit
   double run_error = 0;         // the part of `arithmetic` that a tile's or a split's keys can share
   int64_t weightless = 0;  // keys that are left out, since their bias gives them a weight of 0 in any kernel

@@ -78,9 +78,11 @@ class ChannelTerms {
       total_ += w.high;
       logit_errors_ += (w.high - w.p) * away;
       fixed_errors_ += w.fixed * away;
-      roundings_ += w.rounding * size.max(away);  // the denominator may or may not use the rounded weight
+      // The denominator may or may not use the rounded weight.
+      roundings_ += (w.rounding * size.max(away)).max(w.scaled_rounding * size * is_out_);
       value_errors_ += w.high * (error + a_.kv.relative * size * is_out_);
-      const Channels excess = w.aligned * size.max(least_value) - w.high * size;
+      const Channels excess =
+          w.aligned * size.max(least_value * std::max(1.0, row_.logits.keys[i].value_unit)) - w.high * size;
       misaligned_ += kAlignedTogether * excess;
       most_misaligned = most_misaligned.max(excess);
       lowest_ = lowest_.min(v(i) - error);
@@ -96,7 +98,7 @@ class ChannelTerms {
   Term logits(const Channels& query) const {
     Term term{logit_errors_, fixed_errors_ + query};
     for_bins(
-        row_.weights.coarse,
+        row_.weights.bins.coarse,
         [&](int64_t i) { return Channels(ranked_[i].smooth * (ranked_values_[i] - o_)); },
         [&](const RunningSum& bin, const Channels& squares) {
           term.systematic += bin.range();
@@ -108,7 +110,7 @@ class ChannelTerms {
 
     // Keys round alike if they are copies of one token. Then their logits are close, or their values are.
     for_bins(
-        row_.weights.coarse,
+        row_.weights.bins.coarse,
         [&](int64_t i) { return Channels(ranked_[i].operand * (ranked_values_[i] - o_)); },
         [&](const RunningSum& bin, const Channels& /*squares*/) { term.squares += bin.range().square(); });
     term.squares += by_value([&](int64_t i, int64_t c) { return keys_[i].operand * (v(i, c) - o_[c]); });
@@ -116,9 +118,14 @@ class ChannelTerms {
   }
 
   Term weights() const {
-    const Term alone = weights_times(Channels::Zero());
-    const Term both = weights_times(o_);
-    return {roundings_, alone.systematic.max(both.systematic), alone.squares.max(both.squares)};
+    const Term alone = weights_times(row_.weights.bins, &Weight::rounding, Channels::Zero());
+    const Term both = weights_times(row_.weights.bins, &Weight::rounding, o_);
+    Term term{roundings_, alone.systematic.max(both.systematic), alone.squares.max(both.squares)};
+    if (!row_.weights.scaled) return term;
+    // A product with a value's scale serves only the numerator.
+    const Term scaled = weights_times(*row_.weights.scaled, &Weight::scaled_rounding, Channels::Zero());
+    return {roundings_, term.systematic.max(is_out_ * scaled.systematic),
+            term.squares.max(is_out_ * scaled.squares)};
   }
 
   // Equal values round alike. Beyond that, all may be off by one factor, or by the drift.
@@ -263,10 +270,12 @@ class ChannelTerms {
   }
 
   // The weights of a bin may round all alike, each on its own, or alike up to some logit or position.
-  Term weights_times(const Channels& centre) const {
-    const auto term = [&](int64_t i) { return Channels(ranked_[i].rounding * (ranked_values_[i] - centre)); };
+  Term weights_times(const RoundingBins& alike, double Weight::* rounding, const Channels& centre) const {
+    const auto term = [&](int64_t i) {
+      return Channels(ranked_[i].*rounding * (ranked_values_[i] - centre));
+    };
     Term sum{Channels::Zero()};
-    for (const Bins* bins : {&row_.weights.fine, &row_.weights.fine_by_position}) {
+    for (const Bins* bins : {&alike.fine, &alike.fine_by_position}) {
       Channels squares = Channels::Zero();
       Channels last = Channels::Zero();
       for_bins(*bins, term, [&](const RunningSum& bin, const Channels& own) {
@@ -274,10 +283,10 @@ class ChannelTerms {
         squares += own.max(bin.sum.square()).max(last.square() / 2);
       });
       sum.squares = sum.squares.max(squares);
-      if (row_.weights.some_vanish) sum.systematic = sum.systematic.max(last);  // these all err downwards
+      if (alike.some_vanish) sum.systematic = sum.systematic.max(last);  // these all err downwards
     }
     if (a_.weights.biased) {  // so do all weights, by a share that varies with the logit
-      for_bins(row_.weights.coarse, term,
+      for_bins(alike.coarse, term,
                [&](const RunningSum& bin, const Channels& /*squares*/) { sum.systematic += bin.range(); });
     }
     return sum;

@@ -48,21 +48,41 @@ Bins cut(const Sorted& sorted, BinOf bin_of) {
 }
 
 // A counting sort of each bin, by the keys' indices.
-Bins by_position(const Bins& bins, const std::vector<int32_t>& by_logit) {
+Bins by_position(const Bins& bins, const Sorted& order) {
   struct Place {
     int32_t rank, bin;
   };
-  std::vector<Place> places(by_logit.size());
+  std::vector<Place> places(order.size());
   std::vector<int32_t> next_free{0};  // in each bin
   Bins sorted = bins;
   for (Bins::Entry& entry : sorted.entries) {
-    places[by_logit[entry.rank]] = {entry.rank, static_cast<int32_t>(next_free.size()) - 1};
+    places[order[entry.rank].second] = {entry.rank, static_cast<int32_t>(next_free.size()) - 1};
     if (entry.after == After::next_bin) next_free.push_back(entry.rank + 1);
     if (entry.after == After::tie) entry.after = After::next_key;
   }
   for (const Place place : places) sorted.entries[next_free[place.bin]++].rank = place.rank;
   return sorted;
 }
+
+// `sorted` has the logarithms of the numbers that are rounded, and `top` is the largest of those. number(i)
+// is that of key i, in the units of `eta`.
+template <class Number>
+RoundingBins rounding_bins(const Sorted& sorted, double top, Number number, double u, double eta) {
+  const auto depth = [&](int32_t rank) { return top - sorted[rank].first; };
+  RoundingBins bins{.coarse =
+                        cut(sorted, [&](int32_t rank) { return std::floor(depth(rank) / kCoarseWidth); })};
+  // Subnormal numbers are evenly spaced, and so are their bins. Those get negative indices.
+  bins.fine = cut(sorted, [&](int32_t rank) {
+    const double p = number(sorted[rank].second);
+    return u * p > eta ? std::floor(depth(rank) / u) : -1 - std::floor(p / eta);
+  });
+  bins.fine_by_position = by_position(bins.fine, sorted);
+  bins.some_vanish = number(sorted.back().second) < eta;
+  return bins;
+}
+
+// A scale of 0 makes the value 0, whatever its weight.
+double scale_of(const Logit& logit) { return logit.value_unit > 0 ? logit.value_unit : 1; }
 
 double repeats_of(const Bins& bins) {
   double squares = 0;
@@ -89,13 +109,21 @@ RowWeights::RowWeights(const RowLogits& logits, double lse, const Arithmetic& ar
 
   const double u = arithmetic.weights.relative;
   const double eta = arithmetic.weights.absolute * heaviest;
-  const auto rounding = [&](double weight) { return std::max(u * weight, std::min(weight, eta)); };
-  for (Weight& weight : keys) {
-    weight.rounding = rounding(weight.high);
-    const bool is_subnormal = arithmetic.flush_below == 0 && u * weight.high < eta;
-    weight.aligned = is_subnormal ? std::min(weight.high, eta) / u : weight.high;
+  const auto rounding = [&](double weight, double step) {
+    return std::max(u * weight, std::min(weight, step));
+  };
+  underflow = arithmetic.weights.absolute;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    Weight& weight = keys[i];
+    const double scale = logits.scales_weights ? scale_of(logits.keys[i]) : 1;
+    weight.rounding = rounding(weight.high, eta);
+    weight.scaled_rounding = logits.scales_weights ? rounding(weight.high, eta / scale) : 0;
+    underflow = std::max(underflow, arithmetic.weights.absolute / scale);
+    const double step = eta / std::min(1.0, scale);
+    const bool is_subnormal = arithmetic.flush_below == 0 && u * weight.high < step;
+    weight.aligned = is_subnormal ? std::min(weight.high, step) / u : weight.high;
     const double low = weight.high > 0 ? weight.p * (weight.p / weight.high) : 0;
-    least_total += low - rounding(low);
+    least_total += low - rounding(low, eta);
   }
   const auto n = static_cast<double>(keys.size());
   least_total *= std::max(0.0, 1 - kAddition * (n + kExtraAdditions) - narrow_error_of_total(arithmetic, n));
@@ -107,16 +135,19 @@ RowWeights::RowWeights(const RowLogits& logits, double lse, const Arithmetic& ar
     by_logit.push_back(index);
     ranked.push_back(keys[index]);
   }
-  const auto depth = [&](int32_t rank) { return logits.top - sorted[rank].first; };
-  coarse = cut(sorted, [&](int32_t rank) { return std::floor(depth(rank) / kCoarseWidth); });
-  // Subnormal weights are evenly spaced, and so are their bins. Those get negative numbers.
-  fine = cut(sorted, [&](int32_t rank) {
-    const double p = ranked[rank].p;
-    return u * p > eta ? std::floor(depth(rank) / u) : -1 - std::floor(p / eta);
-  });
-  fine_by_position = by_position(fine, by_logit);
-  some_vanish = ranked.back().p < eta;
-  repeats = repeats_of(coarse);
+  bins = rounding_bins(sorted, logits.top, [&](int32_t i) { return keys[i].p; }, u, eta);
+  repeats = repeats_of(bins.coarse);
+  if (!logits.scales_weights) return;
+
+  for (auto& [x, index] : sorted) x += std::log(scale_of(logits.keys[index]));
+  std::ranges::sort(sorted, std::greater{}, &Sorted::value_type::first);
+  scaled = rounding_bins(
+      sorted, sorted[0].first, [&](int32_t i) { return keys[i].p * scale_of(logits.keys[i]); }, u, eta);
+  std::vector<int32_t> rank_of(keys.size());
+  for (int32_t rank = 0; rank < std::ssize(keys); ++rank) rank_of[by_logit[rank]] = rank;
+  for (Bins* some : {&scaled->coarse, &scaled->fine, &scaled->fine_by_position}) {
+    for (Bins::Entry& entry : some->entries) entry.rank = rank_of[sorted[entry.rank].second];
+  }
 }
 
 }  // namespace attncheck::reference

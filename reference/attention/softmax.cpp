@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "core/parallel.h"
 #include "reference/exponential.h"
@@ -37,6 +38,14 @@ struct Rows {
   int64_t count;
 };
 
+// Consecutive keys, which a block holds from its row `at` on.
+struct Piece {
+  KeyRange keys;
+  int64_t at;
+
+  int64_t count() const { return keys.end - keys.begin; }
+};
+
 // Online softmax over blocks of keys. Until finish(), the sums are relative to exp(top), and lack the values'
 // scale. Logits and weights have a row for each key and a column for each query, padded to whole vectors.
 class RowBlock {
@@ -54,15 +63,17 @@ class RowBlock {
     state_.first_row = first_row;
     state_.out.setZero(rows, head.head_dim_v);
     state_.keys.setZero(rows);
+    KeyRange hull{INT64_MAX, 0};
     for (int64_t r = 0; r < rows; ++r) {
       head.query(first_row + r, numbers_.data());
       q_.col(r) = numbers_.head(head.head_dim);
       top_[r] = head.sink(first_row + r);  // the sink is a key whose value is 0
       total_[r] = top_[r] == -kInfinity ? 0 : 1;
       const auto [begin, end] = head.range(first_row + r);
-      if (begin < end) left_ = {std::min(left_.begin, begin), std::max(left_.end, end)};
+      if (begin < end) hull = {std::min(hull.begin, begin), std::max(hull.end, end)};
       all_ = {std::max(all_.begin, begin), std::min(all_.end, end)};
     }
+    if (hull.begin < hull.end) left_ = head.rows_alike > 0 ? head.runs(first_row) : std::vector{hull};
     if (for_bounds_) {
       state_.magnitudes = state_.squares = state_.out;
       state_.weight_squares = total_;
@@ -71,11 +82,17 @@ class RowBlock {
 
   // Takes the next block of keys. False if there was none.
   bool advance() {
-    if (left_.begin >= left_.end) return false;
-    const KeyRange block{left_.begin, std::min(left_.begin + key_block(rows_), left_.end)};
-    add_keys(block);
-    left_.begin = block.end;
-    return true;
+    block_.clear();
+    count_ = 0;
+    while (next_ < left_.size() && count_ < key_block(rows_)) {
+      KeyRange& run = left_[next_];
+      const int64_t end = std::min(run.end, run.begin + key_block(rows_) - count_);
+      block_.push_back({{std::exchange(run.begin, end), end}, count_});
+      count_ += block_.back().count();
+      if (run.begin == run.end) ++next_;
+    }
+    if (count_ > 0) add_keys();
+    return count_ > 0;
   }
 
   const SolvedRows& finish() {
@@ -94,17 +111,17 @@ class RowBlock {
   }
 
  private:
-  void add_keys(KeyRange block) {
-    find_visible(block);
+  void add_keys() {
+    find_visible();
     if (seen_.empty()) return;
-    p_.setZero(block.end - block.begin, q_.cols());
-    add_product(p_, load(&Head::keys, block, head_.head_dim), q_);
+    p_.setZero(count_, q_.cols());
+    add_product(p_, load(&Head::keys, head_.head_dim), q_);
     p_ *= head_.scale;
     auto unpadded = p_.leftCols(rows_);
     if (head_.softcap > 0) unpadded = head_.softcap * (unpadded.array() / head_.softcap).tanh();
     if (biased_) unpadded += bias_.transpose();
     turn_logits_into_weights();
-    auto v = load(&Head::values, block, head_.head_dim_v);
+    auto v = load(&Head::values, head_.head_dim_v);
     add_product(state_.out, unpadded.transpose(), v);
     if (for_bounds_) {
       change_in_place(v, [](const auto& x) { return x.abs(); });
@@ -117,33 +134,36 @@ class RowBlock {
   }
 
   // Sets the biases, unless all are 0, and the runs of keys that some row sees.
-  void find_visible(KeyRange block) {
-    const int64_t count = block.end - block.begin;
-    biased_ = !head_.is_plain() || block.begin < all_.begin || block.end > all_.end;
+  void find_visible() {
+    biased_ = !head_.is_plain() || block_[0].keys.begin < all_.begin || block_.back().keys.end > all_.end;
     if (!biased_) {
-      state_.keys += static_cast<double>(count);
-      seen_ = {block};
+      state_.keys += static_cast<double>(count_);
+      seen_ = block_;
       return;
     }
-    bias_.resize(rows_, count);
+    bias_.resize(rows_, count_);
     const double hiding = head_.has_bias ? kHidingBias : -kInfinity;
     for (int64_t r = 0; r < rows_; ++r) {
-      head_.bias(state_.first_row + r, block.begin, {bias_.row(r).data(), static_cast<size_t>(count)});
+      for (const Piece& piece : block_)
+        head_.bias(state_.first_row + r, piece.keys.begin,
+                   {&bias_(r, piece.at), static_cast<size_t>(piece.count())});
       state_.keys[r] += static_cast<double>((bias_.row(r).array() > hiding).count());
     }
     seen_.clear();
-    for (int64_t j = block.begin; j < block.end; ++j) {
-      if (!(bias_.col(j - block.begin).array() > -kInfinity).any()) continue;
-      if (seen_.empty() || seen_.back().end < j) seen_.push_back({j, j});
-      ++seen_.back().end;
+    for (const Piece& piece : block_) {
+      for (int64_t j = piece.keys.begin, at = piece.at; j < piece.keys.end; ++j, ++at) {
+        if (!(bias_.col(at).array() > -kInfinity).any()) continue;
+        if (seen_.empty() || seen_.back().keys.end < j) seen_.push_back({{j, j}, at});
+        ++seen_.back().keys.end;
+      }
     }
   }
 
   // Keys that no row sees may hold NaN, so they are left as zeros.
-  Eigen::Map<Matrix> load(void (Head::*read)(KeyRange, double*) const, KeyRange block, int64_t width) {
-    Eigen::Map<Matrix> loaded(numbers_.data(), block.end - block.begin, width);
-    if (seen_[0].begin > block.begin || seen_[0].end < block.end) loaded.setZero();
-    for (const KeyRange run : seen_) (head_.*read)(run, loaded.row(run.begin - block.begin).data());
+  Eigen::Map<Matrix> load(void (Head::*read)(KeyRange, double*) const, int64_t width) {
+    Eigen::Map<Matrix> loaded(numbers_.data(), count_, width);
+    if (biased_ && seen_[0].count() < count_) loaded.setZero();
+    for (const Piece& piece : seen_) (head_.*read)(piece.keys, loaded.row(piece.at).data());
     return loaded;
   }
 
@@ -185,14 +205,18 @@ class RowBlock {
   const Head& head_;
   int64_t rows_;
   bool for_bounds_;
-  KeyRange left_{INT64_MAX, 0};  // what is left of the hull of the rows' ranges
-  KeyRange all_{0, INT64_MAX};   // the intersection of those ranges
-  Matrix q_;                     // a column for each query
-  ArrayXd& numbers_;             // a block's keys, and then its values
+  std::vector<KeyRange>
+      left_;  // from `next_` on, what is left of the rows' runs, or of the hull of their ranges
+  size_t next_ = 0;
+  KeyRange all_{0, INT64_MAX};  // the intersection of the rows' ranges
+  std::vector<Piece> block_;
+  int64_t count_ = 0;  // the keys in that
+  Matrix q_;           // a column for each query
+  ArrayXd& numbers_;   // a block's keys, and then its values
   ArrayXd top_, total_;
   Matrix bias_, p_;
   bool biased_ = false;
-  std::vector<KeyRange> seen_;
+  std::vector<Piece> seen_;
   SolvedRows state_;
 };
 
@@ -202,11 +226,12 @@ std::vector<std::vector<Rows>> tasks_of(const Problem& problem) {
       std::clamp<int64_t>(std::ssize(problem.parts) / (4 * thread_count()), 1, kMostInStep);
   std::vector<std::vector<Rows>> tasks;
   for (const auto& head : problem.parts) {
-    for (int64_t row = 0; row < head->rows; row += kRowBlock) {
+    const int64_t alike = head->rows_alike > 0 ? head->rows_alike : head->rows;
+    for (int64_t row = 0; row < head->rows; row += tasks.back().back().count) {
       const bool joins = head->rows <= kThin && !tasks.empty() && tasks.back()[0].head->rows <= kThin &&
                          std::ssize(tasks.back()) < in_step;
       if (!joins) tasks.emplace_back();
-      tasks.back().push_back({head.get(), row, std::min(kRowBlock, head->rows - row)});
+      tasks.back().push_back({head.get(), row, std::min(kRowBlock, alike - row % alike)});
     }
   }
   return tasks;

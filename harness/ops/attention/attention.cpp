@@ -30,7 +30,37 @@ std::string summary_of_requests(const std::vector<Request>& requests, bool is_de
                      requests.size() > kShown ? " ..." : "");
 }
 
+std::string cache_types(const AttentionArgs& a) {
+  const KvForm form = a.kv_form();
+  if (form.format == KvFormat::q8_0) return ", scales " + name_of(a.caches->k.scales->given.dtype);
+  return a.k.dtype == a.q.dtype || form.format == KvFormat::nvfp4 ? "" : ", KV " + name_of(a.k.dtype);
+}
+
+double largest_descale(const AttentionArgs& args) {
+  double most = 1;
+  for (const Request& request : requests_of(args)) {
+    for (int64_t head = 0; request.queries > 0 && head < args.kv_heads(); ++head) {
+      for (const auto* descale : {&args.k_descale, &args.v_descale}) {
+        if (*descale) most = std::max(most, std::abs((*descale)->real(request.index, head)));
+      }
+    }
+  }
+  return most;
+}
+
 }  // namespace
+
+reference::Arithmetic attention_arithmetic(const AttentionArgs& args, const Contract& contract) {
+  reference::Arithmetic arithmetic = contract.arithmetic_for(args.q.dtype, args.out_dtype);
+  if (is_fp8(args.out_dtype)) {  // which says nothing of the weights
+    const reference::Rounding out = arithmetic.out;
+    arithmetic = contract.arithmetic_for(args.q.dtype, default_out_dtype(args.q.dtype));
+    arithmetic.out = out;
+  }
+  // A code times its scale may be rounded before the descale is applied.
+  if (args.kv_form().has_scales()) arithmetic.kv.absolute *= largest_descale(args);
+  return arithmetic;
+}
 
 bool has_custom_scale(const AttentionArgs& args) {
   return std::abs(args.scale * std::sqrt(static_cast<double>(args.head_dim())) - 1) > 1e-6;
@@ -49,16 +79,22 @@ CaseInfo describe_attention(const AttentionArgs& args, const std::vector<Request
   parts.push_back(fmt::format("{} of {}{}{}", count_of(a.heads(), "head"), a.head_dim(),
                               a.head_dim() == a.head_dim_v() ? "" : fmt::format("/{}", a.head_dim_v()),
                               a.group() == 1 ? "" : " on " + count_of(a.kv_heads(), "KV head")));
-  parts.push_back(name_of(a.q.dtype) + (a.k.dtype == a.q.dtype ? "" : ", KV " + name_of(a.k.dtype)) +
+  parts.push_back(name_of(a.q.dtype) + cache_types(a) +
                   (a.out_dtype == a.q.dtype ? "" : ", out " + name_of(a.out_dtype)));
   if (has_custom_scale(a)) parts.push_back(fmt::format("scale {:.4g}", a.scale));
-  const Names keys{a.k.name, a.v.name};
+  Names keys{a.k.name, a.v.name};
+  Names permutable{"lse"};
+  for (const char* scales : {"k_scale_cache", "v_scale_cache"}) {
+    if (a.kv_form().has_scales()) keys.emplace_back(scales);
+    if (a.kv_form().format == KvFormat::token)
+      permutable.emplace_back(scales);  // vLLM keeps them among the codes
+  }
   return {.params = a.params,
           .summary = join(parts, "; "),
           .row_tensors = {"q", a.k.name, a.v.name, "out"},
           .caches = paged ? keys : Names{},
           .tables = paged ? Names{a.paging.table.name} : Names{},
-          .permutable = {"lse"},
+          .permutable = permutable,
           .far = {{"q"}, keys, {"out"}, keys}};
 }
 
@@ -86,7 +122,8 @@ Names softmax_fields(const Names& more) {
 Verdict judge_attention(AttentionArgs args, const Contract& contract, const reference::Arithmetic& arithmetic,
                         const Tensors& actual, const reference::KeyFinder& find_key) {
   const auto expect = [&] {
-    return reference::expect(reference::attention_problem(args, contract.arithmetic.alibi, find_key),
+    return reference::expect(reference::attention_problem(args, contract.arithmetic.alibi, find_key,
+                                                          contract.arithmetic.v_scale_on_weights),
                              arithmetic);
   };
   reference::Expectation expectation = expect();
@@ -127,7 +164,7 @@ Case vary_scale(Case c, double scale) {
 Case vary_lengths(Case c, const AttentionArgs& args) {
   const Paging& paging = args.paging;
   if (paging.form == KeyForm::ragged || args.custom_mask || args.bias || args.positions ||
-      args.window_left >= 0 || args.top_left)
+      args.window_left >= 0 || args.top_left || args.chosen || args.chunk > 0 || args.spans)
     return c;
   const Tensor lengths = c.inputs[paging.form == KeyForm::csr ? "kv_last_page_len" : "seq_lens"] =
       paging.lengths.clone();
@@ -162,7 +199,7 @@ struct AttentionOp {
     return {.inputs = kAttentionInputs,
             .optional_outputs = {"lse"},
             .fields = softmax_fields({"alibi", "tanh_error", "empty_lse", "no_keys_lse", "sink_in_lse",
-                                      "alibi_lse", "window", "causal"})};
+                                      "alibi_lse", "window", "causal", "v_scale_on_weights"})};
   }
 
   static CaseInfo describe(const Args& args, const Contract& /*contract*/) {
@@ -174,7 +211,7 @@ struct AttentionOp {
   }
 
   static Verdict judge(const Args& args, const Contract& contract, const Tensors& actual) {
-    const reference::Arithmetic arithmetic = contract.arithmetic_for(args.q.dtype, args.out_dtype);
+    const reference::Arithmetic arithmetic = attention_arithmetic(args, contract);
     Verdict verdict = judge_attention(args, contract, arithmetic, actual);
     if (!verdict.failed() || contract.conventions.no_keys_lse == NoKeysLse::empty ||
         std::ranges::any_of(requests_of(args), &Request::keys))
@@ -194,7 +231,7 @@ struct AttentionOp {
     if (std::string reason = alibi_form_differs(args, contract.conventions.alibi_lse); !reason.empty())
       return reason;
     const bool uses_positions = (args.causal && !args.custom_mask) || args.window_left >= 0 ||
-                                args.window_right >= 0 || args.alibi_slopes;
+                                args.window_right >= 0 || args.alibi_slopes || args.chunk > 0 || args.spans;
     if (contract.conventions.causal != CausalCorner::top_left || !uses_positions || args.top_left) return "";
     for (const Request& request : requests_of(args)) {
       if (request.queries > 0 && request.queries != request.keys) {

@@ -17,6 +17,9 @@ CaseInfo describe_attention(const AttentionArgs& args, const std::vector<Request
 // The fields of a contract that every operation with a softmax over keys has, and then `more`.
 Names softmax_fields(const Names& more);
 
+// The contract's arithmetic for a case of `attention`.
+reference::Arithmetic attention_arithmetic(const AttentionArgs& args, const Contract& contract);
+
 // The verdict on `out` and `lse`, in the contract's conventions.
 Verdict judge_attention(AttentionArgs args, const Contract& contract, const reference::Arithmetic& arithmetic,
                         const Tensors& actual, const reference::KeyFinder& find_key = {});

@@ -6,6 +6,8 @@
 #include "core/parallel.h"
 #include "harness/generate/pages.h"
 #include "harness/ops/attention/attention_values.h"
+#include "harness/ops/attention/cache_forms.h"
+#include "harness/ops/attention/key_rules.h"
 #include "harness/ops/attention/unseen_keys.h"
 
 namespace attncheck {
@@ -29,11 +31,15 @@ class CaseBuilder {
     if (s_.mask != Mask::none) add_mask();
     if (s_.bias != BiasType::none) add_bias();
     if (s_.positions) add_positions();
+    if (s_.chosen) add_chosen();
+    if (s_.spans) add_spans();
+    if (s_.out_scale && is_fp8(s_.out_dtype))
+      case_.inputs["out_scale"] = Tensor::full(DType::f32, {1}, values_.out_scale());
 
     const AttentionArgs args = AttentionArgs::read(case_.inputs, case_.params);
     const std::vector<Request> requests = requests_of(args);
-    fill_cache(args.k, requests, &AttentionValues::key, &AttentionValues::key);
-    fill_cache(args.v, requests, &AttentionValues::value, &AttentionValues::masked_value);
+    fill_cache(args.key_cache(), requests, &AttentionValues::key, &AttentionValues::key);
+    fill_cache(args.value_cache(), requests, &AttentionValues::value, &AttentionValues::masked_value);
     return case_;
   }
 
@@ -60,12 +66,18 @@ class CaseBuilder {
 
   void add_params() {
     case_.params = {{"scale", sign() * s_.scale()},
-                    {"layout", s_.heads_first ? "HND" : "NHD"},
+                    {"layout", kKvLayoutNames[static_cast<size_t>(s_.kv_form().layout)]},
                     {"out_dtype", name_of(s_.out_dtype)}};
     settings_of<AttentionSpec>().add_params(s_, case_.params);
     if (s_.top_left) case_.params["top_left"] = true;
     if (s_.mask_stride > 0 && (s_.mask != Mask::none || s_.bias != BiasType::none))
       case_.params["mask_stride"] = s_.mask_stride;
+    if (s_.kv_format != KvFormat::plain)
+      case_.params["kv_format"] = kKvFormatNames[static_cast<size_t>(s_.kv_format)];
+    if (s_.swizzle_v) case_.params["swizzle_v"] = true;
+    if (s_.chosen) case_.params["chosen_block"] = s_.chosen_block;
+    if (s_.chunk > 0) case_.params["chunk"] = s_.chunk;
+    if (s_.chunk > 0 && s_.chunks_back > 0) case_.params["chunks_back"] = s_.chunks_back;
     if (s_.dense) case_.params["axes"] = "b,h,i";
   }
 
@@ -97,11 +109,13 @@ class CaseBuilder {
       options.shared.push_back(request.keys >= s_.shared_keys() ? s_.shared_pages : 0);
     if (s_.shuffled) options.shuffle = random_("pages");
     const PageTable table(s_.requests, options);
-    const int64_t pages = table.pages();
-    for (const auto& [name, width] : {std::pair{"k_cache", s_.head_dim}, {"v_cache", s_.head_dim_v}}) {
-      add(name, s_.kv_dtype,
-          s_.heads_first ? Shape{pages, s_.kv_heads, s_.page_keys(), width}
-                         : Shape{pages, s_.page_keys(), s_.kv_heads, width});
+    const KvForm form = s_.kv_form();
+    for (const KvPart part : {KvPart::keys, KvPart::values}) {
+      const std::string letter = part == KvPart::keys ? "k" : "v";
+      const Shape sizes{table.pages(), s_.page_keys(), s_.kv_heads,
+                        part == KvPart::keys ? s_.head_dim : s_.head_dim_v};
+      add(letter + "_cache", s_.kv_dtype, form.cache_shape(part, s_.kv_dtype, sizes));
+      if (form.has_scales()) add(letter + "_scale_cache", s_.scale_dtype, form.scale_shape(sizes));
     }
     std::vector<int64_t> lengths = lengths_of(s_.requests, &RequestSpec::keys);
     if (s_.form == KeyForm::block_table) {
@@ -134,15 +148,17 @@ class CaseBuilder {
     // One descale has the spec's scope, and the others may have a narrower one that the contract allows.
     const int64_t widest = random_("widest").below(2);
     int64_t n = 0;
-    for (const auto& [name, dtype] :
-         {std::pair{"k_descale", s_.kv_dtype}, {"v_descale", s_.kv_dtype}, {"q_descale", s_.dtype}}) {
-      const bool narrower =
-          n++ != widest && random_(name).chance(0.3) && contract_.supports.allows("descale", "tensor");
-      const double nominal = values_.descale(dtype);
+    for (const auto& [name, of_q] :
+         {std::pair{"k_descale", false}, {"v_descale", false}, {"q_descale", true}}) {
+      const bool is_alone = of_q && !s_.has_narrow_kv() && !s_.wide_descale;
+      const bool narrower = n++ != widest && !is_alone && random_(name).chance(0.3) &&
+                            contract_.supports.allows("descale", "tensor");
+      const double nominal = of_q ? values_.descale(s_.dtype) : values_.kv_descale();
+      const bool is_narrow = of_q ? is_fp8(s_.dtype) : s_.has_narrow_kv();
       add_scoped(name, DType::f32,
-                 !is_fp8(dtype) && !s_.wide_descale ? Scope::none
-                 : narrower                         ? std::min(s_.descale, Scope::tensor)
-                                                    : s_.descale,
+                 !is_narrow && !s_.wide_descale ? Scope::none
+                 : narrower                     ? std::min(s_.descale, Scope::tensor)
+                                                : s_.descale,
                  s_.kv_heads, [nominal](KeyedRandom random, int64_t /*head*/) {
                    return nominal * random.uniform(0.6, 1.4);
                  });
@@ -256,10 +272,35 @@ class CaseBuilder {
     }
   }
 
+  void add_chosen() {
+    const int64_t lists = s_.chosen_heads == ChosenHeads::shared ? 1 : s_.kv_heads;
+    const Tensor chosen =
+        add("chosen", index_type("chosen"), {first_tokens_.back() + s_.padding, lists, s_.chosen_count});
+    for (int64_t b = 0; b < batch_; ++b) {
+      for (int64_t n = 0; n < s_.requests[b].queries * lists; ++n) {
+        const std::vector<int64_t> entries = chosen_list(s_, s_.requests[b], n / lists, n % lists);
+        chosen.select(0, first_tokens_[b] + n / lists)
+            .select(0, n % lists)
+            .copy_from(Tensor::of(chosen.dtype, entries));
+      }
+    }
+  }
+
+  void add_spans() {
+    std::vector<int64_t> ends;
+    for (const RequestSpec& request : s_.requests) {
+      for (const auto [first, last] : spans_of(s_, request)) ends.insert(ends.end(), {first, last});
+    }
+    case_.inputs["spans"] = Tensor::of(index_type("spans"), ends).reshaped({batch_, span_count(s_), 2});
+  }
+
   // Seen keys come last, since one request may see a key in a shared page that another does not.
-  void fill_cache(const Tensor& cache, const std::vector<Request>& requests, MakeRow seen,
+  void fill_cache(const KvCache& cache, const std::vector<Request>& requests, MakeRow seen,
                   MakeRow masked) const {
-    const bool takes_poison = s_.placement.poison_for(cache.name, contract_) != Poison::stale;
+    const auto is_poisoned = [&](const KvTensor& part) {
+      return s_.placement.poison_for(part.given.name, contract_) != Poison::stale;
+    };
+    const bool takes_poison = is_poisoned(cache.codes) && (!cache.scales || is_poisoned(*cache.scales));
     const int64_t page_keys = s_.form == KeyForm::ragged ? 0 : s_.page_keys();
     for (const Request& request : requests) {
       const int64_t first = takes_poison ? poisonable_keys(request, page_keys, contract_) : 0;
@@ -269,11 +310,12 @@ class CaseBuilder {
   }
 
   // Those from `first` on that some query sees, or else those that none does.
-  void fill_keys(const Tensor& cache, const Request& request, int64_t first, bool seen, MakeRow make) const {
+  void fill_keys(const KvCache& cache, const Request& request, int64_t first, bool seen, MakeRow make) const {
     constexpr int64_t kKeysPerTask = 1024;
-    const double descale = values_.descale(s_.kv_dtype);
+    const double descale = values_.kv_descale();
+    const KeyedRandom scales = random_(cache.codes.given.name);
     parallel_for(ceil_div(request.keys - first, kKeysPerTask), [&](int64_t task) {
-      std::vector<double> row(cache.shape.back());
+      std::vector<double> row(cache.width());
       const int64_t begin = first + task * kKeysPerTask;
       for (int64_t j = begin; j < std::min(request.keys, begin + kKeysPerTask); ++j) {
         const bool alike = request.args->heads_see_alike();
@@ -283,7 +325,11 @@ class CaseBuilder {
           if (!alike && request.is_seen(j, head) != seen) continue;
           (values_.*make)(s_.requests[request.index], j, head, row);
           for (double& value : row) value /= descale;
-          cache.write_row(cache.at(slot.page, slot.offset, head), row.data());
+          if (cache.scales) {
+            store_with_scales(s_, cache, slot, head, row, scales[j][head]);
+          } else {
+            cache.codes.write(slot, head, row.data());
+          }
         }
       }
     });

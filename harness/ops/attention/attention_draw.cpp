@@ -8,6 +8,8 @@
 #include "harness/generate/draw.h"
 #include "harness/generate/schedule.h"
 #include "harness/ops/attention/attention_spec.h"
+#include "harness/ops/attention/cache_forms.h"
+#include "harness/ops/attention/key_rules.h"
 
 namespace attncheck {
 namespace {
@@ -48,6 +50,7 @@ class SpecDrawer {
     draw_types();
     draw_heads();
     draw_memory();
+    if (plain_) draw_cache_forms(s_, d_, context_);
     draw_features();
     draw_descales();
     draw_side_inputs();
@@ -58,6 +61,7 @@ class SpecDrawer {
     } else {
       take_given_batch();
     }
+    if (plain_) draw_key_rules(s_, d_, context_, /*hides_none=*/is_encoder_ || is_long_sum());
     draw_sharing();
     draw_values();
     require_consequences();
@@ -201,10 +205,10 @@ class SpecDrawer {
   void draw_descales() {
     if (!has("descale")) return;
     s_.wide_descale = d_.flag("wide_descale", 0.08);
-    if (s_.wide_descale && is_fp8(s_.dtype)) d_.rule_out("wide_descale");
+    if (s_.wide_descale && is_fp8(s_.dtype) && s_.has_narrow_kv()) d_.rule_out("wide_descale");
     Draw::Weighted scopes;
     if (!s_.wide_descale) scopes = {{"none", 1}};
-    if (s_.wide_descale || is_fp8(s_.kv_dtype))
+    if (s_.wide_descale || s_.has_narrow_kv() || is_fp8(s_.dtype))
       scopes.insert(scopes.end(), {{"tensor", 3}, {"head", 3}, {"request", 3}});
     if (!plain_) std::erase(scopes, Draw::Weighted::value_type{"request", 3});
     s_.descale = enum_named<Scope>("descale", d_.choice("descale", scopes), kScopeNames);
@@ -372,12 +376,14 @@ class SpecDrawer {
     if (exceeds(kInfinity, kMostPinnedNumbers)) d_.rule_out("at most 4e9 numbers in a case");
   }
 
-  bool may_hide_keys() const { return s_.causal || s_.window_right >= 0 || s_.mask != Mask::none; }
+  bool may_hide_keys() const {
+    return s_.causal || s_.window_right >= 0 || s_.mask != Mask::none || s_.chosen || s_.chunk > 0;
+  }
 
   // That form of ALiBi is right only for keys at or before the query. A lone query has no others.
   bool alibi_looks_ahead() const {
     return context_.contract.conventions.alibi_lse == AlibiLse::index_difference && s_.alibi != Scope::none &&
-           (!s_.causal || s_.mask != Mask::none || s_.positions);
+           (!s_.causal || s_.mask != Mask::none || s_.positions || s_.spans);
   }
 
   bool may_depend_on_position() const {

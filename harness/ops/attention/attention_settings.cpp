@@ -6,6 +6,8 @@
 #include "core/limits.h"
 #include "harness/ops/attention/attention.h"
 #include "harness/ops/attention/attention_spec.h"
+#include "harness/ops/attention/cache_forms.h"
+#include "harness/ops/attention/key_rules.h"
 
 namespace attncheck {
 namespace {
@@ -65,17 +67,26 @@ std::optional<Field> if_paged(const AttentionArgs& a, Field value) {
   return a.paging.form == KeyForm::ragged ? std::nullopt : std::optional(value);
 }
 
+// An old setting says nothing of a case in which an opt-in one takes its place.
+template <class Field>
+std::optional<Field> unless(bool is_replaced, Field value) {
+  return is_replaced ? std::nullopt : std::optional(value);
+}
+
 void add_shapes(AttentionRows& rows) {
   rows.add(Setting::choice("dtype", names_of(kInputTypes))).read([](const AttentionArgs& a) {
     return a.q.dtype;
   });
   rows.add(Setting::choice("kv_dtype", names_of(kInputTypes))).read([](const AttentionArgs& a) {
-    return a.k.dtype;
+    return unless(a.kv_form().has_scales(), a.k.dtype);
   });
-  rows.add(Setting::choice("out_dtype", names_of(kOutputTypes))).read(&AttentionArgs::out_dtype);
+  rows.add(Setting::choice("out_dtype", names_of(kOutputTypes))).read([](const AttentionArgs& a) {
+    return unless(is_fp8(a.out_dtype), a.out_dtype);
+  });
   rows.add(Setting::choice("form", kKeyFormNames)).read([](const AttentionArgs& a) { return a.paging.form; });
   rows.add(Setting::choice("layout", {"NHD", "HND"})).read([](const AttentionArgs& a) {
-    return if_paged(a, a.heads_first ? "HND" : "NHD");
+    return unless(a.paging.form == KeyForm::ragged || a.kv_form().has_stripes(),
+                  a.heads_first ? "HND" : "NHD");
   });
   rows.add(Setting::choice("family", kFamilyNames)).member(&AttentionSpec::family);
   rows.add(Setting::integer("batch", 0, limits::kRequests))
@@ -146,7 +157,9 @@ void add_optional_inputs(AttentionRows& rows) {
   rows.add(Setting::opt_in(Setting::flag("wide_descale"), false))
       .member(&AttentionSpec::wide_descale)
       .read([](const AttentionArgs& a) {
-        return (a.q_descale && !is_fp8(a.q.dtype)) || ((a.k_descale || a.v_descale) && !is_fp8(a.k.dtype));
+        const KvFormat format = a.kv_form().format;
+        const bool is_narrow = format == KvFormat::plain ? is_fp8(a.k.dtype) : format == KvFormat::nvfp4;
+        return (a.q_descale && !is_fp8(a.q.dtype)) || ((a.k_descale || a.v_descale) && !is_narrow);
       });
   rows.add(Setting::flag("sinks")).member(&AttentionSpec::sinks).input().shown();
   rows.add(Setting::flag("custom_mask")).input().shown();
@@ -181,10 +194,10 @@ void add_consequences(AttentionRows& rows) {
     return a.head_dim() != a.head_dim_v();
   });
   rows.add(Setting::flag("other_kv_dtype")).read([](const AttentionArgs& a) {
-    return a.k.dtype != a.q.dtype;
+    return unless(a.kv_form().has_scales(), a.k.dtype != a.q.dtype);
   });
   rows.add(Setting::flag("other_out_dtype")).read([](const AttentionArgs& a) {
-    return a.out_dtype != default_out_dtype(a.q.dtype);
+    return unless(is_fp8(a.out_dtype), a.out_dtype != default_out_dtype(a.q.dtype));
   });
   rows.add(Setting::flag("padding"))
       .read([](const AttentionArgs& a) { return a.cu_seqlens_q.integer(a.batch()) < a.tokens(); })
@@ -231,6 +244,8 @@ SettingRows<AttentionSpec, AttentionArgs> AttentionSpec::settings() {
   add_dense_forms(rows);
   add_consequences(rows);
   add_small_types(rows);
+  add_cache_forms(rows);
+  add_key_rules(rows);
   return rows;
 }
 

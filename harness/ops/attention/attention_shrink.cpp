@@ -9,7 +9,15 @@ namespace {
 
 void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks) {
   using S = AttentionSpec;
+  shrinks.change([](S& s) {
+    if (s.kv_format == KvFormat::plain) return;
+    if (!is_fp8(s.dtype) && !s.wide_descale) s.descale = Scope::none;
+    s.kv_format = KvFormat::plain;
+    s.kv_dtype = s.dtype;
+    s.swizzle_v = false;
+  });
   settings_of<S>().shrink(shrinks);
+  shrinks.set(&S::out_scale, false);
   for (const auto flag : {&S::heads_first, &S::shuffled}) shrinks.set(flag, false);
   for (const auto count : {&S::shared_pages, &S::padding, &S::spare}) shrinks.set(count, 0);
   shrinks.set(&S::alibi, Scope::none);
@@ -18,7 +26,7 @@ void shrink_features(const AttentionSpec& spec, Shrinks<AttentionSpec>& shrinks)
   shrinks.set(&S::bias_spread, 0);
   shrinks.set(&S::hiding_bias, -kInfinity);
   shrinks.set(&S::scale_factor, 1);
-  if (spec.descale == Scope::none) shrinks.set(&S::kv_dtype, spec.dtype);
+  if (spec.descale == Scope::none && spec.kv_format == KvFormat::plain) shrinks.set(&S::kv_dtype, spec.dtype);
   shrinks.change([](S& s) { s.dtype = is_fp8(s.dtype) ? DType::bf16 : s.dtype; });
   shrinks.set(&S::out_dtype, default_out_dtype(spec.dtype));
   shrinks.change([](S& s) {
@@ -68,10 +76,14 @@ std::vector<AttentionSpec> AttentionSpec::shrinks() const {
   shrinks.lower(&S::window_left, 0);
   shrinks.lower(&S::window_right, 0);
   shrinks.lower(&S::num_splits, 1);
+  shrinks.lower(&S::chosen_count, 1);
+  shrinks.lower_to(&S::chosen_block, {4, 16, 64});
+  shrinks.lower(&S::chunk, 1);
+  shrinks.lower(&S::chunks_back, 1);
   shrinks.lower(&S::mask_stride, most_keys(requests));
   shrinks.lower_to(&S::page_size, {1, 4, 16, 64});
   std::vector<S> simpler = shrinks.take();
-  std::erase_if(simpler, [](const S& s) { return !s.fits_path(); });
+  std::erase_if(simpler, [](const S& s) { return !s.fits_path() || !s.fits_kv_form(); });
   return simpler;
 }
 

@@ -28,6 +28,11 @@ enum class Mask : uint8_t { none, random, tree, blocks, padded, padded_causal };
 enum class BiasType : uint8_t { none, f32, f16, bf16 };
 inline const Names kBiasTypeNames{"none", "f32", "f16", "bf16"};
 
+enum class ChosenHeads : uint8_t { each, shared };
+enum class ChosenPadding : uint8_t { last, anywhere };
+enum class Stripes : uint8_t { none, striped, shuffled };
+inline const Names kStripesNames{"none", "striped", "shuffled"};
+
 // The operation that the case is for. Each but the first equals causal attention over a block table.
 enum class Path : uint8_t { plain, cascade, dcp };
 
@@ -85,6 +90,23 @@ struct AttentionSpec : LogitParams {
   Mask bias_mask = Mask::none;      // which keys it hides
   double hiding_bias = -kInfinity;  // and with what, or with the lowest number of its type
 
+  // cache_forms.cpp draws these. With scales, `kv_dtype` is the type of the codes.
+  KvFormat kv_format = KvFormat::plain;
+  DType scale_dtype = DType::f32;
+  bool swizzle_v = false;
+  Stripes stripes = Stripes::none;
+  bool out_scale = false;  // counts only if the output is FP8
+
+  // key_rules.cpp draws these.
+  bool chosen = false;
+  int64_t chosen_block = 1;
+  int64_t chosen_count = 1;  // the length of a list
+  ChosenHeads chosen_heads = ChosenHeads::each;
+  ChosenPadding chosen_padding = ChosenPadding::last;
+  int64_t chunk = 0;
+  int64_t chunks_back = 0;
+  bool spans = false;
+
   Family family = Family::normal;
   double shift = 0;              // of all logits, in the shifted family
   bool values_are_keys = false;  // as in latent attention
@@ -101,6 +123,13 @@ struct AttentionSpec : LogitParams {
   int64_t page_keys() const { return ranks * page_size; }  // under one entry of the table
   int64_t shared_keys() const { return shared_pages * page_keys(); }
   bool fits_path() const;
+  KvForm kv_form() const;
+  bool fits_kv_form() const;  // the sizes are whole blocks or stripes
+
+  // Whether K and V have descales in real use. Others need `wide_descale`.
+  bool has_narrow_kv() const {
+    return kv_format == KvFormat::plain ? is_fp8(kv_dtype) : kv_format == KvFormat::nvfp4;
+  }
   double scale() const;  // its magnitude
 };
 

@@ -1,7 +1,10 @@
 #include "harness/ops/attention/attention_values.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+
+#include "harness/ops/attention/key_rules.h"
 
 namespace attncheck {
 namespace {
@@ -22,6 +25,8 @@ AttentionValues::AttentionValues(const AttentionSpec& spec) : spec_(spec), rando
   int64_t longest = 1;
   for (const RequestSpec& request : spec.requests) longest = std::max(longest, request.keys);
   if (spec.window_left >= 0) longest = std::min(longest, spec.window_left + 1);
+  if (spec.chunk > 0) longest = std::min(longest, spec.chunk * (spec.chunks_back + 1));
+  if (spec.chosen) longest = std::clamp<int64_t>(spec.chosen_count * spec.chosen_block, 1, longest);
   const double crowd = std::log(static_cast<double>(longest));
   mass_ = crowd;
   if (spec.family == Family::comb) spread_ = 0.1;
@@ -38,7 +43,7 @@ AttentionValues::AttentionValues(const AttentionSpec& spec) : spec_(spec), rando
     mass_ += spec.shift;
   }
   const double product = std::abs(height_) / spec.scale();
-  steering_ = std::max(std::sqrt(product), product / (kLargestKey * descale(spec.kv_dtype)));
+  steering_ = std::max(std::sqrt(product), product / (kLargestKey * kv_descale()));
   if (spec.dtype != DType::f32)
     steering_ = std::min(steering_, largest(format_of(spec.dtype)) * descale(spec.dtype));
 }
@@ -55,6 +60,7 @@ std::vector<int64_t> AttentionValues::find_needles(const RequestSpec& request) c
     if (spec_.window_right >= 0) edges.push_back(prefix + i + spec_.window_right + 1);
     if (spec_.window_left >= 0)
       edges.push_back(first_seen = std::max<int64_t>(0, prefix + i - spec_.window_left));
+    for (const int64_t edge : edges_of_key_rules(spec_, request, i)) edges.push_back(edge);
   }
   const int64_t span = std::max<int64_t>(1, keys - first_seen);
   const int64_t splits = spec_.num_splits > 1 ? spec_.num_splits : 2 + random("splits").below(7);
@@ -134,9 +140,9 @@ void AttentionValues::masked_value(const RequestSpec& request, int64_t j, int64_
                                    std::span<double> row) const {
   constexpr double kLargestLatent = 8;
   constexpr double kLargestValue = 2048;  // leaves fp16 room for a descale
-  const double most = spec_.values_are_keys    ? kLargestLatent
-                      : is_fp8(spec_.kv_dtype) ? kLargestKey * descale(spec_.kv_dtype)
-                                               : kLargestValue;
+  const double most = spec_.values_are_keys          ? kLargestLatent
+                      : size_of(spec_.kv_dtype) == 1 ? kLargestKey * kv_descale()
+                                                     : kLargestValue;
   const KeyedRandom random = key_random("masked", request, j, kv_head);
   for (int64_t c = 0; c < std::ssize(row); ++c) {
     const double drawn = random[c].uniform(-0.5, 0.5);
@@ -148,6 +154,23 @@ double AttentionValues::descale(DType dtype) const {
   return is_fp8(dtype) && spec_.descale != Scope::none
              ? std::ldexp(1.0, -static_cast<int>(random_("descale").below(3)))
              : 1;
+}
+
+// NVFP4's descale brings the scales near either end of e4m3fn's range. Its subnormal end is too coarse for a
+// shift.
+double AttentionValues::kv_descale() const {
+  if (spec_.kv_format == KvFormat::plain) return descale(spec_.kv_dtype);
+  if (spec_.kv_format != KvFormat::nvfp4 || spec_.descale == Scope::none) return 1;
+  constexpr std::array kDescales{0x1p-5, 0x1p-2, 1.0, 0x1p5};
+  return kDescales.at(random_("descale").below(spec_.family == Family::shifted ? 3 : 4));
+}
+
+// An output of 1 lands well inside the codes' range, or in a quarter of the cases near its end, so that
+// larger ones saturate.
+double AttentionValues::out_scale() const {
+  const KeyedRandom random = random_("out_scale");
+  const double codes = random("saturates").chance(0.25) ? random.uniform(0.5, 2) : random.uniform(0.02, 0.1);
+  return 1 / (codes * largest(format_of(spec_.out_dtype)));
 }
 
 // Most lie near the rest of the row's mass, so that they matter; some so far from it that exp over- or

@@ -24,6 +24,8 @@ class AttentionValues {
 
   // Stored values are divided by this, and descales lie around it.
   double descale(DType dtype) const;
+  double kv_descale() const;
+  double out_scale() const;
   double sink(int64_t head) const;
 
   // In the draft tree of a request's queries; -1 for a root.

@@ -51,7 +51,7 @@ void draw_bias(AttentionSpec& s, Draw& d) {
 void draw_mask(AttentionSpec& s, Draw& d) {
   const AllowedSettings& allowed = d.allowed();
   const bool wants_one = s.dense || allowed.allows("head_mask", true);
-  if (wants_one && s.mask == Mask::none && allowed.allows("custom_mask", true) &&
+  if (wants_one && s.mask == Mask::none && s.chunk == 0 && !s.spans && allowed.allows("custom_mask", true) &&
       (d.chance(0.25) || !allowed.allows("head_mask", false))) {
     s.mask = draw_pattern(d);
     d.require("custom_mask", true);
@@ -89,7 +89,7 @@ AttentionSpec with_dense_forms(AttentionSpec spec, Draw& d) {
 
   // No row is empty as long as each query has its own key, and sees it.
   const bool hides = spec.mask != Mask::none || spec.bias_mask != Mask::none;
-  const bool by_position = spec.window_left >= 0 || spec.window_right >= 0;
+  const bool by_position = spec.window_left >= 0 || spec.window_right >= 0 || spec.chunk > 0 || spec.chosen;
   if (spec.keep_own_key && ((hides && has_more_queries_than_keys(spec.requests)) ||
                             (spec.top_left && (by_position || (spec.causal && hides)))))
     d.rule_out("empty_rows");

@@ -15,12 +15,17 @@ bool keeps_meaning(const Request& whole, RowRange rows, int64_t keys) {
   const Request piece{&args, whole.index, whole.first_token + rows.begin, rows.end - rows.begin, keys, 0};
   if (args.positions && piece.queries > keys) return false;
   const bool uses_distances = (args.causal && !args.custom_mask) || args.window_left >= 0 ||
-                              args.window_right >= 0 || args.alibi_slopes;
+                              args.window_right >= 0 || args.alibi_slopes || args.chunk > 0 || args.spans;
   if (uses_distances && piece.query_position(0) != whole.query_position(rows.begin)) return false;
   for (int64_t j = 0; uses_distances && args.positions && j < keys; ++j) {
     if (piece.key_position(j) != whole.key_position(j)) return false;
   }
   for (int64_t i = rows.begin; i < rows.end; ++i) {
+    // A list may name only blocks that the request has.
+    for (int64_t list = 0; whole.chosen && list < args.chosen->shape[1]; ++list) {
+      const std::span<const int32_t> blocks = whole.chosen->of_query(i, list);
+      if (!blocks.empty() && blocks.back() * args.chosen_block >= keys) return false;
+    }
     const KeyRange range = whole.range(i);
     for (int64_t j = std::max(keys, range.begin); j < range.end; ++j) {
       if (whole.visible_in_some_head(i, j)) return false;
@@ -50,7 +55,7 @@ Case piece_of(const Case& alone, const Request& whole, RowRange rows, int64_t ke
   const int64_t pages = ceil_div(keys, paging.page_size);
   Case piece{alone.op, alone.params, alone.inputs};
   for (auto& [name, tensor] : piece.inputs) {
-    if (contains({"q", "q_nope", "q_rope", "positions"}, name))
+    if (contains({"q", "q_nope", "q_rope", "positions", "chosen"}, name))
       tensor = tensor.slice(0, rows.begin, rows.end).clone();
     if (contains({"k", "v", "kv_indices"}, name)) tensor = tensor.slice(0, 0, pages).clone();
     if (name == "custom_mask" || name == "bias") tensor = cut_pairs(tensor, whole, rows, keys);

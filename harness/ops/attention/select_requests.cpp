@@ -46,9 +46,9 @@ Case select_requests(const Case& c, const AttentionArgs& args, const std::vector
 
   Case selected{c.op, c.params, c.inputs, {}, {}, {}, {}, {}};
   Tensors& inputs = selected.inputs;
-  for (const char* name : {"q", "q_nope", "q_rope", "positions"}) gather(inputs, name, tokens);
+  for (const char* name : {"q", "q_nope", "q_rope", "positions", "chosen"}) gather(inputs, name, tokens);
   for (const char* name : {"k", "v", "kv_indices"}) gather(inputs, name, entries);
-  for (const char* name : {"block_table", "seq_lens", "context_lens", "kv_last_page_len"})
+  for (const char* name : {"block_table", "seq_lens", "context_lens", "kv_last_page_len", "spans"})
     gather(inputs, name, rows);
   for (const char* name : {"q_descale", "k_descale", "v_descale", "alibi_slopes"}) {
     if (inputs.contains(name) && inputs.at(name).rank() == 2) gather(inputs, name, rows);

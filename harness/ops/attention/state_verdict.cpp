@@ -57,7 +57,7 @@ class StateJudge {
         width_(expectation.exact.out.shape[2]),
         out_(actual.at("out")),
         lse_(actual.contains("lse") ? &actual.at("lse") : nullptr),
-        out_limit_(largest(format_of(out_.dtype))) {}
+        out_limit_(is_fp8(out_.dtype) ? kInfinity : largest(format_of(out_.dtype))) {}  // FP8 saturates
 
   Verdict verdict() const {
     if (e_.rows == 0) return {};
@@ -141,8 +141,16 @@ class StateJudge {
     return actual;
   }
 
+  // Below a power of two the steps are half as long. In FP8 that decides between neighbouring codes.
+  double out_share(double actual, double expected, double bound) const {
+    if (!is_fp8(out_.dtype) || std::abs(expected) >= std::abs(actual))
+      return share_of_bound(actual, expected, bound, rounding_, out_limit_);
+    return share_of_bound(actual, expected, bound, {.absolute = rounding_.at(std::nextafter(actual, 0.0))},
+                          out_limit_);
+  }
+
   double cheap_share(int64_t row, int64_t c, double actual) const {
-    return share_of_bound(actual, e_.exact.out_row(row)[c], e_.least.out_row(row)[c], rounding_, out_limit_);
+    return out_share(actual, e_.exact.out_row(row)[c], e_.least.out_row(row)[c]);
   }
 
   double lse_unit() const { return conventions_.lse_base == LseBase::two ? std::numbers::ln2 : 1; }
@@ -182,7 +190,7 @@ class StateJudge {
       const int64_t c = channels[i];
       const double expected = e_.exact.out_row(row)[c];
       const double allowed = bound.out[i].toward(actual[c] - expected);
-      const double share = share_of_bound(actual[c], expected, allowed, rounding_, out_limit_);
+      const double share = out_share(actual[c], expected, allowed);
       found.add({share, row, c, allowed + rounding_.at(expected), share > 1 ? 1 : 0, bound.keys});
     }
     const double share = lse_share(row, bound.lse);

@@ -4,6 +4,7 @@
 #include "core/attention/cascade_attention.h"
 
 #include "core/error.h"
+#include "harness/ops/attention/attention.h"
 #include "harness/ops/attention/attention_paths.h"
 #include "harness/ops/attention/hypotheses/hypotheses.h"
 #include "harness/ops/attention/hypotheses/softmax_rows.h"
@@ -23,6 +24,8 @@ struct Pair {
   int64_t head;
 
   int64_t entry() const { return request.pair(i, j); }
+  int64_t position() const { return j - ahead; }  // the query's, in a case without `positions`
+  int64_t kv_head() const { return head / request.args->group(); }
 };
 
 // Where a kernel may look for a pair's entry in a mask or a bias.
@@ -62,6 +65,11 @@ struct Rule {
   int64_t causal_shift = 0;
   int64_t query_shift = 0;
   bool other_corner = false;
+  int64_t chunk = 0;
+  int64_t chunks_back = 0;
+  int64_t chunk_shift = 0;  // is added to both positions
+  std::function<bool(const Pair&)> in_span = {};
+  std::function<bool(const Pair&)> is_chosen = {};
 
   static Rule of(const AttentionArgs& args) {
     Rule rule{args.causal && !args.custom_mask};
@@ -69,7 +77,34 @@ struct Rule {
     if (args.window_right >= 0) rule.right = args.window_right;
     if (args.custom_mask) rule.mask = [](const Pair& p) { return mask_entry(p.head, p.entry(), p); };
     if (args.bias) rule.bias = [](const Pair& p) { return bias_entry(p.head, p.entry(), p); };
+    rule.chunk = args.chunk;
+    rule.chunks_back = args.chunks_back;
+    if (args.spans) rule.in_span = [](const Pair& p) { return shares_span(p, p.request.index, 0, 0); };
+    if (args.chosen) rule.is_chosen = [](const Pair& p) { return is_listed(p, p.i, p.kv_head(), p.j); };
     return rule;
+  }
+
+  // Among the spans of a request, with their ends moved.
+  static bool shares_span(const Pair& p, int64_t request, int64_t first_shift, int64_t last_shift) {
+    const Tensor& spans = *p.request.args->spans;
+    for (int64_t n = 0; n < spans.shape[1]; ++n) {
+      const int64_t first = spans.integer(request, n, 0);
+      const int64_t last = spans.integer(request, n, 1);
+      if (last > first && std::min(p.j, p.position()) - first_shift >= first &&
+          std::max(p.j, p.position()) - last_shift <= last)
+        return true;
+    }
+    return false;
+  }
+
+  static bool is_listed(const Pair& p, int64_t i, int64_t kv_head, int64_t key) {
+    return p.request.chosen->has(i, kv_head, key / p.request.args->chosen_block);
+  }
+
+  bool is_in_chunks(const Pair& p) const {
+    if (p.position() < 0) return false;
+    const int64_t back = (p.position() + chunk_shift) / chunk - (p.j + chunk_shift) / chunk;
+    return back >= 0 && back <= chunks_back;
   }
 
   static bool mask_entry(int64_t head, int64_t entry, const Pair& p) {
@@ -83,8 +118,10 @@ struct Rule {
   }
 
   bool sees(const Pair& p) const {
+    if (is_chosen && !is_chosen(p)) return false;
+    if (in_span && in_span(p)) return true;
     return (!causal || p.ahead <= causal_shift) && (!left || p.ahead >= -*left) &&
-           (!right || p.ahead <= *right) && (!mask || mask(p));
+           (!right || p.ahead <= *right) && (!mask || mask(p)) && (chunk == 0 || is_in_chunks(p));
   }
 };
 
@@ -103,6 +140,9 @@ class Attention {
     windows();
     custom_masks();
     biases();
+    chunks();
+    spans();
+    chosen_keys();
     kv_heads();
     unshifted_sinks();
     softmax_hypotheses(rows_, args_.paging.page_size);
@@ -145,6 +185,9 @@ class Attention {
     args.window_left = args.window_right = -1;
     args.custom_mask.reset();
     args.bias.reset();
+    args.chosen.reset();
+    args.spans.reset();
+    args.chunk = args.chunks_back = 0;
     return args;
   }
 
@@ -253,6 +296,58 @@ class Attention {
     }
   }
 
+  void chunks() const {
+    if (args_.chunk == 0) return;
+    for (const int step : {1, -1}) {
+      if (args_.chunks_back + step >= 0) {
+        consider({cause::kMask, fmt::format("a query sees one chunk too {}", step > 0 ? "many" : "few"),
+                  fmt::format("the output matches chunks_back {}", args_.chunks_back + step)},
+                 [&](Rule& rule) { rule.chunks_back += step; });
+      }
+      consider({cause::kMask, fmt::format("each chunk starts one key too {}", step > 0 ? "early" : "late")},
+               [&](Rule& rule) { rule.chunk_shift = rule.chunk + step; });
+    }
+    consider({cause::kMask, "chunks are applied as a sliding window"}, [](Rule& rule) {
+      rule.left = std::min(rule.left.value_or(INT64_MAX), rule.chunk * (rule.chunks_back + 1) - 1);
+      rule.chunk = 0;
+    });
+  }
+
+  void spans() const {
+    if (!args_.spans) return;
+    for (const auto& [claim, first, last] : {std::tuple{"a span's first position is left out", 1, 0},
+                                             {"a span's last position is left out", 0, -1},
+                                             {"a span goes one position past its last", 0, 1}}) {
+      consider({cause::kMask, claim}, [shifts = std::pair(first, last)](Rule& rule) {
+        rule.in_span = [=](const Pair& p) {
+          return Rule::shares_span(p, p.request.index, shifts.first, shifts.second);
+        };
+      });
+    }
+    consider({cause::kMask, "every request gets the first one's spans"},
+             [](Rule& rule) { rule.in_span = [](const Pair& p) { return Rule::shares_span(p, 0, 0, 0); }; });
+  }
+
+  void chosen_keys() const {
+    if (!args_.chosen) return;
+    const auto misread = [&](const char* claim, bool (*is_chosen)(const Pair&)) {
+      consider({cause::kMask, claim}, [&](Rule& rule) { rule.is_chosen = is_chosen; });
+    };
+    misread("every KV head gets the first one's list in chosen",
+            [](const Pair& p) { return Rule::is_listed(p, p.i, 0, p.j); });
+    misread("every query gets its request's first list in chosen",
+            [](const Pair& p) { return Rule::is_listed(p, 0, p.kv_head(), p.j); });
+    misread("a list in chosen is read only up to its first negative entry", [](const Pair& p) {
+      const AttentionArgs& args = *p.request.args;
+      for (int64_t n = 0; n < args.chosen->shape[2]; ++n) {
+        const int64_t block =
+            args.chosen->integer(p.request.first_token + p.i, args.has_head_lists() ? p.kv_head() : 0, n);
+        if (block < 0 || block == p.j / args.chosen_block) return block >= 0;
+      }
+      return false;
+    });
+  }
+
   // Under a causal mask, ALiBi may count from any origin that a row's keys share. Its sink must move with
   // them.
   void unshifted_sinks() const {
@@ -311,10 +406,14 @@ int64_t context_or_new(const Request& request, int64_t key) { return key < conte
 
 void attention_hypotheses(HypothesisTester& tester) {
   const auto args = AttentionArgs::read(tester.c().inputs, tester.c().params);
-  const Attention attention(tester, args, tester.contract().arithmetic_for(args.q.dtype, args.out_dtype),
-                            plain_problem);
+  const Attention attention(
+      tester, args, attention_arithmetic(args, tester.contract()), [&](const AttentionArgs& a) {
+        return reference::attention_problem(a, {}, {}, tester.contract().arithmetic.v_scale_on_weights);
+      });
   attention.propose();
-  attention.roundings();
+  if (args.kv_form().has_scales()) scaled_cache_hypotheses(tester);
+  if (!is_fp8(args.out_dtype))
+    attention.roundings();  // an FP8 output hides the pattern of any other rounding
 }
 
 void cascade_attention_hypotheses(HypothesisTester& tester) {

@@ -11,6 +11,9 @@ void dcp_attention_hypotheses(HypothesisTester& tester);
 void merge_states_hypotheses(HypothesisTester& tester);
 void mla_hypotheses(HypothesisTester& tester);
 
+// How codes and their scales may be misread.
+void scaled_cache_hypotheses(HypothesisTester& tester);
+
 // Which keys the wrong rows really weighed.
 void attention_probes(HypothesisTester& tester);
 void cascade_attention_probes(HypothesisTester& tester);

@@ -32,6 +32,8 @@ class AlteredRow : public Head {
     LogitParams::operator=(own_);
     softcap *= a_.softcap;
     has_bias = row.head->has_bias;
+    has_codes = own_.has_codes;
+    scales_weights = own_.scales_weights;
     inexact = own_.inexact;
     channels_per_error = own_.channels_per_error;
     interleaves_passes = own_.interleaves_passes;
@@ -43,6 +45,8 @@ class AlteredRow : public Head {
   void key_error(int64_t j, double* errors) const override { source_.key_error(key_of(j), errors); }
   void value_error(int64_t j, double* errors) const override { source_.value_error(value_of(j), errors); }
   void value_drift(int64_t j, double* drifts) const override { source_.value_drift(value_of(j), drifts); }
+  double key_unit(int64_t j) const override { return source_.key_unit(key_of(j)); }
+  double value_unit(int64_t j) const override { return source_.value_unit(value_of(j)); }
   int64_t pass_of(int64_t j) const override { return own_.pass_of(j); }
   KeyRange range(int64_t /*row*/) const override { return own_.range(row_); }
 
@@ -155,8 +159,9 @@ std::vector<Row> SoftmaxRows::like_the_worst(size_t count) const {
 }
 
 Verdict SoftmaxRows::judge(const Row& row, const Alteration& alteration) const {
-  const reference::Expectation expectation = reference::expect(
-      {1, 1, problem_.head_dim_v, {std::make_shared<AlteredRow>(row, alteration)}}, arithmetic_);
+  reference::Problem altered{1, 1, problem_.head_dim_v, {std::make_shared<AlteredRow>(row, alteration)}};
+  altered.scaled_output = problem_.scaled_output;
+  const reference::Expectation expectation = reference::expect(altered, arithmetic_);
   const double* out = expectation.exact.out_row(0);
   if (!std::isfinite(std::accumulate(out, out + problem_.head_dim_v, 0.0)) ||
       std::isnan(expectation.exact.lse_row(0)))
@@ -227,6 +232,7 @@ RowNumbers SoftmaxRows::numbers(const Row& row, bool with_values) const {
   for (double& value : n.values) value *= head.value_scale;
   const Tensor& out = actual_.at("out");
   out.read_row(out.at(row.token, row.head_index), n.out.data());
+  for (double& value : n.out) value *= problem_.scaled_output ? problem_.scaled_output->scale : 1;
   if (actual_.contains("lse")) {
     const double unit = tester_.contract().conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
     n.lse = unit * actual_.at("lse").real(row.token, row.head_index);

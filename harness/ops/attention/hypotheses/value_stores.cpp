@@ -22,7 +22,9 @@ ValueStore paged_store(const AttentionArgs& args, reference::Problem problem, bo
 }
 
 ValueStore attention_store(const AttentionArgs& args) {
-  return paged_store(args, reference::attention_problem(args), /*is_apart=*/true);
+  // A wrong scale of K would read as a wrong key, so with scales the probe only counts.
+  if (args.caches) args.caches->v.scales->given.fill(1);
+  return paged_store(args, reference::attention_problem(args), /*is_apart=*/!args.caches);
 }
 
 ValueStore sharded_store(const Case& c) {
@@ -79,6 +81,10 @@ ValueStore merged_store(const Case& c) {
 }  // namespace
 
 void attention_probes(HypothesisTester& tester) {
+  const auto args = AttentionArgs::read(tester.c().inputs, tester.c().params);
+  const KvForm form = args.kv_form();
+  // A probe writes rows of V, and reads weights from the output.
+  if (form.has_stripes() || form.format == KvFormat::nvfp4 || is_fp8(args.out_dtype)) return tester.abstain();
   probe_keys(tester, [](const Case& c) { return attention_store(AttentionArgs::read(c.inputs, c.params)); });
 }
 
