@@ -48,4 +48,14 @@ Chunks row_chunks(const Case& c, int64_t rows, const Names& inputs, int64_t seed
   return chunks;
 }
 
+Tensor seq_lens_before_row(const Case& c, int64_t row) {
+  const std::vector<int64_t> offsets = integers_of(c.inputs.at("cu_seqlens_q"));
+  std::vector<int64_t> lengths = integers_of(c.inputs.at("seq_lens"));
+  for (size_t b = 0; b < lengths.size(); ++b) {
+    const int64_t later = offsets[b + 1] - std::clamp(row, offsets[b], offsets[b + 1]);
+    lengths[b] = std::max<int64_t>(lengths[b] - later, 0);
+  }
+  return Tensor::of(c.inputs.at("seq_lens").dtype, lengths);
+}
+
 }  // namespace attncheck

@@ -20,4 +20,7 @@ std::vector<RowRange> cut_rows(int64_t rows, int64_t first_position, int64_t see
 // a `cu_seqlens_q` that leaves out the others.
 Chunks row_chunks(const Case& c, int64_t rows, const Names& inputs, int64_t seed);
 
+// The case's `seq_lens` as they are before the token in `row` and all later ones come.
+Tensor seq_lens_before_row(const Case& c, int64_t row);
+
 }  // namespace attncheck

@@ -25,6 +25,7 @@ constexpr Operation (*kDefinitions[])() = {
     define_operation<struct IndexLogitsOp>,
     define_operation<struct TopkOp>,
     define_operation<struct IndexerOp>,
+    define_operation<struct BlockScoresOp>,
     define_operation<struct BuildTreeOp>,
     define_operation<struct TargetProbsOp>,
     define_operation<struct VerifyGreedyOp>,

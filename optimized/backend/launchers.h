@@ -36,6 +36,7 @@ namespace attncheck::optimized {
   X(sparse_mla)                \
   X(index_logits)              \
   X(indexer)                   \
+  X(block_scores)              \
   X(primitives)
 
 #define ATTNCHECK_DECLARE_LAUNCHER(name) Launcher name##_launcher();
