@@ -15,6 +15,7 @@ constexpr Operation (*kDefinitions[])() = {
     define_operation<struct SparseMlaOp>,
     define_operation<struct WriteKvCacheOp>,
     define_operation<struct WriteMlaCacheOp>,
+    define_operation<struct CompressKvOp>,
     define_operation<struct KvIndicesOp>,
     define_operation<struct DraftKvIndicesOp>,
     define_operation<struct PadSequencesOp>,

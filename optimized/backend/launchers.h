@@ -13,6 +13,7 @@ namespace attncheck::optimized {
   X(merge_states)              \
   X(write_kv_cache)            \
   X(write_mla_cache)           \
+  X(compress_kv)               \
   X(hadamard)                  \
   X(quantize)                  \
   X(index_project)             \

@@ -23,8 +23,9 @@ Tensor with_pages_moved(const Tensor& table, const FarPages& far, int64_t pages,
 Tensor stored_input(const Call& call, const std::string& name, const std::optional<FarPages>& far) {
   const Tensor& tensor = call.inputs.at(name);
   if (!far || !(contains(far->tables, name) || contains(far->slots, name))) return tensor;
-  return with_pages_moved(tensor, *far, call.inputs.at(far->caches[0]).shape[0],
-                          contains(far->slots, name) ? far->page_size : 1);
+  int64_t pages = 0;  // an operation's caches need not have the same number
+  for (const std::string& cache : far->caches) pages = std::max(pages, call.inputs.at(cache).shape[0]);
+  return with_pages_moved(tensor, *far, pages, contains(far->slots, name) ? far->page_size : 1);
 }
 
 bool holds_an_output(const Aliases& aliases, const std::string& input) {

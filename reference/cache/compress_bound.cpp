@@ -1,0 +1,104 @@
+#include "reference/cache/compress_bound.h"
+
+#include "reference/indexer/hadamard.h"
+
+namespace attncheck::reference {
+namespace {
+
+using Eigen::ArrayXd;
+using Eigen::ArrayXXd;
+
+constexpr double kRescaleError = 0x1p-19;   // of an fp32 exponential that rescales a running sum
+constexpr double kScoreError = 8 * kEps;    // a score and the maximum, in their difference and in log2(e)
+constexpr double kLargestExponent = 80;     // from there on, the spread of x is the smaller bound
+constexpr double kProductError = 8 * kEps;  // a few fp32 products, or one with an approximate reciprocal
+
+// The error of numbers that are rounded when they are already off by `error`.
+ArrayXd after_rounding(const ArrayXd& exact, const ArrayXd& error, const Rounding& rounding) {
+  return error + (exact.abs() + error).unaryExpr([&](double size) { return rounding.at(size); });
+}
+
+ArrayXd pooling_error(const PooledTokens& tokens, const ArrayXd& y, const CompressArithmetic& a) {
+  const auto n = static_cast<double>(tokens.x.cols());
+  const ArrayXd top = tokens.scores.rowwise().maxCoeff();
+  const ArrayXXd exponent = tokens.scores.colwise() - top;
+  const ArrayXXd slack = kScoreError * (tokens.scores.abs().colwise() + top.abs()) +
+                         (-std::log1p(-std::min(a.exp_error, 0.5)) + n * kRescaleError);
+  const ArrayXXd high = (exponent + slack).min(kLargestExponent).exp();
+  const ArrayXd least_sum = (exponent - slack).exp().rowwise().sum().max(kTiniest);
+
+  // Wrong weights still give an average, so they move y only by the distances of the tokens from it.
+  const ArrayXXd distance = (tokens.x.colwise() - y).abs();
+  const ArrayXd moved = ((high - exponent.exp()) * distance).rowwise().sum() / least_sum;
+  const ArrayXd mass = (high * tokens.x.abs()).rowwise().sum() / least_sum;
+  const double relative =
+      kAddition * (3 * n + kExtraAdditions) + a.weights.relative * (3 + 4 * a.weights.relative);
+  const double least = std::max(kTiniest, a.weights.absolute);
+  return moved.min(distance.rowwise().maxCoeff()) + relative * mass.min(tokens.x.abs().rowwise().maxCoeff()) +
+         least * (tokens.x.abs().rowwise().sum() + n * (y.abs() + 1));
+}
+
+ArrayXd norm_error(const CompressKvArgs& args, const ArrayXd& y, const ArrayXd& error, const Rounding& step) {
+  const auto d = static_cast<double>(y.size());
+  const auto factor_of = [&](const ArrayXd& sizes, double underflow) {
+    return 1 / std::sqrt(std::max(sizes.square().mean() + underflow, 0.0) + args.eps);
+  };
+  // The root halves the error of the sum. The additions that are left over cover an approximate root.
+  const double in_fp32 = kAddition * (d / 2 + kExtraAdditions);
+  const ArrayXd largest = y.abs() + error;
+  const double exact = factor_of(y, 0);
+  const double high = factor_of((y.abs() - error).max(0), -2 * kTiniest) * (1 + in_fp32);
+  const double low = largest.square().sum() > FLT_MAX ? 0 : factor_of(largest, 0) * (1 - in_fp32);
+  const ArrayXd scaled = error * high + y.abs() * std::max(high - exact, exact - low);
+
+  ArrayXd weight(y.size());
+  args.norm_weight->read_row(args.norm_weight->data, weight.data());
+  const ArrayXd weighted = after_rounding(y * exact, scaled, step) * weight.abs();
+  return weighted + kProductError * ((y * exact * weight).abs() + weighted) + kTiniest * (high + 1);
+}
+
+// Of the last r numbers. Each of the two products, and its cosine or sine, may be rounded.
+ArrayXd rotation_error(const EntryRotation& by, const ArrayXd& y, const ArrayXd& error,
+                       const Rounding& step) {
+  const auto of_product = [&](const ArrayXd& number, const ArrayXd& off, const ArrayXd& factor) {
+    const ArrayXd factor_off = after_rounding(factor, ArrayXd::Zero(factor.size()), step);
+    const ArrayXd product_off = off * factor.abs() + (number.abs() + off) * factor_off;
+    return after_rounding(number * factor, product_off + kAddition * (number * factor).abs(), step);
+  };
+  const int64_t r = by.own.size();
+  return of_product(y.tail(r), error.tail(r), by.own) +
+         of_product(by.partners(y), by.partners(error), by.other);
+}
+
+// An output may gather all the errors of the row, but the transform keeps their Euclidean norm.
+void add_transform(BoundedEntry& entry, const ArrayXd& before, const Rounding& step) {
+  const int64_t d = before.size();
+  const double root = std::sqrt(static_cast<double>(d));
+  const double in_fp32 = hadamard_error(d) * (before.abs() + entry.bound).sum() / root + root * kTiniest;
+  const double inherited = entry.bound.sum() / root;
+  // The sums may be rounded before their factor, and again after it.
+  const double twice = step.relative * (2 + step.relative);
+  const ArrayXd own = in_fp32 + twice * (entry.value.abs() + inherited + in_fp32) + 2 * step.absolute;
+  entry.bound = inherited + own;
+  entry.radius += own.matrix().norm();
+}
+
+}  // namespace
+
+BoundedEntry bounded_entry(const CompressKvArgs& stored, const CompressKvArgs::Token& closing,
+                           const CompressArithmetic& arithmetic) {
+  const Rounding& step = arithmetic.step;
+  const PooledTokens tokens(stored, closing);
+  const EntrySteps y(stored, closing, tokens);
+  ArrayXd error = after_rounding(y.pooled, pooling_error(tokens, y.pooled, arithmetic), step);
+  if (stored.norm_weight) error = after_rounding(y.normed, norm_error(stored, y.pooled, error, step), step);
+  if (const int64_t r = stored.rope_dim(); r > 0) {
+    const ArrayXd turned = rotation_error(EntryRotation(stored, closing), y.normed, error, step);
+    error.tail(r) = after_rounding(y.rotated.tail(r), turned, step);
+  }
+  BoundedEntry entry{y.result, error, error.matrix().norm()};
+  if (stored.hadamard) add_transform(entry, y.rotated, step);
+  return entry;
+}
+
+}  // namespace attncheck::reference
