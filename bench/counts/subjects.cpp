@@ -14,7 +14,7 @@ Totals totals_of(const Requests& requests, int64_t page_size) {
 
 std::vector<Subject> subjects() {
   std::vector<Subject> all;
-  for (const auto group : {attention_subjects, mla_subjects, indexer_subjects}) {
+  for (const auto group : {attention_subjects, mla_subjects, indexer_subjects, block_scores_subjects}) {
     const std::vector<Subject> some = group();
     all.insert(all.end(), some.begin(), some.end());
   }

@@ -38,6 +38,7 @@ Totals totals_of(const Requests& requests, int64_t page_size);
 std::vector<Subject> attention_subjects();
 std::vector<Subject> mla_subjects();
 std::vector<Subject> indexer_subjects();
+std::vector<Subject> block_scores_subjects();
 std::vector<Subject> subjects();
 
 }  // namespace attncheck::bench

@@ -19,9 +19,9 @@ int64_t spread_bytes(const Case& c, const Contract& contract) {
 }
 
 TEST(FarStride, ADefaultRunOfEachPagedOperationHasSeveral) {
-  for (const char* op :
-       {"attention", "cascade_attention", "dcp_attention", "mla_decode", "mla_prefill", "sparse_mla",
-        "write_kv_cache", "write_mla_cache", "write_index_cache", "index_logits", "indexer", "move_kv"}) {
+  for (const char* op : {"attention", "cascade_attention", "dcp_attention", "mla_decode", "mla_prefill",
+                         "sparse_mla", "write_kv_cache", "write_mla_cache", "write_index_cache",
+                         "index_logits", "indexer", "move_kv", "block_scores", "compress_kv"}) {
     const CaseSource source = source_of(op);
     int found = 0;
     for (int64_t index = 9; index < 200 && found < 3; index += 16)

@@ -20,6 +20,7 @@ _READ_BY_TABLE = (
     "mla_decode",
     "mla_prefill",
     "index_logits",
+    "block_scores",
 )
 _CACHE_WRITES = ("write_kv_cache", "write_mla_cache", "write_index_cache")
 _SCALE_BYTES = 4  # for each key in the indexer's cache

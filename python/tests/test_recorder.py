@@ -186,6 +186,7 @@ def test_threads_share_the_limit_and_processes_share_the_folder():
     "op",
     [
         *("attention", "cascade_attention", "dcp_attention", "mla_decode", "mla_prefill", "sparse_mla"),
+        *("block_scores", "compress_kv"),
         *("index_logits", "write_kv_cache", "write_mla_cache", "write_index_cache", "move_kv"),
     ],
 )

@@ -1,5 +1,6 @@
 #include "reference/cache/compress_bound.h"
 
+#include "reference/cache/compress_steps.h"
 #include "reference/indexer/hadamard.h"
 
 namespace attncheck::reference {
@@ -70,17 +71,14 @@ ArrayXd rotation_error(const EntryRotation& by, const ArrayXd& y, const ArrayXd&
          of_product(by.partners(y), by.partners(error), by.other);
 }
 
-// An output may gather all the errors of the row, but the transform keeps their Euclidean norm.
-void add_transform(BoundedEntry& entry, const ArrayXd& before, const Rounding& step) {
-  const int64_t d = before.size();
+// The errors that the transform adds to those that it is given.
+ArrayXd transform_error(const EntrySteps& y, const ArrayXd& error, const Rounding& step) {
+  const int64_t d = error.size();
   const double root = std::sqrt(static_cast<double>(d));
-  const double in_fp32 = hadamard_error(d) * (before.abs() + entry.bound).sum() / root + root * kTiniest;
-  const double inherited = entry.bound.sum() / root;
+  const double in_fp32 = hadamard_error(d) * (y.rotated.abs() + error).sum() / root + root * kTiniest;
   // The sums may be rounded before their factor, and again after it.
   const double twice = step.relative * (2 + step.relative);
-  const ArrayXd own = in_fp32 + twice * (entry.value.abs() + inherited + in_fp32) + 2 * step.absolute;
-  entry.bound = inherited + own;
-  entry.radius += own.matrix().norm();
+  return in_fp32 + twice * (y.result.abs() + error.sum() / root + in_fp32) + 2 * step.absolute;
 }
 
 }  // namespace
@@ -96,9 +94,13 @@ BoundedEntry bounded_entry(const CompressKvArgs& stored, const CompressKvArgs::T
     const ArrayXd turned = rotation_error(EntryRotation(stored, closing), y.normed, error, step);
     error.tail(r) = after_rounding(y.rotated.tail(r), turned, step);
   }
-  BoundedEntry entry{y.result, error, error.matrix().norm()};
-  if (stored.hadamard) add_transform(entry, y.rotated, step);
-  return entry;
+  double radius = error.matrix().norm();
+  if (stored.hadamard) {  // an output may gather all the errors of the row, but their Euclidean norm stays
+    const ArrayXd own = transform_error(y, error, step);
+    error = own + error.sum() / std::sqrt(static_cast<double>(error.size()));
+    radius += own.matrix().norm();
+  }
+  return {{y.result.begin(), y.result.end()}, {error.begin(), error.end()}, radius};
 }
 
 }  // namespace attncheck::reference

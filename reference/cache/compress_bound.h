@@ -2,8 +2,8 @@
 // docs/internals/bounds/compressed.md derives it.
 #pragma once
 
+#include "core/cache/compress_kv.h"
 #include "reference/arithmetic.h"
-#include "reference/cache/compress_kv.h"
 
 namespace attncheck::reference {
 
@@ -15,9 +15,9 @@ struct CompressArithmetic {
 
 // Both bounds are on a kernel's entry before its last rounding.
 struct BoundedEntry {
-  Eigen::ArrayXd value;
-  Eigen::ArrayXd bound;  // on the error of each number
-  double radius = 0;     // on the Euclidean norm of the errors, which says more after a Hadamard transform
+  std::vector<double> value;
+  std::vector<double> bound;  // on the error of each number
+  double radius = 0;  // on the Euclidean norm of the errors, which says more after a Hadamard transform
 };
 
 // `stored` is the result of with_new_states.

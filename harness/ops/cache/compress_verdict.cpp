@@ -5,6 +5,7 @@
 #include "harness/generate/requests.h"
 #include "harness/judge/code_verdict.h"
 #include "harness/ops/cache/entry_verdict.h"
+#include "reference/cache/compress_kv.h"
 #include "reference/indexer/hadamard.h"
 
 namespace attncheck {
@@ -56,7 +57,7 @@ Verdict judge_entry_rows(const CompressKvArgs& a, const ClosingTokens& closing,
   Verdict verdict =
       judge_within("out", out, expected.value, expected.bound, rounding, integers_of(a.cu_seqlens_q));
   for (size_t i = 0; a.hadamard && !verdict.failed() && i < closing.size(); ++i) {
-    Eigen::ArrayXd excess(a.head_dim());
+    std::vector<double> excess(a.head_dim());
     for (int64_t c = 0; c < a.head_dim(); ++c) {
       const double given = out.real(closing[i].row, c);
       excess[c] = std::isinf(given) ? 0 : std::abs(given - entries[i].value[c]) - rounding.at(given);

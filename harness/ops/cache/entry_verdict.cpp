@@ -1,5 +1,7 @@
 #include "harness/ops/cache/entry_verdict.h"
 
+#include <numeric>
+
 #include "core/error.h"
 #include "harness/judge/element_verdict.h"
 #include "reference/codes.h"
@@ -7,11 +9,14 @@
 namespace attncheck {
 namespace {
 
-using Eigen::ArrayXd;
 using reference::BoundedEntry;
 
 // A quotient by a scale that is no power of two, or a product with its reciprocal.
 constexpr double kQuotientError = 8 * reference::kEps;
+
+double euclidean_norm(const std::vector<double>& numbers) {
+  return std::sqrt(std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0));
+}
 
 bool is_binade(float scale) {
   int exponent = 0;
@@ -30,17 +35,13 @@ class StoredEntryJudge {
  public:
   StoredEntryJudge(const BoundedEntry& entry, const EntryCache& cache, int64_t slot,
                    const reference::Rounding& to_bf16)
-      : entry_(entry),
-        cache_(cache),
-        bytes_(cache.at(slot)),
-        to_bf16_(to_bf16),
-        low_(entry.value - entry.bound),
-        high_(entry.value + entry.bound),
-        excess_(cache.head_dim) {
+      : entry_(entry), cache_(cache), bytes_(cache.at(slot)), to_bf16_(to_bf16), excess_(cache.head_dim) {
     // Rounding is monotonic, so a rounded number lies between the rounded ends.
     for (int64_t i = 0; i < cache.head_dim; ++i) {
-      low_[i] = std::min(low_[i], rounded_end(low_[i], -1));
-      high_[i] = std::max(high_[i], rounded_end(high_[i], 1));
+      const double low = entry.value[i] - entry.bound[i];
+      const double high = entry.value[i] + entry.bound[i];
+      low_.push_back(std::min(low, rounded_end(low, -1)));
+      high_.push_back(std::max(high, rounded_end(high, 1)));
     }
   }
 
@@ -67,14 +68,18 @@ class StoredEntryJudge {
   // A scale never falls as amax rises.
   Verdict judge_scale(int64_t block, float scale) const {
     const BlockScaling& rule = cache_.rule;
-    const auto low = low_.segment(block * rule.block, rule.block);
-    const auto high = high_.segment(block * rule.block, rule.block);
+    double least_amax = 0;
+    double most_amax = 0;
+    for (int64_t i = block * rule.block; i < (block + 1) * rule.block; ++i) {
+      least_amax = std::max({least_amax, low_[i], -high_[i]});
+      most_amax = std::max({most_amax, -low_[i], high_[i]});
+    }
     const auto scales_at = [&](double amax) -> std::pair<float, float> {
       const auto narrow = static_cast<float>(std::clamp<double>(amax, 0, FLT_MAX));
       return std::minmax({reference::scale_of(narrow, rule, false), reference::scale_of(narrow, rule, true)});
     };
-    const float least = scales_at(low.max(-high).maxCoeff()).first;
-    const float most = scales_at(high.max(-low).maxCoeff()).second;
+    const float least = scales_at(least_amax).first;
+    const float most = scales_at(most_amax).second;
     if (scale >= least && scale <= most && (!rule.pow2 || is_binade(scale))) return {};
     const std::string expected = least == most ? fmt::format("{:.6g}", least)
                                                : fmt::format("{}from {:.6g} to {:.6g}",
@@ -82,7 +87,8 @@ class StoredEntryJudge {
     return Verdict::failure(
         kind_of_wrong_number(scale),
         fmt::format("the scale of block {} is {:.6g}, expected {} for an amax of {:.5g}", block, scale,
-                    expected, entry_.value.segment(block * rule.block, rule.block).abs().maxCoeff()));
+                    expected,
+                    reference::amax_of(std::span(entry_.value).subspan(block * rule.block, rule.block))));
   }
 
   // Under the scale that the kernel stored.
@@ -122,22 +128,23 @@ class StoredEntryJudge {
   const EntryCache& cache_;
   EntryBytes bytes_;
   reference::Rounding to_bf16_;
-  ArrayXd low_;  // of each number, as it may be when it becomes a code
-  ArrayXd high_;
-  ArrayXd excess_;
+  std::vector<double> low_;  // of each number, as it may be when it becomes a code
+  std::vector<double> high_;
+  std::vector<double> excess_;
 };
 
 }  // namespace
 
-Verdict judge_distance(const BoundedEntry& entry, const ArrayXd& excess) {
-  const double distance = excess.max(0).matrix().norm();
+Verdict judge_distance(const BoundedEntry& entry, std::vector<double> excess) {
+  for (double& each : excess) each = std::max(each, 0.0);
+  const double distance = euclidean_norm(excess);
   if (distance <= entry.radius) return {.share = distance == 0 ? 0 : distance / entry.radius};
   const double root = std::sqrt(static_cast<double>(excess.size()));
   Verdict failure = Verdict::failure(
       FailureKind::wrong,
       fmt::format(
           "the RMS of the entry's errors is at least {:.3g}, expected at most {:.3g} for an RMS of {:.3g}",
-          distance / root, entry.radius / root, entry.value.matrix().norm() / root));
+          distance / root, entry.radius / root, euclidean_norm(entry.value) / root));
   failure.share = distance / entry.radius;
   return failure;
 }
@@ -145,13 +152,14 @@ Verdict judge_distance(const BoundedEntry& entry, const ArrayXd& excess) {
 Verdict judge_stored_entry(const BoundedEntry& entry, const EntryCache& cache, int64_t slot,
                            const reference::Rounding& to_bf16) {
   Verdict verdict = StoredEntryJudge(entry, cache, slot, to_bf16).judge();
-  const ArrayXd size = entry.value.abs();
-  if (verdict.failed() || (size > entry.bound).any() || size.maxCoeff() < reference::kTiniest ||
-      entry.value.matrix().norm() > entry.radius)
+  const double largest = reference::amax_of(entry.value);
+  const auto holds_zero = [](double value, double bound) { return std::abs(value) <= bound; };
+  if (verdict.failed() || largest < reference::kTiniest || euclidean_norm(entry.value) > entry.radius ||
+      !std::ranges::equal(entry.value, entry.bound, holds_zero))
     return verdict;
   return {.outcome = Outcome::weak,
           .detail = fmt::format("zeros would pass for the entry, whose largest number is {:.3g} ± {:.2g}",
-                                size.maxCoeff(), entry.bound.maxCoeff())};
+                                largest, std::ranges::max(entry.bound))};
 }
 
 }  // namespace attncheck

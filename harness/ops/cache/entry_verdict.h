@@ -7,7 +7,7 @@
 namespace attncheck {
 
 // `excess` is how far each of a kernel's numbers must have been from the entry's, before its last rounding.
-Verdict judge_distance(const reference::BoundedEntry& entry, const Eigen::ArrayXd& excess);
+Verdict judge_distance(const reference::BoundedEntry& entry, std::vector<double> excess);
 
 // By value: the scales and codes must lie between those of the bounds' ends. `cache` is compact. The kernel
 // may have rounded the entry to bf16 before it made the codes, or not.
