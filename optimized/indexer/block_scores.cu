@@ -172,7 +172,7 @@ class WarpScorer {
       const bool forced = column < job_.first_blocks || column >= valid - job_.local_blocks;
       const int64_t at = job_.scores.offset(rows_.first_token + job_.heads.quotient(row_of(n)),
                                             job_.heads.remainder(row_of(n)), column);
-      job_.scores.data.store(at, forced ? gpu::kInf : best);
+      job_.scores.data.store(at, forced ? float{gpu::kInf} : best);
     }
   }
 

@@ -26,12 +26,12 @@ _COMPRESSOR = {
     "supports": {
         **dict.fromkeys(["scores", "score_bias", "norm_weight"], True),
         "hadamard": False,
+        "omits": ["out"],
         "rope_dim": 64,
         "ratio": [4, 128],
         "bias_dtype": "f32",  # with two 16-bit types, the scores and the bias would be added in 16 bits
     },
     "arithmetic": {"activations": "f32"},
-    "omits": ["out"],
 }
 _ENTRIES = attncheck.contract(_COMPRESSOR, supports={"cache_format": "v4", "head_dim": 512})
 _INDEX_KEYS = attncheck.contract(
