@@ -1,5 +1,7 @@
 // Validation of the writes to V4's entries and to KV caches with scales or stripes, and their verdict on
 // models of right and faulty kernels.
+#include <rapidcheck.h>
+
 #include "core/cache/write_cache.h"
 #include "property_tests/support/first_failure.h"
 #include "reference/codes.h"
@@ -228,7 +230,7 @@ TEST(ScaledStores, EveryShrinkIsAValidCase) {
   for (const CaseSource& source :
        {kv_writes({"kv_format=token,q8_0,nvfp4"}), kv_writes({"stripes=shuffled"}), entry_writes("v4")}) {
     for (int64_t index = 0; index < 3; ++index) {
-      for (const AnySpec& smaller : source.draw(index).shrinks())
+      for (const AnySpec& smaller : source.draw(index).value().shrinks())
         EXPECT_NO_THROW(source.operation->validate(smaller.build(source.contract), source.contract));
     }
   }

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from attncheck._tensors import _INTEGER_NAMES, Bits, Tensor, _is_torch
 
-_CACHES = ("k_cache", "v_cache", "kv_cache", "cache")
+_CACHES = ("k_cache", "v_cache", "k_scale_cache", "v_scale_cache", "kv_cache", "cache")
 _READ_BY_TABLE = (
     "attention",
     "cascade_attention",
@@ -23,6 +23,7 @@ _READ_BY_TABLE = (
     "block_scores",
 )
 _CACHE_WRITES = ("write_kv_cache", "write_mla_cache", "write_index_cache")
+_TOKEN_AXES = {"HND": 2, "striped": 3, "shuffled": 3}  # of k_cache, by layout
 _SCALE_BYTES = 4  # for each key in the indexer's cache
 
 Indices = NDArray[np.int64]
@@ -105,7 +106,7 @@ class Snapshot:
             return int(shape[0] * shape[2])
         if self._caches == ["cache"]:
             return int(shape[1] if len(shape) == 3 else shape[1] // self._index_key_bytes())
-        return int(shape[2 if self.params.get("layout") == "HND" else 1])
+        return int(shape[_TOKEN_AXES.get(self.params.get("layout", "NHD"), 1)])
 
     def _indices(self, name: str) -> Indices:
         if name not in self.inputs:

@@ -221,6 +221,25 @@ def test_each_cache_of_sparse_mla_keeps_its_own_listed_pages():
     assert torch.equal(saved["kv_cache"], first[[5]]) and torch.equal(saved["extra_cache"], second[[2, 15]])
 
 
+@pytest.mark.parametrize("form", [{"kv_format": "token"}, {"layout": "shuffled"}])
+def test_a_write_to_a_cache_with_scales_or_stripes_keeps_its_page(form):
+    rows = np.ones((1, 1, 8), np.float16)
+    if "layout" in form:
+        caches = {name: np.zeros((9, 1, 1, 8, 8), np.float16) for name in ("k_cache", "v_cache")}
+    else:
+        caches = {name: np.zeros((9, 8, 1, 8), np.int8) for name in ("k_cache", "v_cache")}
+        caches |= {name: np.zeros((9, 8, 1), np.float32) for name in ("k_scale_cache", "v_scale_cache")}
+
+    def write(inputs, params, outputs):
+        for name, cache in attncheck.reference("write_kv_cache", inputs, params).items():
+            outputs[name][...] = cache
+
+    recorder = attncheck.record("write_kv_cache", only_failures=False)
+    recorder(write)({"k": rows, "v": rows, "slot_mapping": np.array([43]), **caches}, form, caches)
+    case = expect_right(recorder.paths[0])
+    assert all(len(case.inputs[name]) == 1 for name in caches) and case.inputs["slot_mapping"] == [3]
+
+
 @pytest.mark.parametrize("strays", [False, True])
 def test_a_cache_write_keeps_the_pages_that_it_should_not_have_changed(strays):
     def write(inputs, params, outputs):

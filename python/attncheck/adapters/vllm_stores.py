@@ -1,4 +1,4 @@
-"""vLLM's Triton writes to quantized and shuffled caches, from the installed package. Written for vLLM 0.33."""
+"""vLLM's Triton writes to quantized and shuffled caches. Written for vLLM 0.33."""
 
 from __future__ import annotations
 
