@@ -156,7 +156,7 @@ Launcher write_kv_cache_launcher() {
   return {"write_kv_cache",
           R"({"supports": {
     "head_dim": {"multiple_of": 8}, "head_dim_v": {"multiple_of": 8}, "reserved_slot": "any", "alignment": 8,
-    "kv_format": "any", "swizzle_v": "any", "stripes": "any"
+    "kv_format": "any", "token_dtype": "any", "scale_dtype": "any", "swizzle_v": "any", "cache_layout": "any"
   }})",
           run_kv};
 }

@@ -7,8 +7,10 @@ namespace attncheck::testing {
 namespace {
 
 CaseSource source_of_any_form(const std::string& op, const Names& settings) {
-  const char* forms = op == "write_kv_cache" ? R"("kv_format": "any", "swizzle_v": "any", "stripes": "any")"
-                                             : R"("cache_format": "any")";
+  const char* forms = op == "write_kv_cache"
+                          ? R"("kv_format": "any", "token_dtype": "any", "scale_dtype": "any",
+  "swizzle_v": "any", "cache_layout": "any")"
+                          : R"("cache_format": "any")";
   return source_of(op, settings, std::string(R"({"supports": {)") + forms + "}}");
 }
 
@@ -50,8 +52,8 @@ TEST(Laws, AV4EntryReadsBackAsWhatWasWritten) {
 
 TEST(Laws, ACacheWithScalesReadsBackAsWhatWasWritten) {
   KernelUnderTest writer("write_kv_cache");
-  const Names settings{"kv_format=token,token_i8,q8_0,q8_0_f32,nvfp4", "family=normal", "kv_scale=none",
-                       "tokens=5", "kv_heads=2"};
+  const Names settings{"kv_format=token,q8_0,nvfp4", "family=normal", "kv_scale=none", "tokens=5",
+                       "kv_heads=2"};
   for_cases(source_of_any_form("write_kv_cache", settings), 16, [&](const Case& c) {
     const Case written = after_write(writer, c);
     const auto a = WriteKvCacheArgs::read(written.inputs, written.params);
@@ -80,7 +82,7 @@ Tensor without_stripes(const Tensor& cache, bool keys) {
 
 TEST(Laws, AWriteToStripesIsThePlainWritePermuted) {
   KernelUnderTest writer("write_kv_cache");
-  const Names settings{"stripes=striped,shuffled", "tokens=7", "kv_heads=2"};
+  const Names settings{"cache_layout=striped,shuffled", "tokens=7", "kv_heads=2"};
   for_cases(source_of_any_form("write_kv_cache", settings), 10, [&](const Case& c) {
     Case plain = c;
     plain.params["layout"] = "NHD";

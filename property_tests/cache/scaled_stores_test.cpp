@@ -12,7 +12,8 @@ namespace {
 CaseSource kv_writes(Names settings) {
   settings.insert(settings.end(), {"tokens=6", "kv_heads=2", "head_dim=64", "head_dim_v=64", "page_size=16"});
   return source_of("write_kv_cache", settings,
-                   R"({"supports": {"kv_format": "any", "swizzle_v": "any", "stripes": "any"}})");
+                   R"({"supports": {"kv_format": "any", "token_dtype": "any", "scale_dtype": "any",
+  "swizzle_v": "any", "cache_layout": "any"}})");
 }
 
 CaseSource entry_writes(const std::string& format) {
@@ -89,7 +90,7 @@ KernelFn tampering(const std::function<void(const Call&, Tensors&)>& change) {
 }
 
 TEST(ScaledStores, DivisionsAndReciprocalsBothPass) {
-  const CaseSource source = kv_writes({"kv_format=token,token_i8,q8_0,q8_0_f32,nvfp4"});
+  const CaseSource source = kv_writes({"kv_format=token,q8_0,nvfp4"});
   EXPECT_EQ(complaint(source, ScaledWriter{}), "");
   const auto by_reciprocals = [](float amax, float top, float t) { return (1 / t) * (amax * (1 / top)); };
   EXPECT_EQ(complaint(source, ScaledWriter{.scale = by_reciprocals}), "");
@@ -101,17 +102,17 @@ TEST(ScaledStores, DivisionsAndReciprocalsBothPass) {
 
 TEST(ScaledStores, AHalfMayGoToEitherI8) {
   const auto to_even = [](double x) { return std::nearbyint(x); };
-  EXPECT_EQ(complaint(kv_writes({"kv_format=token_i8,q8_0", "family=ties"}),
-                      ScaledWriter{.before_rounding = to_even}),
+  EXPECT_EQ(complaint(kv_writes({"kv_format=q8_0", "family=ties"}), ScaledWriter{.before_rounding = to_even}),
             "");
 }
 
 TEST(ScaledStores, WrongCodesAreCaught) {
   const auto truncated = [](double x) { return std::trunc(x); };
   EXPECT_TRUE(mentions(
-      complaint(kv_writes({"kv_format=token_i8"}), ScaledWriter{.before_rounding = truncated}), ": code "));
+      complaint(kv_writes({"kv_format=token", "token_dtype=i8"}), ScaledWriter{.before_rounding = truncated}),
+      ": code "));
   const auto ties_away = [](double x) { return x * (1 + 0x1p-40); };
-  for (const char* format : {"kv_format=token", "kv_format=nvfp4"})
+  for (const char* format : {"token_dtype=e4m3fn", "kv_format=nvfp4"})
     EXPECT_TRUE(
         mentions(complaint(kv_writes({format}), ScaledWriter{.before_rounding = ties_away}), ": code "))
         << format;
@@ -131,7 +132,7 @@ TEST(ScaledStores, WrongScalesAreCaught) {
   EXPECT_TRUE(caught("kv_format=token",
                      [](float amax, float top, float) { return amax / (top == 224 ? 240 : top); }));
   EXPECT_TRUE(
-      caught("kv_format=token_i8", [](float amax, float top, float) { return std::max(amax / top, 2e-6F); }));
+      caught("kv_format=token", [](float amax, float top, float) { return std::max(amax / top, 2e-6F); }));
   EXPECT_TRUE(caught("kv_format=nvfp4", [](float amax, float top, float) { return amax / top; }));
   EXPECT_TRUE(caught("kv_format=nvfp4",
                      [](float amax, float top, float t) { return std::max(amax / (top * t), 0x1p-9F); }));
@@ -156,8 +157,8 @@ TEST(ScaledStores, AStrayWriteNamesItsSlot) {
                                std::to_string(last) + "), which no token"));
     });
   };
-  check(kv_writes({"stripes=striped"}), "k_cache");
-  check(kv_writes({"stripes=shuffled"}), "v_cache");
+  check(kv_writes({"cache_layout=striped"}), "k_cache");
+  check(kv_writes({"cache_layout=shuffled"}), "v_cache");
   check(kv_writes({"swizzle_v=true"}), "v_scale_cache");
   check(entry_writes("v4"), "kv_cache");
 }
@@ -217,7 +218,7 @@ TEST(ScaledStores, BadInputIsNamed) {
                       R"(kv_format "token" takes no k_scale)"));
   EXPECT_TRUE(refused(
       kv_writes({"kv_format=nvfp4"}), [](Case& c) { c.inputs.erase("v_scale_cache"); }, "v_scale_cache"));
-  EXPECT_TRUE(refused(kv_writes({"kv_format=q8_0", "dtype=f32", "padding=false"}),
+  EXPECT_TRUE(refused(kv_writes({"kv_format=q8_0", "scale_dtype=f16", "dtype=f32", "padding=false"}),
                       with_input("v", Tensor::full(DType::f32, {6, 2, 64}, 1e7)),
                       "must fit in the f16 of v_scale_cache"));
   EXPECT_TRUE(refused(entry_writes("v4"), with_input("kv_scale", one), "only an FP8 cache takes a kv_scale"));
@@ -227,8 +228,8 @@ TEST(ScaledStores, BadInputIsNamed) {
 }
 
 TEST(ScaledStores, EveryShrinkIsAValidCase) {
-  for (const CaseSource& source :
-       {kv_writes({"kv_format=token,q8_0,nvfp4"}), kv_writes({"stripes=shuffled"}), entry_writes("v4")}) {
+  for (const CaseSource& source : {kv_writes({"kv_format=token,q8_0,nvfp4"}),
+                                   kv_writes({"cache_layout=shuffled"}), entry_writes("v4")}) {
     for (int64_t index = 0; index < 3; ++index) {
       for (const AnySpec& smaller : source.draw(index).value().shrinks())
         EXPECT_NO_THROW(source.operation->validate(smaller.build(source.contract), source.contract));

@@ -164,7 +164,7 @@ Tensor stored_values(const CachePart& part, const SlotMapping& mapping) {
 TEST(Laws, WriteThenAttendIsRaggedAttentionOnTheStoredValues) {
   KernelUnderTest writer("write_kv_cache");
   KernelUnderTest attention("attention");
-  for_cases(writer.source({"dtype=bf16", "family=normal", "kv_format=plain", "stripes=none"}), 20,
+  for_cases(writer.source({"dtype=bf16", "family=normal", "kv_format=plain", "cache_layout=none"}), 20,
             [&](Case c) {
               const auto drawn = WriteKvCacheArgs::read(c.inputs, c.params);
               const Tensors table = as_one_request(c, drawn.k.cache.pages(), drawn.k.page_size());

@@ -1,98 +1,110 @@
 #include "harness/ops/cache/kv_form_spec.h"
 
+#include "harness/ops/attention/opt_in_forms.h"
+
 namespace attncheck {
 namespace {
 
-const Names kFormatSettingNames{"plain", "token", "token_i8", "q8_0", "q8_0_f32", "nvfp4"};
-const Names kStripesNames{"none", "striped", "shuffled"};
+const Names kKvFormSettings{"kv_format", "token_dtype", "scale_dtype", "swizzle_v", "cache_layout"};
+const Names kCacheLayoutNames{"none", "striped", "shuffled"};
 constexpr int64_t kSwizzledTokens = 4;
 
-KvFormSpec::Kind format_setting_of(const KvCache& cache) {
-  using enum KvFormSpec::Kind;
-  switch (cache.form.format) {
-    case KvFormat::token: return cache.codes.given.dtype == DType::i8 ? token_i8 : token;
-    case KvFormat::q8_0: return cache.scales->given.dtype == DType::f32 ? q8_0_f32 : q8_0;
-    case KvFormat::nvfp4: return nvfp4;
-    default: return plain;
+// The setting `name` chooses among the types if it applies. Otherwise there is only one.
+DType draw_type_if(bool applies, Draw& d, const char* name, const DTypes& types) {
+  if (!applies) {
+    leave_out_unless_pinned_on(d, name);
+    return types[0];
   }
-}
-
-KvFormSpec::Stripes stripes_of(const KvCache& cache) {
-  using enum KvFormSpec::Stripes;
-  if (!cache.form.has_stripes()) return none;
-  return cache.form.layout == KvLayout::striped ? striped : shuffled;
+  Draw::Weighted options;
+  for (const DType type : types) options.emplace_back(name_of(type), 1);
+  return dtype_named(d.choice(name, options));
 }
 
 }  // namespace
 
 SettingRows<KvFormSpec, KvCache> KvFormSpec::settings() {
   SettingRows<KvFormSpec, KvCache> rows;
-  rows.add(Setting::opt_in(Setting::choice("kv_format", kFormatSettingNames, "plain"), "plain"))
-      .member(&KvFormSpec::format)
-      .read(format_setting_of)
+  const auto add_choice = [&](const char* name, const Names& choices) {
+    return rows.add(Setting::opt_in(Setting::choice(name, choices, choices[0]), choices[0]));
+  };
+  add_choice("kv_format", kKvFormatNames).read([](const KvCache& c) { return c.form.format; }).shown();
+  add_choice("token_dtype", names_of(KvForm{KvFormat::token}.code_types())).read([](const KvCache& c) {
+    return c.form.format == KvFormat::token ? std::optional(c.codes.given.dtype) : std::nullopt;
+  });
+  add_choice("scale_dtype", names_of(KvForm{KvFormat::q8_0}.scale_types()))
+      .read([](const KvCache& c) {
+        return c.form.format == KvFormat::q8_0 ? std::optional(c.scales->given.dtype) : std::nullopt;
+      })
       .shown();
   rows.add(Setting::opt_in(Setting::flag("swizzle_v"), false))
-      .member(&KvFormSpec::swizzle_v)
-      .read([](const KvCache& cache) { return cache.form.swizzle_v; })
+      .read([](const KvCache& c) {
+        return c.form.format == KvFormat::nvfp4 ? std::optional(c.form.swizzle_v) : std::nullopt;
+      })
       .shown();
-  rows.add(Setting::opt_in(Setting::choice("stripes", kStripesNames, "none"), "none"))
-      .member(&KvFormSpec::stripes)
-      .read(stripes_of);
+  add_choice("cache_layout", kCacheLayoutNames).read([](const KvCache& c) {
+    return c.form.has_stripes() ? kKvLayoutNames[static_cast<size_t>(c.form.layout)] : kCacheLayoutNames[0];
+  });
   return rows;
 }
 
-KvFormSpec KvFormSpec::draw(Draw& d) {
+KvFormSpec KvFormSpec::draw(Draw& d, const DrawContext& context) {
   KvFormSpec s;
-  const Draw::Weighted formats{{"plain", 11}, {"token", 1},      {"token_i8", 1},
-                               {"q8_0", 0.7}, {"q8_0_f32", 0.3}, {"nvfp4", 1.5}};
-  s.format = enum_named<Kind>("kv_format", d.choice("kv_format", formats), kFormatSettingNames);
-  s.swizzle_v = d.flag_if(s.format == Kind::nvfp4, "swizzle_v", 0.5);
-  Draw::Weighted stripes{{"none", 9}};
-  if (s.format == Kind::plain) stripes.insert(stripes.end(), {{"striped", 1}, {"shuffled", 1}});
-  s.stripes = enum_named<Stripes>("stripes", d.choice("stripes", stripes), kStripesNames);
+  if (!allows_any_on(d, kKvFormSettings)) return s;
+  const bool kept_plain = is_kept_plain(d, context, kKvFormSettings);
+  const auto choose = [&](const char* name, bool is_possible, Draw::Weighted options) {
+    if (!is_possible || (kept_plain && d.allowed().allows(name, options[0].first))) options.resize(1);
+    return d.choice(name, options);
+  };
+  s.format = enum_named<KvFormat>(
+      "kv_format", choose("kv_format", true, {{"plain", 5}, {"token", 4}, {"q8_0", 2}, {"nvfp4", 3}}),
+      kKvFormatNames);
+  if (s.has_scales()) {
+    const KvForm form{s.format};
+    s.code_type = draw_type_if(s.format == KvFormat::token, d, "token_dtype", form.code_types());
+    s.scale_type = draw_type_if(s.format == KvFormat::q8_0, d, "scale_dtype", form.scale_types());
+  } else {
+    for (const char* name : {"token_dtype", "scale_dtype"}) leave_out_unless_pinned_on(d, name);
+  }
+  if (s.format == KvFormat::nvfp4) {
+    s.swizzle_v = d.flag("swizzle_v", 0.5);
+  } else {
+    leave_out_unless_pinned_on(d, "swizzle_v");
+  }
+  s.cache_layout = enum_named<CacheLayout>(
+      "cache_layout", choose("cache_layout", !s.has_scales(), {{"none", 1}, {"striped", 3}, {"shuffled", 3}}),
+      kCacheLayoutNames);
   return s;
 }
 
 std::vector<KvFormSpec> KvFormSpec::shrinks() const {
   Shrinks<KvFormSpec> shrinks(*this);
   shrinks.change([](KvFormSpec& s) { s = {}; });
-  if (format == Kind::nvfp4) shrinks.set(&KvFormSpec::swizzle_v, false);
+  shrinks.set(&KvFormSpec::swizzle_v, false);
   return shrinks.take();
 }
 
 KvForm KvFormSpec::form(bool heads_first) const {
-  constexpr std::array kFormats{KvFormat::plain, KvFormat::token, KvFormat::token,
-                                KvFormat::q8_0,  KvFormat::q8_0,  KvFormat::nvfp4};
   const std::array layouts{heads_first ? KvLayout::hnd : KvLayout::nhd, KvLayout::striped,
                            KvLayout::shuffled};
-  return {kFormats.at(static_cast<size_t>(format)), layouts.at(static_cast<size_t>(stripes)), swizzle_v};
+  return {format, layouts.at(static_cast<size_t>(cache_layout)), swizzle_v};
 }
 
 Params KvFormSpec::params(bool heads_first, const Contract& contract) const {
   const KvForm made = form(heads_first);
   Params all{{"layout", kKvLayoutNames[static_cast<size_t>(made.layout)]}};
   if (made.has_scales()) all["kv_format"] = kKvFormatNames[static_cast<size_t>(made.format)];
-  if (swizzle_v || (format == Kind::nvfp4 && contract.supports.allows_on("swizzle_v")))
+  if (swizzle_v || (format == KvFormat::nvfp4 && contract.supports.allows_on("swizzle_v")))
     all["swizzle_v"] = swizzle_v;
   return all;
 }
 
-std::optional<DType> KvFormSpec::code_type() const {
-  if (format == Kind::plain || format == Kind::token) return std::nullopt;
-  return format == Kind::nvfp4 ? DType::u8 : DType::i8;
-}
-
-DType KvFormSpec::scale_type() const {
-  return format == Kind::q8_0_f32 ? DType::f32 : form(false).scale_types().front();
-}
-
 int64_t KvFormSpec::page_unit(DType codes) const {
-  if (stripes == Stripes::shuffled) return stripe_of(codes);
+  if (cache_layout == CacheLayout::shuffled) return stripe_of(codes);
   return swizzle_v ? kSwizzledTokens : 1;
 }
 
 int64_t KvFormSpec::head_unit(KvPart part, DType codes) const {
-  if (stripes != Stripes::none) return part == KvPart::keys ? stripe_of(codes) : 1;
+  if (has_stripes()) return part == KvPart::keys ? stripe_of(codes) : 1;
   return form(false).block(1) * (swizzle_v && part == KvPart::values ? kSwizzledTokens : 1);
 }
 

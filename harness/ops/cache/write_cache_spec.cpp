@@ -65,7 +65,7 @@ SettingRows<KvCacheSpec, WriteKvCacheArgs> KvCacheSpec::settings() {
   rows.add_part(BlockValues::settings(false), &S::values, [](const A& a) { return a.k.rows; });
   rows.add_part(SlotSpec::settings(), &S::slots, [](const A& a) { return slots_of(a); });
   rows.add(Setting::choice("kv_dtype", names_of(kInputTypes))).read([](const A& a) {
-    return is_real(a.k.code_type()) ? std::optional(a.k.code_type()) : std::nullopt;
+    return a.form().has_scales() ? std::nullopt : std::optional(a.k.code_type());
   });
   rows.add(Setting::choice("kv_scale", kKvScaleNames, "none"))
       .member(&S::scale)
@@ -98,20 +98,17 @@ SettingRows<KvCacheSpec, WriteKvCacheArgs> KvCacheSpec::settings() {
 }
 
 KvCacheSpec KvCacheSpec::draw(Draw& d, const DrawContext& context) {
-  using Kind = KvFormSpec::Kind;
   KvCacheSpec s;
-  s.form = KvFormSpec::draw(d);
+  s.form = KvFormSpec::draw(d, context);
   s.values = BlockValues::draw(d, false);
-  if (s.form.format == Kind::plain) {
-    s.fp8 = draw_cache_type(d, s.values.dtype, 0);
-  } else if (s.form.format == Kind::token) {
-    s.fp8 = dtype_named(d.choice("kv_dtype", {{"e4m3fn", 1}, {"e4m3fnuz", 1}}));
-  } else {
+  if (s.form.has_scales()) {
     d.leave_out("kv_dtype");
+  } else {
+    s.fp8 = draw_cache_type(d, s.values.dtype, 0);
   }
   settings_of<KvCacheSpec>().draw(s, d, context);
-  if (s.form.stripes != KvFormSpec::Stripes::none) d.leave_out("layout");
-  const bool takes_scale = s.form.format == Kind::nvfp4 || (s.fp8 && s.form.format == Kind::plain);
+  if (s.form.has_stripes()) d.leave_out("layout");
+  const bool takes_scale = s.fp8 || s.form.format == KvFormat::nvfp4;
   Draw::Weighted scales{{"none", 1}};
   if (takes_scale) scales.emplace_back("tensor", 2);
   if (takes_scale && s.kv_heads > 1) scales.emplace_back("head", 4);
@@ -141,8 +138,7 @@ void KvCacheSpec::draw_head_dims(Draw& d) {
 bool KvCacheSpec::fits_form() const {
   return slots.page_size % form.page_unit(code_type()) == 0 &&
          head_dim % form.head_unit(KvPart::keys, code_type()) == 0 &&
-         head_dim_v % form.head_unit(KvPart::values, code_type()) == 0 &&
-         (fp8 || form.format != KvFormSpec::Kind::token);
+         head_dim_v % form.head_unit(KvPart::values, code_type()) == 0;
 }
 
 std::vector<KvCacheSpec> KvCacheSpec::shrinks() const {
@@ -185,7 +181,7 @@ void KvCacheSpec::add_part(Case& c, KvPart part, const Contract& contract) const
     slots.fill_cache(c.inputs[cache] = Tensor::zeros(type, shape), placement.poison_for(cache, contract));
   };
   add_cache(name + "_cache", code_type(), stored.cache_shape(part, code_type(), sizes));
-  if (stored.has_scales()) add_cache(name + "_scale_cache", form.scale_type(), stored.scale_shape(sizes));
+  if (stored.has_scales()) add_cache(name + "_scale_cache", form.scale_type, stored.scale_shape(sizes));
 
   const bool scaled = (fp8 || stored.format == KvFormat::nvfp4) && scale != Scale::none;
   const Tensor scales = given_scales(values, scale == Scale::head ? kv_heads : 1, random("scale"));
@@ -195,7 +191,7 @@ void KvCacheSpec::add_part(Case& c, KvPart part, const Contract& contract) const
     const KeyedRandom own = random[token][head];
     if (!stored.has_scales()) return values.fill(row, code_type(), given, own);
     const BlockScaling rule =
-        scaling_of(stored.format, code_type(), form.scale_type(), static_cast<float>(given));
+        scaling_of(stored.format, code_type(), form.scale_type, static_cast<float>(given));
     fill_blocks(row, with_scale_edges(values, own("family")), rule, own);
   };
   c.inputs[name] = slots.rows(values.dtype, {kv_heads, sizes[3]}, placement.poison_for(name, contract), fill);

@@ -21,7 +21,7 @@ struct KvCacheSpec {
   int64_t kv_heads = 1;
   int64_t head_dim = 8;
   int64_t head_dim_v = 8;
-  std::optional<DType> fp8;  // the cache's type, if it is not the input's and the form does not say
+  std::optional<DType> fp8;  // a plain cache's type, if it is not the input's
   Scale scale = Scale::none;
   Layout layout = Layout::tokens_first;
   KvFormSpec form;
@@ -37,7 +37,7 @@ struct KvCacheSpec {
   Case build(const Contract& contract) const;
 
  private:
-  DType code_type() const { return form.code_type().value_or(fp8.value_or(values.dtype)); }
+  DType code_type() const { return form.has_scales() ? form.code_type : fp8.value_or(values.dtype); }
   void draw_head_dims(Draw& draw);
   bool fits_form() const;
   void add_part(Case& c, KvPart part, const Contract& contract) const;

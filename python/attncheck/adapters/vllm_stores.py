@@ -15,7 +15,7 @@ from attncheck.adapters._shared import Params, Tensors, caches_of
 
 __all__ = ["insert_entries", "reshape_and_cache_per_token", "reshape_and_cache_shuffled"]
 
-_PER_TOKEN = {"supports": {"kv_format": ["token", "token_i8"], "kv_dtype": "e4m3fn"}}
+_PER_TOKEN = {"supports": {"kv_format": "token", "token_dtype": ["i8", "e4m3fn"]}}
 
 
 @attncheck.kernel("write_kv_cache", contract=_PER_TOKEN, framework="torch", device="cuda")
@@ -61,7 +61,7 @@ def insert_entries(inputs: Tensors, params: Params, outputs: Tensors) -> None:
 
 _SHUFFLED = {
     "supports": {
-        "stripes": "shuffled",
+        "cache_layout": "shuffled",
         "kv_dtype": ["f32", "f16", "bf16", "e4m3fn"],
         "kv_scale": ["none", "tensor"],
         "head_dim": [16, 32, 64, 128, 256],  # a Triton range is a power of two
