@@ -47,6 +47,11 @@ TEST(CompressKv, OnlyClosingTokensSlotsCount) {
             -1);
 }
 
+TEST(CompressKv, AKernelWithoutOutNeedsACache) {
+  const Contract fused = operation_named("compress_kv").contract(R"({"supports": {"omits": ["out"]}})");
+  EXPECT_FALSE(CaseCheck(overlapping_groups(), fused).first_call().has_value());
+}
+
 TEST(CompressKv, BadInputIsNamed) {
   const auto refuses = [](const Tensors& inputs, const Params& params, const std::string& text) {
     Case c = overlapping_groups();
@@ -170,8 +175,9 @@ TEST(CompressVerdict, PassesAKernelThatRoundsAfterEveryStep) {
 }
 
 TEST(CompressVerdict, FailsThoseRoundingsUnderFp32Activations) {
-  const CaseSource source = source_of("compress_kv", {"norm_weight=true", "head_dim=128", "ratio=4", "lq=4"},
-                                      R"({"arithmetic": {"activations": "f32"}})");
+  const CaseSource source =
+      source_of("compress_kv", {"norm_weight=true", "head_dim=128", "ratio=4", "lq=4", "family=normal"},
+                R"({"arithmetic": {"activations": "f32"}})");
   for_cases(source, 5, [&](const Case& c) {
     EXPECT_TRUE(
         CaseCheck(c, source.contract).judge(RoundingCompressor(c, CompressSlip::none).outputs()).failed());

@@ -60,8 +60,13 @@ struct CompressKvOp {
       if (a.cache->format == "v4") info.whole_pages = {"cache"};
     }
     info.far = {info.caches, rows};
-    if (!a.cache || !contains(contract.omits, "out")) info.far.push_back({"out"});
+    if (!contains(contract.omits, "out")) info.far.push_back({"out"});
     return info;
+  }
+
+  static std::string unsupported(const Args& a, const Contract& contract) {
+    return !a.cache && contains(contract.omits, "out") ? "the contract omits out, and the case has no cache"
+                                                       : "";
   }
 
   static constexpr auto solve = reference::compress_kv;
