@@ -132,7 +132,7 @@ TEST(OptInVerdict, TheCheapAllowanceNeverExceedsTheBound) {
   }
 }
 
-struct Slip {
+struct Misstep {
   Names settings;
   std::function<void(Case&)> misread;
   std::string words;  // of the diagnosis
@@ -144,7 +144,7 @@ std::function<void(Case&)> changing(const std::string& name,
 }
 
 TEST(OptInVerdict, SlipsFailAndAreNamed) {
-  const std::vector<Slip> slips{
+  const std::vector<Misstep> slips{
       {{"kv_format=nvfp4"},
        changing("v_cache",
                 [](double x, int64_t /*i*/) { return std::floor(x / 16) + 16 * std::fmod(x, 16); }),
@@ -165,7 +165,7 @@ TEST(OptInVerdict, SlipsFailAndAreNamed) {
        "every KV head gets the first one's list"}};
   const Names plain{"kv_format=plain", "cache_layout=none", "fp8_out=none",
                     "chosen=false",    "chunk=0",           "spans=false"};
-  for (const Slip& slip : slips) {
+  for (const Misstep& slip : slips) {
     Names settings = slip.settings;
     for (const std::string& off : plain) {
       const std::string name = off.substr(0, off.find('='));
