@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -36,8 +37,6 @@ class _Stop:
 
     def residual(self, ratio: float = 1) -> Any:
         p = self.inputs["target_probs"][self.length].astype(float)
-        if "draft_probs" not in self.inputs:
-            return np.where(np.arange(self.vocab) == self.inputs["draft_tokens"][self.length], 0, p)
         return np.maximum(ratio * p - self.inputs["draft_probs"][self.length], 0)
 
 
@@ -81,15 +80,25 @@ def _accepts_on_zero(stop: _Stop) -> bool:
     return bool(((stop.of_accepted("target_probs") == 0) & (stop.inputs["coins"][: stop.length] == 0)).any())
 
 
-def _empty_residual_gives_first_token(stop: _Stop) -> bool:
-    return stop.is_rejection and stop.token == 0 and not stop.residual().any()
-
-
-def _empty_residual_gives_last_token(stop: _Stop) -> bool:
+def _block_weights(stop: _Stop) -> Any:
+    if not stop.is_rejection:
+        return stop.inputs["target_probs"][stop.length].astype(float)
     ratio = 1.0
     for p, q in zip(stop.of_accepted("target_probs"), stop.of_accepted("draft_probs"), strict=True):
         ratio = min(ratio * float(p) / float(q), 1) if q > 0 else 0
-    return stop.is_rejection and stop.token == stop.vocab - 1 and not stop.residual(ratio).any()
+    return stop.residual(ratio)
+
+
+def _empty_residual_gives_last_token(stop: _Stop) -> bool:
+    return stop.token == stop.vocab - 1 and not _block_weights(stop).any()
+
+
+def _sum_rises_at_no_weight(stop: _Stop) -> bool:
+    """The token has no weight, and its running sum is within rounding of the mark."""
+    weights = _block_weights(stop)
+    if stop.token >= stop.vocab - 1 or weights[stop.token] > 0 or not weights.any():
+        return False
+    return bool(abs(weights[: stop.token].sum() / weights.sum() - stop.inputs["final_coins"]) < 2**-20)
 
 
 def _misses_the_mark(stop: _Stop) -> bool:
@@ -100,17 +109,28 @@ def _leaves_the_vocabulary(stop: _Stop) -> bool:
     return bool(stop.inputs["final_coins"] > _NEARLY_ONE and stop.token >= stop.vocab)
 
 
+def _reads_count_after_increment(failed: Failed) -> bool:
+    """A later warp finds the count that thread 0 has raised, and so looks one row past the last request's."""
+    found = re.search(
+        r"_insert_resampled_kernel, block \((\d+),0,0\), thread (\d+) .* "
+        r"reads 4 bytes at byte (\d+) of expanded_idx_mapping_ptr, which has \3$",
+        failed.detail,
+    )
+    last_request = len(failed.case.inputs["draft_tokens"]) - 1
+    return found is not None and int(found[1]) == last_request and int(found[2]) >= 32
+
+
 _OLDER = _bugs(
     {
         "a draft of -1 is resampled from the residual": _subtracts_q_at_cut,
         "a coin of 0 accepts an impossible draft": _accepts_on_zero,
-        "an empty residual gives token 0": _empty_residual_gives_first_token,
     }
 )
 _BLOCK = _bugs(
     {
         "an empty residual gives the last token": _empty_residual_gives_last_token,
         "no token passes the mark": _misses_the_mark,
+        "a token of no weight passes the mark": _sum_rises_at_no_weight,
         "a lane past the vocabulary passes the mark": _leaves_the_vocabulary,
     }
 )
@@ -120,7 +140,10 @@ _SGLANG_BLOCK = "engine_check.sglang_kernels:block_sampling"
 CHECKS = {
     "vllm_older_sampler": Check(f"{_VLLM}:older_sampler", 200, _OLDER, settings={"vocab": 1000}),
     "vllm_block": Check(
-        f"{_VLLM}:default_sampler", 8, settings={"rule": "block", "vocab": 5, "steps": 3, "batch": 1024}
+        f"{_VLLM}:default_sampler",
+        8,
+        {"a warp reads the count that another has raised": _reads_count_after_increment},
+        settings={"rule": "block", "draft_probs": "true", "vocab": 5, "steps": 3, "batch": 1024},
     ),
     "vllm_min_p": Check(f"{_VLLM}:apply_min_p", 100),
     "sglang_block": Check(
