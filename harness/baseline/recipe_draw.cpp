@@ -65,10 +65,18 @@ Json numbers_like(std::vector<double> sample) {
   return json;
 }
 
+// A finite bias that hides its key says nothing of the others' size, and one as large may overflow a logit.
+Json biases_like(std::vector<double> sample) {
+  constexpr double kHiding = -1000;
+  std::ranges::replace_if(sample, [](double bias) { return bias <= kHiding; }, -kInfinity);
+  return numbers_like(std::move(sample));
+}
+
 Json filling_like(const Tensor& tensor, int64_t offset, const RowField& field) {
   Json json = {{"dtype", name_of(field.dtype)}, {"count", field.count}};
   switch (field.holds) {
     case RowField::Holds::numbers: json.update(numbers_like(sample_of(tensor, offset, field))); break;
+    case RowField::Holds::biases: json.update(biases_like(sample_of(tensor, offset, field))); break;
     case RowField::Holds::factors:
       json.update(factors_like(sample_of(tensor, offset, field), field.dtype));
       break;
@@ -102,7 +110,9 @@ std::optional<Json> input_json(const Case& c, const std::string& name, const Cas
     json["shuffle"] = renumber_pages(tensor);
   }
   const std::vector<RowField> fields = tensor.numel() == 0 ? std::vector<RowField>() : fields_of(c, name);
-  const bool must_fill = is_paged && !fields.empty() && contains(info.row_tensors, name);
+  // Once the pages are shuffled, a kernel would read their poison.
+  const bool must_fill =
+      is_paged && !fields.empty() && (contains(info.row_tensors, name) || name.ends_with("_scale_cache"));
   const size_t most = fields.empty() ? kRecipeText : must_fill ? 0 : kShortText;
   if (const auto text = element_text(tensor, most)) {
     json["elements"] = *text;

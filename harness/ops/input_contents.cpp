@@ -54,6 +54,7 @@ std::vector<RowField> fields_of(const Case& c, const std::string& input) {
   if (tensor.dtype == DType::u8 && c.op == "index_logits")
     return whole_row(input.ends_with("scale") ? Holds::factors : Holds::any_bits);
   if (!is_real(tensor.dtype)) return {};
+  if (input == "bias" && c.op == "attention") return whole_row(Holds::biases);
   if (input.ends_with("_probs")) return whole_row(Holds::probabilities);
   const bool holds_factors = input.ends_with("scale") || input.ends_with("coins") ||
                              contains({"alibi_slopes", "temperature", "top_p", "min_p", "noise"}, input);

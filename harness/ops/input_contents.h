@@ -10,7 +10,7 @@ namespace attncheck {
 
 // Some elements of each row. A row of a packed cache has several fields.
 struct RowField {
-  enum class Holds : uint8_t { numbers, factors, probabilities, any_bits };
+  enum class Holds : uint8_t { numbers, factors, probabilities, any_bits, biases };
 
   Holds holds = Holds::numbers;
   DType dtype = DType::f32;

@@ -7,6 +7,7 @@
 
 #include "core/attention/request.h"
 #include "core/microscaling.h"
+#include "harness/baseline/recipe.h"
 #include "harness/ops/attention/attention.h"
 #include "harness/ops/non_finite.h"
 
@@ -334,6 +335,23 @@ TEST(OptInForms, PoisonInUnseenKeysIsReplacedForAContractThatTakesNone) {
       c.placement.clear();
       EXPECT_NO_THROW(CaseCheck(c, clean));  // though every key is now seen
     });
+  }
+}
+
+// A baseline refills a case's numbers, and shuffles its pages. A right kernel must not overflow on them.
+TEST(OptInForms, ABaselineHoldsNoPoisonedScaleAndNoHugeBias) {
+  for (const auto& [form, name] : {std::pair{"kv_format=token", "v_scale_cache"}, {"bias=bf16", "bias"}}) {
+    const CaseSource source =
+        source_of_forms({form, "poison=huge", "batch=2", "lq=12", "lk=40", "kv_heads=1", "page_size=16"});
+    for (int64_t index = 0; index < 12; ++index) {
+      const std::optional<Json> recipe = baseline::draw_recipe(source, index);
+      ASSERT_TRUE(recipe.has_value()) << form;
+      const Tensor input = baseline::case_from_recipe("attention", *recipe).inputs.at(name);
+      const Tensor flat = input.reshaped({input.numel()});
+      const bool is_refilled = recipe->at("inputs").at(name).contains("fill");
+      EXPECT_TRUE(is_refilled || input.rank() == 2);  // a short bias is stored as it is
+      for (int64_t n = 0; is_refilled && n < flat.numel(); ++n) ASSERT_LT(flat.real(n), 100) << form;
+    }
   }
 }
 
