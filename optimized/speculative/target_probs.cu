@@ -40,16 +40,19 @@ class Weights {
     return score < least ? 0 : weight;
   }
 
+  // Drops the scores whose weight is under `share` of the largest. Halving may have rounded a subnormal
+  // maximum up, which must not drop it.
+  GPU_DEVICE void keep_share(float share) {
+    if (share == 0) return;
+    const float half_gap = gpu::min(gpu::log2(share), 0.0F) / rate_ / boost_;
+    least = gpu::max(least, 2 * (half_most_ + half_gap) - FLT_MIN);
+  }
+
  private:
   float half_most_;
   float boost_;
   float rate_;
 };
-
-// The score whose weight is `share` of the largest. It is halved on the way, so that it stays finite.
-GPU_DEVICE float score_at_share(float most, float temperature, float share) {
-  return gpu::min(2 * (most / 2 + temperature / 2 * (gpu::min(gpu::log2(share), 0.0F) * kLn2)), most);
-}
 
 // A sum to reach, in whole units. A token counts for weight * per_weight + per_token, rounded down.
 struct Cut {
@@ -90,10 +93,10 @@ struct TargetProbs {
     const bool greedy = temperature(row.request) == 0;
     const int k = wanted_top_k(row.request);
     const float p = top_p.present ? top_p(row.request) : 1;
-    const float share = min_p.present ? min_p(row.request) : 0;
 
     Top top;
-    if (!greedy && (k > 0 || p < 1 || share > 0)) top.aim(row, k > 0 ? k : Top::kCapacity / 3);
+    if (!greedy && (k > 0 || p < 1 || wanted_min_p(row.request) > 0))
+      top.aim(row, k > 0 ? k : Top::kCapacity / 3);
     const Argmax best = survey(row, top);
     if (greedy) {
       clear(out);
@@ -106,9 +109,7 @@ struct TargetProbs {
     float total = 0;
     for (bool by_count = k > 0, by_mass = p < 1;; by_count = false) {
       if (!by_count) {
-        if (!by_mass && share > 0)
-          weights.least =
-              gpu::max(weights.least, score_at_share(best.score, temperature(row.request), share));
+        if (!by_mass) weights.keep_share(wanted_min_p(row.request));
         total = total_of(row, top, weights);
         if (!by_mass) break;
         by_mass = false;
@@ -125,6 +126,9 @@ struct TargetProbs {
     const int k = top_k(request);
     return k > 0 && k < scores.vocab ? k : 0;
   }
+
+  // It is read where it is needed, since a block of 512 has no register to spare.
+  GPU_DEVICE float wanted_min_p(int request) const { return min_p.present ? min_p(request) : 0; }
 
   // Finds the maximum, and fills the shortlist if it is open.
   static GPU_DEVICE Argmax survey(const ScoreRow& row, Top& top) {
