@@ -22,7 +22,7 @@ std::string compression_summary(const CompressKvArgs& a) {
 // [T,bytes]: what each closing token's slot holds, and zeros for the other tokens.
 Tensor entries_by_token(const CompressKvArgs& a, const Tensor& written) {
   const EntryCache cache = a.cache->in(written.compact());
-  const Tensor entries = Tensor::zeros(DType::u8, {a.tokens(), cache.defined_bytes()});
+  Tensor entries = Tensor::zeros(DType::u8, {a.tokens(), cache.defined_bytes()});
   for (const auto [token, slot] : a.closing_slots().stores()) {
     std::byte* to = entries.at(token);
     for (const std::span<std::byte> part : cache.at(slot).defined()) to = std::ranges::copy(part, to).out;

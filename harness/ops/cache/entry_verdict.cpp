@@ -98,7 +98,7 @@ class StoredEntryJudge {
     const double least = type.rounded((low_[i] - error * std::abs(low_[i])) / scale);
     const double most = type.rounded((high_[i] + error * std::abs(high_[i])) / scale);
     const double code = type.decode(type.at(bytes_.codes.data(), i));
-    if (!(code >= least && code <= most)) {
+    if (std::isnan(code) || code < least || code > most) {
       return Verdict::failure(
           kind_of_wrong_number(code),
           fmt::format(
