@@ -71,9 +71,10 @@ SettingRows<IndexLogitsSpec, IndexLogitsArgs> IndexLogitsSpec::settings() {
   rows.add(Setting::opt_in(Setting::integer("ratio", 1, kMostRatio, 1), int64_t{1}))
       .read([](const A& a) { return a.paged ? a.paged->ratio : 1; })
       .shown();
-  rows.add(Setting::opt_in(Setting::choice("weights_dtype", kWeightsNames, "f32"), "f32"))
+  rows.add(Setting::opt_in(Setting::choice("weights_dtype", kWeightsNames), "f32"))
       .member(&S::weights_dtype)
       .read([](const A& a) { return a.has_weights ? name_of(a.weights.dtype) : std::string("none"); })
+      .shrinks_to("f32")
       .shown();
   rows.add(Setting::opt_in(Setting::choice("out_dtype", {"f32", "bf16"}, "f32"), "f32"))
       .member(&S::out_dtype)
