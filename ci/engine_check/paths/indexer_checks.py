@@ -1,0 +1,47 @@
+"""What ci/engines runs of the newer indexers, and the bugs that it knows there."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from engine_check.check import Check, Failed
+
+_VLLM = "engine_check.paths.indexer_kernels"
+_SGLANG = "engine_check.paths.sglang_indexer_kernels"
+
+
+def _mxfp4_log2_rounds_down(failed: Failed) -> bool:
+    """A scale is half the right one, and only where amax / 6 lies just above a power of two."""
+    if failed.kind != "wrong":
+        return False
+    x = failed.case.inputs["x"].astype(np.float64)
+    amax = np.abs(x.reshape(len(x), -1, 32)).max(2)
+    excess = amax / 6 / np.exp2(failed.case.actual["scales"] - 127.0) - 1
+    return failed.is_wrong_only_in(((excess > 0) & (excess < 2**-18)).any(1))
+
+
+CHECKS = {
+    "vllm_qsa_logits": Check(
+        f"{_VLLM}:qsa_logits",
+        18,
+        settings={"dtype": "bf16", "heads": 4, "head_dim": 128, "page_size": 16, "ratio": 4},
+    ),
+    "vllm_qsa_expand": Check(f"{_VLLM}:qsa_expand", 40, settings={"k": 512, "expand": 4}),
+    "vllm_quantize_mxfp4": Check(
+        f"{_VLLM}:quantize_mxfp4",
+        50,
+        {"log2 rounds an MXFP4 scale down": _mxfp4_log2_rounds_down},
+        "sm_89",
+        {"blocks": 8},
+    ),
+    "vllm_shuffled_index_cache": Check(
+        f"{_VLLM}:write_shuffled_cache",
+        50,
+        {},
+        "sm_89",
+        {"format": "e4m3fn", "head_dim": 128, "page_size": 64},
+    ),
+    "sglang_fp4_logits": Check(
+        f"{_SGLANG}:fp4_logits", 18, settings={"heads": 32, "page_size": 64, "ratio": "1,2"}
+    ),
+}
