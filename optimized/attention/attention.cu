@@ -6,6 +6,8 @@
 #include <type_traits>
 
 #include "optimized/attention/decode.h"
+#include "optimized/attention/fp8_output.h"
+#include "optimized/attention/general/general_attention.h"
 #include "optimized/attention/prefill.h"
 #include "optimized/common/contract.h"
 #include "optimized/gpu/launch.h"
@@ -13,16 +15,10 @@
 namespace attncheck::optimized {
 namespace {
 
-constexpr int kMostWidth = 256;
 constexpr int kMostSplits = 64;
 constexpr int kWorthSplitting = 256;  // keys: below this, a split's fixed costs outweigh its work
 
 int narrow(int64_t value) { return static_cast<int>(value); }
-
-// The most keys that a request could have, from the shapes alone.
-int64_t key_capacity(const Paging& paging) {
-  return paging.form == KeyForm::ragged ? paging.pages : paging.table.shape.back() * paging.page_size;
-}
 
 // Blocks run in waves of `wave_blocks`. Returns the fewest splits whose waves are 85% full.
 int64_t splits_to_fill(int64_t wave_blocks, int64_t blocks) {
@@ -46,29 +42,18 @@ struct DecodeShape {
                  grid_splits) {}
 };
 
-// Calls `action` with a value of the operands' type and the padded head size. FP8 queries are widened to
-// bf16, like the keys that go with them.
+// Calls `action` with a value of the operands' type and the padded head size.
 template <class Action>
 void with_instance(const AttentionArgs& args, Action action) {
-  const int64_t width = std::max(args.head_dim(), args.head_dim_v());
-  if (args.q.dtype == DType::f32) throw gpu::Unsupported("q must be 16-bit or FP8");
-  if (width > kMostWidth || args.head_dim() % kChunk != 0 || args.head_dim_v() % kChunk != 0) {
-    throw gpu::Unsupported("head sizes must be multiples of 8, up to 256");
-  }
-  const auto with_type = [&](auto type) {
-    if (width <= 64) {
+  with_operand_type(args, [&](auto type) {
+    if (widest_head(args) <= 64) {
       action(type, std::integral_constant<int, 64>());
-    } else if (width <= 128) {
+    } else if (widest_head(args) <= 128) {
       action(type, std::integral_constant<int, 128>());
     } else {
       action(type, std::integral_constant<int, kMostWidth>());
     }
-  };
-  if (args.q.dtype == DType::f16) {
-    with_type(gpu::F16{});
-  } else {
-    with_type(gpu::BF16{});
-  }
+  });
 }
 
 void launch_prefill(const AttentionArgs& args, const Batch& batch, int least_queries, int parts,
@@ -81,14 +66,36 @@ void launch_prefill(const AttentionArgs& args, const Batch& batch, int least_que
   });
 }
 
+// What an FP8 output is encoded from.
+std::optional<Tensor> unrounded_output(const AttentionArgs& args, Workspace& workspace) {
+  if (!is_fp8(args.out_dtype)) return std::nullopt;
+  return workspace.take("the fp32 output", DType::f32, {args.tokens(), args.heads(), args.head_dim_v()});
+}
+
 void run_attention(const Call& call) {
   const auto args = AttentionArgs::read(call.inputs, call.params);
-  if (args.batch() > 0 && args.tokens() > 0)
-    launch_attention(args, output_states(call), Workspace(call), call);
+  if (args.batch() == 0 || args.tokens() == 0) return;
+  Workspace workspace(call);
+  const std::optional<Tensor> unrounded = unrounded_output(args, workspace);
+  const States output{Rows(unrounded ? *unrounded : call.outputs.at("out")), output_lse(call)};
+  if (needs_general_kernel(args)) {
+    launch_general_attention(args, output, workspace, call);
+  } else {
+    launch_attention(args, output, workspace, call);
+  }
+  if (!unrounded) return;
+  gpu::launch(EncodeOutput{output.out, ByteRows(call.outputs.at("out")), Indices(args.cu_seqlens_q),
+                           Reals(args.out_scale), Fp8Encoder(args.out_dtype), narrow(args.batch()),
+                           narrow(args.heads())},
+              {args.tokens()}, call.stream);
 }
 
 int64_t attention_workspace_bytes(const Call& call) {
-  return attention_workspace_bytes(AttentionArgs::read(call.inputs, call.params), *call.setup, {});
+  const auto args = AttentionArgs::read(call.inputs, call.params);
+  Workspace sizes;
+  unrounded_output(args, sizes);
+  return needs_general_kernel(args) ? general_workspace_bytes(args, *call.setup, sizes)
+                                    : attention_workspace_bytes(args, *call.setup, sizes);
 }
 
 }  // namespace
@@ -143,7 +150,8 @@ void launch_attention_parts(const AttentionArgs& args, const States& output, int
 Launcher attention_launcher() {
   return {"attention",
           merge_contracts({kAttentionKernelsContract, LogitTransforms::kContract,
-                           R"({"supports": {"wide_descale": "any", "mask_stride": "any"}})"}),
+                           R"({"supports": {"wide_descale": "any", "mask_stride": "any"}})",
+                           EncodeOutput::kContract, kGeneralContract}),
           run_attention, attention_workspace_bytes};
 }
 

@@ -14,6 +14,32 @@ inline constexpr int kResidentDecodeBlocks = 3;
 // Packed rows in a block, by the larger head size.
 constexpr int prefill_rows(int64_t width) { return width <= 128 ? 128 : 64; }
 
+// A request with at most this many queries goes to decode, and any other to prefill.
+GPU_HOST_DEVICE int decode_queries(int group) { return gpu::max(1, 32 / group); }
+
+// The most keys that a request could have, from the shapes alone.
+inline int64_t key_capacity(const Paging& paging) {
+  return paging.form == KeyForm::ragged ? paging.pages : paging.table.shape.back() * paging.page_size;
+}
+
+inline constexpr int kMostWidth = 256;
+
+inline int64_t widest_head(const AttentionArgs& args) { return gpu::max(args.head_dim(), args.head_dim_v()); }
+
+// Calls `action` with a value of the operands' type. FP8 queries are widened to bf16, like the keys that go
+// with them.
+template <class Action>
+void with_operand_type(const AttentionArgs& args, Action action) {
+  if (args.q.dtype == DType::f32) throw gpu::Unsupported("q must be 16-bit or FP8");
+  if (widest_head(args) > kMostWidth || args.head_dim() % kChunk != 0 || args.head_dim_v() % kChunk != 0)
+    throw gpu::Unsupported("head sizes must be multiples of 8, up to 256");
+  if (args.q.dtype == DType::f16) {
+    action(gpu::F16{});
+  } else {
+    action(gpu::BF16{});
+  }
+}
+
 // How to cut keys into splits, under the hint `num_splits`, if one split would take `blocks` blocks, of which
 // `resident` share a multiprocessor.
 struct SplitLimits {

@@ -72,17 +72,15 @@ struct Batch {
   }
 };
 
-inline Batch batch_of(const AttentionArgs& args, const States& output) {
+// All but the keys, the values and the mask.
+inline Batch batch_of_queries(const AttentionArgs& args, const States& output) {
   const auto window = [](int64_t size) {
     return size < 0 ? kUnbounded : static_cast<int>(gpu::min<int64_t>(size, kUnbounded));
   };
   Batch batch{.q = Rows(args.q),
-              .k = Rows(args.k),
-              .v = Rows(args.v),
               .output = output,
               .cu_seqlens_q = Indices(args.cu_seqlens_q),
               .positions = Indices(args.positions),
-              .custom_mask = Table<const uint8_t>(args.custom_mask),
               .q_descale = Reals(args.q_descale),
               .k_descale = Reals(args.k_descale),
               .v_descale = Reals(args.v_descale),
@@ -97,8 +95,32 @@ inline Batch batch_of(const AttentionArgs& args, const States& output) {
   return batch;
 }
 
+inline Batch batch_of(const AttentionArgs& args, const States& output) {
+  Batch batch = batch_of_queries(args, output);
+  batch.k = Rows(args.k);
+  batch.v = Rows(args.v);
+  batch.custom_mask = Table<const uint8_t>(args.custom_mask);
+  return batch;
+}
+
 inline Batch batch_of(const AttentionArgs& args, const Call& call) {
   return batch_of(args, output_states(call));
+}
+
+// The last request for which `holds` is true, as it must be for all before. Each lane tries one, so 1,024
+// take two rounds.
+template <class Holds>
+GPU_DEVICE int last_request_where(const Batch& batch, Holds holds) {
+  int request = 0;
+  for (int left = batch.requests; left > 1;) {
+    const int step = gpu::ceil_div(left, gpu::kLanes);
+    const int tried = request + gpu::lane_id() * step;
+    const bool reached = tried < request + left && holds(tried);
+    const int passed = gpu::uniform(gpu::reduce_lanes(reached ? tried - request : 0, gpu::Max{}));
+    request += passed;
+    left = gpu::min(step, left - passed);
+  }
+  return request;
 }
 
 struct Span {
@@ -142,15 +164,33 @@ class Sequence {
     first_position_ = batch.shard.present() ? batch.shard.context_lens(request) : keys - queries;
   }
 
-  // The mask follows those of all earlier requests. Whole warps must call this before any test of visibility.
-  GPU_DEVICE void find_mask() {
-    if (!batch_.custom_mask.present) return;
+  // The same request, for a batch that gpu::reload_args gave.
+  GPU_DEVICE Sequence(const Sequence& same, const Batch& batch)
+      : index(same.index),
+        first_token(same.first_token),
+        queries(same.queries),
+        keys(same.keys),
+        batch_(batch),
+        first_entry_(same.first_entry_),
+        first_position_(same.first_position_),
+        mask_start_(same.mask_start_) {}
+
+  GPU_DEVICE int mask_stride() const { return gpu::max(batch_.mask_stride, keys); }
+
+  // The entries that all earlier requests have in a mask. Whole warps must call this.
+  GPU_DEVICE int64_t pairs_before() const {
+    int64_t pairs = 0;
     GPU_NO_UNROLL
     for (int b = gpu::lane_id(); b < index; b += gpu::kLanes) {
       const Sequence earlier(batch_, b);
-      mask_start_ += int64_t{earlier.queries} * earlier.mask_stride();
+      pairs += int64_t{earlier.queries} * earlier.mask_stride();
     }
-    mask_start_ = gpu::reduce_lanes(mask_start_, gpu::Sum{});
+    return gpu::reduce_lanes(pairs, gpu::Sum{});
+  }
+
+  // Whole warps must call this before any test of visibility.
+  GPU_DEVICE void find_mask() {
+    if (batch_.custom_mask.present) mask_start_ = pairs_before();
   }
 
   GPU_DEVICE int64_t rows() const { return int64_t{queries} * batch_.group; }
@@ -189,6 +229,10 @@ class Sequence {
   // A key that none of `tokens` sees may hold NaN, which a weight of 0 would not cancel: it is not loaded.
   GPU_DEVICE KeyPlace find(int key, Span tokens) const {
     if ((is_irregular() || batch_.fixed_tiles) && !is_seen(key, tokens)) return {};
+    return place_of(key);
+  }
+
+  GPU_DEVICE KeyPlace place_of(int key) const {
     if (batch_.form == KeyForm::ragged) return {first_entry_ + key, 0};
     const int entry = batch_.by_page_size.quotient(key);
     const Indices& table = batch_.page_table;
@@ -202,8 +246,6 @@ class Sequence {
   }
 
  private:
-  GPU_DEVICE int mask_stride() const { return gpu::max(batch_.mask_stride, keys); }
-
   // The keys at these positions.
   GPU_DEVICE Span clamped(int begin, int end) const {
     begin = gpu::max(begin, 0);

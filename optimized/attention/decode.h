@@ -9,9 +9,6 @@
 
 namespace attncheck::optimized {
 
-// A request with at most this many queries goes to decode, and any other to prefill.
-GPU_HOST_DEVICE int decode_queries(int group) { return gpu::max(1, 32 / group); }
-
 struct Splitting {
   int most_splits;
   int least_keys;  // in a split; a multiple of 16

@@ -38,18 +38,8 @@ struct Prefill {
            gpu::min(request, least_queries.quotient(first_token));
   }
 
-  // The last request that starts at or before the tile. Each lane tries one, so 1,024 take two rounds.
   GPU_DEVICE int find_request(int64_t tile) const {
-    int request = 0;
-    for (int left = batch.requests; left > 1;) {
-      const int step = gpu::ceil_div(left, gpu::kLanes);
-      const int tried = request + gpu::lane_id() * step;
-      const bool reached = tried < request + left && tiles_before(tried, batch.cu_seqlens_q(tried)) <= tile;
-      const int passed = gpu::uniform(gpu::reduce_lanes(reached ? tried - request : 0, gpu::Max{}));
-      request += passed;
-      left = gpu::min(step, left - passed);
-    }
-    return request;
+    return last_request_where(batch, [&](int b) { return tiles_before(b, batch.cu_seqlens_q(b)) <= tile; });
   }
 
   GPU_DEVICE void operator()() const {

@@ -12,11 +12,12 @@ struct States {
   Table<float> lse;  // [T,H] or [T,H,S]; a caller may leave it out
 };
 
-inline States output_states(const Call& call) {
+inline Table<float> output_lse(const Call& call) {
   const auto lse = call.outputs.find("lse");
-  return {Rows(call.outputs.at("out")),
-          lse == call.outputs.end() ? Table<float>() : Table<float>(lse->second)};
+  return lse == call.outputs.end() ? Table<float>() : Table<float>(lse->second);
 }
+
+inline States output_states(const Call& call) { return {Rows(call.outputs.at("out")), output_lse(call)}; }
 
 // Of a row's first `count` states. An LSE of +inf marks an empty one.
 GPU_DEVICE float largest_lse(const Table<float>& lses, int64_t token, int head, int count) {

@@ -28,6 +28,11 @@ plant(optimized/attention/block_rows.h
 plant(optimized/attention/batch.h
   "position_of_query.tokens.begin. . batch_.window_right" "\\0 + planted(\"mask-off-by-one\")")
 
+# The faults are in Prefill and Decode, so the contract asks for no other form.
+foreach(file general/general_attention.h fp8_output.h)
+  plant(optimized/attention/${file} "\"[a-z0-9_]+\": \"any\",?" " ")
+endforeach()
+
 # The other operations are left out, to save building them again.
 plant(optimized/backend/launchers.h "return {[^}]*}" "return {attention_launcher()}")
 
@@ -35,5 +40,6 @@ if(stale)
   file(REMOVE ${stale})
 endif()
 
-add_backend(planted NVIDIA CXX ${PROJECT_SOURCE_DIR}/optimized/attention/attention.cu)
+add_backend(planted NVIDIA CXX ${PROJECT_SOURCE_DIR}/optimized/attention/attention.cu
+            ${PROJECT_SOURCE_DIR}/optimized/attention/general/general_attention.cu)
 target_include_directories(attncheck-planted BEFORE PRIVATE ${patched})
