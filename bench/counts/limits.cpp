@@ -12,7 +12,6 @@ using emulator::Counters;
 using emulator::Counts;
 using Field = int64_t Counts::*;
 
-constexpr double kMostBytes = 1.1;
 constexpr double kMostMmas = 1.15;
 constexpr double kLeastOverlapped = 0.5;  // a prologue cannot overlap, and a short block is much prologue
 constexpr double kMostExposed = 0.1;      // room for a persistent block to start its next piece of work
@@ -66,8 +65,8 @@ std::vector<Figure> figures_of(const Subject& subject, const Measurement& measur
   const double bytes = ratio(
       total(all, &Counts::sectors) * measured.vendor.sector_bytes - measured.output_bytes, subject.bytes);
   add("bytes", fmt::format("{:.3f}x", bytes),
-      bytes >= 1 && (subject.bound != Bound::bytes || bytes <= kMostBytes),
-      fmt::format("must be 1 to {} times {} bytes{}", kMostBytes, subject.bytes,
+      bytes >= 1 && (subject.bound != Bound::bytes || bytes <= subject.most_bytes),
+      fmt::format("must be 1 to {} times {} bytes{}", subject.most_bytes, subject.bytes,
                   largest_sites(all, &Counts::sectors, "sectors")));
 
   const int64_t per_mma = measured.vendor.lanes * 64;  // m16n8k16, or 16x16x16

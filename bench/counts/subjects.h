@@ -23,6 +23,8 @@ struct Subject {
   Bound bound;            // what limits its speed; with `nothing` its counts are only reported
   int64_t bytes;          // that must be read
   int64_t multiply_adds;  // that must be done
+
+  double most_bytes = 1.1;  // under Bound::bytes, as a multiple of `bytes`
 };
 
 constexpr int kSlices = 32;
