@@ -5,7 +5,7 @@
 #include <span>
 
 #include "core/block_scaling.h"
-#include "core/stored_codes.h"
+#include "reference/code_vectors.h"
 
 namespace attncheck::reference {
 
@@ -16,9 +16,13 @@ inline std::vector<double> row_of(const Tensor& tensor, const std::byte* first) 
 }
 
 inline float amax_of(std::span<const double> block) {
-  double amax = 0;
-  for (const double x : block) amax = std::max(amax, std::abs(x));
-  return static_cast<float>(amax);
+  double even = 0;  // two maxima, so that neither waits for the other
+  double odd = block.empty() ? 0 : std::max(0.0, std::abs(block.back()));
+  for (size_t i = 1; i < block.size(); i += 2) {
+    even = std::max(even, std::abs(block[i - 1]));
+    odd = std::max(odd, std::abs(block[i]));
+  }
+  return static_cast<float>(std::max(even, odd));
 }
 
 // Before it is rounded to the type of the scales. It never falls as amax rises.
@@ -27,8 +31,9 @@ inline float unrounded_scale(float amax, const BlockScaling& rule, bool divides)
   const float top = rule.top * rule.tensor_scale;
   const float scale = std::max(divides ? amax / top : amax * (1 / top), rule.least_scale);
   if (rule.inverts && scale < FLT_MIN) return 0;
+  if (!rule.pow2) return scale;
   const float below = std::ldexp(1.0F, std::ilogb(scale));
-  return !rule.pow2 || below == scale ? scale : 2 * below;
+  return below == scale ? scale : 2 * below;
 }
 
 // As it is stored.
@@ -51,15 +56,18 @@ inline float quotient_of(float x, float divisor, bool inverts) {
 inline void store_codes(std::span<const double> x, float divisor, DType format, std::byte* codes,
                         bool inverts = false) {
   const CodeType type{format};
-  for (int64_t i = 0; i < std::ssize(x); ++i)
+  const int64_t done = divisor > 0 ? CodeVectors(format).store(x, divisor, inverts, codes) : 0;
+  for (int64_t i = done; i < std::ssize(x); ++i)
     type.set(codes, i, type.encode(quotient_of(static_cast<float>(x[i]), divisor, inverts)));
 }
 
 inline void quantize_block(std::span<const double> x, const BlockScaling& rule, std::byte* codes,
                            std::byte* scale_bytes) {
-  const float amax = amax_of(x);
-  store_codes(x, divisor_of(amax, rule, rule.divides), rule.format, codes, rule.inverts);
-  ScaleType{rule.scale_type}.store(scale_bytes, scale_of(amax, rule, rule.divides));
+  const ScaleType type{rule.scale_type};
+  const float unrounded = unrounded_scale(amax_of(x), rule, rule.divides);
+  const float scale = type.rounded(unrounded);
+  store_codes(x, rule.inverts ? unrounded : scale * rule.tensor_scale, rule.format, codes, rule.inverts);
+  type.store(scale_bytes, scale);
 }
 
 }  // namespace attncheck::reference

@@ -89,6 +89,24 @@ KernelFn tampering(const std::function<void(const Call&, Tensors&)>& change) {
   };
 }
 
+// Every f16 number, which takes in every tie and both infinities, and the fp32 numbers beside it.
+TEST(ScaledStores, VectorsOfCodesMatchSingleOnes) {
+  std::vector<double> x;
+  for (uint32_t code = 0; code < 1U << 16U; ++code) {
+    const auto value = static_cast<float>(decode(kF16, code));
+    if (!std::isnan(value))
+      x.insert(x.end(), {value, std::nextafter(value, 0.0F), std::nextafter(value, 2 * value)});
+  }
+  for (const DType dtype : {DType::e4m3fn, DType::e4m3fnuz, DType::e5m2, DType::i8, DType::u8}) {
+    const CodeType type{dtype};
+    std::vector<std::byte> codes(x.size());
+    reference::store_codes(x, 1, dtype, codes.data());
+    int64_t i = 0;
+    while (i < std::ssize(x) && type.at(codes.data(), i) == type.encode(x[i])) ++i;
+    EXPECT_EQ(i, std::ssize(x)) << name_of(dtype);
+  }
+}
+
 TEST(ScaledStores, DivisionsAndReciprocalsBothPass) {
   const CaseSource source = kv_writes({"kv_format=token,q8_0,nvfp4"});
   EXPECT_EQ(complaint(source, ScaledWriter{}), "");

@@ -226,7 +226,7 @@ SettingRows<MlaCacheSpec, WriteMlaCacheArgs> MlaCacheSpec::settings() {
 
 MlaCacheSpec MlaCacheSpec::draw(Draw& d, const DrawContext& context) {
   MlaCacheSpec s;
-  const Draw::Weighted formats{{"v32", 5}, {"v4", 1}, {"v41", 1}, {"v41_fp4", 1}};
+  const Draw::Weighted formats{{"v32", 6}, {"v4", 1}, {"v41", 1}, {"v41_fp4", 1}};
   s.format = enum_named<CacheFormat>("cache_format", d.choice("cache_format", formats), kCacheFormatNames);
   const bool is_v32 = s.format == CacheFormat::v32;
   s.values = BlockValues::draw(d, true);
