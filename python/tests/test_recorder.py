@@ -237,7 +237,7 @@ def test_a_write_to_a_cache_with_scales_or_stripes_keeps_its_page(form):
     recorder = attncheck.record("write_kv_cache", only_failures=False)
     recorder(write)({"k": rows, "v": rows, "slot_mapping": np.array([43]), **caches}, form, caches)
     case = expect_right(recorder.paths[0])
-    assert all(len(case.inputs[name]) == 1 for name in caches) and case.inputs["slot_mapping"] == [3]
+    assert all(len(case.inputs[name]) == 1 for name in caches) and case.inputs["slot_mapping"][0] == 3
 
 
 @pytest.mark.parametrize("strays", [False, True])
