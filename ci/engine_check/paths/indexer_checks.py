@@ -7,6 +7,7 @@ import numpy as np
 from engine_check.check import Check, Failed
 
 _VLLM = "engine_check.paths.indexer_kernels"
+_LOG2 = "log2 rounds an index scale down"
 _SGLANG = "engine_check.paths.sglang_indexer_kernels"
 
 
@@ -20,6 +21,21 @@ def _mxfp4_log2_rounds_down(failed: Failed) -> bool:
     return failed.is_wrong_only_in(((excess > 0) & (excess < 2**-18)).any(1))
 
 
+def _shuffled_log2_rounds_down(failed: Failed) -> bool:
+    """Only keys whose amax / 448 lies just above a power of two have wrong bytes."""
+    if failed.kind != "wrong" or not failed.case.params["pow2_scale"]:
+        return False
+    k, slots = failed.case.inputs["k"], failed.case.inputs["slot_mapping"]
+    differs = failed.case.actual["cache"] != failed.reference()["cache"]
+    pages, head_dim = len(differs), k.shape[1]
+    codes, scales = np.split(differs, [differs.shape[1] // (head_dim + 4) * head_dim], 1)
+    wrong = codes.reshape(pages, -1, head_dim // 16, 16, 16).any((2, 4)).ravel() | scales.reshape(-1, 4).any(
+        1
+    )
+    excess = 2 * np.frexp(np.abs(k[: len(slots)].astype(np.float64)).max(1) / 448)[0] - 1
+    return bool(np.isin(np.flatnonzero(wrong), slots[(excess > 0) & (excess < 2**-18)]).all())
+
+
 CHECKS = {
     "vllm_qsa_logits": Check(
         f"{_VLLM}:qsa_logits",
@@ -30,14 +46,14 @@ CHECKS = {
     "vllm_quantize_mxfp4": Check(
         f"{_VLLM}:quantize_mxfp4",
         50,
-        {"log2 rounds an MXFP4 scale down": _mxfp4_log2_rounds_down},
+        {_LOG2: _mxfp4_log2_rounds_down},
         "sm_89",
         {"blocks": 8},
     ),
     "vllm_shuffled_index_cache": Check(
         f"{_VLLM}:write_shuffled_cache",
         50,
-        {},
+        {_LOG2: _shuffled_log2_rounds_down},
         "sm_89",
         {"format": "e4m3fn", "head_dim": 128, "page_size": 64},
     ),
