@@ -41,6 +41,8 @@ class _CudaIsTheHost(TorchFunctionMode):  # type: ignore[misc]
             return _is_pinned(args[0])
         if function == torch.Tensor.is_cuda.__get__:
             return not _is_pinned(args[0])
+        if function == torch.Tensor.is_cpu.__get__:
+            return _is_pinned(args[0])
         if function == torch.Tensor.device.__get__:  # launchers choose their kernels by its type
             return torch.device("cpu" if _is_pinned(args[0]) else "cuda:0")
         if function is torch.Tensor.get_device:

@@ -92,6 +92,7 @@ def uses_cuda(inputs, params):
     assert outs.is_cuda and outs.device.type == "cuda" and torch.cuda.get_device_capability() == (8, 9)
     staged = torch.empty(1, pin_memory=True)
     assert staged.is_pinned() and staged.device.type == "cpu" and staged.to("cuda").is_cuda
+    assert staged.is_cpu and not outs.is_cpu
     assert not outs.is_pinned() and not outs.pin_memory().is_cuda and outs.is_cuda
     generator = torch.Generator(device=outs.device).manual_seed(1)
     assert isinstance(generator, torch.Generator) and torch.rand(1, generator=generator, device=0) < 1

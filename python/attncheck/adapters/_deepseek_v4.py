@@ -6,8 +6,8 @@ from attncheck._contracts import contract
 
 SPARSE_MLA = contract(
     supports={
-        "dtype": "bf16",
-        "other_out_dtype": False,
+        **dict.fromkeys(["dtype", "out_dtype"], "bf16"),
+        **dict.fromkeys(["other_out_dtype", "pow2_scale"], False),
         "index_dtype": "i32",
         "kv_dtype": "packed",
         "cache_format": "v4",
