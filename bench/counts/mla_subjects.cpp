@@ -18,10 +18,10 @@ Subject mla_decode(int64_t heads, DType cache, Bound bound) {
           causal_pairs(s.requests) * heads * (width + s.latent_dim)};
 }
 
-// Of 128 requests of 6,000 keys. The window starts inside a page and a tile.
+// Of 128 requests of 9,000 keys. The window starts inside a page and a tile.
 Subject windowed_mla_decode() {
-  constexpr int64_t kSeen = 2048;
-  const MlaShape s{.requests = Requests(128 / kSlices, {1, 6000}), .window_left = kSeen - 1};
+  constexpr int64_t kSeen = 4096;
+  const MlaShape s{.requests = Requests(128 / kSlices, {1, 9000}), .window_left = kSeen - 1};
   const Totals t = totals_of(Requests(s.requests.size(), {1, kSeen}), s.page_size);
   const int64_t width = s.latent_dim + s.rope_dim;
   return {"mla_decode/window",
@@ -32,9 +32,9 @@ Subject windowed_mla_decode() {
           t.keys * s.heads * (width + s.latent_dim)};
 }
 
-// Of 256 tokens with 16 heads. A scattered entry fills its first and last sectors only in part.
+// Of 256 tokens with 32 heads, which fill a block. A scattered entry fills its first and last sectors only in part.
 Subject sparse_mla(const std::vector<SparseShape::List>& lists) {
-  const SparseShape s{256 / kSlices, lists};
+  const SparseShape s{256 / kSlices, lists, 32};
   Names formats;
   int64_t bytes = s.heads * s.head_dim() * 2;
   for (const SparseShape::List& list : lists) {
@@ -59,11 +59,11 @@ std::vector<Subject> mla_subjects() {
       mla_decode(128, DType::bf16, Bound::nothing),  // several blocks share each key, through the L2 cache
       windowed_mla_decode(),
       sparse_mla({{v32, 2048}}),
-      sparse_mla({{v4, 512}}),
-      sparse_mla({{v41, 512}}),
-      sparse_mla({{v41_fp4, 512}}),
-      sparse_mla({{v4, 128}, {v4, 512}}),
-      sparse_mla({{v41, 128}, {v41_fp4, 512}}),
+      sparse_mla({{v4, 1024}}),
+      sparse_mla({{v41, 1024}}),
+      sparse_mla({{v41_fp4, 1024}}),
+      sparse_mla({{v4, 128}, {v4, 1024}}),
+      sparse_mla({{v41, 128}, {v41_fp4, 1024}}),
   };
 }
 

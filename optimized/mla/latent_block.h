@@ -208,10 +208,12 @@ class LatentBlock {
     const int end = stops_at(1, depth()) ? kColumnStep : stops_at(3, depth()) ? 3 * kColumnStep : kMostEntry;
     const int first = gpu::ceil_div(depth(), kTile) * kTile;
     constexpr int kRows = kBuffers * kLatentKeys;
+    constexpr int kApart = kChunk / Entries::kPiece;  // rows that are closer have a chunk in the same banks
+    const int row = gpu::thread_id() * kApart % kRows + gpu::thread_id() * kApart / kRows % kApart;
     if (team_id() != 0) return;
     GPU_NO_UNROLL
     for (int i = gpu::thread_id(); i < (end - first) / kChunk * kRows; i += kTeamThreads)
-      entries(0).store_chunk(i % kRows, first + i / kRows * kChunk, {});
+      entries(0).store_chunk(row, first + i / kRows * kChunk, {});
   }
 
   GPU_DEVICE void stage_queries() const {
