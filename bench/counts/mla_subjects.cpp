@@ -32,8 +32,9 @@ Subject windowed_mla_decode() {
           t.keys * s.heads * (width + s.latent_dim)};
 }
 
-// Of 256 tokens with 32 heads, which fill a block. A scattered entry fills its first and last sectors only in part.
-Subject sparse_mla(const std::vector<SparseShape::List>& lists) {
+// Of 256 tokens with 32 heads, which fill a block. A scattered entry fills its first and last sectors only in
+// part.
+Subject sparse_mla(const std::vector<SparseShape::List>& lists, Bound bound) {
   const SparseShape s{256 / kSlices, lists, 32};
   Names formats;
   int64_t bytes = s.heads * s.head_dim() * 2;
@@ -44,9 +45,10 @@ Subject sparse_mla(const std::vector<SparseShape::List>& lists) {
   return {.name = "sparse_mla/" + join(formats, "+"),
           .build = [s] { return sparse_mla_case(s); },
           .slices = kSlices,
-          .bound = Bound::bytes,
+          .bound = bound,
           .bytes = s.tokens * bytes,
-          .multiply_adds = s.tokens * s.keys() * s.heads * (s.head_dim() + lists[0].entry().latent_dim)};
+          .multiply_adds = s.tokens * s.keys() * s.heads * (s.head_dim() + lists[0].entry().latent_dim),
+          .most_bytes = 1.15};
 }
 
 }  // namespace
@@ -58,12 +60,13 @@ std::vector<Subject> mla_subjects() {
       mla_decode(16, DType::e4m3fn, Bound::bytes),
       mla_decode(128, DType::bf16, Bound::nothing),  // several blocks share each key, through the L2 cache
       windowed_mla_decode(),
-      sparse_mla({{v32, 2048}}),
-      sparse_mla({{v4, 1024}}),
-      sparse_mla({{v41, 1024}}),
-      sparse_mla({{v41_fp4, 1024}}),
-      sparse_mla({{v4, 128}, {v4, 1024}}),
-      sparse_mla({{v41, 128}, {v41_fp4, 1024}}),
+      sparse_mla({{v4, 1024}}, Bound::bytes),
+      sparse_mla({{v41, 1024}}, Bound::bytes),
+      sparse_mla({{v4, 128}, {v4, 1024}}, Bound::bytes),
+      // These miss the limit on AMD, whose sectors are larger. docs/internals/operations/mla.md says why.
+      sparse_mla({{v32, 2048}}, Bound::nothing),
+      sparse_mla({{v41_fp4, 1024}}, Bound::nothing),
+      sparse_mla({{v41, 128}, {v41_fp4, 1024}}, Bound::nothing),
   };
 }
 

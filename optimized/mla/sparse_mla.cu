@@ -98,9 +98,10 @@ struct SparseMla {
     const BlockRows<List> rows(batch, list, 0, first_head, gpu::min(first_head + kLatentRows, batch.group));
     const Rows no_rope;
     Block block(batch, no_rope, rows);
-    GPU_NO_UNROLL
+    // As a loop, this would take more scalar registers than AMD has.
+    GPU_UNROLL
     for (int n = 0; n < 2; ++n) {
-      const Lists& own = lists[n];
+      const Lists& own = gpu::reload_args(*this).lists[n];
       const int begin = gpu::block_y() * split_size - own.first_key;
       const EitherStager<T> stager{own.packed.present, {own.plain, teams}, PackedStager<T>(own.packed)};
       block.attend(
