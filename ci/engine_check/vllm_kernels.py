@@ -23,6 +23,8 @@ def _capability() -> int:
 _PLATFORM = SimpleNamespace(
     device_type="cuda",
     fp8_dtype=lambda: torch.float8_e4m3fn,
+    get_device_capability=lambda: divmod(_capability(), 10),
+    is_arch_support_pdl=lambda: _capability() >= 90,
     has_device_capability=lambda least: _capability() >= least,
     is_device_capability_family=lambda family: _capability() // 10 == family // 10,
     **dict.fromkeys(["is_cuda", "is_cuda_alike"], lambda: True),
@@ -32,6 +34,8 @@ _QUANT_MODES = ["NONE", "FP8_PER_TENSOR", *(f"{type}_PER_TOKEN_HEAD" for type in
 
 bare_packages(
     "vllm.model_executor.warmup",
+    "vllm.models.minimax_m3.common.ops",
+    "vllm.models.qwen4_exp.nvidia.ops",
     "vllm.utils",
     "vllm.v1.attention.ops",
     "vllm.v1.sample.ops",

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from vllm.v1.attention.ops import (
     triton_decode_attention,
     triton_merge_attn_states,
     triton_reshape_and_cache_flash,
-    triton_unified_attention,
 )
-from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.sample.ops import topk_topp_triton
 
@@ -20,6 +17,7 @@ import attncheck
 from attncheck._tensors import Tensor
 from attncheck.adapters import _engines
 from attncheck.adapters._shared import Params, Tensors, caches_of
+from attncheck.adapters._vllm_unified import PAGED, UNIFIED, attend, scale_of, scratch
 
 __all__ = [
     "decode_attention",
@@ -32,90 +30,12 @@ __all__ = [
 ]
 
 
-def _scale(inputs: Tensors, name: str) -> Tensor:
-    return inputs.get(name, torch.ones(1, device="cuda"))
-
-
-def _scratch(*shape: int) -> Tensor:
-    return torch.full(shape, torch.nan, dtype=torch.float32, device="cuda")
-
-
-_PAGED = attncheck.contract(
-    _engines.TRITON_ATTENTION,
-    supports={
-        "form": "block_table",
-        "kv_dtype": ["f16", "bf16", "e4m3fn"],
-        "descale": ["none", "tensor"],
-        **dict.fromkeys(["softcap", "num_splits"], "any"),
-    },
-    arithmetic={"by_kv_dtype": {"fp8": {"kv": "input"}}},
-)
-
-_TF32_OPERANDS = ["query", "kv", "weights"]
-_UNIFIED = attncheck.contract(
-    _PAGED,
-    supports={
-        **{name: ["f32", "f16", "bf16", "e4m3fn"] for name in ("dtype", "kv_dtype")},
-        **{name: {"min": 32, "multiple_of": 8} for name in ("head_dim", "head_dim_v")},
-        **{name: {"min": 0} for name in ("lq", "lk")},  # a CUDA graph's batch has idle requests
-        "page_size": {"min": 16, "multiple_of": 16},
-        "alibi": ["none", "head"],
-        **dict.fromkeys(["window_left", "sinks", "padding"], "any"),
-    },
-    arithmetic={
-        "by_dtype": {
-            "f32": {**dict.fromkeys(_TF32_OPERANDS, "tf32"), "truncated": _TF32_OPERANDS},
-            "fp8": {"kv": "none", "weight_scale": 256, "accumulator_bits": 14, "accumulator_block": 16},
-        }
-    },
-    conventions={"alibi_lse": "index_difference"},
-)
-
-
-def _segments(q: Tensor, kv_heads: int, num_splits: int) -> dict[str, Any]:
-    """Lets the launcher split the keys of short queries. vLLM's backend asks for 16 segments."""
-    if num_splits == 1:
-        return {}
-    segments = 1 << (num_splits - 1).bit_length() if num_splits else 16
-    padded_head_dim = 1 << (q.shape[2] - 1).bit_length()
-    return {
-        "seq_threshold_3D": 128 // kv_heads,
-        "num_par_softmax_segments": segments,
-        "softmax_segm_output": _scratch(*q.shape[:2], segments, padded_head_dim),
-        "softmax_segm_max": _scratch(*q.shape[:2], segments),
-        "softmax_segm_expsum": _scratch(*q.shape[:2], segments),
-    }
-
-
-@attncheck.kernel("attention", contract=_UNIFIED, framework="torch", device="cuda")
+@attncheck.kernel("attention", contract=UNIFIED, framework="torch", device="cuda")
 def unified_attention(inputs: Tensors, params: Params, outputs: Tensors) -> None:
-    q, (k, v) = inputs["q"], caches_of(inputs, params)
-    _engines.expect_type_on_card(k.dtype)
-    if not params["causal"]:
-        _engines.expect_no_right_window(inputs, params)
-    triton_unified_attention.unified_attention(
-        q,
-        k,
-        v,
-        outputs["out"],
-        cu_seqlens_q=inputs["cu_seqlens_q"],
-        max_seqlen_q=int(inputs["cu_seqlens_q"].diff().max()),
-        seqused_k=inputs["seq_lens"],
-        max_seqlen_k=int(inputs["seq_lens"].max()),
-        softmax_scale=params["scale"],
-        causal=params["causal"],
-        window_size=(max(params["window_left"], -1), 0),
-        block_table=inputs["block_table"],
-        softcap=params["softcap"],
-        alibi_slopes=inputs.get("alibi_slopes"),
-        sinks=inputs.get("sinks"),
-        kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if k.element_size() == 1 else KVQuantMode.NONE,
-        **{name: _scale(inputs, name) for name in ("q_descale", "k_descale", "v_descale")},
-        **_segments(q, k.shape[2], params["num_splits"]),
-    )
+    attend(inputs, params, outputs)
 
 
-_DECODE = attncheck.contract(_PAGED, supports={"lq": 1, "unequal_head_dims": "any", "omits": []})
+_DECODE = attncheck.contract(PAGED, supports={"lq": 1, "unequal_head_dims": "any", "omits": []})
 
 
 @attncheck.kernel("attention", contract=_DECODE, framework="torch", device="cuda")
@@ -124,7 +44,7 @@ def decode_attention(inputs: Tensors, params: Params, outputs: Tensors) -> None:
     _engines.expect_type_on_card(k.dtype)
     _engines.expect_32_bit_offsets(q, out)
     splits = params["num_splits"] or 4
-    lse = _scratch(*out.shape[:2])  # the kernel takes no stride between its heads
+    lse = scratch(*out.shape[:2])  # the kernel takes no stride between its heads
     triton_decode_attention.decode_attention_fwd(
         q,
         k,
@@ -133,7 +53,7 @@ def decode_attention(inputs: Tensors, params: Params, outputs: Tensors) -> None:
         lse,
         req_to_token=inputs["block_table"],
         b_seq_len=inputs["seq_lens"],
-        attn_logits=_scratch(*out.shape[:2], splits, out.shape[2] + 1),
+        attn_logits=scratch(*out.shape[:2], splits, out.shape[2] + 1),
         num_kv_splits=splits,
         sm_scale=params["scale"],
         page_size=k.shape[1],
@@ -186,8 +106,8 @@ def reshape_and_cache(inputs: Tensors, params: Params, outputs: Tensors) -> None
         v_cache,
         inputs["slot_mapping"],
         kv_cache_dtype="fp8" if k_cache.element_size() == 1 else "auto",
-        k_scale=_scale(inputs, "k_scale"),
-        v_scale=_scale(inputs, "v_scale"),
+        k_scale=scale_of(inputs, "k_scale"),
+        v_scale=scale_of(inputs, "v_scale"),
     )
 
 
