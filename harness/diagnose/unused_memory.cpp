@@ -86,6 +86,17 @@ Case refilled(Case c, const Stretches& stretches, double filling) {
   return c;
 }
 
+// A -1 may mean something, such as the end of a list, and 0 in its place may give the same result by chance.
+// Only an index that is really unused may also lie far out of range.
+Case with_huge_indices(Case c, const Stretches& stretches) {
+  Tensor& tensor = c.inputs.at(stretches[0].name);
+  tensor = tensor.clone();
+  const Tensor flat = tensor.reshaped({tensor.numel()});
+  for (const Stretch& stretch : stretches)
+    flat.slice(0, stretch.begin, stretch.end).fill(poison_value(flat.dtype, Poison::huge));
+  return c;
+}
+
 // What looks like poison, in the inputs where other values leave the reference's result as it is.
 Stretches unused_entries(const Case& c, const Rerunner& rerunner, bool with_nan_code = false) {
   const Operation& operation = rerunner.operation();
@@ -99,6 +110,8 @@ Stretches unused_entries(const Case& c, const Rerunner& rerunner, bool with_nan_
     try {
       const Case other = refilled(c, found, 1);
       operation.validate(other, rerunner.contract());
+      if (tensor.dtype == DType::i32 || tensor.dtype == DType::i64)
+        operation.validate(with_huge_indices(c, found), rerunner.contract());
       const auto is_same = [&](const auto& output) {
         const Tensor& before = expected->at(output.first);
         return before.shape == output.second.shape && first_difference(before, output.second) < 0;

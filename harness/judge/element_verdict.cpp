@@ -82,13 +82,17 @@ Verdict wrong_element(std::string_view name, const Tensor& actual, const Shape& 
       actual.data + size_of(actual.dtype) *
                         std::inner_product(index.begin(), index.end(), actual.strides.begin(), int64_t{0});
   const double value = actual.read_real(element);
-  const bool unwritten = is_unwritten(element, actual.dtype);
+  // FP8 has no NaN to spare for marking, so a kernel that computes NaN may write the very same code.
+  const bool is_marked = is_unwritten(element, actual.dtype);
+  const bool unwritten = is_marked && !is_fp8(actual.dtype);
   const double needed = std::log10(std::abs(expected) / (allowed + 1e-300) + 1) + 2;
   const int digits = allowed == 0 ? 10 : static_cast<int>(std::clamp(needed, 4.0, 9.0));
   Verdict failure =
       Verdict::failure(kind_of_wrong_number(value, unwritten, expected),
                        fmt::format("{}{} {}, expected {}", name, to_string(shown.empty() ? index : shown),
-                                   unwritten ? "was never written" : fmt::format("is {:.{}g}", value, digits),
+                                   unwritten   ? "was never written"
+                                   : is_marked ? "is NaN, or was never written"
+                                               : fmt::format("is {:.{}g}", value, digits),
                                    wanted.empty() ? fmt::format("{:.{}g} ± {:.2g}", expected, digits, allowed)
                                                   : std::string(wanted)));
   failure.output = name;
