@@ -1,5 +1,5 @@
 # The lists of models, which both the program and the models' backend read.
-add_library(attncheck_catalogue STATIC catalogue.cpp correct.cpp planted.cpp)
+add_library(attncheck_catalogue STATIC catalogue.cpp correct.cpp correct_forms.cpp planted.cpp planted_forms.cpp)
 target_link_libraries(attncheck_catalogue PUBLIC attncheck_core)
 target_compile_options(attncheck_catalogue PRIVATE ${no_optimize})
 unity_build(attncheck_catalogue)

@@ -23,6 +23,12 @@ inline constexpr const char* kIndexerInFp32 =
 const std::vector<Model>& planted_faults();
 const std::vector<Model>& correct_kernels();
 
+// The parts of those two lists that are for quantized caches, compression, sparse attention and the like.
+std::vector<Model> shipped_in_forms();
+std::vector<Model> imprecise_in_forms();
+std::vector<Model> slips_in_forms();
+std::vector<Model> correct_in_forms();
+
 // A public bug that has no model, and so counts in no rate.
 struct Unmodelled {
   std::string name;

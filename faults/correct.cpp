@@ -227,6 +227,7 @@ const std::vector<Model>& correct_kernels() {
         models.push_back(
             {.name = entry.name, .op = op, .options = entry.options, .contract = entry.contract});
     }
+    for (const Model& model : correct_in_forms()) models.push_back(model);
     return models;
   }();
   return all;

@@ -6,106 +6,9 @@
 #include <string>
 
 #include "core/text.h"
+#include "faults/fault.h"
 
 namespace attncheck::faults {
-
-// The switches that make a model wrong. docs/internals/faults.md says what each does.
-enum class Fault : uint8_t {
-  none,
-  undeclared_options,
-
-  // Softmax and merges.
-  finite_first_maximum,
-  tanh_from_exponentials,
-  maximum_stuck_at_zero,
-  masked_first_tile,
-  softcap_ignored,
-  scale_one_percent_off,
-  unemptied_accumulator,
-  cached_scale,
-  empty_merge,
-  empty_lse_positive,
-  merges_base_2,
-  masked_split_multiplied,
-  unshifted_merge,
-  dense_suffix_lses,
-  outs_by_out_strides,
-  lse_overwritten_early,
-
-  // Which keys a query sees.
-  unmasked_padding_lanes,
-  softcapped_padding,
-  radius_as_count,
-  window_too_wide,
-  causal_sees_next,
-  top_left,
-  small_batch_causal,
-  mask_rows_by_keys,
-  last_key_dropped,
-  last_page_dropped,
-  split_edge_twice,
-  local_slopes,
-  sink_in_empty_split,
-  sink_in_every_pass,
-  sink_ignored,
-  unshifted_sink,
-
-  // Loads and stores.
-  page_tail_loaded,
-  invalid_index_loads_slot_0,
-  stale_value_page,
-  page_offset_wraps,
-  query_offset_wraps,
-  offsets_by_element_count,
-  straddling_head_block,
-  kv_head_by_modulo,
-  fnuz_as_fn,
-  fn_as_fnuz,
-  k_descale_ignored,
-  v_descale_ignored,
-  exponent_only_scales,
-  out_by_query_strides,
-  out_offset_in_whole_tiles,
-  whole_query_tile_stored,
-  masked_query_tile_skipped,
-  idle_request_skipped,
-  reserved_slot_written,
-
-  // Schedules.
-  unused_splits_merged,
-  stale_schedule,
-  splits_by_batch,
-  tile_by_batch,
-  exp_by_tile,
-
-  // The indexer.
-  stores_lost_past_2_gib,
-  wrong_swizzle,
-  unsigned_length,
-  padding_as_slot_0,
-  fixed_wave_width,
-  small_bin_buffer,
-  large_batch_bin_buffer,
-  tie_buffer,
-  uncleared_histogram,
-  norm_in_bf16,
-
-  // Sampling.
-  half_wave_total,
-  first_position,
-  shared_noise,
-  inclusive_test,
-  unordered_sum,
-  one_coin,
-  keeps_rejected,
-  strict_threshold,
-  last_among_equals,
-  argmax_starts_outside,
-  drops_ties,
-  short_nucleus,
-  vocab_mask_ignored,
-  bias_ignored,
-};
 
 enum class Exponential : uint8_t { natural, base_2, cubic };
 enum class Ties : uint8_t { first, last, by_arrival };
@@ -134,6 +37,9 @@ struct ModelOptions {
   int accumulator_bits = 24;      // a narrower one is emptied into fp32 after each tile
   int64_t accumulator_block = 1;  // above 1, it adds as Hopper does with FP8, and is never emptied
   bool flushes_subnormals = false;
+  bool reciprocals = false;     // multiplies by 1/x where the formula divides by x
+  bool halves_to_even = false;  // in a store to i8
+  bool late_scales = false;     // a cache's own scales multiply the products, and not the codes
 
   bool lse_in_base_2 = false;
   bool lse_heads_first = false;

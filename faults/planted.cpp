@@ -164,10 +164,10 @@ const std::vector<Model>& planted_faults() {
     const auto add = [&](Kind kind, const Models& group) {
       for (const Model& model : group) models.emplace_back(model).kind = kind;
     };
-    for (const auto group : {shipped_in_attention, shipped_in_mla, shipped_in_choices})
+    for (const auto group : {shipped_in_attention, shipped_in_mla, shipped_in_choices, shipped_in_forms})
       add(Kind::shipped, group());
-    add(Kind::precision, precision_faults());
-    add(Kind::slip, slips());
+    for (const auto group : {precision_faults, imprecise_in_forms}) add(Kind::precision, group());
+    for (const auto group : {slips, slips_in_forms}) add(Kind::slip, group());
     return models;
   }();
   return all;

@@ -110,7 +110,10 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
       if (logits[i] == kNothing) continue;
       const float product =
           in_blocks ? dot_in_blocks(query, keys.k[first + i], options_) : dot(query, keys.k[first + i]);
-      logits[i] += capped(logits_(product * scale));
+      const float logit =
+          logits_(product * (keys.k_scales.empty() ? scale : scale * keys.k_scales[first + i]));
+      logits[i] =
+          call_.has(Fault::bias_before_softcap) ? capped(logit + logits[i]) : capped(logit) + logits[i];
       highest = std::max(highest, logits[i]);
       any = true;
     }
@@ -131,7 +134,8 @@ State Flash::attend(std::span<const float> query, float scale, const Keys& keys,
       if (logits[i] == kNothing && !keys.unguarded[first + i]) continue;
       const bool is_exact = call_.has(Fault::exp_by_tile) && first + tile > keys.unmasked;
       const float weight = is_exact ? std::exp(logits[i] - top) : exp_below(options_, logits[i], top);
-      const float rounded = weights_(weight * options_.weight_scale) / options_.weight_scale;
+      const float scaled = keys.v_scales.empty() ? weight : weight * keys.v_scales[first + i];
+      const float rounded = weights_(scaled * options_.weight_scale) / options_.weight_scale;
       total += options_.sums_rounded_weights ? rounded : weight;
       if (in_blocks) {
         block.add(rounded, keys.v[first + i]);
@@ -184,10 +188,21 @@ State Flash::reduce(std::vector<State> splits) const {
   return merge(std::move(splits), {});
 }
 
+void Flash::scale_for_fp8(Floats& row, DType dtype) const {
+  const Tensor* scale = call_.input("out_scale");
+  const Rounder unsaturated(format_of(dtype), false);
+  for (float& value : row) {
+    if (scale != nullptr) value = call_.divide(value, static_cast<float>(scale->real()));
+    if (call_.has(Fault::unsaturated_output) && std::abs(unsaturated(value)) > largest(format_of(dtype)))
+      value = NAN;
+  }
+}
+
 void Flash::finish(State state, float sink, const Tensor& out, int64_t token, int64_t head) const {
   if (state.lse == kNothing) std::ranges::fill(state.out, 0.0F);
   const float keys_lse = state.lse;
   if (!call_.has(Fault::sink_ignored)) add_sink(state, sink);
+  if (is_fp8(out.dtype)) scale_for_fp8(state.out, out.dtype);
   out_.apply(state.out);
   store_row(out, out.at(token, head), state.out);
   const auto lses = call_.outputs.find("lse");

@@ -23,6 +23,8 @@ struct Keys {
       unguarded;  // such a value meets a weight of 0 when it is hidden, in place of being skipped
   float k_scale = 1;
   float v_scale = 1;
+  Floats k_scales;       // if there are any, each key's own scale multiplies its logit
+  Floats v_scales;       // and each value's multiplies its weight, before that is rounded
   int64_t unmasked = 0;  // so many leading keys need no mask in the present row's block of queries
 
   int64_t count() const { return std::ssize(bias); }
@@ -56,6 +58,7 @@ class Flash {
 
  private:
   float capped(float logit) const;
+  void scale_for_fp8(Floats& row, DType dtype) const;
   State merge_at_once(std::span<const State> states, const Rounder& weights) const;
 
   const Call& call_;

@@ -1,5 +1,6 @@
 // Keys and values on their way from the cache.
 #include "faults/models/batch.h"
+#include "faults/models/kv_side.h"
 
 namespace attncheck::faults {
 namespace {
@@ -35,9 +36,23 @@ int64_t lanes(const Call& call, const Request& request) {
   return call.has(Fault::page_tail_loaded) ? round_up(request.keys, args.paging.page_size) : request.keys;
 }
 
-}  // namespace
+// The last page's unused slots get codes of 0, but a faulty kernel still loads their scales.
+Keys load_coded_or_tiled(const Call& call, const Request& request, int64_t kv_head) {
+  const KvSide k(call, call.inputs, "k");
+  const KvSide v(call, call.inputs, "v");
+  const bool loads_tail = call.has(Fault::unused_scales_loaded);
+  Keys keys(loads_tail ? round_up(request.keys, k.page_size()) : request.keys, k.width(), v.width());
+  for (int64_t j = 0; j < keys.count(); ++j) {
+    const Slot slot = request.args->paging.locate(request.index, j);
+    keys.unguarded[j] = j >= request.keys;
+    keys.k_scales.push_back(keys.unguarded[j] ? 1 : k.load(slot, kv_head, keys.k[j]));
+    keys.v_scales.push_back(keys.unguarded[j] ? v.first_scale(slot, kv_head)
+                                              : v.load(slot, kv_head, keys.v[j]));
+  }
+  return keys;
+}
 
-Keys load_keys(const Call& call, const Request& request, int64_t kv_head) {
+Keys load_rows(const Call& call, const Request& request, int64_t kv_head) {
   const AttentionArgs& args = *request.args;
   const Paging& paging = args.paging;
   const Tensor k = as_decoded(call, args.k);
@@ -52,6 +67,14 @@ Keys load_keys(const Call& call, const Request& request, int64_t kv_head) {
     load_row(v, address(call, v, value_slot, kv_head), keys.v[j]);
     keys.unguarded[j] = j >= request.keys;
   }
+  return keys;
+}
+
+}  // namespace
+
+Keys load_keys(const Call& call, const Request& request, int64_t kv_head) {
+  const AttentionArgs& args = *request.args;
+  Keys keys = (KvSide::is_coded_or_tiled(call) ? load_coded_or_tiled : load_rows)(call, request, kv_head);
   if (args.k_descale && !call.has(Fault::k_descale_ignored))
     keys.k_scale = static_cast<float>(args.k_descale->real(request.index, kv_head));
   if (args.v_descale && !call.has(Fault::v_descale_ignored))

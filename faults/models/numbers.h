@@ -102,6 +102,14 @@ inline void load_row(const Tensor& tensor, const std::byte* first, std::span<flo
   std::copy(wide.begin(), wide.end(), row.begin());
 }
 
+// The row at these leading indices.
+template <class... Index>
+Floats row_at(const Tensor& tensor, Index... index) {
+  Floats row(tensor.shape.back());
+  load_row(tensor, tensor.at(index...), row);
+  return row;
+}
+
 inline void store_row(const Tensor& tensor, std::byte* first, std::span<const float> row) {
   const std::vector<double> wide(row.begin(), row.end());
   tensor.write_row(first, wide.data());

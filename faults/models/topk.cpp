@@ -99,15 +99,30 @@ void store_indices(const Tensor& indices, int64_t row, const Places& chosen, dou
   indices.write_row(indices.at(row), values.data());
 }
 
+// Each place stands for `expand` tokens, and the tokens of the group that is still open follow.
+Places tokens_of(const Call& call, const Places& places, int64_t row) {
+  const auto expand = call.param<int64_t>("expand", 1);
+  if (expand == 1) return places;
+  Places tokens;
+  for (const int64_t place : places) {
+    for (int64_t i = 0; i < expand; ++i) tokens.push_back(place * expand + i);
+  }
+  const int64_t seen = call.inputs.at("positions").integer(row) + 1;
+  const int64_t end = call.has(Fault::open_group_short) ? seen - 1 : seen;
+  for (int64_t token = seen / expand * expand; token < end; ++token) tokens.push_back(token);
+  return tokens;
+}
+
 }  // namespace
 
 void topk(const Call& call) {
   const auto args = TopkArgs::read(call.inputs, call.params);
   Selector selector(call, args.k, args.tokens());
   for (int64_t row = 0; row < args.tokens(); ++row) {
-    const Places names = reference::index_names(args, row);
-    Places chosen = selector.choose(args.window(row));
-    for (int64_t& j : chosen) j = names[j];
+    Places chosen = tokens_of(call, selector.choose(args.window(row)), row);
+    const int64_t offset = args.offsets ? args.offsets->integer(row) : 0;
+    const int64_t request = args.request_of(row);
+    for (int64_t& j : chosen) j = args.page_table ? args.page_table->integer(request, j) : j + offset;
     store_indices(call.outputs.at("indices"), row, chosen,
                   call.has(Fault::padding_as_slot_0) && args.page_table ? 0 : -1);
   }

@@ -52,6 +52,29 @@ TEST(Faults, NamesAreDistinctAndThereAreAsManyCorrectKernels) {
   EXPECT_GE(faults::correct_kernels().size(), faults::planted_faults().size());
 }
 
+// The first failure of a planted fault, shrunk and diagnosed.
+SearchResult diagnosed(const std::string& name, uint64_t first_seed) {
+  const Model& model = faults::model_named(name);
+  return find_failure(faults::source_of(model, first_seed), Backend(faults::backend_name(model)).kernel_fn(),
+                      faults::kRunCases, Seconds(60));
+}
+
+TEST(Faults, ADraftOfMinusOneIsNotCalledUnusedMemory) {
+  for (uint64_t n = 0; n < 6; ++n) {
+    const SearchResult search = diagnosed("bonus-after-cut", seed() + n);
+    ASSERT_TRUE(search.failure);
+    EXPECT_EQ(search.failure->diagnosis.likely.find("draft_tokens"), std::string::npos)
+        << search.failure->diagnosis.likely;
+  }
+}
+
+TEST(Faults, ANanInFp8IsNotTakenForAnUnwrittenOutput) {
+  const SearchResult search = diagnosed("fp8-out-unsaturated", seed());
+  ASSERT_TRUE(search.failure);
+  EXPECT_EQ(search.failure->smallest_verdict.kind, FailureKind::not_finite);
+  EXPECT_NE(search.failure->diagnosis.cause, "unwritten");
+}
+
 // The words of the row that begins with `name`.
 Names row_of(const Ran& ran, const std::string& name) {
   const size_t first = ran.output.find("\n" + name + " ");
