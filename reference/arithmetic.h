@@ -17,6 +17,8 @@ inline constexpr double kAddition = 2 * kEps;
 // Rescaling, reduction across lanes, a merge, the descale and the final division.
 inline constexpr double kExtraAdditions = 16;
 
+inline constexpr int64_t kQueryBlock = 32;  // numbers that share a scale in q8_0
+
 // Rounding x changes it by at most max(relative * |x|, absolute). The default is no rounding.
 struct Rounding {
   double relative = 0;
@@ -44,6 +46,7 @@ struct Arithmetic {
   Rounding states;    // outputs of whole passes, as in a cascade
   Rounding out;
   Rounding value_accumulator;  // the running sum of p v, at each addition, if it is kept in 16 bits
+  double query_step = 0;       // a query in blocks: a number's further error, relative to its block's largest
   int64_t merges = 1;          // how often a value may pass through a merge
   int64_t pass_merges = 0;     // and through how many more, of whole passes
   int64_t pass_stores = 0;     // how often it may be rounded to `states`

@@ -13,9 +13,10 @@ jobs:
     env:
       UV_TORCH_BACKEND: cpu # gigabytes smaller
     steps:
-      - run: apt-get update && apt-get install -y --no-install-recommends git ca-certificates zstd
+      - run: apt-get update && apt-get install -y --no-install-recommends git ca-certificates zstd bzip2 curl
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: mamba-org/setup-micromamba@v2
       - uses: actions/cache@v4
         with:
           path: build-tools/engines-compiled

@@ -26,7 +26,9 @@ def run(check: Check, out: Path, *options: object) -> Any:
     """The JSON report of `attncheck run`, or None if it wrote none."""
     report = out / "report.json"
     report.unlink(missing_ok=True)
-    command = ["run", "--backend", check.backend, "--emulate", check.emulate, "--out", out, "--json", report]
+    command = ["run", "--backend", check.backend, "--out", out, "--json", report]
+    if check.emulate:
+        command += ["--emulate", check.emulate]
     command += [f"--set={name}={value}" for name, value in check.settings.items()]
     if check.known_failures:
         command += ["--known-failures", Path(__file__).with_name(check.known_failures)]

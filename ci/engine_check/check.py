@@ -56,6 +56,6 @@ class Check:
     backend: str  # MODULE:FUNCTION
     cases: int
     bugs: Bugs = field(default_factory=dict)
-    emulate: str = "sm_80"
+    emulate: str | None = "sm_80"  # None for a CPU kernel
     settings: Mapping[str, object] = field(default_factory=dict)  # for --set
     known_failures: str | None = None  # a file in this folder that lists harmless races

@@ -15,19 +15,21 @@ namespace {
 
 using reference::Rounding;
 
-const Names kPrecisionNames{"none", "auto", "input",  "f32",      "tf32",
-                            "f16",  "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
+const Names kPrecisionNames{"none", "auto",   "input",    "f32",  "tf32", "f16",
+                            "bf16", "e4m3fn", "e4m3fnuz", "e5m2", "q8_0"};
 const Names kEmptyLseNames{"-inf", "+inf", "0", "very_negative", "any"};
 
 // The precisions that each field takes.
 const Names kFormats{"none", "input", "f32", "tf32", "f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
+const Names kQueryFormats{"none", "input",  "f32",      "tf32", "f16",
+                          "bf16", "e4m3fn", "e4m3fnuz", "e5m2", "q8_0"};
 const Names kWeightFormats{"auto", "input", "f32", "tf32", "f16", "bf16", "e4m3fn", "e4m3fnuz", "e5m2"};
 const Names kTruncatable{"query", "kv", "weights", "partials", "out"};
 
 template <class ArithmeticType, class Visitor>
 void visit_arithmetic(ArithmeticType& a, Visitor& v) {
   v.section("arithmetic");
-  v.precision("query", a.query, kFormats);
+  v.precision("query", a.query, kQueryFormats);
   v.precision("kv", a.kv, kFormats);
   v.precision("weights", a.weights, kWeightFormats);
   v.precision("partials", a.partials, kFormats);
@@ -219,6 +221,7 @@ Rounding rounding_to(const Format& format, bool truncated, bool flushes) {
 // Of a precision other than `none` and `automatic`.
 Format number_format(Precision precision, DType input) {
   if (precision == Precision::tf32) return {8, 10, 127, Specials::ieee};
+  if (precision == Precision::q8_0) return kF16;  // of a block's scale
   if (precision == Precision::input) return format_of(input);
   return format_of(dtype_named(kPrecisionNames[static_cast<size_t>(precision)]));
 }
@@ -339,6 +342,12 @@ reference::Arithmetic Contract::arithmetic_for(DType input, DType output) const 
   const bool automatic = a.weights == Precision::automatic;
   reference::Arithmetic numbers;
   numbers.query = rounding("query", a.query, true, input);
+  if (a.query == Precision::q8_0) {
+    constexpr double kLargestCode = 127;
+    numbers.query.absolute *= kLargestCode;
+    // Half a step of the codes, or a whole one. The last factor covers the scale's rounding and fp32's.
+    numbers.query_step = (numbers.query.biased ? 1 : 0.5) / kLargestCode * (1 + 2 * numbers.query.relative);
+  }
   numbers.kv = rounding("kv", a.kv, true, input);
   numbers.partials = rounding("partials", a.partials, false, input);
   numbers.out = rounding("out", Precision::input, false, output);

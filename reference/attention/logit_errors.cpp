@@ -35,6 +35,10 @@ class DotErrors {
     // A rounded query may hold q alone or scale * q, so its underflow counts at either size.
     q_error_ =
         a_.query.relative * q_size_ + a_.query.absolute * std::max({1.0, scale, std::abs(head.key_scale)});
+    for (int64_t d = 0; a_.query_step > 0 && d < head.head_dim; d += kQueryBlock) {
+      const int64_t width = std::min(kQueryBlock, head.head_dim - d);
+      q_error_.segment(d, width) += a_.query_step * q_size_.segment(d, width).maxCoeff();
+    }
     if (head.key_scale != 0) k_underflow_ = a_.kv.absolute / std::abs(head.key_scale) * q_size_.sum();
   }
 
