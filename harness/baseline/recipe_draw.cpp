@@ -119,6 +119,9 @@ std::optional<Json> input_json(const Case& c, const std::string& name, const Cas
     return json;
   }
   if (fields.empty()) return std::nullopt;
+  int64_t elements = 0;
+  for (const RowField& field : fields) elements += field.count * size_of(field.dtype) / size_of(tensor.dtype);
+  tensor = tensor.reshaped({tensor.numel() / elements, elements});  // so that a row may be a page
   int64_t offset = 0;
   for (const RowField& field : fields) {
     json["fill"].push_back(filling_like(tensor, offset, field));

@@ -34,8 +34,10 @@ void fill_as_told(const Tensor& tensor, const Json& list, uint64_t key) {
     bytes += fillings.back().count * size_of(fillings.back().dtype);
     if (bytes > limits::kTensorBytes) break;
   }
+  if (tensor.rank() == 3 && bytes == tensor.shape[1] * tensor.shape[2] * size_of(tensor.dtype))
+    return fill(tensor.reshaped({tensor.shape[0], tensor.shape[1] * tensor.shape[2]}), fillings, key);
   if (tensor.rank() == 0 || bytes != tensor.shape.back() * size_of(tensor.dtype))
-    reject("its fillings take {}, which is not one row", count_of(bytes, "byte"));
+    reject("its fillings take {}, which is not one row or page", count_of(bytes, "byte"));
   fill(tensor, fillings, key);
 }
 

@@ -18,15 +18,18 @@ std::vector<RowField> fields_of_page(const KeyPages& keys) {
           {Holds::factors, DType::f32, page_size}};
 }
 
-// Where a page has several split entries, its rows differ in their fields, so it has none.
+// Of one entry, or of a whole page if its entries are split.
 std::vector<RowField> fields_of_entries(const ListedCache& list) {
   const PackedEntry entry = list.layout();
   const RowField codes{entry.code_type() == DType::u8 ? Holds::any_bits : Holds::numbers, entry.code_type(),
                        entry.code_bytes()};
   const RowField tail{Holds::numbers, PackedEntry::kRope, entry.tail()};
   if (!entry.is_split()) return {codes, {Holds::factors, entry.scale_type(), entry.blocks()}, tail};
-  if (list.page_size() > 1) return {};
-  return {codes, tail, {Holds::factors, entry.scale_type(), entry.blocks() + entry.spare_bytes()}};
+  std::vector<RowField> page;
+  for (int64_t i = 0; i < list.page_size(); ++i) page.insert(page.end(), {codes, tail});
+  page.push_back(
+      {Holds::factors, entry.scale_type(), list.page_size() * (entry.blocks() + entry.spare_bytes())});
+  return page;
 }
 
 std::vector<RowField> fields_of_bytes(const Case& c, const Tensor& bytes) {

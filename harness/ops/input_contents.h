@@ -17,7 +17,8 @@ struct RowField {
   int64_t count = 0;
 };
 
-// Empty if the input must stay as it is, as indices and masks must.
+// They take up one row, or in a cache [pages,P,bytes] perhaps one page. Empty if the input must stay as it
+// is, as indices and masks must.
 std::vector<RowField> fields_of(const Case& c, const std::string& input);
 
 }  // namespace attncheck

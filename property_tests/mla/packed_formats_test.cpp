@@ -167,7 +167,13 @@ TEST(PackedFormats, ABaselineFillsWholeRows) {
     for (const RowField& field : fields_of(c, "kv_cache")) filled += field.count * size_of(field.dtype);
     EXPECT_EQ(filled, bytes);
   }
-  EXPECT_TRUE(fields_of(one_packed_key("v4", 584), "kv_cache").empty());
+}
+
+TEST(PackedFormats, ABaselineFillsWholePagesOfSplitEntries) {
+  const Case c = one_packed_key("v4", 584);
+  int64_t filled = 0;
+  for (const RowField& field : fields_of(c, "kv_cache")) filled += field.count * size_of(field.dtype);
+  EXPECT_EQ(filled, c.inputs.at("kv_cache").select(0, 0).bytes());
 }
 
 TEST(MlaWindow, OneKeyTooWideOrNarrowFails) {
