@@ -69,6 +69,14 @@ std::vector<Figure> figures_of(const Subject& subject, const Measurement& measur
       fmt::format("must be 1 to {} times {} bytes{}", subject.most_bytes, subject.bytes,
                   largest_sites(all, &Counts::sectors, "sectors")));
 
+  Counters loads = all;
+  std::erase_if(loads, [](const auto& site) { return site.second.bytes_read == 0; });
+  const double reads = ratio(total(loads, &Counts::sectors) * measured.vendor.sector_bytes, subject.bytes);
+  add("reads", fmt::format("{:.3f}x", reads),
+      reads >= 1 && (subject.bound != Bound::reads || reads <= subject.most_bytes),
+      fmt::format("must be 1 to {} times {} bytes{}", subject.most_bytes, subject.bytes,
+                  largest_sites(loads, &Counts::sectors, "sectors")));
+
   const int64_t per_mma = measured.vendor.lanes * 64;  // m16n8k16, or 16x16x16
   const double mmas = ratio(total(all, &Counts::mmas) * per_mma, subject.multiply_adds);
   add("MMAs", fmt::format("{:.3f}x", mmas), mmas >= 1 && (subject.bound != Bound::mmas || mmas <= kMostMmas),

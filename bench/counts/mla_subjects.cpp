@@ -63,10 +63,11 @@ std::vector<Subject> mla_subjects() {
       sparse_mla({{v4, 1024}}, Bound::bytes),
       sparse_mla({{v41, 1024}}, Bound::bytes),
       sparse_mla({{v4, 128}, {v4, 1024}}, Bound::bytes),
-      // These miss the limit on AMD, whose sectors are larger. docs/internals/operations/mla.md says why.
-      sparse_mla({{v32, 2048}}, Bound::nothing),
-      sparse_mla({{v41_fp4, 1024}}, Bound::nothing),
-      sparse_mla({{v41, 128}, {v41_fp4, 1024}}, Bound::nothing),
+      // On AMD, each of the output's stores fills only half a sector, and that weighs more beside these
+      // lists.
+      sparse_mla({{v32, 2048}}, Bound::reads),
+      sparse_mla({{v41_fp4, 1024}}, Bound::reads),
+      sparse_mla({{v41, 128}, {v41_fp4, 1024}}, Bound::reads),
   };
 }
 

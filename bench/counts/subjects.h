@@ -10,7 +10,8 @@
 
 namespace attncheck::bench {
 
-enum class Bound : uint8_t { bytes, mmas, nothing };
+// `bytes` holds all traffic, and `reads` only the loads.
+enum class Bound : uint8_t { bytes, reads, mmas, nothing };
 
 struct Subject {
   std::string name;
@@ -24,7 +25,7 @@ struct Subject {
   int64_t bytes;          // that must be read
   int64_t multiply_adds;  // that must be done
 
-  double most_bytes = 1.1;  // under Bound::bytes, as a multiple of `bytes`
+  double most_bytes = 1.1;  // under Bound::bytes or Bound::reads, as a multiple of `bytes`
 };
 
 constexpr int kSlices = 32;
