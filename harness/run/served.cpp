@@ -60,8 +60,8 @@ void note_excess_queries(const ShapesFile& file, Names& notes) {
 }
 
 bool is_off(const Value& value) {
-  return value == Value(false) || value == Value(int64_t{-1}) || value == Value(0.0) ||
-         value == Value(std::string("none"));
+  return value == Value(false) || value == Value(int64_t{-1}) || value == Value(int64_t{0}) ||
+         value == Value(0.0) || value == Value(std::string("none"));
 }
 
 std::string assignment_of(const std::string& name, const Value& value) {
@@ -154,7 +154,7 @@ CaseKind Served::kind_for(const CaseSource& source, const LayerPins& layer, Name
     if (is_set(name) && limits.at(name) != Json::array({to_json(value)})) {
       replaced.push_back(pin);
     } else if (!allowed.allows(name, value)) {
-      reject("the contract rules out {}", pin);
+      reject("the contract rules out {}{}", pin, allowed.opt_in_hint(name));
     } else {
       if (!is_set(name)) kind.pins.push_back(pin);
       if (!is_off(value) || name == "causal") shown.push_back(pin);
@@ -166,7 +166,9 @@ CaseKind Served::kind_for(const CaseSource& source, const LayerPins& layer, Name
     kind.given.scale = layer.scale;
     shown.push_back(fmt::format("and the scale {:g}", layer.scale));
   }
-  const bool has_window = layer.window > 0 && allowed.allows("window_left", layer.window - 1);
+  const bool has_window =
+      layer.window > 0 && (layer.is_chunked ? allowed.allows("chunk", layer.window)
+                                            : allowed.allows("window_left", layer.window - 1));
   const bool reaches_window =
       has_window && (batches_ ? longest_ > layer.window : can_pass_window(source, layer.window));
   if (reaches_window) kind.given.window = layer.window;
@@ -179,8 +181,8 @@ CaseKind Served::kind_for(const CaseSource& source, const LayerPins& layer, Name
   if (!shown.empty()) notes.push_back(fmt::format("pinned in {}: {}", where, join(shown, " ")));
   if (!replaced.empty()) notes.push_back(fmt::format("  --set replaces the model's {}", join(replaced, " ")));
   if (has_window && !reaches_window)
-    notes.push_back(fmt::format(
-        "  NOT checked: the window's edge, since no request is made longer than {} keys", layer.window));
+    notes.push_back(fmt::format("  NOT checked: the {}'s edge, since no request is made longer than {} keys",
+                                layer.is_chunked ? "chunk" : "window", layer.window));
   return kind;
 }
 

@@ -155,6 +155,13 @@ void AllowedSettings::restrict(const std::string& name, const Json& limit_json) 
   limits_[name] = limit;
 }
 
+std::string_view AllowedSettings::opt_in_hint(std::string_view name) const {
+  const Setting& target = setting(name);
+  const Limit* limit = limit_of(name);
+  const bool is_usual = target.only && limit != nullptr && limit->values == std::vector{*target.only};
+  return is_usual ? "; it is off unless 'supports' names it" : "";
+}
+
 void AllowedSettings::pin(const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) reject("expected NAME=VALUE");
@@ -168,7 +175,8 @@ void AllowedSettings::pin(const std::string& assignment) {
     const bool any_on = value == Value(true) && target.kind != Setting::Kind::flag;
     if (!(any_on ? allows_on(target.name) : allows(target.name, value))) {
       const std::string what = values.size() == 1 ? "that out" : "out " + to_string(value);
-      if (!is_pinned(target.name)) reject("the backend's contract rules {}", what);
+      if (!is_pinned(target.name))
+        reject("the backend's contract rules {}{}", what, opt_in_hint(target.name));
       reject("an earlier --set rules {}; to cover several values, write {}=A,B", what, target.name);
     }
     for (const Value& each : any_on && !on_values.empty() ? on_values : std::vector<Value>{value}) {

@@ -66,6 +66,9 @@ class AllowedSettings {
   // Applies NAME=VALUE, which must lie inside the present limits.
   void pin(const std::string& assignment);
 
+  // What to add to a refusal, if the setting is off only because the contract does not name it.
+  std::string_view opt_in_hint(std::string_view name) const;
+
   const Settings& all() const { return settings_; }
   bool has(std::string_view name) const;
   void expect_setting(std::string_view name) const;

@@ -236,13 +236,15 @@ def test_a_layer_that_the_contract_rules_out_is_named() -> None:
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        (LLAMA | {"model_type": "llama4_text"}, "NOT checked: chunked attention, in layers 0 to 2"),
+        (
+            LLAMA | {"layer_types": ["full_attention", "indexed_attention"]},
+            "an indexer that attncheck does not know",
+        ),
         (LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1}, "recurrence, in layers 0, 2"),
         (LLAMA | {"layer_types": ["full_attention", "novel"]}, "NOT checked: the layer type 'novel'"),
         ({"text_config": LLAMA, "vision_config": {"depth": 2}}, "NOT checked: 'vision_config'"),
-        ({"model_type": "paligemma", "text_config": LLAMA}, "NOT checked: a prefix or an image"),
         (LLAMA | {"block_configs": [{"sliding_window": 9}]}, "NOT checked: 'block_configs'"),
-        (LLAMA | {"model_type": "t5"}, "NOT checked: the learned bias"),
+        (LLAMA | {"model_type": "step5"}, "NOT checked: its sparse attention"),
         (LLAMA | {"model_type": "novel\x1b"}, r"assumed: attncheck does not know the model type 'novel\x1b'"),
     ],
 )

@@ -148,4 +148,8 @@ ModelConfig ModelConfig::for_layer(int64_t number, bool has_window) const {
   return layer;
 }
 
+int64_t hidden_size_of(const ModelConfig& config) {
+  return config.required({"hidden_size", "n_embd", "d_model", "n_embed", "dim"}, 1, kWidestHidden);
+}
+
 }  // namespace attncheck

@@ -53,4 +53,8 @@ class ModelConfig {
   bool is_nested_ = false;
 };
 
+inline constexpr int64_t kWidestHidden = int64_t{1} << 24;
+
+int64_t hidden_size_of(const ModelConfig& config);
+
 }  // namespace attncheck

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/limits.h"
+#include "harness/ops/model/sparse_layers.h"
 
 namespace attncheck {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 using Form = LayerType::Form;
 
 constexpr int64_t kMostLayers = 4096;
+constexpr int64_t kLargestRatio = 1024;
 constexpr const char* kRecurrent = "linear attention, Mamba or another recurrence";
 
 LayerType full_if(bool is_full, LayerType otherwise = {Form::unexpressed, kRecurrent}) {
@@ -28,9 +30,11 @@ LayerType type_named(const std::string& name, const ModelConfig& config) {
   if (contains({"mlp", "moe", "-", "E"}, name)) return {Form::feed_forward};
   if (contains({"linear_attention", "mamba", "recurrent", "M"}, name)) return {Form::unexpressed, kRecurrent};
   if (name == "conv") return {Form::unexpressed, "a convolution"};
-  if (name == "chunked_attention") return {Form::unexpressed, "chunked attention"};
-  if (name.find("compressed") != std::string::npos)
-    return {Form::unexpressed, "attention over compressed keys"};
+  if (name == "chunked_attention") return {Form::chunked};
+  if (config.is(ModelTrait::compressed_keys)) {
+    if (const auto ratio = config.part({"compress_rates"}).integer({name.c_str()}, 1, kLargestRatio))
+      return {.form = Form::compressed, .ratio = *ratio};
+  }
   return {Form::unexpressed, fmt::format("the layer type '{}'", name.substr(0, 60))};
 }
 
@@ -51,11 +55,12 @@ bool lists_layer(const Json* numbers, int64_t number) {
          std::find(numbers->begin(), numbers->end(), Json(number)) != numbers->end();
 }
 
-// Whether the layer's entry in such a list is other than 0, if there is one.
-std::optional<bool> entry_is_on(const ModelConfig& config, const char* name, int64_t number) {
+// The layer's entry in such a list, if there is one.
+std::optional<int64_t> entry_of(const ModelConfig& config, const char* name, int64_t number,
+                                int64_t most = INT32_MAX) {
   const Json* list = config.find({name});
   if (list == nullptr || !list->is_array() || number >= std::ssize(*list)) return std::nullopt;
-  return json_integer((*list)[number], fmt::format("an entry of {}", name), 0, INT32_MAX) != 0;
+  return json_integer((*list)[number], fmt::format("an entry of {}", name), 0, most);
 }
 
 // Each family of hybrids had its own fields before Transformers wrote layer_types.
@@ -74,15 +79,19 @@ std::optional<LayerType> hybrid_type(const ModelConfig& config, int64_t number) 
     return full_if(lists_layer(&linear->at("full_attn_layers"), number + 1));
   if (const auto period = config.integer({"full_attention_interval", "layer_group_size"}, 1, kMostLayers))
     return full_if((number + 1) % *period == 0);
-  if (const auto is_full = entry_is_on(config, "attn_type_list", number)) return full_if(*is_full);
-  if (const auto is_local = entry_is_on(config, "hybrid_layer_pattern", number))
-    return full_if(!*is_local, {Form::windowed});
+  if (const auto is_full = entry_of(config, "attn_type_list", number)) return full_if(*is_full != 0);
+  if (const auto is_local = entry_of(config, "hybrid_layer_pattern", number))
+    return full_if(*is_local == 0, {Form::windowed});
   if (config.is(ModelTrait::compressed_keys)) {
-    const bool is_compressed = entry_is_on(config, "compress_ratios", number).value_or(true);
-    return type_named(is_compressed ? "compressed" : "sliding_attention", config);
+    if (config.find({"compress_ratios"}) == nullptr) config.reject_missing("compress_ratios");
+    const int64_t ratio = entry_of(config, "compress_ratios", number, kLargestRatio).value_or(0);
+    return LayerType{.form = ratio > 0 ? Form::compressed : Form::windowed, .ratio = ratio};
   }
+  if (const auto is_sparse =
+          entry_of(config.part({"sparse_attention_config"}), "sparse_attention_freq", number))
+    return full_if(*is_sparse == 0, {Form::indexed});
   if (config.find({"attention_chunk_size"}) != nullptr) {
-    const bool has_rope = entry_is_on(config, "no_rope_layers", number).value_or((number + 1) % 4 != 0);
+    const bool has_rope = entry_of(config, "no_rope_layers", number).value_or((number + 1) % 4) != 0;
     return full_if(!has_rope, type_named("chunked_attention", config));
   }
   return std::nullopt;
@@ -135,8 +144,11 @@ std::vector<LayerType> layer_types_of(const ModelConfig& config) {
   for (int64_t number = 0; number < shown; ++number) {
     LayerType type =
         listed.empty() ? unlisted_type(config, number) : type_named(listed[number % listed.size()], config);
-    if (type.form == Form::indexed && config.find({"kv_lora_rank"}) == nullptr)
-      type = {Form::unexpressed, "sparse attention with an indexer, but without MLA"};
+    if (type.form == Form::full && config.is(ModelTrait::full_is_indexed) &&
+        config.find({"index_topk", "indexer_budget"}) != nullptr)
+      type.form = Form::indexed;
+    if (type.form == Form::indexed && !has_known_indexer(config))
+      type = {Form::unexpressed, "sparse attention with an indexer that attncheck does not know"};
     types.push_back(std::move(type));
   }
   return types;

@@ -8,10 +8,11 @@
 namespace attncheck {
 
 struct LayerType {
-  enum class Form : uint8_t { full, windowed, indexed, feed_forward, unexpressed };
+  enum class Form : uint8_t { full, windowed, chunked, indexed, compressed, feed_forward, unexpressed };
 
   Form form = Form::full;
   std::string unexpressed;  // what the layer has instead of attention as we know it, or beside it
+  int64_t ratio = 0;        // in a compressed layer, tokens to an entry
 };
 
 std::vector<LayerType> layer_types_of(const ModelConfig& config);

@@ -40,9 +40,19 @@ std::string LayerKind::description() const {
   if (l.softcap > 0) parts.push_back(fmt::format("softcap {:g}", l.softcap));
   if (l.alibi) parts.emplace_back("ALiBi");
   if (l.sinks) parts.emplace_back("sinks");
+  if (l.bias) parts.emplace_back("a bias");
+  if (l.spans) parts.emplace_back("spans");
+  if (l.chunk > 0)
+    parts.push_back(fmt::format("chunks of {}{}", l.chunk, l.chunks_back > 0 ? ", and the one before" : ""));
+  if (l.entry_ratio > 0)
+    parts.push_back(fmt::format("an entry for every {}", count_of(*l.entry_ratio, "token")));
+  if (l.blocks)
+    parts.push_back(fmt::format("{} of {}", count_of(l.blocks->count, "chosen block"), l.blocks->size));
   if (l.indexer) {
-    parts.push_back(fmt::format("an indexer with {} of {} that picks {}", count_of(l.indexer->heads, "head"),
-                                l.indexer->head_dim, count_of(l.indexer->topk, "key")));
+    parts.push_back(
+        fmt::format("an indexer with {} of {} that picks {}{}", count_of(l.indexer->heads, "head"),
+                    l.indexer->head_dim, count_of(l.indexer->topk, "key"),
+                    l.indexer->ratio > 1 ? fmt::format(" of {} tokens each", l.indexer->ratio) : ""));
   }
   return join(parts, "; ");
 }

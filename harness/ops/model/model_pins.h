@@ -10,7 +10,9 @@ struct LayerPins {
   std::string layers;    // which they are
   SettingValues values;  // an operation that lacks one of these settings never has that feature
   double scale = 0;      // of the logits, if it is not the operation's default
-  int64_t window = 0;    // in keys
+  int64_t window = 0;    // in keys: the length of a window, or of a chunk
+  bool is_chunked = false;
+  std::string use;  // where a layer uses the operation in several ways, such as " with an image"
 
   bool operator==(const LayerPins& other) const { return values == other.values && scale == other.scale; }
 };

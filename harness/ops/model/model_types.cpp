@@ -11,10 +11,12 @@ namespace {
 constexpr const char* kKnownTypes =
     "afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 baichuan bailing_hybrid bamba bart beam bert "
     "bert-generation biogpt bitnet blenderbot blenderbot-small bloom camembert codegen cohere cohere2 "
-    "cohere2_moe ctrl cwm data2vec-text dbrx deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 diffllama "
+    "cohere2_moe ctrl cwm data2vec-text dbrx deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 "
+    "deepseek_v41 deepseek_v41_text diffllama "
     "doge dory dots1 dots3_note_text electra emu3_text_model ergo ernie ernie4_5 ernie4_5_moe exaone "
     "exaone4 exaone_moe falcon falcon_h1 falcon_mamba flex_olmo flint gemma gemma2 gemma3_text "
     "gemma3n_text gemma4_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite glm4v_moe_text "
+    "glm5_next_text "
     "glm4v_text glm_moe_dsa gpt-sw3 gpt2 gpt_bigcode gpt_neo gpt_neox gpt_neox_japanese gpt_oss gptj "
     "granite granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared helium hrm_text "
     "hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4 hyperclovax internlm3 iquestcoder jais2 jamba jetmoe "
@@ -32,10 +34,12 @@ constexpr const char* kKnownTypes =
 constexpr std::pair<ModelTrait, const char*> kTraits[] = {
     {ModelTrait::known, kKnownTypes},
     {ModelTrait::no_attention, "falcon_mamba mamba mamba2 rwkv xlstm"},
-    {ModelTrait::sinks, "deepseek_v4 flint gpt_oss granite_swa granitemoe_swa hy_v4"},
+    {ModelTrait::sinks,
+     "deepseek_v4 deepseek_v41 deepseek_v41_text flint gpt_oss granite_swa granitemoe_swa hy_v4"},
     {ModelTrait::wide_local_layers, "mimo_v2_flash"},
     {ModelTrait::unit_scale, "gemma3n_text gemma4_text gemma4_unified_text gpt_neo mt5 t5"},
     {ModelTrait::half_head_scale, "zamba zamba2"},
+    {ModelTrait::head_scale, "inkling_text"},
     {ModelTrait::alibi, "bloom"},
     {ModelTrait::encoder,
      "bert bert-generation big_bird camembert data2vec-text deberta deberta-v2 distilbert electra ernie "
@@ -44,11 +48,17 @@ constexpr std::pair<ModelTrait, const char*> kTraits[] = {
     {ModelTrait::global_first, "cwm modernbert modernbert-decoder"},
     {ModelTrait::window_below_max, "qwen2_moe"},
     {ModelTrait::window_from_max, "dots1 qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_vl qwen2_vl_text qwen3"},
-    {ModelTrait::compressed_keys, "deepseek_v4"},
+    {ModelTrait::compressed_keys, "deepseek_v4 deepseek_v41 deepseek_v41_text"},
+    {ModelTrait::plain_pooling, "deepseek_v41 deepseek_v41_text"},
+    {ModelTrait::full_is_indexed, "dots3_note_text glm5_next_text qwen4_exp_text qwen4_moe_text qwen4_text"},
+    {ModelTrait::chosen_blocks, "minimax_m3_vl_text"},
+    {ModelTrait::relative_bias,
+     "cpmant deberta deberta-v2 inkling2_loop_text inkling2_text inkling_text mpnet mt5 prophetnet t5 xlnet"},
+    {ModelTrait::image_spans, "bagel gemma3 molmo2 moondream3 paligemma"},
     {ModelTrait::lists_layers,
-     "beam dory dots3_note_text flint granite_swa granitemoe_swa granitemoehybrid kimi_linear kolibri1 "
-     "kolibri1_1 "
-     "laguna lara_mini lfm3 mellum mimo_v2_flash minimax olmo_hybrid qwen4_exp_text qwen4_moe_text "
+     "beam dory dots3_note_text flint glm5_next_text granite_swa granitemoe_swa granitemoehybrid kimi_linear "
+     "kolibri1 kolibri1_1 laguna lara_mini lfm3 mellum mimo_v2_flash minimax olmo_hybrid qwen4_exp_text "
+     "qwen4_moe_text "
      "qwen4_text"}};
 
 constexpr std::pair<const char*, const char*> kDefaults[] = {
@@ -77,15 +87,16 @@ constexpr std::pair<const char*, const char*> kDefaults[] = {
     {"falcon gpt_bigcode", R"({"multi_query": true})"},
     {"deepseek_v2 deepseek_v3 kimi_k2",
      R"({"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128})"},
+    {"deepseek_v4",
+     R"({"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}})"},
     {"bamba", R"({"attn_layer_indices": null})"},
     {"mpt", R"({"alibi": true})"}};
 
 constexpr std::pair<const char*, const char*> kUnexpressed[] = {
-    {"cpmant deberta deberta-v2 inkling2_loop_text inkling2_text inkling_text mpnet mt5 prophetnet t5 xlnet",
-     "the learned bias for relative positions; its layers are checked without it"},
+    {"deepseek_v41 deepseek_v41_text", "the indexer's choice of candidate blocks before its top-k"},
+    {"step5", "its sparse attention over regions; its layers are checked as dense ones"},
     {"big_bird bigbird_pegasus", "block-sparse attention; its layers are checked as dense ones"},
     {"doge", "the mask and bias that it computes from the values; its layers are checked without them"},
-    {"bagel molmo2 moondream3 paligemma", "a prefix or an image whose tokens all see each other"},
     {"falcon_h1", "the Mamba mixer beside the attention of each layer"}};
 
 bool lists_type(const char* types, const std::string& type) {

@@ -14,12 +14,18 @@ enum class ModelTrait : uint8_t {
   wide_local_layers,  // those with a window have sinks, and twice the KV heads
   unit_scale,         // the logits are not scaled
   half_head_scale,    // as for a head of half the size
+  head_scale,         // 1 / head size, with no root
   alibi,
   encoder,           // not causal, unless is_decoder
   global_first,      // a period of layers starts with the global one, where others end with it
   window_below_max,  // max_window_layers is where the windows end, and every second layer has one
   window_from_max,   // it is where they start
-  compressed_keys,
+  compressed_keys,   // as DeepSeek V4 has them
+  plain_pooling,     // and as V4.1 makes them: no overlap, no bias, and index keys that come from the entries
+  full_is_indexed,   // its files may call a layer with an indexer "full_attention"
+  chosen_blocks,     // as MiniMax M3 has them
+  relative_bias,
+  image_spans,   // an image's tokens, or a prefix's, all see each other
   lists_layers,  // nothing but layer_types says what its layers are
 };
 

@@ -9,11 +9,11 @@
 #include "harness/generate/python_json.h"
 #include "harness/ops/model/layer_types.h"
 #include "harness/ops/model/model.h"
+#include "harness/ops/model/sparse_layers.h"
 
 namespace attncheck {
 namespace {
 
-constexpr int64_t kWidestHidden = int64_t{1} << 24;
 constexpr double kLeastFactor = 1e-9;  // for a scale, and for what one is computed from
 constexpr double kMostFactor = 1e9;
 
@@ -23,12 +23,7 @@ constexpr std::pair<const char*, const char*> kUnexpressedFields[] = {
     {"rswa_window", "a window that also keeps the prompt's keys"},
     {"blocksparse_block_size", "block-sparse attention"},
     {"sparse_config", "block-sparse attention"},
-    {"sparse_attention_config", "block-sparse attention"},
-    {"prefix_lm", "a prefix whose tokens all see each other"}};
-
-int64_t hidden_size_of(const ModelConfig& c) {
-  return c.required({"hidden_size", "n_embd", "d_model", "n_embed", "dim"}, 1, kWidestHidden);
-}
+    {"sparse_attention_config", "block-sparse attention"}};
 
 std::optional<int64_t> stated_kv_heads(const ModelConfig& c, int64_t heads) {
   if (const auto group = c.integer({"n_heads_in_group"}, 1, heads)) {
@@ -83,6 +78,7 @@ double yarn_gain(const ModelConfig& c) {
 double scale_of(const ModelConfig& c, const AttentionLayer& layer) {
   const auto size = static_cast<double>(layer.head_dim);
   if (c.is(ModelTrait::unit_scale) || !c.flag({"scale_attn_weights"}, true)) return 1;
+  if (c.is(ModelTrait::head_scale)) return 1 / size;
   if (c.is(ModelTrait::half_head_scale)) return 1 / std::sqrt(size / 2);
   if (const auto own = c.real({"attention_multiplier", "softmax_scale"}, kLeastFactor, kMostFactor))
     return *own;
@@ -116,8 +112,20 @@ void read_window(const ModelConfig& c, AttentionLayer& layer) {
   }
 }
 
-AttentionLayer read_layer(const ModelConfig& general, int64_t number, LayerType::Form form) {
-  const bool windowed = form == LayerType::Form::windowed;
+// Rnj-1 gives the length as its window, and also sees the chunk before.
+void read_chunks(const ModelConfig& c, AttentionLayer& layer) {
+  const bool looks_back = c.find({"attention_chunk_size"}) == nullptr && window_of(c) > 0;
+  layer.chunk = looks_back ? window_of(c) : c.required({"attention_chunk_size"}, 1, limits::kPosition);
+  layer.chunks_back = looks_back ? 1 : 0;
+}
+
+bool has_spans(const ModelConfig& c) {
+  return has_trait(c.outer_type(), ModelTrait::image_spans) || c.flag({"prefix_lm"}) ||
+         c.text({"use_bidirectional_attention"}) == "vision";
+}
+
+AttentionLayer read_layer(const ModelConfig& general, int64_t number, const LayerType& type) {
+  const bool windowed = type.form == LayerType::Form::windowed || type.form == LayerType::Form::compressed;
   const ModelConfig c = general.for_layer(number, windowed);
   AttentionLayer layer;
   read_sizes(c, layer);
@@ -131,12 +139,12 @@ AttentionLayer read_layer(const ModelConfig& general, int64_t number, LayerType:
   if (is_wide && c.find({"swa_num_key_value_heads"}) == nullptr) layer.kv_heads *= 2;
   layer.sinks = c.flag({windowed ? "add_swa_attention_sink_bias" : "add_full_attention_sink_bias"},
                        is_wide || c.is(ModelTrait::sinks));
-  if (form == LayerType::Form::indexed) {
-    layer.indexer = {c.required({"index_n_heads"}, 1, limits::kHeads),
-                     c.required({"index_head_dim"}, 1, limits::kHeadDim),
-                     c.required({"index_topk"}, 1, limits::kRequests), hidden_size_of(c),
-                     c.integer({"q_lora_rank"}, 1, kWidestHidden).value_or(hidden_size_of(c))};
-  }
+  layer.bias =
+      c.is(ModelTrait::relative_bias) || c.text({"position_embedding_type"}).starts_with("relative_key");
+  layer.spans = layer.causal && has_spans(general);
+  if (type.form == LayerType::Form::chunked) read_chunks(c, layer);
+  if (type.form == LayerType::Form::indexed) read_indexer(c, layer);
+  if (c.is(ModelTrait::compressed_keys)) read_entries(c, type.ratio, layer);
   return layer;
 }
 
@@ -156,10 +164,10 @@ void add_layers(const ModelConfig& config, int64_t tp, ServedModel& model) {
   std::map<std::string, std::vector<int64_t>> unexpressed;
   const std::vector<LayerType> types = layer_types_of(config);
   for (int64_t number = 0; number < std::ssize(types); ++number) {
-    const auto& [form, what] = types[number];
-    if (!what.empty()) unexpressed[what].push_back(number);
-    if (form == LayerType::Form::unexpressed || form == LayerType::Form::feed_forward) continue;
-    const AttentionLayer layer = share_of_rank(read_layer(config, number, form), tp);
+    const LayerType& type = types[number];
+    if (!type.unexpressed.empty()) unexpressed[type.unexpressed].push_back(number);
+    if (type.form == LayerType::Form::unexpressed || type.form == LayerType::Form::feed_forward) continue;
+    const AttentionLayer layer = share_of_rank(read_layer(config, number, type), tp);
     auto kind = std::ranges::find(model.kinds, layer, &LayerKind::layer);
     if (kind == model.kinds.end()) kind = model.kinds.insert(kind, {layer, {}});
     kind->numbers.push_back(number);
@@ -191,16 +199,12 @@ void add_caveats(const ModelConfig& config, ServedModel& model) {
   if (config.find({"block_configs"}) != nullptr && !config.attention_block(0).mentions("n_heads_in_group"))
     model.unexpressed.emplace_back("'block_configs': the sizes that it gives for each layer");
   for (const auto& [name, what] : kUnexpressedFields) {
-    if (const Json* value = config.find({name}); value != nullptr && *value != false)
+    if (const Json* value = config.find({name});
+        value != nullptr && *value != false && !config.is(ModelTrait::chosen_blocks))
       model.unexpressed.push_back(fmt::format("'{}': {}", name, what));
   }
-  if (config.text({"use_bidirectional_attention"}) == "vision" ||
-      (config.type() == "gemma3_text" && !config.other_parts().empty()))
-    model.unexpressed.emplace_back("the tokens of an image, which all see each other");
-  if (const std::string positions = config.text({"position_embedding_type"});
-      positions.starts_with("relative_key"))
-    model.unexpressed.emplace_back(
-        "the learned bias for relative positions; its layers are checked without it");
+  if (config.text({"use_bidirectional_attention"}) == "vision")
+    model.unexpressed.emplace_back("that the window still applies inside an image");
   for (const std::string& part : config.other_parts())
     model.unexpressed.push_back(fmt::format("'{}', which is no part of the language model", part));
   if (!config.is(ModelTrait::known)) {
