@@ -12,13 +12,15 @@ namespace {
 Tensor random_codes(const std::string& label, DType dtype, const Shape& shape) {
   const KeyedRandom random = KeyedRandom(0)(label);
   const Tensor codes = Tensor::zeros(dtype, shape);
-  for (int64_t i = 0; i < codes.numel(); ++i) codes.data[i] = static_cast<std::byte>(random[i].bits() & 0xfeU);
+  for (int64_t i = 0; i < codes.numel(); ++i)
+    codes.data[i] = static_cast<std::byte>(random[i].bits() & 0xfeU);
   return codes;
 }
 
 Tensor random_scales(const std::string& label, DType dtype, const Shape& shape, double least) {
   const KeyedRandom random = KeyedRandom(0)(label);
-  const Tensor scales = Tensor::zeros(dtype, {std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies())});
+  const Tensor scales =
+      Tensor::zeros(dtype, {std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies())});
   std::vector<double> values(scales.numel());
   for (int64_t i = 0; i < scales.numel(); ++i) values[i] = random[i].uniform(least, 2 * least);
   scales.write_row(scales.data, values.data());
@@ -59,7 +61,8 @@ Case chosen_attention_case(const AttentionShape& shape, const ChosenShape& lists
       }
     }
   }
-  c.inputs["chosen"] = Tensor::of(DType::i32, chosen).reshaped({c.inputs.at("q").shape[0], lists.count, lists.entries});
+  c.inputs["chosen"] =
+      Tensor::of(DType::i32, chosen).reshaped({c.inputs.at("q").shape[0], lists.count, lists.entries});
   c.params["chosen_block"] = lists.block;
   return c;
 }

@@ -49,7 +49,8 @@ Subject scaled_decode(KvFormat format, DType code_type, DType scale_type) {
 
 // Of a page table, it counts an entry for each block or each page of the request, whichever are fewer.
 Subject chosen(const std::string& name, const AttentionShape& s, const ChosenShape& lists, Bound bound) {
-  Subject subject{name, [=] { return chosen_attention_case(s, lists); }, kSlices, bound, 0, 0, kMostGatheredBytes};
+  Subject subject{
+      name, [=] { return chosen_attention_case(s, lists); }, kSlices, bound, 0, 0, kMostGatheredBytes};
   for (const auto [queries, keys] : s.requests) {
     int64_t most_seen = 0;
     for (int64_t position = keys - queries; position < keys; ++position) {
@@ -93,14 +94,21 @@ Subject chunked_prefill() {
 }  // namespace
 
 std::vector<Subject> attention_subjects() {
-  return {decode(128, DType::bf16), decode(128, DType::e4m3fn),
-          decode(64, DType::bf16),  decode(64, DType::e4m3fn),
-          prefill(128, 4),          prefill(128, 1),
-          prefill(64, 4),           prefill(64, 1),
-scaled_decode(KvFormat::token, DType::i8, DType::f32), scaled_decode(KvFormat::q8_0, DType::i8, DType::f16),
-scaled_decode(KvFormat::nvfp4, DType::u8, DType::e4m3fn),
-chosen_blocks("decode/chosen_blocks", Requests(64 / kSlices, {1, 4096}), 4, Bound::bytes), chosen_keys(),
-chosen_blocks("prefill/chosen_blocks", {{32, 4096}}, 1, Bound::mmas), chunked_prefill()};
+  return {decode(128, DType::bf16),
+          decode(128, DType::e4m3fn),
+          decode(64, DType::bf16),
+          decode(64, DType::e4m3fn),
+          prefill(128, 4),
+          prefill(128, 1),
+          prefill(64, 4),
+          prefill(64, 1),
+          scaled_decode(KvFormat::token, DType::i8, DType::f32),
+          scaled_decode(KvFormat::q8_0, DType::i8, DType::f16),
+          scaled_decode(KvFormat::nvfp4, DType::u8, DType::e4m3fn),
+          chosen_blocks("decode/chosen_blocks", Requests(64 / kSlices, {1, 4096}), 4, Bound::bytes),
+          chosen_keys(),
+          chosen_blocks("prefill/chosen_blocks", {{32, 4096}}, 1, Bound::mmas),
+          chunked_prefill()};
 }
 
 }  // namespace attncheck::bench

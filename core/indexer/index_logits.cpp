@@ -54,7 +54,8 @@ void read_queries(const Arguments& in, IndexLogitsArgs& a) {
 }
 
 KeyPages read_cache(const Arguments& in, const IndexLogitsArgs& a, IndexForm form) {
-  if (a.is_mxfp4() || is_fp8(a.q.dtype)) return KeyPages::of(IndexCache::read(in, a.head_dim(), form), a.q.dtype);
+  if (a.is_mxfp4() || is_fp8(a.q.dtype))
+    return KeyPages::of(IndexCache::read(in, a.head_dim(), form), a.q.dtype);
   if (form == IndexForm::shuffled)
     reject("parameter 'layout' is \"shuffled\", which is for FP8 keys, but q is {}", name_of(a.q.dtype));
   const Tensor cache = in.tensor("cache", {a.q.dtype}, {{"pages"}, {"P"}, {"d", a.head_dim()}});

@@ -7,8 +7,10 @@ namespace attncheck {
 namespace {
 
 BlockScaling read_scaling(Arguments& in) {
-  if (in.choice("format", "e4m3fn", {"e4m3fn", "e4m3fnuz", "mxfp4"}) != "mxfp4") return BlockScaling::read(in);
-  if (!in.flag("pow2_scale", true)) reject("parameter 'pow2_scale' is false, but MXFP4's scales are powers of two");
+  if (in.choice("format", "e4m3fn", {"e4m3fn", "e4m3fnuz", "mxfp4"}) != "mxfp4")
+    return BlockScaling::read(in);
+  if (!in.flag("pow2_scale", true))
+    reject("parameter 'pow2_scale' is false, but MXFP4's scales are powers of two");
   return BlockScaling::of_mxfp4();
 }
 
@@ -36,7 +38,8 @@ std::vector<Output> QuantizeArgs::outputs() const {
 }
 
 WriteIndexCacheArgs WriteIndexCacheArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, {"k", "slot_mapping", "cache"}, {"format", "pow2_scale", "layout", "reserved_slot"});
+  Arguments in(inputs, params, {"k", "slot_mapping", "cache"},
+               {"format", "pow2_scale", "layout", "reserved_slot"});
   WriteIndexCacheArgs a;
   a.k = in.tensor("k", kOutputTypes, {{"T"}, {"d"}});
   a.mapping = SlotMapping::read(in, params, a.k.shape[0]);

@@ -91,7 +91,8 @@ void check_page_table(const TopkArgs& a, const Tensor& table, const Tensor& cu_s
     };
     const int64_t b = a.request_of(row);
     if (b == batch) reject("{}, but cu_seqlens_q gives that row no request", claim());
-    if (spanned > table.shape[1]) reject("{}, but page_table has {}", claim(), count_of(table.shape[1], "column"));
+    if (spanned > table.shape[1])
+      reject("{}, but page_table has {}", claim(), count_of(table.shape[1], "column"));
     used[b].first = std::max(used[b].first, length * a.expand);
     const TokenRange open = a.open_group(row);
     for (int64_t token = open.begin; token < open.end; ++token) used[b].of_open_groups.insert(token);
@@ -104,7 +105,8 @@ void check_page_table(const TopkArgs& a, const Tensor& table, const Tensor& cu_s
 int64_t read_k(Arguments& arguments) { return required_size(arguments, "k", 1, limits::kRequests); }
 
 TopkArgs TopkArgs::read(const Tensors& inputs, const Params& params) {
-  Arguments in(inputs, params, {"logits", "lengths", "starts", "offsets", "page_table", "cu_seqlens_q", "positions"},
+  Arguments in(inputs, params,
+               {"logits", "lengths", "starts", "offsets", "page_table", "cu_seqlens_q", "positions"},
                {"k", "expand"});
   TopkArgs a;
   a.logits = in.tensor("logits", {DType::f32, DType::bf16}, {{"T"}, {"N"}});
@@ -125,7 +127,8 @@ TopkArgs TopkArgs::read(const Tensors& inputs, const Params& params) {
   if (params.contains("expand")) a.expand = in.integer("expand", 1);
   expect_size("parameter 'expand'", a.expand, 1, kMostExpansion);
   a.positions = in.optional_tensor("positions", kIndexTypes, per_row);
-  if (a.expand > 1 && !a.positions) reject("parameter 'expand' is {}, which needs the input 'positions'", a.expand);
+  if (a.expand > 1 && !a.positions)
+    reject("parameter 'expand' is {}, which needs the input 'positions'", a.expand);
   a.params = in.filled();
   return a;
 }

@@ -23,7 +23,6 @@ struct TokenRange {
 struct TopkArgs {
   static constexpr int64_t kMostExpansion = 1024;
 
-
   Tensor logits;                       // [T,N]
   Tensor lengths;                      // [T]
   std::optional<Tensor> starts;        // [T]

@@ -36,7 +36,7 @@ std::optional<Diagnosis> vary_layouts(const JudgedCase& failed, const Rerunner& 
   }
   const Change bring_near = [&](Placement& p, const std::string& name) {
     if (placement.shift_of(name) > 0) {
-      p.far_pages.reset();
+      p.far_pages->shift = 1;               // with no shift, page 0 would hide a wrong stride between pages
     } else if (p.layouts.contains(name)) {  // the rows stay apart, so that this is no test of strides
       Shape& strides = p.layouts[name].strides;
       const int axis = far_axis({.shape = tensors.at(name).shape, .strides = strides});

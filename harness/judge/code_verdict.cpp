@@ -184,10 +184,12 @@ Verdict judge_other_slots(const SlottedCache& cache, const Tensor& before, const
   if (changed < 0) return {};
   const auto has_same_bits = [](const Tensor& a, const Tensor& b) { return first_difference(a, b) < 0; };
   int64_t slot = unravel(changed, before.shape)[0] * cache.page_size;
-  while (std::ranges::equal(cache.views_of(before, slot), cache.views_of(undone, slot), has_same_bits)) ++slot;
-  return Verdict::failure(FailureKind::wrong,
-                          fmt::format("{} changed in {}, which {}", cache.name, slot_name(slot, cache.page_size),
-                                      slot == mapping.reserved ? "is reserved" : "no token goes to"));
+  while (std::ranges::equal(cache.views_of(before, slot), cache.views_of(undone, slot), has_same_bits))
+    ++slot;
+  return Verdict::failure(
+      FailureKind::wrong,
+      fmt::format("{} changed in {}, which {}", cache.name, slot_name(slot, cache.page_size),
+                  slot == mapping.reserved ? "is reserved" : "no token goes to"));
 }
 
 Verdict judge_other_slots(std::string_view name, const Tensor& before, const Tensor& after,

@@ -33,7 +33,9 @@ class SlotElements {
     Runs(const SplitAxis& axis, int64_t size)
         : run(axis.run), stride(axis.stride * size), run_stride(axis.run_stride * size) {}
 
-    GPU_DEVICE int64_t offset(int i) const { return run.quotient(i) * run_stride + run.remainder(i) * stride; }
+    GPU_DEVICE int64_t offset(int i) const {
+      return run.quotient(i) * run_stride + run.remainder(i) * stride;
+    }
   };
 
   int64_t page_stride_;
@@ -135,10 +137,9 @@ struct ScaledPart {
     const int head = in_token / blocks;
     const int b = in_token % blocks;
     const Slots::Place place = slots(token);
-    const float scale = quantizer.block(group, rows, rows.offset(token, head) + b * block_bytes,
-                                        place.page >= 0 ? block : 0, codes,
-                                        codes.table.offset(place.page, place.offset, head), b * code_bytes,
-                                        tensor_scale.value_or(1, head));
+    const float scale = quantizer.block(
+        group, rows, rows.offset(token, head) + b * block_bytes, place.page >= 0 ? block : 0, codes,
+        codes.table.offset(place.page, place.offset, head), b * code_bytes, tensor_scale.value_or(1, head));
     if (place.page >= 0 && group.column() == 0)
       quantizer.store_scale(scales.data, scales.head(place, head) + scales.column(b), scale);
   }

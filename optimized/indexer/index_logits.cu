@@ -102,7 +102,8 @@ class KeyStream {
     const IndexKeys::Place place{keys_.block_table.present ? page_.get() : next_.entry, next_.offset};
     const int64_t row = keys_.row(place);
     GPU_UNROLL
-    for (int s = 0; s < kQuarters; ++s) rows_[s].start(keys_.codes, from_quarter(row, s), keys_.shuffled ? kShuffleTile : 1);
+    for (int s = 0; s < kQuarters; ++s)
+      rows_[s].start(keys_.codes, from_quarter(row, s), keys_.shuffled ? kShuffleTile : 1);
     if (keys_.scales.present) start_scales(keys_.scales.data + keys_.scales.offset(place.page, place.offset));
     advance();
     start_page();
@@ -198,7 +199,8 @@ struct Scoring {
     const int begin = windows.ks.present ? windows.ks(token) : 0;
     const int end = windows.ks.present ? windows.ke(token)
                                        : keys_up_to(windows.cu_seqlens_q, windows.seq_lens, windows.requests,
-                                                    request, token) / windows.ratio;
+                                                    request, token) /
+                                             windows.ratio;
     const int64_t row = list.logits_row(entry(slot), token);
     shared_windows().store(slot, Window{begin, end, logits.offset(row, windows.from_ks ? -begin : 0)});
     shared_queries().store(slot, Query{token, request});
@@ -354,7 +356,8 @@ void run_index_logits(const Call& call) {
                 args.has_weights ? std::optional(args.weights) : std::nullopt,
                 {args.keys, args.paged ? Indices(args.paged->paging.table) : Indices()},
                 {},
-                call.outputs.at("logits"), args.q_scale};
+                call.outputs.at("logits"),
+                args.q_scale};
   if (args.paged) {
     job.windows.cu_seqlens_q = Indices(args.paged->cu_seqlens_q);
     job.windows.seq_lens = Indices(args.paged->paging.lengths);
@@ -382,8 +385,9 @@ IndexKeys::IndexKeys(const KeyPages& keys, Indices table)
   }
   // Rows of FP8 may be aligned to 4 bytes only, as on pages of one key, and those of MXFP4 not at all.
   const int64_t misalignment = address_bits(given) % 8;
-  const bool is_loose = keys.form == IndexForm::mxfp4 ? misalignment != 0 && given.strides[2] == 1
-                                                      : is_fp8(given.dtype) && table.present && misalignment == 4;
+  const bool is_loose = keys.form == IndexForm::mxfp4
+                            ? misalignment != 0 && given.strides[2] == 1
+                            : is_fp8(given.dtype) && table.present && misalignment == 4;
   if (!is_loose) {
     codes = Rows(given);
     return;
@@ -406,10 +410,12 @@ void launch_index_logits(const LogitsJob& job, const Call& call) {
   const int64_t splits = splits_for(blocks, job.logits.shape[1], call.setup->device);
   const Scoring scoring{job.list,
                         Rows(job.q),
-                        Table<const uint8_t>(job.q_scale), Reals(job.weights),
+                        Table<const uint8_t>(job.q_scale),
+                        Reals(job.weights),
                         job.keys,
                         job.windows,
-                        Table<std::byte>(job.logits), job.logits.dtype == DType::bf16,
+                        Table<std::byte>(job.logits),
+                        job.logits.dtype == DType::bf16,
                         heads,
                         head_tiles,
                         tokens,

@@ -45,7 +45,7 @@ struct KeyWindows {
   Indices seq_lens;
   int requests = 0;
   bool from_ks = false;  // column 0 of the logits is key ks, not key 0
-  int ratio = 1;  // tokens to a key, if the keys are a request's
+  int ratio = 1;         // tokens to a key, if the keys are a request's
 };
 
 // The keys of request b up to and including its token's own: none in padding, or at a negative position.
@@ -56,11 +56,11 @@ GPU_DEVICE int keys_up_to(const Indices& cu_seqlens_q, const Indices& seq_lens, 
 
 struct LogitsJob {
   TokenList list;
-  Tensor q;        // [T,H,d]
+  Tensor q;                       // [T,H,d]
   std::optional<Tensor> weights;  // [T,H]
   IndexKeys keys;
   KeyWindows windows;
-  Tensor logits;  // [T,N]
+  Tensor logits;                  // [T,N]
   std::optional<Tensor> q_scale;  // [T,H,d/32], for MXFP4
 };
 

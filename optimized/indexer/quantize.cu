@@ -26,7 +26,8 @@ struct Quantize {
     const int64_t block = group.row() % blocks;
     const float scale = quantizer.block(group, x, x.offset(token, block), token < tokens ? x.width : 0, codes,
                                         codes.table.offset(token), block * block_bytes);
-    if (token < tokens && group.column() == 0) quantizer.store_scale(scales.data, scales.offset(token, block), scale);
+    if (token < tokens && group.column() == 0)
+      quantizer.store_scale(scales.data, scales.offset(token, block), scale);
   }
 };
 
@@ -70,7 +71,8 @@ void run_quantize(const Call& call) {
                         ByteRows(call.outputs.at("codes")),
                         Table<std::byte>(call.outputs.at("scales")),
                         args.tokens(),
-                        args.blocks(), args.scaling.code_bytes(args.block)};
+                        args.blocks(),
+                        args.scaling.code_bytes(args.block)};
   gpu::launch(kernel, kernel.group.grid(args.tokens() * args.blocks()), call.stream);
 }
 
@@ -87,7 +89,8 @@ void run_write_index_cache(const Call& call) {
 }  // namespace
 
 Launcher quantize_launcher() {
-  return {"quantize", R"({"supports": {"block": {"multiple_of": 8}, "mxfp4": "any", "alignment": 8}})", run_quantize};
+  return {"quantize", R"({"supports": {"block": {"multiple_of": 8}, "mxfp4": "any", "alignment": 8}})",
+          run_quantize};
 }
 
 Launcher write_index_cache_launcher() {

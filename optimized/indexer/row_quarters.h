@@ -53,12 +53,14 @@ class RowQuarter {
 
   // Past the row's end it repeats the row's start, so that no load has a condition. In a shuffled cache,
   // each 16 bytes of a row lie `spread` times as far from its start.
-  GPU_DEVICE void start(const Rows& source, int64_t row, int spread = 1, gpu::Site site = gpu::Site::current()) {
+  GPU_DEVICE void start(const Rows& source, int64_t row, int spread = 1,
+                        gpu::Site site = gpu::Site::current()) {
     GPU_UNROLL
     for (int u = 0; u < kUnits; ++u) {
       const int at = byte_of(u);
       const int spread_at = kNumberBytes == 1 ? at / 16 * 16 * spread + at % 16 : at;
-      units_[u] = (source.data + row).template fetch<Unit>(at < source.width * kNumberBytes ? spread_at : 0, site);
+      units_[u] =
+          (source.data + row).template fetch<Unit>(at < source.width * kNumberBytes ? spread_at : 0, site);
     }
   }
 
@@ -120,7 +122,8 @@ class Fp4Quarter {
   }
 
   // A cache has 17 bytes for each block, so with few keys to a page its rows may start anywhere.
-  GPU_DEVICE void start(const Rows& source, int64_t row, int /*spread*/ = 1, gpu::Site site = gpu::Site::current()) {
+  GPU_DEVICE void start(const Rows& source, int64_t row, int /*spread*/ = 1,
+                        gpu::Site site = gpu::Site::current()) {
     const gpu::Global<std::byte> block = source.data + (row + block_in(source) * kBlockBytes);
     if (source.whole_vectors) {
       codes_ = block.fetch<gpu::Words<4>>(0, site);

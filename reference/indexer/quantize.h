@@ -13,8 +13,8 @@ inline Tensors quantize(const QuantizeArgs& a) {
   for (int64_t t = 0; t < a.tokens(); ++t) {
     const std::vector<double> row = row_of(a.x, a.x.at(t));
     for (int64_t b = 0; b < a.blocks(); ++b) {
-      quantize_block(std::span(row).subspan(b * a.block, a.block), a.scaling, codes.at(t, a.scaling.code_bytes(b * a.block)),
-                     scales.at(t, b));
+      quantize_block(std::span(row).subspan(b * a.block, a.block), a.scaling,
+                     codes.at(t, a.scaling.code_bytes(b * a.block)), scales.at(t, b));
     }
   }
   return {{"codes", codes}, {"scales", scales}};
@@ -27,8 +27,8 @@ inline Tensor write_index_cache(const WriteIndexCacheArgs& a) {
   for (const auto [token, slot] : a.mapping.stores()) {
     const std::vector<double> key = row_of(a.k, a.k.at(token));
     for (int64_t b = 0; b < cache.blocks(); ++b) {
-      quantize_block(std::span(key).subspan(b * cache.block(), cache.block()), a.scaling, cache.codes_at(slot, b),
-                     cache.scale_at(slot, b));
+      quantize_block(std::span(key).subspan(b * cache.block(), cache.block()), a.scaling,
+                     cache.codes_at(slot, b), cache.scale_at(slot, b));
     }
   }
   return shuffled ? cache.copy_as(IndexForm::shuffled).bytes : cache.bytes;

@@ -56,9 +56,9 @@ def caught_by_allclose(subject: Subject, files: Path, out: Path, ids: set[str]) 
 def measure(name: str, arguments: argparse.Namespace) -> dict[str, int]:
     subject, folder = SUBJECTS[name], arguments.folder / name
     project, out = folder / "project", folder / f"seed-{arguments.seed}"
-    if not project.exists():
+    if subject.tolerances and not project.exists():
         project_tests.write(name, project)
-    out.mkdir(exist_ok=True)
+    out.mkdir(parents=True, exist_ok=True)
 
     options = ["--op", subject.op, "--seed", arguments.seed, "--cases", DEFAULT_CASES + MORE_CASES]
     options += [f"--set={setting}={value}" for setting, value in subject.settings.items()]
@@ -68,7 +68,8 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, int]:
     early = [mutants[name] for name in wrong if mutants[name]["failure"]["index"] < DEFAULT_CASES]
     if (folder / "old").exists():
         wrong |= caught_on(subject, out / "old.json", set(mutants) - wrong, folder / "old")
-    wrong |= caught_on(subject, out / "project.json", set(mutants) - wrong, project)
+    if subject.tolerances:
+        wrong |= caught_on(subject, out / "project.json", set(mutants) - wrong, project)
     by_allclose = caught_by_allclose(subject, project, out, set(mutants))
     wrong |= by_allclose
 

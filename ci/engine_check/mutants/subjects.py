@@ -25,9 +25,9 @@ class Subject:
     half: Literal["improve", "report"]  # only the first half's survivors may guide changes to attncheck
     backend: str
     op: str
-    source: str  # of the shapes and tolerances
+    source: str = ""  # of the shapes and tolerances, if a public test has been modelled
     # For each test, the outputs that it compares. A case file's name starts with its test's, and a hyphen.
-    tolerances: Mapping[str, Mapping[str, Tolerance]]
+    tolerances: Mapping[str, Mapping[str, Tolerance]] = field(default_factory=dict)
     emulate: str = "sm_80"
     settings: Mapping[str, str] = field(default_factory=dict)  # for --set; they limit what is compiled
 
@@ -128,4 +128,12 @@ SUBJECTS = {
         emulate="sm_89",
         settings={"kv_heads": "8", "head_dim": "80", "page_size": "8,16,32"},
     ),
+    # Our kernels for quantized caches, compressed and chosen keys, and block verification.
+    "scaled_attention": Subject("report", "cuda", "attention", settings={"kv_format": "token,q8_0,nvfp4"}),
+    "sparse_mla_v4": Subject("report", "cuda", "sparse_mla", settings={"cache_format": "v4,v41,v41_fp4"}),
+    "scaled_write": Subject("report", "cuda", "write_kv_cache", settings={"kv_format": "token,q8_0,nvfp4"}),
+    "compress_kv": Subject("report", "cuda", "compress_kv"),
+    "block_scores": Subject("report", "cuda", "block_scores"),
+    "mxfp4_logits": Subject("report", "cuda", "index_logits", settings={"mxfp4": "true"}),
+    "block_chain": Subject("report", "cuda", "verify_chain", settings={"rule": "block"}),
 }

@@ -26,7 +26,7 @@ _UNIFIED = {"a load goes past the block table": attention_bugs.reads_past_block_
 _SPANS = _UNIFIED | {"the window zeroes values that a span shows": _window_zeroes_a_span}
 
 # Triton compiles a kernel for each shape and each feature, so few of them allow many cases.
-_SIMPLE = {"head_dim": 64, "kv_heads": 2, "group": 4, "page_size": 16}
+_SIMPLE: dict[str, object] = {"head_dim": 64, "kv_heads": 2, "group": 4, "page_size": 16}
 _SIMPLE |= dict.fromkeys(["softcap", "alibi", "sinks", "strided", "far_offsets"], "off")
 _BF16 = {"dtype": "bf16", "kv_dtype": "bf16"}
 _NO_WINDOW = {"window_left": "off", "causal": "on"}

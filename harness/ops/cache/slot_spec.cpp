@@ -60,8 +60,9 @@ SlotSpec SlotSpec::draw(Draw& d, const DrawContext& context, int64_t width, int6
                ? 0
                : d.log_between(1, std::min<int64_t>(most, context.size == Size::full ? 8192 : 140));
   });
-  s.page_size = d.integer(
-      "page_size", [&] { return round_up(d.chance(0.3) ? d.between(2, 70) : d.one_of({1, 1, 16, 32, 64, 64}), page_unit); });
+  s.page_size = d.integer("page_size", [&] {
+    return round_up(d.chance(0.3) ? d.between(2, 70) : d.one_of({1, 1, 16, 32, 64, 64}), page_unit);
+  });
   if (s.page_size % page_unit != 0) d.rule_out("page_size");
   s.index_dtype = dtype_named(d.choice("index_dtype", {{"i64", 2}, {"i32", 1}}));
   s.padding = d.flag("padding", s.tokens > 1 ? 0.55 : 0);

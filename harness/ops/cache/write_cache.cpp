@@ -36,7 +36,8 @@ struct InPlace : Base {
     Verdict verdict = judge_stores(with(actual), contract);
     for (const SlottedCache& cache : slotted_caches(*this)) {
       if (verdict.failed()) break;
-      verdict = judge_other_slots(cache, inputs.at(cache.name).compact(), actual.at(cache.name), Base::mapping);
+      verdict =
+          judge_other_slots(cache, inputs.at(cache.name).compact(), actual.at(cache.name), Base::mapping);
     }
     return verdict;
   }
@@ -66,7 +67,8 @@ struct WriteKvCacheOp {
   using Spec = KvCacheSpec;
 
   static Contract::Schema schema() {
-    return {.inputs = {"k", "v", "slot_mapping", "k_cache", "v_cache", "k_scale", "v_scale", "k_scale_cache", "v_scale_cache"},
+    return {.inputs = {"k", "v", "slot_mapping", "k_cache", "v_cache", "k_scale", "v_scale", "k_scale_cache",
+                       "v_scale_cache"},
             .fields = {"scaling"}};
   }
 
@@ -75,9 +77,10 @@ struct WriteKvCacheOp {
     Names caches;
     for (const Output& output : a.outputs()) caches.push_back(output.name);
     CaseInfo info = slots_of(a).describe(caches, {"k", "v"});
-    info.summary += fmt::format("; {}; {} of {}/{}; {} to {}", kKvLayoutNames[static_cast<size_t>(form.layout)],
-                                count_of(a.k.heads(), "head"), a.k.width(), a.v.width(), name_of(a.k.rows.dtype),
-                                form.format == KvFormat::nvfp4 ? "e2m1" : name_of(a.k.code_type()));
+    info.summary +=
+        fmt::format("; {}; {} of {}/{}; {} to {}", kKvLayoutNames[static_cast<size_t>(form.layout)],
+                    count_of(a.k.heads(), "head"), a.k.width(), a.v.width(), name_of(a.k.rows.dtype),
+                    form.format == KvFormat::nvfp4 ? "e2m1" : name_of(a.k.code_type()));
     info.row_tensors = {"k", "v"};
     // The last axis of stripes is no row of a head, and bytes have an alignment of their own.
     if (!form.has_stripes() && form.format != KvFormat::nvfp4)
@@ -99,7 +102,8 @@ struct WriteKvCacheOp {
       std::vector<std::span<std::byte>> rows;
       for (const CachePart* part : {&after.k, &after.v}) {
         const Tensor codes = slot_view(part->cache.codes, slot);
-        for (int64_t head = 0; head < part->heads(); ++head) rows.emplace_back(codes.at(head), codes.shape[2]);
+        for (int64_t head = 0; head < part->heads(); ++head)
+          rows.emplace_back(codes.at(head), codes.shape[2]);
       }
       return rows;
     });

@@ -77,7 +77,8 @@ class Row {
   int64_t place_of(int64_t name) const {
     if (!args_.page_table) {
       const int64_t token = name - name_of(0);
-      return token >= 0 && token % args_.expand == 0 && token / args_.expand < length() ? token / args_.expand : -1;
+      return token >= 0 && token % args_.expand == 0 && token / args_.expand < length() ? token / args_.expand
+                                                                                        : -1;
     }
     const auto found = std::ranges::lower_bound(by_slot_, name, {}, [&](int64_t j) { return slots_[j]; });
     return found != by_slot_.end() && slots_[*found] == name ? *found : -1;
@@ -148,7 +149,8 @@ class Row {
   }
 
   std::string window_text() const {
-    if (args_.expand > 1) return fmt::format("the first token of one of the row's {}", count_of(length(), "group"));
+    if (args_.expand > 1)
+      return fmt::format("the first token of one of the row's {}", count_of(length(), "group"));
     if (!args_.page_table)
       return fmt::format("a key of the row, from {} to {}", name_of(0), name_of(length() - 1));
     return fmt::format("one of the first {} of page_table[{}]", count_of(length(), "slot"),

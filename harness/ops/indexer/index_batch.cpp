@@ -72,13 +72,14 @@ Requests IndexBatchArgs::requests() const {
 
 CaseInfo IndexBatchArgs::describe(int64_t cache_width, const Contract& contract) const {
   const Requests all = requests();
-  return {
-      .summary = fmt::format("{}: {}, {}; page {}", count_of(std::ssize(all), "request"),
-                             range_text(lengths_of(all, &RequestSpec::queries), "query", "queries"),
-                             range_text(lengths_of(all, &RequestSpec::keys), paged->ratio > 1 ? "token" : "key"), paged->paging.page_size),
-      .row_tensors = cache_width % contract.alignment == 0 ? Names{"cache"} : Names{},
-      .caches = {"cache"},
-      .tables = {"block_table"}};
+  return {.summary =
+              fmt::format("{}: {}, {}; page {}", count_of(std::ssize(all), "request"),
+                          range_text(lengths_of(all, &RequestSpec::queries), "query", "queries"),
+                          range_text(lengths_of(all, &RequestSpec::keys), paged->ratio > 1 ? "token" : "key"),
+                          paged->paging.page_size),
+          .row_tensors = cache_width % contract.alignment == 0 ? Names{"cache"} : Names{},
+          .caches = {"cache"},
+          .tables = {"block_table"}};
 }
 
 SettingRows<IndexBatch, IndexBatchArgs> IndexBatch::settings() {
@@ -122,8 +123,9 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   s.spare = d.one_of({0, 1, 1, 3});
   bool lq_above_lk = false;
   if (sizes.paged) {
-    s.page_size =
-        d.integer("page_size", [&] { return round_up(d.chance(0.8) ? d.one_of({64, 64, 1}) : d.log_between(2, 130), sizes.page_unit); });
+    s.page_size = d.integer("page_size", [&] {
+      return round_up(d.chance(0.8) ? d.one_of({64, 64, 1}) : d.log_between(2, 130), sizes.page_unit);
+    });
     s.padding = d.flag("padding", 0.15) ? d.between(1, 3) : 0;
     s.shared_pages = d.flag("shared_pages", 0.25);
     lq_above_lk = d.flag("lq_above_lk", 0.15);
@@ -145,8 +147,10 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   const auto keys_of = [&](int64_t id) {
     if (id == lead && sizes.long_keys > 0) return sizes.long_keys;
     if (is_stub(id)) return d.between(0, kStubKeys);
-    const int64_t keys = propose_keys(d, sizes, s.page_size,
-                                      std::clamp<int64_t>(pairs / 2, 1, full ? kLongIndexContext : std::min(1200 * s.ratio, kLongIndexContext)));
+    const int64_t keys = propose_keys(
+        d, sizes, s.page_size,
+        std::clamp<int64_t>(pairs / 2, 1,
+                            full ? kLongIndexContext : std::min(1200 * s.ratio, kLongIndexContext)));
     const int64_t least = std::max(id == lead ? std::max((sizes.edge + 1) * s.ratio, sizes.least_queries) : 0,
                                    least_cached(id) > 0 ? least_cached(id) + 3 : 0);
     return std::min(std::max(std::min(keys, kLongIndexContext), least), sizes.most_keys);
@@ -169,7 +173,9 @@ IndexBatch IndexBatch::draw(Draw& d, const DrawContext& context, Sizes sizes) {
   if (std::max(s.tokens(), 128 * std::ssize(s.requests)) > kMostNumbers / (s.longest() + s.page_size))
     d.rule_out(given ? "at most 4e9 numbers in a case" : "lk");
   if (given && s.shared_pages) {
-    const auto has_page = [&](const RequestSpec& request) { return request.cached() >= s.page_size * s.ratio; };
+    const auto has_page = [&](const RequestSpec& request) {
+      return request.cached() >= s.page_size * s.ratio;
+    };
     d.require("shared_pages", has_page(s.requests[0]) && std::ranges::count_if(s.requests, has_page) > 1);
   }
   return s;
@@ -210,7 +216,8 @@ PagedRequests IndexBatch::add_tables(Tensors& inputs, KeyedRandom random, Poison
            page_size,
            {},
            table,
-           inputs["seq_lens"] = Tensor::of(index_dtype, lengths_of(requests, &RequestSpec::keys))}, ratio};
+           inputs["seq_lens"] = Tensor::of(index_dtype, lengths_of(requests, &RequestSpec::keys))},
+          ratio};
 }
 
 uint8_t unused_e8m0(Poison poison) {

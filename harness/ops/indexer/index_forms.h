@@ -15,8 +15,8 @@ inline Setting index_layout_setting() {
 }
 
 inline IndexLayout draw_index_layout(Draw& d, double shuffled) {
-  return enum_named<IndexLayout>("layout", d.choice("layout", {{"plain", 1 - shuffled}, {"shuffled", shuffled}}),
-                                 kIndexLayoutNames);
+  return enum_named<IndexLayout>(
+      "layout", d.choice("layout", {{"plain", 1 - shuffled}, {"shuffled", shuffled}}), kIndexLayoutNames);
 }
 
 constexpr IndexLayout layout_of(IndexForm form) {
@@ -30,7 +30,9 @@ constexpr IndexForm index_form(bool mxfp4, IndexLayout layout) {
 
 // What the head size and the page size must be multiples of.
 constexpr int64_t page_unit(IndexForm form) { return form == IndexForm::shuffled ? kShuffleTile : 1; }
-constexpr int64_t head_unit(IndexForm form) { return form == IndexForm::mxfp4 ? kMxfp4Block : page_unit(form); }
+constexpr int64_t head_unit(IndexForm form) {
+  return form == IndexForm::mxfp4 ? kMxfp4Block : page_unit(form);
+}
 
 // The setting whose value the form cannot have, or null.
 constexpr const char* size_against(IndexForm form, int64_t head_dim, int64_t page_size) {

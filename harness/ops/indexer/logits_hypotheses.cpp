@@ -85,7 +85,8 @@ void misread_rows(HypothesisTester& tester, const Hypothesis& hypothesis, bool o
 
 void swap_codes(const KeyPages& rows, Slot slot) {
   std::byte* pairs = rows.codes.at(slot.page, slot.offset);
-  std::transform(pairs, pairs + rows.codes.shape[2], pairs, [](std::byte pair) { return pair << 4 | pair >> 4; });
+  std::transform(pairs, pairs + rows.codes.shape[2], pairs,
+                 [](std::byte pair) { return pair << 4 | pair >> 4; });
 }
 
 void repeat_first_scale(const KeyPages& rows, Slot slot) {
@@ -100,10 +101,12 @@ void reverse_scales(const KeyPages& rows, Slot slot) {
 
 // Swapping the codes of q has the same effect as swapping those of the keys.
 void misread_mxfp4(HypothesisTester& tester) {
-  misread_rows(tester, {cause::kWrongIndex, "the two codes in a byte are swapped, in q or in the keys"}, false, swap_codes);
+  misread_rows(tester, {cause::kWrongIndex, "the two codes in a byte are swapped, in q or in the keys"},
+               false, swap_codes);
   for (const bool of_queries : {false, true}) {
     const char* row = of_queries ? "a head of q" : "a key";
-    misread_rows(tester, {cause::kDescale, fmt::format("the first scale of {} serves for all of its blocks", row)},
+    misread_rows(tester,
+                 {cause::kDescale, fmt::format("the first scale of {} serves for all of its blocks", row)},
                  of_queries, repeat_first_scale);
     misread_rows(tester, {cause::kDescale, fmt::format("the scales of {} are read in reverse order", row)},
                  of_queries, reverse_scales);

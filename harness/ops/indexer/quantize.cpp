@@ -53,13 +53,18 @@ struct ScalingSpec {
     return shrinks.take();
   }
 
-  BlockScaling rule() const { return mxfp4 ? BlockScaling::of_mxfp4() : BlockScaling::of_indexer(format, pow2); }
+  BlockScaling rule() const {
+    return mxfp4 ? BlockScaling::of_mxfp4() : BlockScaling::of_indexer(format, pow2);
+  }
   Params params() const {
-    return mxfp4 ? Params{{"format", std::string("mxfp4")}} : Params{{"format", name_of(format)}, {"pow2_scale", pow2}};
+    return mxfp4 ? Params{{"format", std::string("mxfp4")}}
+                 : Params{{"format", name_of(format)}, {"pow2_scale", pow2}};
   }
 };
 
-std::string format_name(const BlockScaling& scaling) { return is_mxfp4(scaling) ? "mxfp4" : name_of(scaling.format); }
+std::string format_name(const BlockScaling& scaling) {
+  return is_mxfp4(scaling) ? "mxfp4" : name_of(scaling.format);
+}
 
 // The steps that follow those of the sizes.
 template <class Spec>
@@ -163,7 +168,10 @@ struct IndexCacheSpec {
         .classes(size_classes::kHeadDim)
         .tile(size_classes::kChannelTile)
         .read([](const A& a) { return a.cache.head_dim; });
-    rows.add(index_layout_setting()).member(&S::layout).read([](const A& a) { return layout_of(a.cache.form); }).shown();
+    rows.add(index_layout_setting())
+        .member(&S::layout)
+        .read([](const A& a) { return layout_of(a.cache.form); })
+        .shown();
     return rows;
   }
 
@@ -174,8 +182,12 @@ struct IndexCacheSpec {
     const int64_t unit = head_unit(index_form(mxfp4, layout));
     const int64_t head_dim =
         d.integer("head_dim", [&] { return d.chance(0.6) ? 128 : round_up(8 * d.log_between(1, 40), unit); });
-    const IndexCacheSpec s{head_dim, SlotSpec::draw(d, context, head_dim), ScalingSpec::draw(d, context, mxfp4),
-                           BlockValues::draw(d, true), PlacementSpec::draw(d, context), layout};
+    const IndexCacheSpec s{head_dim,
+                           SlotSpec::draw(d, context, head_dim),
+                           ScalingSpec::draw(d, context, mxfp4),
+                           BlockValues::draw(d, true),
+                           PlacementSpec::draw(d, context),
+                           layout};
     if (const char* size = size_against(s.form(), head_dim, s.slots.page_size)) d.rule_out(size);
     return s;
   }
@@ -187,7 +199,9 @@ struct IndexCacheSpec {
     settings_of<IndexCacheSpec>().shrink(shrinks);
     shrink_quantized(shrinks);
     std::vector<IndexCacheSpec> simpler = shrinks.take();
-    std::erase_if(simpler, [](const IndexCacheSpec& s) { return size_against(s.form(), s.head_dim, s.slots.page_size) != nullptr; });
+    std::erase_if(simpler, [](const IndexCacheSpec& s) {
+      return size_against(s.form(), s.head_dim, s.slots.page_size) != nullptr;
+    });
     return simpler;
   }
 
@@ -196,7 +210,8 @@ struct IndexCacheSpec {
     const auto fill = [&](std::span<double> row, int64_t token, int64_t /*head*/) {
       const KeyedRandom random = KeyedRandom(slots.seed)[token];
       for (int64_t b = 0; b < cache.blocks(); ++b)
-        values.fill(row.subspan(b * cache.block(), cache.block()), scaling.rule(), b == 0 ? random : random("block")[b]);
+        values.fill(row.subspan(b * cache.block(), cache.block()), scaling.rule(),
+                    b == 0 ? random : random("block")[b]);
     };
     const Tensor k = slots.rows(values.dtype, {head_dim}, placement.poison_for("k", contract), fill);
     slots.fill_cache(cache.bytes, placement.poison_for("cache", contract));
@@ -219,7 +234,7 @@ struct QuantizeOp {
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
     return {.summary = fmt::format("{}; {} of {}; {} to {}", count_of(a.tokens(), "token"),
                                    count_of(a.blocks(), "block"), a.block, name_of(a.x.dtype),
-format_name(a.scaling)),
+                                   format_name(a.scaling)),
             .row_tensors = {"x", "codes"},
             .far = {{"x"}, {"codes", "scales"}}};
   }
@@ -232,8 +247,9 @@ format_name(a.scaling)),
     for (int64_t t = 0; t < a.tokens(); ++t) {
       const std::vector<double> row = reference::row_of(a.x, a.x.at(t));
       for (int64_t b = 0; b < a.blocks(); ++b) {
-        const Verdict verdict = judge_block(std::span(row).subspan(b * a.block, a.block), a.scaling,
-                                            codes.at(t, a.scaling.code_bytes(b * a.block)), scales.at(t, b), contract);
+        const Verdict verdict =
+            judge_block(std::span(row).subspan(b * a.block, a.block), a.scaling,
+                        codes.at(t, a.scaling.code_bytes(b * a.block)), scales.at(t, b), contract);
         if (verdict.failed()) return located(fmt::format("row {}, block {}", t, b), verdict);
       }
     }
@@ -254,8 +270,8 @@ struct WriteIndexCacheOp {
 
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
     CaseInfo info = slots_of(a).describe({"cache"}, {"k"});
-    info.summary += fmt::format("; keys of {}; {} to {}", a.cache.head_dim, name_of(a.k.dtype),
-format_name(a.scaling));
+    info.summary +=
+        fmt::format("; keys of {}; {} to {}", a.cache.head_dim, name_of(a.k.dtype), format_name(a.scaling));
     info.row_tensors = {"k"};
     return info;
   }
@@ -268,8 +284,9 @@ format_name(a.scaling));
     for (const SlotMapping::Store& store : a.mapping.stores()) {
       const std::vector<double> key = reference::row_of(a.k, a.k.at(store.token));
       for (int64_t b = 0; b < after.blocks(); ++b) {
-        const Verdict verdict = judge_block(std::span(key).subspan(b * after.block(), after.block()), a.scaling,
-                                            after.codes_at(store.slot, b), after.scale_at(store.slot, b), contract);
+        const Verdict verdict =
+            judge_block(std::span(key).subspan(b * after.block(), after.block()), a.scaling,
+                        after.codes_at(store.slot, b), after.scale_at(store.slot, b), contract);
         if (!verdict.failed()) continue;
         const std::string block = after.blocks() > 1 ? fmt::format(", block {}", b) : "";
         return located(place_of("cache", after.page_size, store, "k") + block, verdict);
@@ -280,7 +297,8 @@ format_name(a.scaling));
   }
 
   static void hypotheses(HypothesisTester& tester) {
-    const bool is_shuffled = Args::read(tester.c().inputs, tester.c().params).cache.form == IndexForm::shuffled;
+    const bool is_shuffled =
+        Args::read(tester.c().inputs, tester.c().params).cache.form == IndexForm::shuffled;
     if (is_shuffled) return;  // a slot's codes are then no slice of the cache
     reserved_slot_hypothesis(tester, [](const Case& c) {
       const IndexCache cache = Args::read(c.inputs, c.params).cache;

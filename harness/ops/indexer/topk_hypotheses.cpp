@@ -100,12 +100,13 @@ void scores_in_16_bits(HypothesisTester& tester, const TopkArgs& args, DType dty
 }
 
 void open_group_left_out(HypothesisTester& tester, const TopkArgs& args) {
-  tester.as_if({cause::kKeysDropped, "the tokens of the open group are left out", "the rest is right"},
-               [&](Case& other, Contract& /*terms*/) {
-                 const Tensor positions = other.inputs["positions"] = args.positions->clone();
-                 for (int64_t row = 0; row < args.tokens(); ++row)
-                   positions.slice(0, row, row + 1).fill(std::max(args.open_group(row).begin, args.expand) - 1);
-               });
+  tester.as_if(
+      {cause::kKeysDropped, "the tokens of the open group are left out", "the rest is right"},
+      [&](Case& other, Contract& /*terms*/) {
+        const Tensor positions = other.inputs["positions"] = args.positions->clone();
+        for (int64_t row = 0; row < args.tokens(); ++row)
+          positions.slice(0, row, row + 1).fill(std::max(args.open_group(row).begin, args.expand) - 1);
+      });
 }
 
 }  // namespace
@@ -113,13 +114,14 @@ void open_group_left_out(HypothesisTester& tester, const TopkArgs& args) {
 void topk_hypotheses(HypothesisTester& tester) {
   const auto args = TopkArgs::read(tester.c().inputs, tester.c().params);
   for (const DType dtype : {DType::f16, DType::bf16}) scores_in_16_bits(tester, args, dtype);
-  tester.as_if({cause::kExtraKeys, "padding is not -1, so that it would be attended to", "the rest is right"},
-               [&](Case& other, Contract& /*terms*/) {
-                 other.actual["indices"] = mapped(other.actual["indices"], [&](double index, int64_t i) {
-                   const int64_t row = i / args.width();
-                   return i % args.width() < args.chosen(row) * args.expand + args.open_group(row).size() ? index : -1;
-                 });
-               });
+  tester.as_if(
+      {cause::kExtraKeys, "padding is not -1, so that it would be attended to", "the rest is right"},
+      [&](Case& other, Contract& /*terms*/) {
+        other.actual["indices"] = mapped(other.actual["indices"], [&](double index, int64_t i) {
+          const int64_t row = i / args.width();
+          return i % args.width() < args.chosen(row) * args.expand + args.open_group(row).size() ? index : -1;
+        });
+      });
   if (args.expand > 1) open_group_left_out(tester, args);
   const Shortfall found = shortfall_of(args, tester.c().actual.at("indices"));
   if (!found.is_orderly || (found.is_short && found.is_wrong)) return;
