@@ -121,6 +121,12 @@ void convention_hypotheses(HypothesisTester& tester) {
                    if (change) change(other);
                  });
   };
+  if (tester.c().params.contains("expand")) {
+    convention(cause::kWrongPadding, "the open group starts at column k * expand, after the padding",
+               R"("open_group": "fixed")");
+    convention(cause::kWrongPadding, "the open group follows the last chosen place",
+               R"("open_group": "next")");
+  }
   if (!tester.c().actual.contains("lse")) return;
   convention(cause::kLseBase, "the LSE is in base 2", R"("lse_base": "2")");
   convention(cause::kLseBase, "the LSE is in base e", R"("lse_base": "e")");

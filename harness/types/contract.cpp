@@ -69,6 +69,7 @@ void visit_fields(ContractType& contract, Visitor& v) {
   v.choice("causal", c.causal, {"bottom_right", "top_left"});
   v.choice("coins", c.coins, {"given", "own"});
   v.flag("scale_floor", c.scale_floor);
+  v.choice("open_group", c.open_group, {"next", "fixed"});
   v.section("promises");
   v.flag("repeatable", contract.repeatable);
   v.flag("batch_invariant", contract.batch_invariant);

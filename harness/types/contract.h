@@ -15,6 +15,7 @@ struct Operation;
 
 // The values of a contract's fields. contract.cpp has their names in JSON, in the same order.
 enum class Precision : uint8_t { none, automatic, input, f32, tf32, f16, bf16, e4m3fn, e4m3fnuz, e5m2, q8_0 };
+enum class OpenGroup : uint8_t { next, fixed };
 enum class Scaling : uint8_t { divide, reciprocal };
 enum class LseBase : uint8_t { e, two };
 enum class LseLayout : uint8_t { tokens_first, heads_first };
@@ -63,6 +64,7 @@ struct Contract {
     CausalCorner causal = CausalCorner::bottom_right;
     CoinSource coins = CoinSource::given;
     bool scale_floor = true;
+    OpenGroup open_group = OpenGroup::next;
   };
 
   // What an operation's contracts can speak of.

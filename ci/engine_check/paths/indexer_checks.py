@@ -43,6 +43,7 @@ CHECKS = {
         settings={"dtype": "bf16", "heads": 4, "head_dim": 128, "page_size": 16, "ratio": 4},
     ),
     "vllm_qsa_expand": Check(f"{_VLLM}:qsa_expand", 40, settings={"k": 512, "expand": 4}),
+    "vllm_kpool_expand": Check(f"{_VLLM}:kpool_expand", 40, settings={"k": 128, "expand": 16}),
     "vllm_quantize_mxfp4": Check(
         f"{_VLLM}:quantize_mxfp4",
         50,

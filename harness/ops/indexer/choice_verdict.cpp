@@ -47,8 +47,8 @@ class Row {
 
   int64_t length() const { return std::ssize(low_); }
 
-  Verdict judge() {
-    const Verdict form = read_entries();
+  Verdict judge(OpenGroup open_group) {
+    const Verdict form = read_entries(open_group);
     return form.failed() || length() <= args_.k ? form : compare_scores();
   }
 
@@ -85,7 +85,7 @@ class Row {
   }
 
   // The count, the window and repeats; and then what follows from the chosen places.
-  Verdict read_entries() {
+  Verdict read_entries(OpenGroup open_group) {
     const int64_t count = args_.chosen(row_);
     std::vector<int64_t> places;
     for (int64_t column = 0; column < count * args_.expand; column += args_.expand) {
@@ -100,20 +100,24 @@ class Row {
       columns_[j] = static_cast<int32_t>(column);
       places.push_back(j);
     }
-    return compare_entries(reference::listed_tokens(args_, row_, places));
+    const int64_t gap = open_group == OpenGroup::fixed ? (args_.k - count) * args_.expand : 0;
+    return compare_entries(reference::listed_tokens(args_, row_, places), gap);
   }
 
-  Verdict compare_entries(const std::vector<int64_t>& listed) const {
+  // `gap` columns of padding stand before the open group.
+  Verdict compare_entries(const std::vector<int64_t>& listed, int64_t gap) const {
+    const int64_t grouped = args_.chosen(row_) * args_.expand;
     for (int64_t column = 0; column < args_.width(); ++column) {
-      const bool is_padding = column >= std::ssize(listed);
-      if (indices_.integer(row_, column) == (is_padding ? -1 : listed[column])) continue;
+      const bool is_open = column >= grouped;
+      const int64_t entry = is_open ? column - gap : column;
+      const bool is_padding = is_open && (entry < grouped || entry >= std::ssize(listed));
+      if (indices_.integer(row_, column) == (is_padding ? -1 : listed[entry])) continue;
       if (is_padding) {
         return wrong(column, fmt::format("the padding -1, since the row has {}",
                                          args_.expand > 1 ? count_of(std::ssize(listed), "token") + " to list"
                                                           : count_of(length(), "key")));
       }
-      const bool is_open = column >= args_.chosen(row_) * args_.expand;
-      return wrong(column, fmt::format("{}, token {} of {} group", listed[column], column % args_.expand,
+      return wrong(column, fmt::format("{}, token {} of {} group", listed[entry], column % args_.expand,
                                        is_open ? "the open" : "its"));
     }
     return {};
@@ -175,13 +179,14 @@ class Row {
 
 }  // namespace
 
-Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor& indices) {
+Verdict judge_choice(const TopkArgs& scores, const Tensor* radius, const Tensor& indices,
+                     OpenGroup open_group) {
   std::vector<Verdict> rows(scores.tokens());
   std::atomic<int64_t> contested = 0;
   std::vector<OpenKeys> open(scores.tokens());
   parallel_for(scores.tokens(), [&](int64_t i) {
     Row row(scores, radius, indices, i);
-    rows[i] = row.judge();
+    rows[i] = row.judge(open_group);
     if (radius == nullptr || row.length() <= scores.k) return;
     contested += row.length();
     open[i] = row.open_keys();

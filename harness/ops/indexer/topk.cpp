@@ -17,7 +17,7 @@ struct TopkOp {
   using Args = TopkArgs;
   using Spec = TopkSpec;
 
-  static Contract::Schema schema() { return {.inputs = {"logits", "page_table"}}; }
+  static Contract::Schema schema() { return {.inputs = {"logits", "page_table"}, .fields = {"open_group"}}; }
 
   static CaseInfo describe(const Args& a, const Contract& /*contract*/) {
     const std::vector<int64_t> lengths = integers_of(a.lengths);
@@ -37,8 +37,8 @@ struct TopkOp {
 
   static Tensors solve(const Args& a) { return {{"indices", reference::topk(a)}}; }
 
-  static Verdict judge(const Args& a, const Contract& /*contract*/, const Tensors& actual) {
-    return judge_choice(a, nullptr, actual.at("indices"));
+  static Verdict judge(const Args& a, const Contract& contract, const Tensors& actual) {
+    return judge_choice(a, nullptr, actual.at("indices"), contract.conventions.open_group);
   }
 
   // The same shapes with rows half as long, which leaves a kernel that keeps counts between calls with

@@ -1,9 +1,10 @@
-"""vLLM's Triton kernels for the indexers of Qwen4 and DeepSeek V4, and for ROCm's index cache (vLLM 0.33)."""
+"""vLLM's Triton kernels for the indexers of Qwen4, GLM-5 Next and DeepSeek V4, and for ROCm (vLLM 0.33)."""
 
 from __future__ import annotations
 
 import torch
 from vllm.models.deepseek_v4.common.ops import fused_indexer_q
+from vllm.models.glm5next.nvidia.ops import kpool_compress
 from vllm.models.qwen4_exp.amd.ops import qsa
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse
 
@@ -13,7 +14,7 @@ from attncheck.adapters import _engines
 from attncheck.adapters._requests import requests_and_positions
 from attncheck.adapters._shared import Params, Tensors
 
-__all__ = ["qsa_expand", "qsa_logits", "quantize_mxfp4", "write_shuffled_cache"]
+__all__ = ["kpool_expand", "qsa_expand", "qsa_logits", "quantize_mxfp4", "write_shuffled_cache"]
 
 _QSA_LOGITS = {
     "supports": {
@@ -50,7 +51,7 @@ def qsa_logits(inputs: Tensors, params: Params) -> Tensors:
     return {"logits": logits}
 
 
-_QSA_EXPAND = {
+_EXPAND = {
     "supports": {
         "expand": {"min": 2},
         "transform": "none",
@@ -61,18 +62,32 @@ _QSA_EXPAND = {
 }
 
 
-@attncheck.kernel("topk", contract=_QSA_EXPAND, framework="torch", device="cuda")
-def qsa_expand(inputs: Tensors, params: Params, outputs: Tensors) -> None:
-    """PyTorch chooses the places, best first, and the kernel turns them into tokens."""
-    k, expand, positions = params["k"], params["expand"], inputs["positions"]
-    _engines.expect_32_bit_offsets(outputs["indices"])
-    places = torch.full((len(positions), k), -1, dtype=torch.int32, device="cuda")
+def _best_places(inputs: Tensors, k: int) -> torch.Tensor:
+    """[T,k]. PyTorch chooses them, best first, and the kernels turn them into tokens."""
+    places = torch.full((len(inputs["lengths"]), k), -1, dtype=torch.int32, device="cuda")
     for row, length in enumerate(inputs["lengths"].tolist()):
         places[row, : min(k, length)] = inputs["logits"][row, :length].topk(min(k, length)).indices
+    return places
+
+
+@attncheck.kernel("topk", contract=_EXPAND, framework="torch", device="cuda")
+def qsa_expand(inputs: Tensors, params: Params, outputs: Tensors) -> None:
+    k, expand, positions = params["k"], params["expand"], inputs["positions"]
+    _engines.expect_32_bit_offsets(outputs["indices"])
+    places = _best_places(inputs, k)
     requests = torch.arange(len(positions), dtype=torch.int32, device="cuda")
     qsa.expand_qsa_block_indices_cuda(
         places, positions, positions + 1, requests, expand, k * expand, outputs["indices"]
     )
+
+
+_FIXED_TAIL = attncheck.contract(_EXPAND, conventions={"open_group": "fixed"})
+
+
+@attncheck.kernel("topk", contract=_FIXED_TAIL, framework="torch", device="cuda")
+def kpool_expand(inputs: Tensors, params: Params) -> Tensors:
+    places, lengths = _best_places(inputs, params["k"]), inputs["positions"] + 1
+    return {"indices": kpool_compress.expand_pools_and_append_tail(places, lengths, params["expand"])}
 
 
 _HEAD_DIM = 128
