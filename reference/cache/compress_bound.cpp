@@ -88,17 +88,22 @@ BoundedEntry bounded_entry(const CompressKvArgs& stored, const CompressKvArgs::T
   const Rounding& step = arithmetic.step;
   const PooledTokens tokens(stored, closing);
   const EntrySteps y(stored, closing, tokens);
-  ArrayXd error = after_rounding(y.pooled, pooling_error(tokens, y.pooled, arithmetic), step);
-  if (stored.norm_weight) error = after_rounding(y.normed, norm_error(stored, y.pooled, error, step), step);
+  ArrayXd unrounded =
+      pooling_error(tokens, y.pooled, arithmetic);  // the error before the latest step's rounding
+  if (stored.norm_weight)
+    unrounded = norm_error(stored, y.pooled, after_rounding(y.pooled, unrounded, step), step);
   if (const int64_t r = stored.rope_dim(); r > 0) {
-    const ArrayXd turned = rotation_error(EntryRotation(stored, closing), y.normed, error, step);
-    error.tail(r) = after_rounding(y.rotated.tail(r), turned, step);
+    unrounded.tail(r) = rotation_error(EntryRotation(stored, closing), y.normed,
+                                       after_rounding(y.normed, unrounded, step), step);
   }
+  ArrayXd error = after_rounding(y.rotated, unrounded, step);
   double radius = error.matrix().norm();
   if (stored.hadamard) {  // an output may gather all the errors of the row, but their Euclidean norm stays
     const ArrayXd own = transform_error(y, error, step);
     error = own + error.sum() / std::sqrt(static_cast<double>(error.size()));
     radius += own.matrix().norm();
+  } else {
+    error = after_rounding(y.rotated, unrounded, arithmetic.last);
   }
   return {{y.result.begin(), y.result.end()}, {error.begin(), error.end()}, radius};
 }

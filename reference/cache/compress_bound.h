@@ -9,6 +9,7 @@ namespace attncheck::reference {
 
 struct CompressArithmetic {
   Rounding step;     // of the results of steps 3 to 6, and of their parts
+  Rounding last;     // of the finished entry, beside the rounding of its store. A transform ignores it
   Rounding weights;  // of the softmax's weights, and of their products with x
   double exp_error = 0;
 };

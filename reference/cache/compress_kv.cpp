@@ -43,6 +43,20 @@ void store_compressed_entry(const EntryCache& cache, int64_t slot, std::span<con
   std::ranges::fill(bytes.spare, std::byte{0});
 }
 
+std::vector<double> entry_with_rounded_weights(const CompressKvArgs& stored,
+                                               const CompressKvArgs::Token& closing,
+                                               const std::function<double(double)>& weight,
+                                               const std::function<double(double)>& product) {
+  PooledTokens tokens(stored, closing);
+  const Eigen::ArrayXXd powers = (tokens.scores.colwise() - tokens.scores.rowwise().maxCoeff()).exp();
+  const Eigen::ArrayXXd weights = (powers.colwise() / powers.rowwise().sum()).unaryExpr(weight);
+  const Eigen::ArrayXd sums = (weights * tokens.x).unaryExpr(product).rowwise().sum();
+  tokens.x = sums.unaryExpr(product);  // as one token, whose weight is 1
+  tokens.scores = Eigen::ArrayXd::Zero(sums.size());
+  const EntrySteps steps(stored, closing, tokens);
+  return {steps.result.begin(), steps.result.end()};
+}
+
 Tensors compress_kv(const CompressKvArgs& args) {
   const CompressKvArgs stored = with_new_states(args);
   const Tensor out = Tensor::zeros(DType::f64, {args.tokens(), args.head_dim()});

@@ -156,6 +156,7 @@ void draw_entry_steps(CompressKvSpec& s, Draw& d) {
     if (s.head_dim >= 64 && d.chance(0.6)) return int64_t{64};
     return 2 * (d.chance(0.3) ? s.head_dim / 2 : d.log_between(1, std::max<int64_t>(s.head_dim / 2, 1)));
   }));
+  if (s.rope_dim % 2 != 0) d.rule_out("an even rope_dim");
   if (!s.has_valid_widths()) d.rule_out("head_dim");
   s.score_bias = d.flag("score_bias", 0.6);
   s.norm_weight = d.flag("norm_weight", 0.7);

@@ -1,5 +1,8 @@
 #include "harness/ops/cache/compress_hypotheses.h"
 
+#include "core/error.h"
+#include "harness/diagnose/contracts.h"
+#include "harness/diagnose/output_sample.h"
 #include "reference/cache/compress_kv.h"
 
 namespace attncheck {
@@ -38,6 +41,24 @@ void exchange_channel_halves(Case& c, int64_t head_dim) {
   }
 }
 
+double evidence_of_rounded_weights(const HypothesisTester& tester, const CompressKvArgs& a, Rounder weight) {
+  const CompressKvArgs stored = reference::with_new_states(a);
+  const std::vector<CompressKvArgs::Token> closing = a.closing_tokens();
+  const OutputSample sample(tester);
+  double bits = 0;
+  for (const Rounder product : {weight, Rounder{}}) {
+    std::map<int64_t, std::vector<double>> entries;
+    bits = std::max(bits, sample.evidence([&](int64_t row, int64_t column) {
+      const auto token = std::ranges::find(closing, row, &CompressKvArgs::Token::row);
+      if (token == closing.end()) return sample.exact(row, column);
+      if (!entries.contains(row))
+        entries[row] = reference::entry_with_rounded_weights(stored, *token, weight, product);
+      return entries[row][column];
+    }));
+  }
+  return bits - 1;  // for the choice of the better model
+}
+
 }  // namespace
 
 void compress_kv_hypotheses(HypothesisTester& tester) {
@@ -52,6 +73,13 @@ void compress_kv_hypotheses(HypothesisTester& tester) {
     }
   }
   if (tester.verdict().output == "state_cache") return;
+  for (const NamedFormat& named : narrow_formats(a.x.dtype)) {
+    consider_rounding(
+        tester,
+        {"the softmax's weights are rounded to " + named.words,
+         fmt::format(R"("weights": "{}")", named.value)},
+        [&] { return evidence_of_rounded_weights(tester, a, Rounder::to(named.format)); }, a.x.dtype);
+  }
   if (a.cos_sin) wrong_rotations(tester, a);
   if (a.norm_weight)
     tester.as_if_param({cause::kIgnoredArgument, "eps is left out of the norm"}, "eps", double{FLT_MIN});

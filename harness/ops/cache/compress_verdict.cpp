@@ -23,11 +23,15 @@ reference::Arithmetic declared_compression(const CompressKvArgs& a, Contract con
 reference::CompressArithmetic compress_arithmetic(const CompressKvArgs& a, const Contract& contract) {
   const reference::Arithmetic declared = declared_compression(a, contract, DType::bf16);
   reference::Rounding step{reference::kAddition, reference::kTiniest};
+  reference::Rounding last = step;
   if (contract.arithmetic.activations != Precision::f32) {
     constexpr double kF16Underflow = 0x1p-25;  // a step may round to the type of x instead
     step = {declared.out.relative, a.x.dtype == DType::f16 ? kF16Underflow : reference::kTiniest};
+    // The store to bf16 is allowed for elsewhere, and rounding to bf16 twice changes nothing.
+    if (a.x.dtype == DType::f16) last = {0x1p-11, kF16Underflow};
+    if (a.out_dtype != DType::bf16 || declared.out.biased) last = step;
   }
-  return {step, declared.weights, declared.exp_error};
+  return {step, last, declared.weights, declared.exp_error};
 }
 
 // Says whose row it is, if the first wrong element is in a new token's.
