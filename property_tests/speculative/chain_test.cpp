@@ -96,6 +96,14 @@ TEST(ChainForms, AnIllConditionedBoundaryMayGoEitherWay) {
   EXPECT_TRUE(verdict_on_tokens(c, {0, 0, 0}).failed());
 }
 
+TEST(ChainForms, ARaceOverAResidualOfNearlyNothingIsUndecided) {
+  const Case c = tuned(chain_case({0, 3}, {0.49999994, 0.5, 0, 0, 0.25, 0.25, 0.5, 0, 0.25, 0.25, 0.25, 0.25},
+                                  {0.5, 0.5, 0, 0, 0.24999997, 0.24999997, 0.49999994, 0}),
+                       "rule", "block");
+  const Case raced = with_noise(with(with(c, "coins", 0, 0), "coins", 1, 0.5), {1, 9, 90, 1});
+  EXPECT_EQ(verdict_on_tokens(raced, {0, 2}).outcome, Outcome::weak);
+}
+
 TEST(ChainForms, WrongTokensFail) {
   const Case c = chain_case({0}, {0.25, 0.375, 0.375, 0.5, 0, 0.5}, {});
   EXPECT_TRUE(fails_with(verdict_on_tokens(with_noise(c, {1, 3, 3}), {2}), "token 1 ties with it"));
@@ -120,7 +128,7 @@ TEST(ChainForms, MinPIsJudgedAsACut) {
   for (const Numbers& p : {Numbers{1, 0, 0}, {0.5, 0.25, 0.25}})
     EXPECT_EQ(judge(0.5, p).outcome, Outcome::pass);
   EXPECT_TRUE(judge(0.5, {2.0 / 3, 1.0 / 3, 0}).failed());  // it splits a tie
-  EXPECT_TRUE(fails_with(judge(0.49999, {1, 0, 0}), "then min_p"));
+  EXPECT_TRUE(fails_with(judge(0.49999, {1, 0, 0}), "with min_p"));
   EXPECT_TRUE(fails_with(judge(0.50001, {0.5, 0.25, 0.25}), "it keeps token 1"));
   EXPECT_TRUE(judge(0.6, {0.5, 0, 0}).failed());  // it does not renormalize
 }

@@ -15,6 +15,13 @@ Verdict any_token_would_pass(const std::vector<double>& p, std::string_view why)
           fmt::format("any possible final token would pass, since {}", why)};
 }
 
+constexpr std::string_view kNoResidual =
+    "its weights are within rounding of 0; a draft that differs more from the target would decide it";
+
+bool leaves_every_token_possible(const FinalWeights& weights, const std::vector<double>& p) {
+  return std::ranges::equal(p, weights.most, [](double own, double most) { return own == 0 || most > 0; });
+}
+
 const char* why_impossible(double p) {
   return p == 0 ? "whose probability is 0" : "to which the rejection leaves no weight";
 }
@@ -46,13 +53,8 @@ Verdict judge_draw(const FinalWeights& weights, const std::vector<double>& p, do
       rounding + std::transform_reduce(weights.most.begin(), weights.most.end(), weights.least.begin(), 0.0,
                                        std::plus{}, std::minus{});
   const bool possible = weights.most[token] > 0;
-  if (possible && sampler.total() <= slack &&
-      std::ranges::equal(p, weights.most, [](double own, double most) { return own == 0 || most > 0; })) {
-    return any_token_would_pass(
-        p,
-        "its weights are within rounding of 0; a draft that differs more from the target "
-        "would decide it");
-  }
+  if (possible && sampler.total() <= slack && leaves_every_token_possible(weights, p))
+    return any_token_would_pass(p, kNoResidual);
   const double mark = coin * sampler.total();
   const double excess = std::max(sampler.before(token) - mark, mark - sampler.through(token));
   return within_slack(possible ? excess : kInfinity, slack, [&] {
@@ -80,6 +82,7 @@ Verdict judge_race(const FinalWeights& weights, const std::vector<double>& p, co
     return any_token_would_pass(
         p, "fp32 may flush each weight / noise to 0; a quotient above 1e-30 would decide it");
   if (weights.most[token] == 0) return failure(why_impossible(p[token]));
+  if (to_beat == 0 && leaves_every_token_possible(weights, p)) return any_token_would_pass(p, kNoResidual);
   if (greatest_quotient(weights.most[token], noise[token]) < to_beat) {
     return failure(fmt::format("whose weight / noise is {:.9g}, where the largest is at least {:.9g}",
                                weights.exact.weights()[token] / noise[token], to_beat));

@@ -199,6 +199,17 @@ void verify_chain_hypotheses(HypothesisTester& tester) {
     consider_draw(
         tester, args, {cause::kResidual, "the token is drawn from max(p - q, 0), not from max(r * p - q, 0)"},
         [&](int64_t b, int64_t stop) { return reference::ChainRule(args, b, stop).after_rejection(); });
+    tester.as_if_input(
+        {cause::kStopsEarly, "the first coin that fails ends the search, as under the token rule"}, "coins",
+        [&](double coin, int64_t i) {
+          const int64_t steps = tester.c().inputs.at("coins").shape[1];
+          const bool is_later = i % steps > tester.c().actual.at("accept_length").integer(i / steps);
+          return is_later ? 1 - 0x1p-24 : coin;
+        });
+  }
+  if (tester.c().inputs.contains("noise")) {
+    tester.as_if_input({cause::kSign, "the weights are multiplied by the noise, not divided by it"}, "noise",
+                       [](double noise, int64_t /*i*/) { return 1 / noise; });
   }
   consider_cut_requests(tester, args);
 }

@@ -101,9 +101,13 @@ ExpectedRow expect_softmax(const Row& scores, const reference::Sampler& sampler,
   if (!row.admits(given)) {
     for (int64_t x = 0; x < std::ssize(given) && row.note.empty(); ++x) {
       if (cut.stays[x] ? given[x] != 0 || row.least[x] <= 0 : !(given[x] > row.most[x])) continue;
-      const std::string min_p = sampler.min_p > 0 ? fmt::format(", then min_p {:.9g}", sampler.min_p) : "";
-      row.note = fmt::format("with top_k {} and top_p {:.9g}{}, {}", sampler.top_k, sampler.top_p, min_p,
-                             cut.mistake_at(x));
+      std::string cuts = fmt::format("top_k {} and top_p {:.9g}", sampler.top_k, sampler.top_p);
+      if (sampler.min_p > 0) {
+        const bool is_only_cut = sampler.top_k >= std::ssize(given) && sampler.top_p >= 1;
+        cuts = is_only_cut ? fmt::format("min_p {:.9g}", sampler.min_p)
+                           : fmt::format("{}, then min_p {:.9g}", cuts, sampler.min_p);
+      }
+      row.note = fmt::format("with {}, {}", cuts, cut.mistake_at(x));
     }
   } else if (sum > spread || sum < 1 / spread) {
     row.wrong_sum = fmt::format("sums to {:.9g}, expected 1 ± {:.2g}", sum, spread - 1);
