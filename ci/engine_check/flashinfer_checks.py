@@ -45,7 +45,8 @@ def _passes_experiment(failed: Failed, name: str) -> bool:
 def _mask_of_no_keys_is_negative(failed: Failed) -> bool:
     queries, keys = _lengths(failed)
     has_trigger = "custom_mask" in failed.case.inputs and ((queries > 0) & (keys == 0)).any()
-    return has_trigger and _passes_experiment(failed, "paged_prefill")
+    is_nvfp4 = "k_scale_cache" in failed.case.inputs
+    return has_trigger and _passes_experiment(failed, "paged_prefill_nvfp4" if is_nvfp4 else "paged_prefill")
 
 
 def _causal_mask_is_skipped(failed: Failed) -> bool:
@@ -85,10 +86,8 @@ _MODULES = {
 _EQUAL_STRIDES = {"strided": "false", "far_offsets": "false"}  # in prefill, that is one more such choice
 
 
-def _prefill(cases: int, settings: dict[str, object]) -> Check:
-    return Check(
-        f"{_KERNELS}:paged_prefill", cases, _PREFILL, settings=settings, known_failures=_PREFILL_RACES
-    )
+def _prefill(cases: int, settings: dict[str, object], adapter: str = "paged_prefill") -> Check:
+    return Check(f"{_KERNELS}:{adapter}", cases, _PREFILL, settings=settings, known_failures=_PREFILL_RACES)
 
 
 CHECKS = {
@@ -101,6 +100,9 @@ CHECKS = {
         for name, (cases, settings) in _MODULES.items()
     },
     "flashinfer_prefill_strided": _prefill(100, _BF16 | _PLAIN),
+    "flashinfer_prefill_nvfp4": _prefill(
+        150, _PLAIN | {"dtype": "bf16", "head_dim": 128}, "paged_prefill_nvfp4"
+    ),
     "flashinfer_mla": Check(f"{_KERNELS}:mla", 150, known_failures="flashinfer_mla_races.json"),
     "flashinfer_merge_state": Check(f"{_KERNELS}:merge_state", 200),
     "flashinfer_merge_states": Check(f"{_KERNELS}:merge_states", 200),

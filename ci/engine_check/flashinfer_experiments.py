@@ -8,9 +8,9 @@ import flashinfer.prefill
 import torch
 
 import attncheck
-from attncheck.adapters.flashinfer import paged_prefill
+from attncheck.adapters.flashinfer import paged_prefill, paged_prefill_nvfp4
 
-__all__ = ["paged_prefill", "unsplit_prefill"]
+__all__ = ["paged_prefill", "paged_prefill_nvfp4", "unsplit_prefill"]
 
 
 @attncheck.kernel("attention", contract=paged_prefill.contract, framework="torch", device="cuda")

@@ -15,7 +15,16 @@ from attncheck._tensors import Tensor
 from attncheck.adapters._flashinfer_jit import emulated_jit
 from attncheck.adapters._shared import Params, Tensors
 
-__all__ = ["chain_sampling", "merge_state", "merge_states", "mla", "paged_decode", "paged_prefill", "topk"]
+__all__ = [
+    "chain_sampling",
+    "merge_state",
+    "merge_states",
+    "mla",
+    "paged_decode",
+    "paged_prefill",
+    "paged_prefill_nvfp4",
+    "topk",
+]
 
 _WORKSPACE_BYTES = 1 << 30  # for the outputs of the splits
 
@@ -78,7 +87,11 @@ def _plan_of(inputs: Tensors, params: Params) -> tuple[list[Any], dict[str, Any]
 
 def _attend(wrapper: Any, inputs: Tensors, outputs: Tensors) -> None:
     _expect_32_bit_offsets(inputs["q"])
-    scales = {f"{x}_scale": float(inputs[f"{x}_descale"]) for x in "qkv" if f"{x}_descale" in inputs}
+    scales: dict[str, Any] = {
+        f"{x}_scale": float(inputs[f"{x}_descale"]) for x in "qkv" if f"{x}_descale" in inputs
+    }
+    if "k_scale_cache" in inputs:
+        scales["kv_cache_sf"] = inputs["k_scale_cache"], inputs["v_scale_cache"]
     with _alibi_slopes(inputs.get("alibi_slopes")), _contiguous(outputs) as dense:
         wrapper.run(inputs["q"], (inputs["k_cache"], inputs["v_cache"]), return_lse=True, **scales, **dense)
 
@@ -117,6 +130,13 @@ def paged_prefill(inputs: Tensors, params: Params, outputs: Tensors) -> None:
         options["fixed_split_size"] = -(-pages // params["num_splits"])
     wrapper.plan(inputs["cu_seqlens_q"].contiguous(), *arguments, causal=params["causal"], **options)
     _attend(wrapper, inputs, outputs)
+
+
+@_adapter("attention", **_PAGED, kv_format="nvfp4")
+def paged_prefill_nvfp4(inputs: Tensors, params: Params, outputs: Tensors) -> None:
+    if any(max(tensor.stride()) >= 2**32 for name, tensor in inputs.items() if name.endswith("_cache")):
+        raise attncheck.Unsupported("the kernel keeps a cache's strides in 32 bits")
+    paged_prefill(inputs, params, outputs)
 
 
 def _mla_tables(inputs: Tensors) -> Any:
