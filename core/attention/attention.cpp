@@ -239,7 +239,7 @@ void AttentionArgs::check_values() const {
     if (chosen) request.chosen->check(request.index, request.first_token, request.keys, chosen_block);
   }
   if (spans) check_spans(*spans);
-  if (out_scale && !(std::isfinite(out_scale->real(0)) && out_scale->real(0) >= FLT_MIN))
+  if (out_scale && (!std::isfinite(out_scale->real(0)) || out_scale->real(0) < FLT_MIN))
     reject("out_scale is {}, but must be finite and at least 2^-126", out_scale->real(0));
   for (const auto& tensor : {custom_mask, bias}) {
     if (!tensor || tensor->shape.back() == pairs) continue;

@@ -24,7 +24,7 @@ struct Request {
   int64_t queries;
   int64_t keys;
   int64_t mask_offset;
-  std::shared_ptr<const ChosenBlocks> chosen = {};  // if the case has that input
+  std::shared_ptr<const ChosenBlocks> chosen;  // if the case has that input
 
   int64_t query_position(int64_t i) const {
     if (args->positions) return args->positions->integer(first_token + i);

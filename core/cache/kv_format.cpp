@@ -92,13 +92,16 @@ Tensor any_shape(const Arguments& in, const std::string& name, const DTypes& dty
 KvCache read_kv_cache(const Arguments& in, const KvForm& form, KvPart part, const DTypes& code_types,
                       const DTypes& scale_types, Axes sizes) {
   const std::string letter = part == KvPart::keys ? "k" : "v";
+  const std::string scales = letter + "_scale_cache";
+  if (!form.has_scales() && in.has(scales))
+    reject(R"('{}' needs a kv_format: "token", "q8_0" or "nvfp4")", scales);
   // What a form needs of the sizes depends on the type, and is a clearer complaint than a wrong shape.
   const Tensor codes = form.is_simple() ? in.tensor(letter + "_cache", code_types,
                                                     cache_axes(form, part, code_types[0], sizes))
                                         : any_shape(in, letter + "_cache", code_types, form, part, sizes);
   expect_whole_units(form, part, codes.dtype, sizes);
   expect_shape(codes, cache_axes(form, part, codes.dtype, sizes));
-  const KvCache bare = KvCache::of(form, part, codes, std::nullopt);
+  KvCache bare = KvCache::of(form, part, codes, std::nullopt);
   sizes[0].size = bare.pages();
   sizes[1].size = bare.page_size();
   sizes[2].size = bare.heads();
@@ -106,11 +109,7 @@ KvCache read_kv_cache(const Arguments& in, const KvForm& form, KvPart part, cons
   expect_size("the head size of " + codes.name, bare.width(), 1, limits::kHeadDim);
   expect_size("the page size", bare.page_size(), 1, limits::kTokens);
   expect_whole_units(form, part, codes.dtype, sizes);
-  const std::string scales = letter + "_scale_cache";
-  if (!form.has_scales()) {
-    if (in.has(scales)) reject("'{}' needs a kv_format: {}", scales, "\"token\", \"q8_0\" or \"nvfp4\"");
-    return bare;
-  }
+  if (!form.has_scales()) return bare;
   return KvCache::of(form, part, codes, in.tensor(scales, scale_types, scale_axes(form, sizes)));
 }
 

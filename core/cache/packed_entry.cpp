@@ -32,7 +32,8 @@ void PackedEntry::expect_fits(const Tensor& cache, std::string_view name) const 
     if (cache.dtype != DType::u8) return;
     if (latent_dim % kBlock != 0)
       reject("latent_dim is {}, but a packed cache needs a multiple of {}", latent_dim, kBlock);
-    expect_shape(cache, {{"pages"}, {"P"}, {"C+C/32+2R", bytes()}});
+    in_context(fmt::format("{} \"v32\", the default", name),
+               [&] { expect_shape(cache, {{"pages"}, {"P"}, {"C+C/32+2R", bytes()}}); });
   } else {
     const std::string what = fmt::format("{} \"{}\"", name, name_of(format));
     if (cache.dtype != DType::u8) reject("{} is {}, but {} needs u8", cache.name, name_of(cache.dtype), what);

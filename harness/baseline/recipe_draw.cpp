@@ -112,7 +112,8 @@ std::optional<Json> input_json(const Case& c, const std::string& name, const Cas
   const std::vector<RowField> fields = tensor.numel() == 0 ? std::vector<RowField>() : fields_of(c, name);
   // Once the pages are shuffled, a kernel would read their poison.
   const bool must_fill =
-      is_paged && !fields.empty() && (contains(info.row_tensors, name) || name.ends_with("_scale_cache"));
+      is_paged && !fields.empty() &&
+      (contains(info.row_tensors, name) || (contains(info.caches, name) && name.ends_with("_cache")));
   const size_t most = fields.empty() ? kRecipeText : must_fill ? 0 : kShortText;
   if (const auto text = element_text(tensor, most)) {
     json["elements"] = *text;

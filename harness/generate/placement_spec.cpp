@@ -207,6 +207,9 @@ void PlacementSpec::apply(Case& c, const CaseInfo& info, const Contract& contrac
     // A cache of bytes holds wider numbers too, so its rows stay as aligned as they are when it is compact.
     if (tensor.dtype == DType::u8 && (contains(info.caches, name) || name.ends_with("_cache")))
       alignment = std::max(alignment, std::gcd(tensor.shape.back(), int64_t{16}));
+    // A kernel may load a row's scales together.
+    if (name.ends_with("_scale_cache") && !contains(info.permutable, name))
+      alignment = std::gcd(tensor.shape.back(), contract.alignment);
     if (strided && tensor.rank() > 1) {
       placement.layouts[name] =
           strided_layout(tensor.shape, alignment, contains(info.permutable, name), random(name));

@@ -8,6 +8,7 @@
 #include "core/attention/request.h"
 #include "core/microscaling.h"
 #include "harness/baseline/recipe.h"
+#include "harness/generate/requests.h"
 #include "harness/ops/attention/attention.h"
 #include "harness/ops/non_finite.h"
 
@@ -235,10 +236,12 @@ TEST(OptInForms, BadInputIsNamed) {
       {with({{"kv_format", "plain"}, {"swizzle_v", false}},
             {{"k_cache", Tensor::zeros(DType::bf16, {1, 8, 1, 16})}}),
        "'k_scale_cache' needs a kv_format"},
-      {with({{"kv_format", "plain"}, {"swizzle_v", false}, {"layout", "shuffled"}},
-            {{"k_cache", Tensor::zeros(DType::bf16, {1, 1, 2, 4, 8})}}),
-       "P is 4, but layout \"shuffled\" in bf16 needs a multiple of 8"}};
+      {with({{"kv_format", "plain"}, {"swizzle_v", false}}), "'k_scale_cache' needs a kv_format"}};
   for (const auto& [c, text] : paged) EXPECT_TRUE(refuses(c, text));
+  Case shuffled = with({{"kv_format", "plain"}, {"swizzle_v", false}, {"layout", "shuffled"}},
+                       {{"k_cache", Tensor::zeros(DType::bf16, {1, 1, 2, 4, 8})}});
+  shuffled.inputs.erase("k_scale_cache");
+  EXPECT_TRUE(refuses(shuffled, "P is 4, but layout \"shuffled\" in bf16 needs a multiple of 8"));
 
   for (const char* op : {"cascade_attention", "dcp_attention", "mla_prefill"}) {
     const Case valid = source_of(op).generate(0);
@@ -281,6 +284,36 @@ TEST(OptInForms, EveryFormIsDrawnAndTheStoredReferencePasses) {
         "chosen_block", "chosen_heads=shared", "chosen_padding=anywhere", "chunk", "chunks_back", "spans",
         "by head, ragged", "by head, paged"})
     EXPECT_GT(drawn[feature], 0) << feature;
+}
+
+TEST(OptInForms, Nvfp4ScalesReachBothEndsOfTheirRangeWithoutADescale) {
+  const CaseSource source = source_of("attention", {"head_dim=64", "lk=40", "poison=nan"},
+                                      R"({"supports": {"kv_format": "nvfp4", "descale": false}})");
+  int64_t largest_scales = 0;
+  int64_t subnormal_scales = 0;
+  for_cases(source, 20, [&](const Case& c) {
+    const Tensor& given = c.inputs.at("v_scale_cache");
+    const Tensor scales = given.reshaped({given.numel()});
+    for (int64_t i = 0; i < scales.numel(); ++i) {
+      largest_scales += scales.real(i) == 448 ? 1 : 0;
+      subnormal_scales += scales.real(i) > 0 && scales.real(i) < 0x1p-6 ? 1 : 0;
+    }
+  });
+  EXPECT_GT(largest_scales, 0);
+  EXPECT_GT(subnormal_scales, 0);
+}
+
+TEST(OptInForms, AListMayLackItsQuerysBlockEvenIfNoRowMayBeEmpty) {
+  const CaseSource source = source_of(
+      "attention", {"batch=1", "lq=1", "lk=90", "window_left=false", "custom_mask=false", "positions=false"},
+      R"({"supports": {"chosen": true, "empty_rows": false}})");
+  int64_t lacking = 0;
+  for_cases(source, 30, [&](const Case& c) {
+    const std::vector<int64_t> list = integers_of(c.inputs.at("chosen").select(0, 0).select(0, 0));
+    lacking += std::ranges::count(list, 89) == 0 ? 1 : 0;
+    EXPECT_GE(std::ranges::max(list), 0);
+  });
+  EXPECT_GT(lacking, 0);
 }
 
 TEST(OptInForms, EveryShrinkIsAValidCase) {

@@ -97,7 +97,7 @@ TEST(OptInVerdict, AKernelMayFollowTheOrderOfAList) {
   for (int64_t j = 0; j < kKeys; ++j) {
     values.push_back(j % 2 == 0 ? 1 + 0x1p-8 + 0x1p-10 : -1 - 0x1p-8 + 0x1p-10);
     in_order.push_back(static_cast<double>(j));
-    by_sign.push_back(static_cast<double>(2 * j % kKeys + 2 * j / kKeys));
+    by_sign.push_back(static_cast<double>(2 * j < kKeys ? 2 * j : 2 * j - kKeys + 1));
   }
   const auto stored = [](double x) { return decode(kBF16, encode(kBF16, x)); };
   const Tensor out = tensor(DType::f32, {1, 1, 1}, {(stored(values[0]) + stored(values[1])) / 2});

@@ -202,8 +202,15 @@ struct AttentionOp {
                                       "alibi_lse", "window", "causal", "v_scale_on_weights"})};
   }
 
-  static CaseInfo describe(const Args& args, const Contract& /*contract*/) {
-    return describe_attention(args);
+  static CaseInfo describe(const Args& args, const Contract& contract) {
+    CaseInfo info = describe_attention(args);
+    // Under stripes, a cache's last axis is no row of a head. It is aligned only if its size allows that.
+    if (!args.kv_form().has_stripes()) return info;
+    for (const KvCache* cache : {&args.caches->k, &args.caches->v}) {
+      const Tensor& codes = cache->codes.given;
+      if (codes.shape.back() % contract.alignment != 0) std::erase(info.row_tensors, codes.name);
+    }
+    return info;
   }
 
   static Tensors solve(const Args& args) {

@@ -132,6 +132,16 @@ void AttentionValues::value(const RequestSpec& request, int64_t j, int64_t kv_he
   } else {
     fill_normal(row, random, 0, 1);
   }
+  if (spec_.kv_format == KvFormat::nvfp4 && kv_descale() == 1) spread_block_scales(kv_head, row);
+}
+
+// Gives some of V's blocks scales at either end of e4m3fn's range. A block has the same gain in every token,
+// so that the other keys do not hide an error in a small one.
+void AttentionValues::spread_block_scales(int64_t kv_head, std::span<double> row) const {
+  constexpr std::array kGains{1.0, 1.0, 0x1p-6, 0x1p10};
+  const int64_t block = spec_.kv_form().block(std::ssize(row));
+  const KeyedRandom random = random_("block gain")[kv_head];
+  for (int64_t c = 0; c < std::ssize(row); ++c) row[c] *= kGains.at(random[c / block].below(kGains.size()));
 }
 
 // The key itself stays like its neighbours, so it would get their weight, and its logit is theirs: adding
@@ -162,7 +172,9 @@ double AttentionValues::kv_descale() const {
   if (spec_.kv_format == KvFormat::plain) return descale(spec_.kv_dtype);
   if (spec_.kv_format != KvFormat::nvfp4 || spec_.descale == Scope::none) return 1;
   constexpr std::array kDescales{0x1p-5, 0x1p-2, 1.0, 0x1p5};
-  return kDescales.at(random_("descale").below(spec_.family == Family::shifted ? 3 : 4));
+  const double drawn = kDescales.at(random_("descale").below(spec_.family == Family::shifted ? 3 : 4));
+  // Normal keys have no planned logit that saturation would spoil, so their scales go up to the largest.
+  return spec_.family == Family::normal && drawn < 1 ? 0x1p-9 : drawn;
 }
 
 // An output of 1 lands well inside the codes' range, or in a quarter of the cases near its end, so that

@@ -32,6 +32,7 @@ class AttentionValues {
   int64_t parent(const RequestSpec& request, int64_t i) const;
 
  private:
+  void spread_block_scales(int64_t kv_head, std::span<double> row) const;
   bool is_shared(const RequestSpec& request, int64_t j) const;
   KeyedRandom key_random(const char* label, const RequestSpec& request, int64_t j, int64_t kv_head) const;
   std::vector<int64_t> find_needles(const RequestSpec& request) const;

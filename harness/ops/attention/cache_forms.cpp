@@ -170,7 +170,7 @@ void draw_cache_forms(AttentionSpec& spec, Draw& d, const DrawContext& context) 
 
 void store_with_scales(const AttentionSpec& spec, const KvCache& cache, Slot slot, int64_t head,
                        std::span<double> numbers, KeyedRandom random) {
-  constexpr double kLargestScale = 416;  // of e4m3fn, whose next number is huge poison
+  const double largest_scale = spec.placement.poison == Poison::huge ? 416 : 448;  // 448 is then the poison
   const Tensor& scales = cache.scales->given;
   for (int64_t c = 0; c < cache.scales->column.size; ++c) {
     const std::span<double> block = numbers.subspan(c * cache.block(), cache.block());
@@ -179,7 +179,7 @@ void store_with_scales(const AttentionSpec& spec, const KvCache& cache, Slot slo
     const double wanted =
         most > 0 ? most / top_code(spec, random[c]) : static_cast<double>(random[c].below(2));
     std::byte* place = cache.scales->at(slot, head, c);
-    scales.write(place, std::min(wanted, kLargestScale));
+    scales.write(place, std::min(wanted, largest_scale));
     const double scale = scales.read_real(place);
     for (double& x : block) {
       x = scale > 0 ? x / scale : 0;

@@ -91,8 +91,14 @@ std::vector<int64_t> listed_blocks(const AttentionSpec& spec, const RequestSpec&
   if (count > 0 && random("short").chance(0.25))
     count = random("count").below(count) + (spec.keep_own_key ? 1 : 0);
   std::vector<int64_t> certain;
-  if (own >= 0 && (spec.keep_own_key || random("own").chance(0.7))) certain.push_back(own);
-  if (own != 0 && random("first").chance(0.3)) certain.push_back(0);
+  const bool sees_earlier_keys = spec.mask == Mask::none && spec.bias_mask == Mask::none && !spec.positions &&
+                                 spec.window_left < 0 && spec.chunk == 0;
+  if (own >= 0 && (random("own").chance(0.7) || (spec.keep_own_key && !sees_earlier_keys))) {
+    certain.push_back(own);
+  } else if (own >= 0 && spec.keep_own_key) {  // any earlier block keeps the row from being empty
+    certain.push_back(random("earlier").below(own + 1));
+  }
+  if (own != 0 && std::ranges::count(certain, 0) == 0 && random("first").chance(0.3)) certain.push_back(0);
   std::vector<int64_t> blocks = sample_below(end, count, certain, random("blocks"));
   if (KeyedRandom(spec.seed)("sorted").chance(0.3)) {
     std::ranges::sort(blocks);

@@ -1,6 +1,7 @@
 // Turns a spec of sparse MLA into tensors.
 #include <cmath>
 #include <numeric>
+#include <span>
 
 #include "core/keyed_random.h"
 #include "core/microscaling.h"

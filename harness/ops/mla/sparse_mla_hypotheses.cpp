@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
+#include "core/error.h"
 #include "harness/ops/attention/hypotheses/softmax_rows.h"
 #include "harness/ops/attention/hypotheses/weight_probe.h"
 #include "reference/mla/mla.h"
@@ -74,6 +76,20 @@ void propose_misread_entries(HypothesisTester& tester, const SparseMlaArgs& args
 void propose_misread_lists(HypothesisTester& tester, const SparseMlaArgs& args) {
   const auto to_slot_0 = [](double slot, int64_t /*i*/) { return std::max(slot, 0.0); };
   tester.as_if_input({cause::kExtraKeys, "a negative index attends to slot 0"}, "indices", to_slot_0);
+  tester.as_if({cause::kKeysDropped, "a slot that a list repeats counts only once"},
+               [&](Case& other, Contract& /*terms*/) {
+                 for (const ListedCache* list : args.lists()) {
+                   const Tensor indices = other.inputs[list->names.indices] =
+                       other.inputs.at(list->names.indices).clone();
+                   for (int64_t token = 0; token < indices.shape[0]; ++token) {
+                     std::set<int64_t> listed;
+                     for (int64_t n = 0; n < indices.shape[1]; ++n) {
+                       if (!listed.insert(indices.integer(token, n)).second)
+                         indices.write(indices.at(token, n), -1);
+                     }
+                   }
+                 }
+               });
   if (!args.extra) return;
   tester.as_if_input({cause::kExtraKeys, "a negative entry of extra_indices attends to slot 0"},
                      "extra_indices", to_slot_0);

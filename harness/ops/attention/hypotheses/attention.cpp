@@ -68,8 +68,8 @@ struct Rule {
   int64_t chunk = 0;
   int64_t chunks_back = 0;
   int64_t chunk_shift = 0;  // is added to both positions
-  std::function<bool(const Pair&)> in_span = {};
-  std::function<bool(const Pair&)> is_chosen = {};
+  std::function<bool(const Pair&)> in_span;
+  std::function<bool(const Pair&)> is_chosen;
 
   static Rule of(const AttentionArgs& args) {
     Rule rule{args.causal && !args.custom_mask};
@@ -321,6 +321,13 @@ class Attention {
       consider({cause::kMask, claim}, [shifts = std::pair(first, last)](Rule& rule) {
         rule.in_span = [=](const Pair& p) {
           return Rule::shares_span(p, p.request.index, shifts.first, shifts.second);
+        };
+      });
+    }
+    if (args_.window_left >= 0) {
+      consider({cause::kWindow, "the window still applies inside a span"}, [&](Rule& rule) {
+        rule.in_span = [&](const Pair& p) {
+          return -p.ahead <= args_.window_left && Rule::shares_span(p, p.request.index, 0, 0);
         };
       });
     }

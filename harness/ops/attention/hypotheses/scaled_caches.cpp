@@ -50,8 +50,18 @@ void scaled_cache_hypotheses(HypothesisTester& tester) {
   if (!form.swizzle_v)
     scales(cause::kWrongIndex, "every token gets the scales of its page's first",
            first_of_axis(args.heads_first ? 2 : 1));
-  if (!form.swizzle_v && form.format != KvFormat::token)
+  if (!form.swizzle_v && form.format != KvFormat::token) {
     scales(cause::kWrongIndex, "every block gets the scale of its head's first", first_of_axis(3));
+    for (const int step : {1, -1}) {
+      scales(
+          cause::kWrongIndex,
+          step > 0 ? "each block gets the next one's scale" : "each block gets the scale of the one before",
+          [step](const Tensor& tensor) {
+            const int64_t blocks = tensor.shape[3];
+            return gathered(tensor, 3, [&](int64_t c) { return (c + blocks + step) % blocks; });
+          });
+    }
+  }
   for (const auto& names :
        {std::pair{"k_scale_cache", "v_scale_cache"}, {"v_scale_cache", "k_scale_cache"}}) {
     tester.as_if(
