@@ -18,7 +18,7 @@ KvSide::KvSide(const Call& call, const Tensors& tensors, const std::string& side
     return;
   }
   // The real kernel refuses a page size that 4 does not divide, so only the other head counts go wrong.
-  const bool heads_first = layout == "HND" && !(call.has(Fault::page_size_from_axis_1) && shape[1] % 4 == 0);
+  const bool heads_first = layout == "HND" && (!call.has(Fault::page_size_from_axis_1) || shape[1] % 4 != 0);
   const auto token_major = [&](const Tensor& given) { return heads_first ? given.transposed(1, 2) : given; };
   cache_ = token_major(cache_);
   page_size_ = cache_.shape[1];

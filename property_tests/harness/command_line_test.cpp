@@ -30,6 +30,8 @@ class CommandLine : public ::testing::Test {
                                "family=needle",
                                "--set",
                                "empty_rows=false",
+                               "--set",
+                               "fp8_out=none",
                                "-o",
                                folder_ / "cases"});
     EXPECT_EQ(ran.status, 0) << ran.output;

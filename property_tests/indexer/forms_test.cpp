@@ -154,7 +154,8 @@ TEST(LogitsVerdict, Bf16LogitsMayRoundEachWeightedTermToThePartials) {
           {"ks", ints({0})},
           {"ke", ints({1})}}};
   int64_t needed = 0;  // of the weights for which the declaration matters
-  for (double w = 0.67; w < 0.70; w += 0.001) {
+  for (int step = 0; step < 30; ++step) {
+    const double w = 0.67 + 0.001 * step;
     c.inputs["weights"] = tensor(DType::f32, {1, 2}, {w, -w});
     const double stored = c.inputs["weights"].real(0, 0);
     const double logit = in_bf16(stored * in_bf16(q * k[0])) - in_bf16(stored * in_bf16(q * k[1]));

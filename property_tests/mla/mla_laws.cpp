@@ -123,8 +123,13 @@ Case listing_all_keys(const Case& c) {
 TEST(LawsOfMla, SparseOverAllKeysEqualsDense) {
   KernelUnderTest dense("mla_decode");
   KernelUnderTest sparse("sparse_mla");
-  const Names settings{"lq=2",          "batch=2",       "descale=false",
-                       "split_q=false", "padding=false", "long_context=false"};
+  const Names settings{"lq=2",
+                       "batch=2",
+                       "descale=false",
+                       "split_q=false",
+                       "padding=false",
+                       "long_context=false",
+                       "window_left=false"};
   for_cases(dense.source(settings), 12,
             [&](const Case& c) { EXPECT_TRUE(solves(dense, c, sparse.outputs(listing_all_keys(c)))); });
 }
@@ -143,7 +148,8 @@ TEST(LawsOfMla, AtRealSizesATreeEqualsTheListsOfItsPaths) {
                          {"page_size=32", "dtype=f16", "kv_dtype=f16"},
                          {"page_size=64", "dtype=e4m3fn"}}) {
     settings.insert(settings.end(), {"latent_dim=512", "rope_dim=64", "heads=128", "batch=1", "lq=4", "lk=66",
-                                     "custom_mask=false", "descale=false", "split_q=false", "padding=false"});
+                                     "custom_mask=false", "descale=false", "split_q=false", "padding=false",
+                                     "window_left=false"});
     for_cases(dense.source(settings), 1, [&](Case c) {
       c.inputs["custom_mask"] = Tensor::of(DType::u8, mask);
       dense.outputs(c);
@@ -156,7 +162,7 @@ TEST(LawsOfMla, AtRealSizesATreeEqualsTheListsOfItsPaths) {
 TEST(LawsOfMla, APackedCacheEqualsItsValues) {
   KernelUnderTest kernel("sparse_mla");
   const Names settings{"dtype=bf16", "pow2_scale=true", "latent_dim=512", "rope_dim=64",
-                       "heads=4",    "topk=40",         "tokens=2"};
+                       "heads=4",    "topk=40",         "tokens=2",       "extra_cache=false"};
   for_cases(kernel.source(settings), 4, [&](const Case& c) {
     const SparseMlaArgs a = SparseMlaArgs::read(c.inputs, c.params);
     Case plain = c;

@@ -28,7 +28,8 @@ CaseSource KernelUnderTest::source(const Names& settings) const {
   if (source.allowed.has("non_finite")) source.allowed.pin("non_finite=false");  // no law holds of NaN
   if (op_ != "attention") return source;
   // The laws rebuild caches and masks, and so take these forms only by name. They have laws of their own.
-  for (const std::string form : {"kv_format", "cache_layout", "fp8_out", "chosen", "chunk", "spans"}) {
+  for (const std::string form :
+       {"kv_format", "cache_layout", "fp8_out", "chosen", "chunk", "spans", "bias", "head_mask"}) {
     if (!source.allowed.is_pinned(form)) source.allowed.pin(form + "=false");
   }
   return source;

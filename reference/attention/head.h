@@ -103,7 +103,7 @@ struct Problem {
   std::vector<std::shared_ptr<const Head>> parts;  // a row that none of them writes is padding
   const char* unit = "request";                    // what Head::request counts
   DenseAxes axes;
-  std::optional<ScaledOutput> scaled_output = {};
+  std::optional<ScaledOutput> scaled_output;
 };
 
 }  // namespace attncheck::reference

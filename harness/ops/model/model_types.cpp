@@ -93,7 +93,11 @@ constexpr std::pair<const char*, const char*> kDefaults[] = {
     {"mpt", R"({"alibi": true})"}};
 
 constexpr std::pair<const char*, const char*> kUnexpressed[] = {
-    {"deepseek_v41 deepseek_v41_text", "the indexer's choice of candidate blocks before its top-k"},
+    {"deepseek_v4", "the indexer's projection of queries"},
+    {"deepseek_v41 deepseek_v41_text", "the indexer's projections, and its choice of candidate blocks"},
+    {"glm5_next_text", "the indexer's projections"},
+    {"qwen4_exp_text qwen4_moe_text qwen4_text",
+     "the indexer's projections, and the norm and rotation of its keys"},
     {"step5", "its sparse attention over regions; its layers are checked as dense ones"},
     {"big_bird bigbird_pegasus", "block-sparse attention; its layers are checked as dense ones"},
     {"doge", "the mask and bias that it computes from the values; its layers are checked without them"},
