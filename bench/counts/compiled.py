@@ -13,10 +13,11 @@ MULTIPLYING = [
     *(f"{kernel}<{t}, {d}" for kernel in ("Decode", "Prefill") for t in ("BF16", "F16") for d in (64, 128)),
     *(f"{kernel}<{t}" for kernel in ("MlaDecode", "SparseMla", "IndexLogits") for t in ("BF16", "F16")),
     *(f"GeneralAttention<{t}, {d}" for t in ("BF16", "F16") for d in (128, 256)),
-    "IndexLogits<F16, 1, 16",  # FP8
+    "IndexLogits<F16, RowQuarter<F16, 1, 16",  # FP8
+    "IndexLogits<BF16, Fp4Quarter",
 ]
 MERGING = ["MergeSplits", "MergeGeneralSplits", "MergeParts"]
-IN_WORDS = ["IndexLogits<F16, 1, 4"]  # for FP8 rows that are not aligned to 16 bytes
+IN_WORDS = ["IndexLogits<F16, RowQuarter<F16, 1, 4"]  # for FP8 rows that are not aligned to 16 bytes
 
 MATRIX = r"HMMA\.|v_mfma_"
 LOAD = r"LDG(STS)?\b|(global|buffer)_load_"

@@ -129,11 +129,10 @@ class Fp4Quarter {
       codes_ = block.fetch<gpu::Words<4>>(0, site);
       return;
     }
-    const bool in_words = reinterpret_cast<uintptr_t>(block.address()) % 4 == 0;
+    // By bytes: clang would join loads of words with the load above, and make that four words too.
     gpu::Words<4> words;
     GPU_UNROLL
-    for (int i = 0; i < 4; ++i)
-      words.at[i] = in_words ? block.load<uint32_t>(4 * i, site) : gather_bytes(block + 4 * i, 1, 4);
+    for (int i = 0; i < 4; ++i) words.at[i] = gather_bytes(block + 4 * i, 1, 4);
     codes_ = gpu::Pending(words);
   }
 

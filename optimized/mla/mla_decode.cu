@@ -67,12 +67,10 @@ struct MlaDecode {
     sequence.find_mask();
     const BlockRows<Sequence> rows(plain, sequence, 0, first_row, end_row);
     Block block(batch, q_rope, rows);
-    // A part starts at a granule, wherever the window does. The keys between the two may hold NaN.
-    const Span seen = sequence.keys_seen_by_any(rows.tokens());
-    const Span keys{work.kv_begin, gpu::min(work.kv_end, seen.end)};
+    const Span keys{work.kv_begin, gpu::min(work.kv_end, sequence.keys_seen_by_any(rows.tokens()).end)};
     block.attend(
         keys, EntryStager<T>(batch.k, teams),
-        [&](int key) { return key < seen.begin ? kNoRow : sequence.locate(batch.k, key, 0, rows.tokens()); },
+        [&](int key) { return sequence.locate(batch.k, key, 0, rows.tokens()); },
         [&](LatentScores& scores, int warp_row, int first, uint32_t /*loaded*/) {
           rows.apply_mask_and_bias(scores, warp_row, first, keys.end);
         });
@@ -190,7 +188,9 @@ void run_mla_decode(const Call& call) {
   Workspace workspace(call);
   const DecodeScratch scratch(a, *call.setup, workspace);
   const Parts parts = scratch.parts();
-  const Batch batch = batch_of(a, call);
+  Batch batch = batch_of(a, call);
+  // A part starts at a granule, wherever the window does. The keys between the two may hold NaN.
+  batch.fixed_tiles = a.window_left >= 0;
   const Rows q_rope = args.q_rope ? Rows(*args.q_rope) : Rows();
 
   launch_planner(a.cu_seqlens_q, a.paging, scratch.rules, parts.plan, call.stream);
